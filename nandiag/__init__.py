@@ -1,0 +1,1 @@
+"""Find the step, layer, function and line of the first NaN in a PyTorch training script."""

@@ -1,0 +1,214 @@
+"""The result of every command, as plain frozen data. Its fields are the JSON report's fields."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+REPORT_FORMAT = 1
+
+Verdict = Literal["clean", "nonfinite", "script_error", "inconclusive", "interrupted"]
+Phase = Literal["input", "state", "forward", "backward", "optimizer"]
+Kind = Literal["nan", "inf"]
+Reached = Literal["loss", "gradient", "parameter", "buffer", "optimizer_state", "output", "crash"]
+
+EXIT_CODES: dict[Verdict, int] = {
+    "clean": 0,
+    "nonfinite": 1,
+    "script_error": 3,
+    "inconclusive": 4,
+    "interrupted": 130,
+}
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One call in a call chain."""
+
+    file: str
+    line: int
+    function: str
+    code: str = ""
+    user: bool = False  # The user's own code, not an installed package's.
+
+
+@dataclass(frozen=True)
+class SourceLine:
+    number: int
+    text: str
+
+
+@dataclass(frozen=True)
+class TensorSummary:
+    """An operand, a result or a stored tensor."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    nan: int = 0
+    inf: int = 0
+    largest: float | None = None  # The largest finite magnitude.
+    value: str | None = None  # Its value at the offending element, where that has a meaning.
+
+
+@dataclass(frozen=True)
+class Event:
+    """Where a non-finite value was born, or where it turned from Inf to NaN."""
+
+    step: int
+    phase: Phase
+    kind: Kind
+    rank: int = 0
+    layer: str | None = None  # "" is the root module, None is outside any.
+    model: str | None = None  # The root module: its variable's name, or else its class.
+    module: str | None = None  # The layer's class.
+    op: str | None = None  # None for a value that arrived in data or state.
+    grad_fn: str | None = None
+    grad_fn_output: int | None = None  # Which of the autograd node's outputs was bad.
+    tensor: str | None = None  # For data and state: the batch field or the tensor's name.
+    cause: str = "unknown"
+    why: str | None = None
+    remedy: str | None = None
+    file: str | None = None
+    line: int | None = None
+    function: str | None = None
+    source: tuple[SourceLine, ...] = ()  # The line with its neighbours.
+    stack: tuple[Frame, ...] = ()  # Outermost call first.
+    inputs: tuple[TensorSummary, ...] = ()
+    output: TensorSummary | None = None
+    element: tuple[int, ...] | None = None  # The offending element of `output`.
+    reexecuted: bool = False  # The op ran again from the tape and did the same.
+
+
+@dataclass(frozen=True)
+class Hop:
+    """One op on the way from the origin to the harm."""
+
+    op: str
+    phase: Phase
+    kind: Kind
+    bad: int
+    size: int
+    layer: str | None = None
+    grad_fn: str | None = None
+    file: str | None = None
+    line: int | None = None
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The part of the batch that carries the fault."""
+
+    rows: tuple[int, ...]
+    batch_size: int
+    field: str | None = None
+    dataset_indices: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Trend:
+    """Whether the fault came out of the blue."""
+
+    kind: Literal["sudden", "growth", "divergence", "unknown"]
+    summary: str
+    since_step: int | None = None
+    layer: str | None = None
+    remedy: str | None = None
+
+
+@dataclass(frozen=True)
+class History:
+    """Curves over `steps`, which thin out towards the past. None is a value not measured."""
+
+    steps: tuple[int, ...] = ()
+    loss: tuple[float | None, ...] = ()
+    learning_rate: tuple[float | None, ...] = ()
+    loss_scale: tuple[float | None, ...] = ()
+    gradient_norm: tuple[float | None, ...] = ()
+    # By layer, in running order: the largest output magnitude (`run` only), the gradient norm.
+    activations: dict[str, tuple[float | None, ...]] = field(default_factory=dict)
+    gradients: dict[str, tuple[float | None, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Fault:
+    step: int
+    reached: Reached
+    origin: Event | None  # None if the harm was seen but its origin could not be pinned.
+    first_nan: Event | None = None
+    harmed: tuple[str, ...] = ()  # Names; for a crash, the error.
+    confirmed: bool = False  # The elements were followed on the tape from origin to harm.
+    ruled_out: int = 0  # Other births that met this one and were shown to be harmless.
+    path: tuple[Hop, ...] = ()
+    sample: Sample | None = None
+    trend: Trend | None = None
+    received_by: tuple[int, ...] = ()  # Ranks that only got the value from another rank.
+
+
+@dataclass(frozen=True)
+class Absorbed:
+    """A place that made NaNs which harmed nothing."""
+
+    op: str | None  # None for NaNs that arrived in the data.
+    count: int
+    first_step: int
+    layer: str | None = None
+    file: str | None = None
+    line: int | None = None
+
+
+@dataclass(frozen=True)
+class Checked:
+    """How much was looked at. `watch` checks no single ops in a healthy run."""
+
+    ops: int = 0
+    modules: int = 0
+    parameters: int = 0
+    ranks: int = 1
+
+
+@dataclass(frozen=True)
+class Replay:
+    outcome: Literal["reproduced", "different_fault", "not_reproduced", "inconclusive"]
+    source: Literal["tape", "script"]
+    dtype: str | None = None
+    batch_matched: bool | None = None  # With a script; None if it could not be compared.
+    recorded: Event | None = None  # The origin that the checkpoint holds.
+
+
+@dataclass(frozen=True)
+class Scan:
+    """What is in a checkpoint that the user's own script saved."""
+
+    layout: str
+    tensors: int
+    nonfinite: tuple[TensorSummary, ...] = ()
+    near_overflow: tuple[TensorSummary, ...] = ()
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    verdict: Verdict
+    format: int = REPORT_FORMAT
+    command: Literal["run", "watch", "replay"] = "run"
+    target: str | None = None  # The script, module or checkpoint, as typed.
+    steps_run: int = 0
+    step_rule: str | None = None  # "optimizer updates", "backward passes" or "model calls".
+    device: str | None = None
+    message: str | None = None  # Why the verdict is script_error, inconclusive or interrupted.
+    notes: tuple[str, ...] = ()  # Each thing that nandiag changed or could not check.
+    warnings: tuple[str, ...] = ()  # Risks in a run that was not harmed.
+    substitutions: tuple[str, ...] = ()  # What `--device` replaced in the script.
+    fault: Fault | None = None
+    absorbed: tuple[Absorbed, ...] = ()
+    checked: Checked = Checked()
+    models: tuple[str, ...] = ()
+    history: History | None = None
+    replay: Replay | None = None
+    scan: Scan | None = None
+    checkpoint: str | None = None
+    next_command: str | None = None
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.verdict]
