@@ -1,0 +1,103 @@
+"""Call stacks: captured cheaply for every op, and made readable only for the few that matter."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import sysconfig
+from collections.abc import Iterator
+from types import CodeType, FrameType, TracebackType
+from typing import Any
+
+from nandiag.diagnosis import Frame, SourceLine
+
+# Code objects and instruction offsets in turn, innermost call first. Asking a frame for its line
+# number costs a scan of the line table, so that waits until `readable`.
+Stack = tuple[Any, ...]
+
+_OWN = os.path.dirname(__file__) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+def capture(frame: FrameType | None, stop: CodeType | None = None) -> Stack:
+    """The calls from `frame` outwards, up to but without the innermost call of `stop`."""
+    flat: list[Any] = []
+    while frame is not None:
+        code = frame.f_code
+        if code is stop:
+            break
+        flat += (code, frame.f_lasti)
+        frame = frame.f_back
+    return tuple(flat)
+
+
+def of_traceback(traceback: TracebackType | None) -> Stack:
+    flat: Stack = ()
+    while traceback is not None:
+        flat = (traceback.tb_frame.f_code, traceback.tb_lasti, *flat)
+        traceback = traceback.tb_next
+    return flat
+
+
+def calls(stack: Stack) -> Iterator[tuple[CodeType, int]]:
+    """Outermost call first."""
+    return zip(stack[-2::-2], stack[::-2])
+
+
+def comes_after(stack: Stack, other: Stack) -> bool:
+    """Whether `stack` lies further down the source, so that no loop has wrapped since `other`."""
+    for (code, offset), (other_code, other_offset) in zip(calls(stack), calls(other)):
+        if code is not other_code:
+            return False
+        if offset != other_offset:
+            return offset > other_offset
+    return False
+
+
+def is_own_file(filename: str) -> bool:
+    return filename.startswith(_OWN)
+
+
+@functools.cache
+def is_user_file(filename: str) -> bool:
+    """Whether this is the user's own code: not an installed package's, Python's or nandiag's."""
+    if filename.startswith("<"):
+        return filename.startswith(("<ipython", "<stdin>", "<python-input"))
+    if is_own_file(filename) or filename.startswith(_STANDARD_LIBRARY):
+        return False
+    return _INSTALLED.isdisjoint(filename.split(os.sep))
+
+
+def line_of(code: CodeType, offset: int) -> int:
+    lines = (line for start, end, line in code.co_lines() if start <= offset < end)
+    return next(lines, None) or code.co_firstlineno
+
+
+@functools.lru_cache(maxsize=8192)
+def _frame(filename: str, code: CodeType, offset: int) -> Frame:  # Equal code, other file.
+    line = line_of(code, offset)
+    text = linecache.getline(filename, line).strip()
+    return Frame(filename, line, code.co_name, text, is_user_file(filename))
+
+
+def readable(stack: Stack) -> tuple[Frame, ...]:
+    """Outermost call first, without nandiag's own frames and Python's launcher."""
+    return tuple(
+        _frame(code.co_filename, code, offset)
+        for code, offset in calls(stack)
+        if not is_own_file(code.co_filename) and not code.co_filename.endswith("runpy>")
+    )
+
+
+def blamed(frames: tuple[Frame, ...]) -> Frame | None:
+    """The innermost frame of the user's code; for an installed script, the innermost not torch's."""
+    outside_torch = (f for f in reversed(frames) if f"{os.sep}torch{os.sep}" not in f.file)
+    return next((f for f in reversed(frames) if f.user), None) or next(outside_torch, None)
+
+
+def context(frame: Frame, around: int = 2) -> tuple[SourceLine, ...]:
+    lines = linecache.getlines(frame.file)
+    numbers = range(max(1, frame.line - around), min(len(lines), frame.line + around) + 1)
+    return tuple(SourceLine(number, lines[number - 1].rstrip()) for number in numbers)
