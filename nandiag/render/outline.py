@@ -1,0 +1,205 @@
+"""What a report says and in which order, before any format lays it out."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+
+from nandiag.diagnosis import Diagnosis, Event, Fault, Frame, Replay, SourceLine
+from nandiag.render import wording
+from nandiag.render.wording import printable
+
+_CHAIN_WIDTH = 170  # Two lines of a terminal.
+_MODULE_CALL = frozenset({"_wrapped_call_impl", "_call_impl", "inner"})  # Around every forward.
+
+
+@dataclass(frozen=True)
+class Section:
+    label: str
+    lines: tuple[str, ...]
+    verbatim: bool = False  # To be copied, so never wrapped.
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """Source lines around an event's own."""
+
+    location: str
+    line: int | None
+    source: tuple[SourceLine, ...]
+
+    def numbered(self, reach: int | None = None) -> list[str]:
+        """The lines with a gutter, and ">" before the event's own."""
+        near = [
+            line
+            for line in self.source
+            if reach is None or self.line is None or abs(line.number - self.line) <= reach
+        ]
+        width = max((len(str(line.number)) for line in near), default=0)
+        margin = min((len(s.text) - len(s.text.lstrip()) for s in near if s.text), default=0)
+        return [
+            f"{'>' if s.number == self.line else ' '} {s.number:>{width}} | {s.text[margin:]}"
+            for s in near
+        ]
+
+
+@dataclass(frozen=True)
+class Outline:
+    """Every string in it is one line of printable characters, not yet escaped for any markup."""
+
+    headline: str
+    excerpt: Excerpt | None
+    sections: tuple[Section, ...]
+
+
+def outline(diagnosis: Diagnosis, *, verbose: bool = False) -> Outline:
+    event = wording.culprit(diagnosis)
+    sections = (
+        replace(section, lines=tuple(printable(line) for line in section.lines if line))
+        for section in _sections(diagnosis, verbose)
+        if any(section.lines)
+    )
+    headline = printable(wording.headline(diagnosis))
+    return Outline(headline, excerpt(event) if event else None, tuple(sections))
+
+
+def excerpt(event: Event) -> Excerpt | None:
+    if event.file is None:
+        return None
+    source = (replace(s, text=printable(s.text.expandtabs(4).rstrip())) for s in event.source)
+    return Excerpt(printable(wording.location(event)), event.line, tuple(source))
+
+
+def earlier_origin(fault: Fault) -> Event | None:
+    """The origin, if the first NaN is another event. One may be a less detailed copy."""
+
+    def identity(event: Event) -> tuple[object, ...]:
+        return event.step, event.rank, event.phase, event.kind, event.op, event.file, event.line
+
+    origin, nan = fault.origin, fault.first_nan
+    return origin if origin and nan and identity(origin) != identity(nan) else None
+
+
+def _sections(diagnosis: Diagnosis, verbose: bool) -> Iterator[Section]:
+    def some(label: str, lines: Sequence[str], limit: int) -> Section:
+        if verbose or len(lines) <= limit:
+            return Section(label, tuple(lines))
+        more = f"{lines[limit - 1]} (+{len(lines) - limit:,} more with --verbose)"
+        return Section(label, (*lines[: limit - 1], more))
+
+    fault = diagnosis.fault
+    yield Section("Reason", tuple((diagnosis.message or "").splitlines()))
+    if diagnosis.replay:
+        yield Section("Replay", tuple(_replay(diagnosis.replay, diagnosis)))
+    if fault:
+        yield from _fault(fault, diagnosis, verbose)
+    if scan := diagnosis.scan:
+        yield Section("Layout", (scan.layout,))
+        yield some("Bad", [wording.tensor(t) for t in scan.nonfinite], 10)
+        yield some(
+            "At risk", [f"{wording.values(t)}, near overflow" for t in scan.near_overflow], 5
+        )
+    if verbose or not fault:
+        yield Section("Checked", (wording.coverage(diagnosis),))
+        yield some("Absorbed", [wording.absorbed(entry) for entry in diagnosis.absorbed], 2)
+    yield some("Warning", diagnosis.warnings, 1 if fault else 4)
+    yield some("Note", diagnosis.notes, 2 if fault else 6)
+    yield some("Replaced", diagnosis.substitutions, 1 if fault else 4)
+    yield Section("Saved", (diagnosis.checkpoint or "",), verbatim=True)
+    yield Section("Next", (diagnosis.next_command or "",), verbatim=True)
+
+
+def _replay(replay: Replay, diagnosis: Diagnosis) -> Iterator[str]:
+    if replay.source == "tape":
+        yield "From the recorded ops, without the script."
+    else:
+        yield (
+            "From the script, on the checkpoint's state. "
+            + {
+                True: "The batch matched the recorded one.",
+                False: "The batch did not match the recorded one, so this is not the same test.",
+                None: "The batch could not be compared with the recorded one.",
+            }[replay.batch_matched]
+        )
+    if replay.recorded and replay.outcome != "reproduced":
+        yield f"Recorded: {wording.happening(replay.recorded, diagnosis)}"
+    if replay.dtype == "float64" and replay.outcome == "reproduced":
+        yield "Failing in float64 too does not prove that the fault is mathematical."
+    elif replay.dtype and replay.outcome == "not_reproduced":
+        yield f"This holds for the replayed steps: a diverging run overflows {replay.dtype} later."
+
+
+def _fault(fault: Fault, diagnosis: Diagnosis, verbose: bool) -> Iterator[Section]:
+    event, earlier = wording.culprit(diagnosis), earlier_origin(fault)
+    if event:
+        yield Section("Op" if event.op else "Tensor", (wording.node(event), wording.call(event)))
+        if earlier:
+            yield Section("Origin", tuple(_origin(earlier, diagnosis, verbose)))
+        cause = fault.origin or event
+        yield Section("Why", tuple(_why(cause, verbose)))
+        if earlier and event.why:
+            yield Section("Then", (event.why,))
+        remedies = [fault.trend.remedy if fault.trend else None, cause.remedy or event.remedy]
+        yield Section("Try", tuple(filter(None, remedies)))
+    elif fault.trend and fault.trend.remedy:
+        yield Section("Try", (fault.trend.remedy,))
+    yield Section("Harm", (wording.harm(fault, None if verbose else 2),))
+    if fault.sample:
+        yield Section("Sample", (wording.sample(fault.sample, None if verbose else 5),))
+    if ranks := fault.received_by:
+        names = wording.listing(ranks, None if verbose else 8)
+        yield Section("Ranks", (f"Rank{'s' if len(ranks) > 1 else ''} {names} only received it.",))
+    if fault.trend:
+        yield Section("Trend", (fault.trend.summary,))
+    if event:
+        yield Section("Proof", (wording.proof(fault),))
+        if verbose:
+            yield Section("Calls", tuple(map(_frame, event.stack)), verbatim=True)
+            if earlier and earlier.stack != event.stack:
+                yield Section("Origin's", tuple(map(_frame, earlier.stack)), verbatim=True)
+        else:
+            yield Section("Calls", (_chain(event.stack),))
+
+
+def _origin(event: Event, diagnosis: Diagnosis, verbose: bool) -> Iterator[str]:
+    yield wording.happening(event, diagnosis)
+    code = next((line.text.strip() for line in event.source if line.number == event.line), "")
+    yield ": ".join(filter(None, (wording.place(event), code)))
+    if verbose:
+        yield wording.node(event)
+    yield wording.call(event)
+
+
+def _why(event: Event, verbose: bool) -> Iterator[str]:
+    yield event.why or ""
+    if event.cause == "unknown":
+        at = f" at {list(event.element)}" if event.element else ""
+        yield "No rule fits this case." + (f" The operands{at}:" if event.inputs else "")
+        shown = event.inputs[: None if verbose else 4]
+        yield from map(wording.values, shown)
+        if hidden := len(event.inputs) - len(shown):
+            yield f"(+{hidden:,} more with --verbose)"
+
+
+def _frame(frame: Frame) -> str:
+    code = f": {frame.code.strip()}" if frame.code else ""
+    return f"{frame.file}:{frame.line} in {frame.function}{code}"
+
+
+def _chain(stack: Sequence[Frame]) -> str:
+    """The call chain in brief. A run of library frames shows its innermost, which says the most."""
+    links = []
+    telling = (frame for frame in stack if frame.user or frame.function not in _MODULE_CALL)
+    for user, group in itertools.groupby(telling, lambda frame: frame.user):
+        frames = list(group)
+        if not user and len(frames) > 1:
+            links.append("...")
+        shown = frames if user else frames[-1:]
+        links += [f"{PurePath(f.file).name}:{f.line} {f.function}" for f in shown]
+    if len(" > ".join(links)) > _CHAIN_WIDTH and len(links) > 3:
+        links[1] = "..."
+        while len(links) > 3 and (len(" > ".join(links)) > _CHAIN_WIDTH or links[2] == "..."):
+            del links[2]
+    return " > ".join(links)

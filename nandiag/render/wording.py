@@ -1,0 +1,218 @@
+"""The phrases that every format shares."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from nandiag.diagnosis import Absorbed, Diagnosis, Event, Fault, Hop, Sample, TensorSummary
+
+
+def printable(text: str) -> str:
+    """Spell out line breaks, control codes and lone surrogates, which no format can hold."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listing(items: Sequence[object], limit: int | None = None) -> str:
+    shown = ", ".join(map(str, items[:limit]))
+    hidden = len(items) - len(items[:limit])
+    return f"{shown} and {hidden:,} more" if hidden else shown
+
+
+def kind(value: str) -> str:
+    return "NaN" if value == "nan" else "Inf"
+
+
+def culprit(diagnosis: Diagnosis) -> Event | None:
+    """The event that a report leads with: the first NaN, or the Inf if there is no NaN."""
+    fault = diagnosis.fault
+    return (fault.first_nan or fault.origin) if fault else None
+
+
+def headline(diagnosis: Diagnosis) -> str:
+    """The whole result in one line."""
+    outcome = _outcome(diagnosis)
+    replay = diagnosis.replay
+    if replay is None or replay.outcome == "inconclusive":
+        return outcome
+    lead = {
+        "reproduced": "Reproduced",
+        "different_fault": "A different fault",
+        "not_reproduced": "Not reproduced",
+    }[replay.outcome]
+    dtype = f" in {replay.dtype}" if replay.dtype else ""
+    return f"{lead}{dtype}: {outcome if diagnosis.fault else 'no NaN or Inf did harm'}"
+
+
+def _outcome(diagnosis: Diagnosis) -> str:
+    if event := culprit(diagnosis):
+        return happening(event, diagnosis)
+    if fault := diagnosis.fault:
+        return f"NaN or Inf {_harm(fault)} at step {fault.step}; its origin was not found"
+    if (scan := diagnosis.scan) and diagnosis.verdict in ("clean", "nonfinite"):
+        tensors = f"{count(scan.tensors, 'tensor')} of {diagnosis.target or 'the checkpoint'}"
+        if scan.nonfinite:
+            return f"NaN or Inf in {len(scan.nonfinite):,} of the {tensors}"
+        return f"Clean: no NaN or Inf in the {tensors}"
+    steps = count(diagnosis.steps_run, "step")
+    return {
+        "clean": f"Clean: no NaN or Inf did harm in {steps}",
+        "nonfinite": "A NaN or Inf did harm",
+        "script_error": f"The script failed after {steps}",
+        "inconclusive": f"Inconclusive after {steps}",
+        "interrupted": f"Interrupted after {steps}",
+    }[diagnosis.verdict]
+
+
+def happening(event: Event, diagnosis: Diagnosis) -> str:
+    """Such as "NaN at step 7 in layer distance, function PowBackward0 (backward)"."""
+    text = f"{kind(event.kind)} at step {event.step}"
+    if diagnosis.checked.ranks > 1:
+        text += f" on rank {event.rank}"
+    if event.layer is not None:
+        text += f" in {layer(event.layer)}"
+        if event.model and (not event.layer or len(diagnosis.models) > 1):
+            text += f" of {event.model}"
+    elif event.phase in ("forward", "backward"):
+        text += " outside any layer"
+    if name := function(event):
+        phase = "while loading data" if event.phase == "input" else event.phase
+        return f"{text}, function {name} ({phase})"
+    if event.phase == "input":
+        field = f" (field {event.tensor})" if event.tensor else ""
+        return f"{text}, arrived in the data{field}"
+    if event.phase == "state":
+        return f"{text}, already in {event.tensor or 'the stored state'}"
+    return f"{text} ({event.phase})"
+
+
+def layer(name: str) -> str:
+    return f"layer {name}" if name else "the root module"
+
+
+def function(event: Event | Hop) -> str | None:
+    return (event.grad_fn if event.phase == "backward" else None) or event.op
+
+
+def place(at: Event | Hop | Absorbed) -> str:
+    if at.file is None:
+        return ""
+    return at.file if at.line is None else f"{at.file}:{at.line}"
+
+
+def location(event: Event) -> str:
+    """The heading of an event's source lines."""
+    if event.file is None:
+        return ""
+    inside = f" in {event.function}" if event.function else ""
+    note = f", the forward call of {event.grad_fn}" if event.grad_fn else ""
+    return f"{place(event)}{inside}{note}"
+
+
+def node(event: Event) -> str:
+    """What anomaly mode would have said."""
+    if event.grad_fn is None or event.grad_fn_output is None:
+        return ""
+    return f"{event.grad_fn} returned {kind(event.kind)} in its output {event.grad_fn_output}"
+
+
+def call(event: Event) -> str:
+    """Such as "aten.log.default(float32[4]) -> float32[4], 1 NaN of 4"."""
+    if event.op is None:
+        return tensor(event.output) if event.output else ""
+    result = f" -> {_typed(event.output)}{_bad(event.output)}" if event.output else ""
+    return f"{event.op}({listing([_operand(t) for t in event.inputs], 4)}){result}"
+
+
+def _operand(summary: TensorSummary) -> str:
+    bad = _counts(summary)
+    return f"{_typed(summary)} with {bad}" if bad else _typed(summary)
+
+
+def tensor(summary: TensorSummary) -> str:
+    name = f"{summary.name}: " if summary.name else ""
+    return f"{name}{_typed(summary)}{_bad(summary)}"
+
+
+def values(summary: TensorSummary) -> str:
+    """A tensor with what is known of its numbers."""
+    value = "" if summary.value is None else f", value {summary.value}"
+    largest = "" if summary.largest is None else f", largest magnitude {summary.largest:.5g}"
+    return f"{tensor(summary)}{value}{largest}"
+
+
+def _typed(summary: TensorSummary) -> str:
+    return f"{summary.dtype.removeprefix('torch.')}{list(summary.shape)}"
+
+
+def _counts(summary: TensorSummary) -> str:
+    pairs = ((summary.nan, "NaN"), (summary.inf, "Inf"))
+    return " and ".join(f"{number:,} {name}" for number, name in pairs if number)
+
+
+def _bad(summary: TensorSummary) -> str:
+    bad = _counts(summary)
+    return f", {bad} of {math.prod(summary.shape):,}" if bad else ""
+
+
+def _harm(fault: Fault) -> str:
+    return {
+        "loss": "reached the loss",
+        "gradient": "reached the gradients",
+        "parameter": "reached the parameters",
+        "buffer": "reached the buffers",
+        "optimizer_state": "reached the optimizer's state",
+        "output": "reached the model's output",
+        "crash": "crashed the script",
+    }[fault.reached]
+
+
+def harm(fault: Fault, limit: int | None) -> str:
+    names = [name for name in fault.harmed if name != fault.reached]
+    which = f": {listing(names, limit)}" if names else ""
+    return f"It {_harm(fault)} at step {fault.step}{which}"
+
+
+def sample(part: Sample, limit: int | None) -> str:
+    rows = "row" if len(part.rows) == 1 else "rows"
+    pieces = [f"{rows} {listing(part.rows, limit)} of a batch of {part.batch_size}"]
+    pieces = pieces if part.rows else []
+    if part.field:
+        pieces.append(f"field {part.field}")
+    if indices := part.dataset_indices:
+        noun = "index" if len(indices) == 1 else "indices"
+        pieces.append(f"dataset {noun} {listing(indices, limit)}")
+    return "; ".join(pieces)
+
+
+def proof(fault: Fault) -> str:
+    if not fault.confirmed:
+        return "Traced from op to op; not confirmed on the tape."
+    others = f"; {count(fault.ruled_out, 'other source')} ruled out" if fault.ruled_out else ""
+    return f"Confirmed on the tape, by following the values from origin to harm{others}."
+
+
+def coverage(diagnosis: Diagnosis) -> str:
+    """What was looked at; empty if nothing was."""
+    checked = diagnosis.checked
+    amounts = (checked.ops, "op"), (checked.modules, "module"), (checked.parameters, "parameter")
+    text = ", ".join(count(number, noun) for number, noun in amounts if number)
+    if diagnosis.device:
+        text += f" on {diagnosis.device}"
+    if checked.ranks > 1:
+        text += f" across {checked.ranks} ranks"
+    rule = f"steps counted by {diagnosis.step_rule}" if diagnosis.step_rule else ""
+    return "; ".join(filter(None, (text.strip(), rule)))
+
+
+def absorbed(entry: Absorbed) -> str:
+    text = f"NaN from {entry.op or 'the data'}"
+    if entry.layer is not None:
+        text += f" in {layer(entry.layer)}"
+    if entry.file:
+        text += f" at {place(entry)}"
+    return f"{text} did no harm ({count(entry.count, 'time')}, first at step {entry.first_step})"
