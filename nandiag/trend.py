@@ -16,7 +16,7 @@ _FLOAT16_MAX = 65504.0
 # A rise is measured from these levels at least. Wasserstein losses and zero-initialised layers
 # leave zero by many orders of magnitude in a healthy run, and small numbers overflow nothing.
 _FLOOR = 1.0
-_LAYER_FLOOR = 5.0
+_LAYER_FLOOR = 8.0  # Ten times this is about where exp overflows.
 
 
 @dataclass(frozen=True)
@@ -127,14 +127,17 @@ class _Series:
             before, tail = values[:-length][-20:], values[-length:]
             level = max(floor, _usual(before))
             if _rises(level, tail, factor):
-                start = self._departure(len(values) - length, level * min(2, factor**0.25))
+                # The rise may have begun a little before `tail`, and so have lifted `level`.
+                earlier = values[: -(length + length // 2)][-20:] or before
+                quiet = max(floor, min(level, _usual(earlier)))
+                start = self._departure(quiet * min(2, factor**0.25))
                 return _Climb(self.steps[start], values[start - 1], max(values[-3:]))
         return None
 
-    def _departure(self, earliest: int, level: float) -> int:
+    def _departure(self, level: float) -> int:
         """The index from which the curve stays above `level`, but for single dips."""
         start = len(self.values) - 1
-        for index in range(start, earliest - 1, -1):
+        for index in range(start, 0, -1):
             if self.values[index] > level:
                 start = index
             elif start - index > 1:
