@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from nandiag.diagnosis import Diagnosis
-from nandiag.render import wording
 
 BARS = "▁▂▃▄▅▆▇█"
 
@@ -51,11 +50,11 @@ def curves(diagnosis: Diagnosis) -> list[Curve]:
     named = {"loss": history.loss, "gradient norm": history.gradient_norm}
     trend = diagnosis.fault.trend if diagnosis.fault else None
     if trend and trend.layer is not None:
-        name = wording.printable(trend.layer) or "root"
+        # The trend's summary names the layer, and a long name would crowd out the curve.
         if trend.layer in history.activations:
-            named[f"{name} output"] = history.activations[trend.layer]
+            named["layer's output"] = history.activations[trend.layer]
         else:
-            named[f"{name} gradient"] = history.gradients.get(trend.layer, ())
+            named["layer's gradient"] = history.gradients.get(trend.layer, ())
     named |= {"loss scale": history.loss_scale, "learning rate": history.learning_rate}
     found = []
     for name, values in named.items():

@@ -147,7 +147,7 @@ def _fault(fault: Fault, diagnosis: Diagnosis, verbose: bool) -> Iterator[Sectio
         yield Section("Try", (fault.trend.remedy,))
     yield Section("Harm", (wording.harm(fault, None if verbose else 2),))
     if fault.sample:
-        yield Section("Sample", (wording.sample(fault.sample, None if verbose else 5),))
+        yield Section("Sample", (wording.sample(fault.sample, None if verbose else 3),))
     if ranks := fault.received_by:
         names = wording.listing(ranks, None if verbose else 8)
         yield Section("Ranks", (f"Rank{'s' if len(ranks) > 1 else ''} {names} only received it.",))
@@ -156,9 +156,10 @@ def _fault(fault: Fault, diagnosis: Diagnosis, verbose: bool) -> Iterator[Sectio
     if event:
         yield Section("Proof", (wording.proof(fault),))
         if verbose:
-            yield Section("Calls", tuple(map(_frame, event.stack)), verbatim=True)
-            if earlier and earlier.stack != event.stack:
-                yield Section("Origin's", tuple(map(_frame, earlier.stack)), verbatim=True)
+            calls = list(map(_frame, event.stack))
+            if earlier and earlier.stack and earlier.stack != event.stack:
+                calls += ["And to the origin:", *map(_frame, earlier.stack)]
+            yield Section("Calls", tuple(calls), verbatim=True)
         else:
             yield Section("Calls", (_chain(event.stack),))
 

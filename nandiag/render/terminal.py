@@ -17,7 +17,7 @@ from nandiag.render.outline import Section, outline
 
 _INDENT = 10
 _SPARKLINE_WIDTH = 30
-_ASCII = str.maketrans(BARS + "×→…", "_.:-=+*#x>~")
+_ASCII = str.maketrans(BARS + "×", "_.,-=+*@x")
 
 _Line = tuple[tuple[str, str], ...]  # Pieces of text, each with its style.
 

@@ -53,7 +53,8 @@ def _outcome(diagnosis: Diagnosis) -> str:
         return happening(event, diagnosis)
     if fault := diagnosis.fault:
         return f"NaN or Inf {_harm(fault)} at step {fault.step}; its origin was not found"
-    if (scan := diagnosis.scan) and diagnosis.verdict in ("clean", "nonfinite"):
+    only_scanned = diagnosis.verdict in ("clean", "nonfinite") and not diagnosis.steps_run
+    if (scan := diagnosis.scan) and only_scanned:
         tensors = f"{count(scan.tensors, 'tensor')} of {diagnosis.target or 'the checkpoint'}"
         if scan.nonfinite:
             return f"NaN or Inf in {len(scan.nonfinite):,} of the {tensors}"
@@ -173,6 +174,8 @@ def _harm(fault: Fault) -> str:
 
 def harm(fault: Fault, limit: int | None) -> str:
     names = [name for name in fault.harmed if name != fault.reached]
+    if fault.reached == "crash" and limit:  # An error's message can run to pages.
+        names = [error.partition("\n")[0] for error in names]
     which = f": {listing(names, limit)}" if names else ""
     return f"It {_harm(fault)} at step {fault.step}{which}"
 
@@ -193,7 +196,7 @@ def proof(fault: Fault) -> str:
     if not fault.confirmed:
         return "Traced from op to op; not confirmed on the tape."
     others = f"; {count(fault.ruled_out, 'other source')} ruled out" if fault.ruled_out else ""
-    return f"Confirmed on the tape, by following the values from origin to harm{others}."
+    return f"Confirmed: followed on the tape from origin to harm{others}."
 
 
 def coverage(diagnosis: Diagnosis) -> str:
