@@ -1,0 +1,6 @@
+"""Run a script on the device that `--device` names, whatever the script itself says."""
+
+from nandiag.devices.available import resolve
+from nandiag.devices.placement import Placement, place
+
+__all__ = ["Placement", "place", "resolve"]

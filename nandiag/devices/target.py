@@ -1,0 +1,62 @@
+"""The device that was asked for, and which of the script's own choices it overrules."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+
+from nandiag.devices.available import count
+from nandiag.devices.substitutions import Substitutions
+
+
+class Target:
+    def __init__(self, device: torch.device, substitutions: Substitutions) -> None:
+        self.type = device.type
+        self.index: int | None = device.index
+        self.note = substitutions.add
+        # The type of accelerator that the script believes its tensors are on, if it is wrong.
+        self.believed: str | None = None
+        self._asked = device
+        self._count = count(device.type)
+
+    def __str__(self) -> str:
+        return str(self._asked)
+
+    @property
+    def device(self) -> torch.device:
+        """Without an index, each rank has its own. The rank may be set after torch loads."""
+        rank = os.environ.get("LOCAL_RANK", "")
+        if self.index is None and self._count and rank.isdigit():
+            return torch.device(self.type, int(rank) % self._count)
+        return self._asked
+
+    def overrules(self, named: Any) -> bool:
+        """Whether `named` is an accelerator other than the target. Anything else is left alone."""
+        if isinstance(named, str):
+            named = torch.device(named)
+        if isinstance(named, torch.device):
+            kind, index = named.type, named.index
+            if kind in ("cpu", "meta"):
+                return False
+        elif type(named) is int:
+            kind, index = "cuda", named
+        else:
+            return False
+        if kind != self.type:
+            return True
+        if self.index is None:
+            return (index or 0) >= self._count
+        return (index or 0) != self.index
+
+    def instead_of(self, named: Any, spelling: str) -> Any:
+        """`named`, or the target if that overrules it. `spelling` has a `{}` for the name."""
+        if not self.overrules(named):
+            return named
+        kind = "cuda" if isinstance(named, int) else torch.device(named).type
+        if kind != self.type:
+            self.believed = kind
+        verb = "stayed on" if self.type == "cpu" else "went to"
+        self.note(f"{spelling.format(kind)} {verb} {self}")
+        return self.device
