@@ -1,0 +1,146 @@
+"""Diagnose a checkpoint from its tensors alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from nandiag.diagnosis import Diagnosis, Event, Fault, Reached, Scan, TensorSummary, Verdict
+from nandiag.saved import roles
+from nandiag.saved.inventory import Inventory, is_copy
+from nandiag.saved.measuring import Measured, measure
+from nandiag.saved.opening import Saved
+from nandiag.saved.optimizer_state import parameter_names
+from nandiag.saved.wording import listed
+
+_NEEDS_SCRIPT = "Only the stored tensors were checked. Running them needs --script."
+_REMEDY = (
+    "Go back to a checkpoint that scans clean, and replay it with --script "
+    "to find the op that makes the first non-finite value."
+)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    name: str
+    tensor: Tensor
+    role: Reached | None  # None for bookkeeping.
+    key: str | None = None  # The name, within its model, of the tensor or of its parameter.
+    model: str | None = None
+
+
+def scan(saved: Saved) -> Diagnosis:
+    """Which tensors hold NaN or Inf, and which are near overflow."""
+    bad: list[tuple[_Entry, TensorSummary]] = []
+    near, excused, unread, checked = [], [], [], 0
+    for entry in _entries(saved):
+        try:
+            measured = measure(entry.tensor)
+        except Exception:  # Meta tensors have no values, and new dtypes have no kernels.
+            unread.append(entry.name)
+            continue
+        checked += 1
+        nonfinite = measured.nan or measured.inf
+        if not nonfinite and not measured.near_overflow:
+            continue
+        if _is_excused(entry, measured):
+            excused += [entry.name] if nonfinite else []
+        elif nonfinite:
+            bad.append((entry, _summary(entry, measured)))
+        else:
+            near.append(_summary(entry, measured))
+
+    notes = list(saved.notes)
+    if excused:
+        notes.append(f"Non-finite, but taken for masks, sentinels or records: {listed(excused)}.")
+    if unread:
+        notes.append(f"Not checked, because their values cannot be read: {listed(unread)}.")
+    if saved.inventory.too_deep:
+        notes.append("Some objects are nested too deeply to be checked.")
+    verdict: Verdict = "nonfinite" if bad else "clean" if checked else "inconclusive"
+    return Diagnosis(
+        verdict,
+        command="replay",
+        target=str(saved.path),
+        message=None if checked else f"{saved.path} holds no tensors that can be checked.",
+        notes=(*notes, _NEEDS_SCRIPT) if checked else tuple(notes),
+        fault=_fault(bad, saved.inventory.step) if bad else None,
+        scan=Scan(saved.layout, checked, tuple(summary for _, summary in bad), tuple(near)),
+    )
+
+
+def _entries(saved: Saved) -> Iterator[_Entry]:
+    """The model first, so that its first bad tensor is the one reported."""
+    inventory = saved.inventory
+    models = [found for found in inventory.weights if found.is_state_dict]
+    for found in sorted(inventory.weights, key=lambda w: (not w.is_state_dict, is_copy(w.label))):
+        model = found.label if found.path and models != [found] else None
+        for key, tensor in found.tensors.items():
+            buffer = roles.is_buffer(key, tensor, from_module=found.from_module)
+            role: Reached | None = "buffer" if buffer else "parameter"
+            if not found.from_module and roles.is_bookkeeping(
+                found.path, key, tensor, in_state_dict=found.is_state_dict
+            ):
+                role = None
+            key = roles.unwrapped(key)
+            yield _Entry(f"{model}.{key}" if model else key, tensor, role, key, model)
+    yield from _optimizer_entries(saved)
+    for path, tensor in inventory.others:
+        logged = roles.is_bookkeeping(path, "0", tensor, in_state_dict=False)
+        yield _Entry(".".join(path) or "tensor", tensor, None if logged else "parameter")
+    for path, tensor in inventory.cached:
+        yield _Entry(".".join(path), tensor, None)
+
+
+def _optimizer_entries(saved: Saved) -> Iterator[_Entry]:
+    inventory = saved.inventory
+    for optimizer in inventory.optimizers:
+        # Safetensors sorts the names, and shards split them.
+        names = parameter_names(optimizer, inventory.weights, ordered=saved.container is None)
+        which = f" in {optimizer.label}" if len(inventory.optimizers) > 1 else ""
+        for slot in optimizer.slots:
+            key = roles.unwrapped(names[slot.index]) if slot.index in names else None
+            for name, tensor in _tensors_in(slot.state):
+                owner = key or f"parameter {slot.index}"
+                yield _Entry(f"{name} of {owner}{which}", tensor, "optimizer_state", key)
+
+
+def _tensors_in(state: object) -> Iterator[tuple[str, Tensor]]:
+    """A slot may nest: L-BFGS keeps lists of tensors."""
+    inside = Inventory(state)
+    for found in inside.weights:
+        yield from ((".".join((*found.path, k)), tensor) for k, tensor in found.tensors.items())
+    yield from ((".".join(path), tensor) for path, tensor in inside.others)
+
+
+def _is_excused(entry: _Entry, measured: Measured) -> bool:
+    if entry.role in (None, "optimizer_state"):
+        return entry.role is None
+    return roles.is_intended(entry.name, entry.tensor, measured)
+
+
+def _summary(entry: _Entry, measured: Measured) -> TensorSummary:
+    shape = () if entry.tensor.is_nested else tuple(entry.tensor.shape)
+    dtype = str(entry.tensor.dtype).removeprefix("torch.")
+    return TensorSummary(entry.name, shape, dtype, measured.nan, measured.inf, measured.largest)
+
+
+def _fault(bad: list[tuple[_Entry, TensorSummary]], step: int) -> Fault:
+    entry, summary = bad[0]
+    assert entry.role is not None
+    origin = Event(
+        step,
+        "state",
+        "nan" if summary.nan else "inf",
+        layer=None if entry.key is None else entry.key.rpartition(".")[0],
+        model=entry.model,
+        tensor=entry.name,
+        cause="nonfinite_state",
+        why=f"{entry.name} already held {'NaN' if summary.nan else 'Inf'} when it was saved.",
+        remedy=_REMEDY,
+        output=summary,
+    )
+    harmed = tuple(summary.name for _, summary in bad)
+    return Fault(step, entry.role, origin, origin if summary.nan else None, harmed)
