@@ -1,0 +1,50 @@
+"""Why a value became non-finite, and what to try."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+
+from nandiag.causes import operands
+from nandiag.causes.arrivals import explain_arrival
+from nandiag.causes.rules import RULES
+from nandiag.causes.scene import Explanation, Operation, Scene
+from nandiag.causes.site import Site
+from nandiag.causes.summary import summarise
+
+__all__ = ["Explanation", "Operation", "Scene", "describe", "explain_arrival", "summarise"]
+
+_COLLAPSE = (
+    "GradScaler skipped every update until its scale fell below 1: no loss scale cures this."
+)
+
+
+def describe(scene: Scene) -> dict[str, Any]:
+    """The fields of the scene's `Event` that come from its values. This never raises."""
+    fields: dict[str, Any] = {"element": tuple(scene.element)}
+    explanation = Explanation("unknown")
+    with contextlib.suppress(Exception), torch.no_grad():
+        site = Site(scene)
+        explanation = _explain(site)
+        fields["output"] = operands.output(site)
+        fields["inputs"] = tuple(operands.inputs(site))
+    return fields | asdict(_with_collapse(explanation) if scene.scale_collapsed else explanation)
+
+
+def _explain(site: Site) -> Explanation:
+    for rule in RULES:
+        # A rule that cannot read these operands has not verified its claim.
+        with contextlib.suppress(Exception):
+            if explanation := rule.apply(site):
+                return explanation
+    return Explanation("unknown")
+
+
+def _with_collapse(explanation: Explanation) -> Explanation:
+    if explanation.why:
+        return replace(explanation, why=f"{explanation.why} {_COLLAPSE}")
+    remedy = "Fix or replace the op that makes the gradients non-finite; leave the scaler as it is."
+    return Explanation("loss_scale_collapse", _COLLAPSE, remedy)

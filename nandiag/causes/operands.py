@@ -1,0 +1,50 @@
+"""The operands and the result of the offending op, as plain data for the report."""
+
+from __future__ import annotations
+
+import cmath
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch import Tensor
+
+from nandiag.causes.phrases import number
+from nandiag.causes.site import Site
+from nandiag.causes.summary import summarise
+from nandiag.diagnosis import TensorSummary
+
+_NEUTRAL = ("alpha", "beta", "value")  # Factors that say nothing while they are 1.
+
+
+def inputs(site: Site) -> Iterator[TensorSummary]:
+    for name, value in site.arguments.items():
+        key = site.keys[name]
+        if isinstance(value, Tensor):
+            yield _with_value(site, key, value) if site.elementwise else summarise(key, value)
+        elif isinstance(value, list | tuple):
+            tensors = ((i, item) for i, item in enumerate(value) if isinstance(item, Tensor))
+            yield from (summarise(f"{key}[{i}]", item) for i, item in tensors)
+        elif _matters(site, name, value):
+            nan = cmath.isnan(value)
+            inf = cmath.isinf(value) and not nan
+            size = None if nan or inf else float(abs(value))
+            kind = next(t.__name__ for t in (int, float, complex) if isinstance(value, t))
+            yield TensorSummary(key, (), kind, int(nan), int(inf), size, number(value))
+
+
+def output(site: Site) -> TensorSummary:
+    return _with_value(site, "output", site.scene.output)
+
+
+def _matters(site: Site, name: str, value: object) -> bool:
+    # An integer is an operand of an elementwise op, and a dimension or a code of any other.
+    numeric = isinstance(value, float | complex) or (site.elementwise and type(value) is int)
+    return numeric and not (name in _NEUTRAL and value == 1)
+
+
+def _with_value(site: Site, name: str, tensor: Tensor) -> TensorSummary:
+    summary = summarise(name, tensor)
+    with contextlib.suppress(Exception):
+        return replace(summary, value=number(site.pick(tensor)))
+    return summary

@@ -1,0 +1,50 @@
+"""Values that no arithmetic made: Python numbers and uninitialised memory."""
+
+from __future__ import annotations
+
+import cmath
+
+from nandiag.causes.phrases import count, number
+from nandiag.causes.registry import Family, Finding
+from nandiag.causes.site import Site
+from nandiag.causes.summary import summarise
+
+rule = Family()
+
+_ALLOCATIONS = ("empty", "empty_like", "empty_strided", "empty_permuted")
+_SETTINGS = ("ord", "p", "min", "max", "threshold")  # Infinite by design, and not data.
+
+
+@rule("uninitialised_memory", *_ALLOCATIONS, "new_empty", "new_empty_strided", "resize")
+def uninitialised_memory(site: Site) -> Finding:
+    return (
+        f"{site.name} allocated {count(site.scene.output.numel(), 'element')} without setting "
+        "them, and they were read before they were written.",
+        "Initialise the tensor: use torch.zeros, or nn.init for a parameter.",
+    )
+
+
+@rule("nonfinite_scalar")
+def nonfinite_scalar(site: Site) -> Finding:
+    for name, value in site.arguments.items():
+        if not isinstance(value, float | complex):
+            continue
+        # An infinite number that became NaN met other arithmetic, which has its own rules.
+        infinite = cmath.isinf(value) and site.kind == "inf" and name not in _SETTINGS
+        if cmath.isnan(value) or infinite:
+            such_as = ", such as a learning rate" if site.phase == "optimizer" else ""
+            return (
+                f"{site.name} was given the Python number {number(value)} as its argument {name}.",
+                f"Fix the Python or NumPy code that supplies this number{such_as}.",
+            )
+    return None
+
+
+@rule("nonfinite_scalar", "lift_fresh", "lift_fresh_copy")
+def nonfinite_literal(site: Site) -> Finding:
+    held = summarise("", site.scene.output)
+    return (
+        f"The Python or NumPy values that became this tensor held {number(site.pick(site.first))}"
+        f"{site.where} ({held.nan + held.inf:,} of {site.first.numel():,} not finite).",
+        "Fix the Python or NumPy code that supplies these values.",
+    )

@@ -1,0 +1,117 @@
+"""Functions called outside their domain, or at a pole."""
+
+from __future__ import annotations
+
+import math
+
+from nandiag.causes.formula import formula
+from nandiag.causes.lineage import blame, came_from, maker
+from nandiag.causes.phrases import epsilon, margin, number
+from nandiag.causes.registry import Family, Finding
+from nandiag.causes.site import Site
+
+rule = Family()
+
+# The argument whose log is taken, and what is added to it first.
+_LOGS = dict.fromkeys(("log", "log2", "log10"), ("self", 0)) | {
+    "log1p": ("self", 1),
+    "xlogy": ("other", 0),
+    "special_xlog1py": ("other", 1),
+}
+_DOMAINS = dict.fromkeys(("acos", "asin", "atanh", "erfinv"), (-1, 1)) | {
+    "logit": (0, 1),
+    "special_ndtri": (0, 1),
+    "acosh": (1, math.inf),
+}
+
+
+def _clamp_log(site: Site) -> str:
+    least = f"-1 + {margin(site.dtype)}" if _LOGS[site.name][1] else epsilon(site.dtype)
+    return f"x.clamp(min={least})"
+
+
+def _clamp_inside(site: Site) -> str:
+    (low, high), gap = _DOMAINS[site.name], margin(site.dtype)
+    lower = f"{low} + {gap}" if low else gap
+    return f"x.clamp(min={lower})" if math.isinf(high) else f"x.clamp({lower}, {high} - {gap})"
+
+
+@rule("log_of_negative", *_LOGS)
+def log_of_negative(site: Site) -> Finding:
+    name, shift = _LOGS[site.name]
+    if not site.at(name) + shift < 0:
+        return None
+    return (
+        f"{formula(site)}{site.where} is the log of a negative number"
+        f"{came_from(site, name, 'that')}.",
+        f"Find out why it is negative; if that is expected, take the log of {_clamp_log(site)}.",
+    )
+
+
+@rule("log_of_zero", *_LOGS)
+def log_of_zero(site: Site) -> Finding:
+    name, shift = _LOGS[site.name]
+    if site.at(name) + shift != 0:
+        return None
+    source = maker(site, name)
+    if source and source.name == "rsub":  # log(1 - p)
+        inner = maker(source, "self")
+        source = inner if inner and inner.name == "sigmoid" else None
+    remedy = {
+        "softmax": "Use log_softmax, which does not underflow, instead of softmax and log.",
+        "sigmoid": "Use F.logsigmoid or binary_cross_entropy_with_logits on the logits.",
+    }.get(source.name if source and not shift else "", f"Take the log of {_clamp_log(site)}.")
+    why = f"{formula(site)}{site.where} is {number(site.pick(site.scene.output))}"
+    return blame(site, name, "the argument", why, remedy)
+
+
+@rule("sqrt_of_negative", "sqrt", "rsqrt")
+def sqrt_of_negative(site: Site) -> Finding:
+    if not site.at("self") < 0:
+        return None
+    return (
+        f"{formula(site)}{site.where} is the root of a negative number"
+        f"{came_from(site, 'self', 'that')}.",
+        f"Clamp before the root: x.clamp(min={epsilon(site.dtype)}).{site.name}().",
+    )
+
+
+@rule("fractional_power_of_negative", "pow")
+def fractional_power_of_negative(site: Site) -> Finding:
+    if site.kind != "nan" or not site.at("self") < 0 or site.at("exponent") % 1 == 0:
+        return None
+    return (
+        f"{formula(site)}{site.where} is a fractional power of a negative number"
+        f"{came_from(site, 'self', 'the base')}.",
+        "Find out why the base is negative; if that is expected, use "
+        f"x.clamp(min={epsilon(site.dtype)}) or x.abs().",
+    )
+
+
+@rule("outside_domain", *_DOMAINS)
+def outside_domain(site: Site) -> Finding:
+    low, high = _DOMAINS[site.name]
+    if not (site.at("self") < low or site.at("self") > high):
+        return None
+    return (
+        f"{formula(site)}{site.where} is outside the domain [{low}, {number(high)}]"
+        f"{came_from(site, 'self', 'the argument')}.",
+        f"Clamp the argument: {_clamp_inside(site)}.",
+    )
+
+
+@rule("function_at_pole", "atanh", "erfinv", "logit", "special_ndtri")
+def edge_of_open_domain(site: Site) -> Finding:
+    if site.at("self") not in _DOMAINS[site.name]:
+        return None
+    why = f"{formula(site)}{site.where} is infinite"
+    return blame(site, "self", "the argument", why, f"Clamp the argument: {_clamp_inside(site)}.")
+
+
+@rule("function_at_pole", "lgamma", "digamma", "polygamma")
+def gamma_pole(site: Site) -> Finding:
+    if site.at("self") > 0 or site.at("self") % 1 != 0:
+        return None
+    why = f"{formula(site)}{site.where} is at a pole, as are 0 and all negative integers"
+    remedy = f"Keep the argument above 0: F.softplus(x) + {epsilon(site.dtype)}."
+    return blame(site, "self", "the argument", why, remedy)

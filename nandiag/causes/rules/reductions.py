@@ -1,0 +1,44 @@
+"""Statistics of too few values."""
+
+from __future__ import annotations
+
+from nandiag.causes.lineage import came_from
+from nandiag.causes.phrases import count, number
+from nandiag.causes.registry import Family, Finding
+from nandiag.causes.site import Site
+
+rule = Family()
+
+_SPREADS = ("std", "var", "std_mean", "var_mean")
+_MEAN_LOSSES = (
+    *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "kl_div"),
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits", "multi_margin_loss"),
+    *("nll_loss_forward", "nll_loss2d_forward", "cross_entropy_loss"),
+)
+
+
+@rule("empty_reduction", "mean", "nanmean", "median", "nanmedian", *_SPREADS, *_MEAN_LOSSES)
+def empty_reduction(site: Site) -> Finding:
+    if site.first.numel():
+        return None
+    name = "mean loss" if site.name in _MEAN_LOSSES else site.name
+    return (
+        f"The {name} of an empty tensor, of shape {list(site.first.shape)}, is "
+        f"{'undefined' if 'median' in name else '0 / 0'}{came_from(site, 'self', 'the tensor')}.",
+        "Skip this term when the selection is empty (x.numel() == 0).",
+    )
+
+
+@rule("variance_of_one_element", *_SPREADS)
+def variance_of_one_element(site: Site) -> Finding:
+    size = site.lane.numel()
+    correction = site.get("correction", int(site.get("unbiased", True)))
+    if size > correction:
+        return None
+    name = "standard deviation" if site.name.startswith("std") else "variance"
+    return (
+        f"The {name} of {'one element' if size == 1 else count(size, 'element')} divides by "
+        f"n - {number(correction)} = {number(size - correction)}"
+        f"{came_from(site, 'self', 'the input')}.",
+        "Pass correction=0, or avoid groups of one, such as a last batch (drop_last=True).",
+    )
