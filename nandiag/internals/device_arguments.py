@@ -48,7 +48,8 @@ def install(target: Target, undo: ExitStack) -> None:
     _redirect(target, undo, _device.DeviceContext, "__init__", 1, "device", "default device {}")
     # Sees each storage's saved device, after `map_location` has had its say.
     wrap(undo, torch.serialization, "default_restore_location", functools.partial(_load, target))
-    _redirect(target, undo, torch.jit, "load", 1, "map_location", "loading to {}")
+    if hasattr(torch.jit, "load"):  # Gone in torch 2.16.
+        _redirect(target, undo, torch.jit, "load", 1, "map_location", "loading to {}")
 
 
 def _redirect(
