@@ -73,7 +73,9 @@ def lost_guard(call: Call | None, name: str) -> tuple[str, str] | None:
     found = call.producer(name) if call else None
     while found and found.name in _GUARD_PATH:
         dtype = found.operation.outputs[0].dtype
-        for bound in map(found.get, ("other", "min", "max")):
+        for key in ("other", "min", "max"):
+            wrapped = found.producer(key)
+            bound = wrapped["s"] if wrapped and wrapped.name == "scalar_tensor" else found.get(key)
             if not isinstance(bound, float) or not dtype.is_floating_point:
                 continue
             rounded = torch.tensor(bound, dtype=dtype, device="cpu").item()

@@ -22,9 +22,6 @@ def inputs(site: Site) -> Iterator[TensorSummary]:
         key = site.keys[name]
         if isinstance(value, Tensor):
             yield _with_value(site, key, value) if site.elementwise else summarise(key, value)
-        elif isinstance(value, list | tuple):
-            tensors = ((i, item) for i, item in enumerate(value) if isinstance(item, Tensor))
-            yield from (summarise(f"{key}[{i}]", item) for i, item in tensors)
         elif _matters(site, name, value):
             nan = cmath.isnan(value)
             inf = cmath.isinf(value) and not nan

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,46 +18,58 @@ _MOST_ELEMENTS = 1 << 26  # Half a gigabyte in float64.
 def rerun(site: Site, *, without_inf: bool = False) -> Any:
     """The element's value in float64; None if the op cannot be run that way.
 
-    With `without_inf`, each infinite operand value is replaced by 1 first.
+    With `without_inf`, each infinite operand value is replaced by 1 first. That test needs no
+    precision, so kernels that lack float64 get it in their own dtype.
     """
-    try:
-        return (_one_element if site.elementwise else _whole_op)(site, without_inf)
-    except Exception:
-        return None
+    run = _one_element if site.elementwise else _whole_op
+    for wide in (True, False) if without_inf else (True,):
+        with contextlib.suppress(Exception):
+            return run(site, partial(_copy, wide=wide, without_inf=without_inf))
+    return None
 
 
-def _one_element(site: Site, without_inf: bool) -> Any:
+def _one_element(site: Site, copy: Callable[[Any], Any]) -> Any:
     arguments = dict(site.arguments)
     for name, tensor in site.tensors.items():
         arguments[name] = torch.tensor(site.at(name), dtype=tensor.dtype, device="cpu")
-    return getattr(torch.ops.aten, site.name)(**_widened(arguments, without_inf)).item()
+    op = getattr(torch.ops.aten, site.name)
+    return op(**{name: copy(value) for name, value in arguments.items()}).item()
 
 
-def _whole_op(site: Site, without_inf: bool) -> Any:
+def _whole_op(site: Site, copy: Callable[[Any], Any]) -> Any:
     namespace, name, overload = site.operation.op.split(".")
-    op = getattr(getattr(torch.ops.aten, name), overload)
-    random = torch.Tag.nondeterministic_seeded in op.tags and site.get("dropout_p") != 0
-    if namespace != "aten" or random or sum(map(torch.numel, site.all_tensors())) > _MOST_ELEMENTS:
+    if namespace != "aten" or site.listed:
         return None
-    result = op(**_widened(site.operation.arguments, without_inf))
+    op = getattr(getattr(torch.ops.aten, name), overload)
+    dropout = site.get("dropout_p", site.get("dropout"))
+    random = torch.Tag.nondeterministic_seeded in op.tags and dropout != 0
+    if random or sum(map(torch.numel, site.tensors.values())) > _MOST_ELEMENTS:
+        return None
+    result = op(**{name: copy(value) for name, value in site.operation.arguments.items()})
     items = result if isinstance(result, list | tuple) else [result]
     made = [item for item in items if isinstance(item, Tensor)]
-    # The arguments that it wrote come first in `outputs`, so count from the end.
-    output = made[site.scene.output_index - len(site.operation.outputs)]
-    return output[site.element].item() if output.shape == site.shape else None
+    # `outputs` also holds the arguments that it wrote, and any workspace for a backward pass.
+    shapes = [output.shape for output in site.operation.outputs]
+    for skipped in (len(shapes) - len(made), 0):
+        fits = [output.shape for output in made] == shapes[skipped : skipped + len(made)]
+        if fits and site.scene.output_index >= skipped:
+            return made[site.scene.output_index - skipped][site.element].item()
+    return None
 
 
-def _widened(value: Any, without_inf: bool) -> Any:
-    if isinstance(value, dict):
-        return {name: _widened(item, without_inf) for name, item in value.items()}
+def _copy(value: Any, *, wide: bool, without_inf: bool) -> Any:
     if isinstance(value, list | tuple):
-        return [_widened(item, without_inf) for item in value]
-    if isinstance(value, torch.dtype):
-        if value.is_complex:
-            return torch.complex128
-        return torch.float64 if value.is_floating_point else value
+        return [_copy(item, wide=wide, without_inf=without_inf) for item in value]
+    if isinstance(value, torch.dtype) and wide:
+        return _wide(value)
     if not isinstance(value, Tensor):
         return value
     value = value.cpu() if value.is_mps else value  # MPS has no float64.
-    copy = value.detach().to(_widened(value.dtype, without_inf), copy=True)
+    copy = value.detach().to(_wide(value.dtype) if wide else value.dtype, copy=True)
     return copy.masked_fill_(copy.isinf(), 1) if without_inf else copy
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    if dtype.is_complex:
+        return torch.complex128
+    return torch.float64 if dtype.is_floating_point else dtype

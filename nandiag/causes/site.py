@@ -5,7 +5,7 @@ from __future__ import annotations
 import cmath
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -53,7 +53,10 @@ class Call:
                 if item >= len(value):
                     continue
                 key, value = f"{key}[{item}]", value[item]
-            if key not in ("out", "grad_input"):
+            if isinstance(value, list | tuple) and any(isinstance(v, Tensor) for v in value):
+                for i, tensor in enumerate(value):
+                    self.arguments[f"{key}[{i}]"], self.keys[f"{key}[{i}]"] = tensor, f"{key}[{i}]"
+            elif key not in ("out", "grad_input"):
                 self.arguments[plain], self.keys[plain] = value, key
 
     def __getitem__(self, name: str) -> Any:
@@ -130,12 +133,7 @@ class Site(Call):
         """Whether every value that went into the element was finite."""
         if self.elementwise:
             return all(map(cmath.isfinite, self.numbers.values()))
-        return all(map(is_finite, self.all_tensors()))
-
-    def all_tensors(self) -> Iterator[Tensor]:
-        for value in self.arguments.values():
-            items = value if isinstance(value, list | tuple) else [value]
-            yield from (item for item in items if isinstance(item, Tensor))
+        return all(map(is_finite, self.tensors.values()))
 
     def lane_index(self) -> tuple[int | slice, ...]:
         """Where the values lie that a reduction or a softmax combined into the element."""

@@ -18,8 +18,8 @@ _SETTINGS = ("ord", "p", "min", "max", "threshold")  # Infinite by design, and n
 @rule("uninitialised_memory", *_ALLOCATIONS, "new_empty", "new_empty_strided", "resize")
 def uninitialised_memory(site: Site) -> Finding:
     return (
-        f"{site.name} allocated {count(site.scene.output.numel(), 'element')} without setting "
-        "them, and they were read before they were written.",
+        f"{site.name} allocated {count(site.scene.output.numel(), 'element')} of uninitialised "
+        "memory, which was read before it was written.",
         "Initialise the tensor: use torch.zeros, or nn.init for a parameter.",
     )
 

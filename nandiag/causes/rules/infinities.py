@@ -68,7 +68,7 @@ def zero_times_inf_in_product(site: Site) -> Finding:
     return None
 
 
-@rule("inf_minus_inf", "add", "sub", "rsub", "addcmul", "lerp")
+@rule("inf_minus_inf", "add", "sub", "rsub", "addcmul")
 def inf_minus_inf(site: Site) -> Finding:
     name = _infinite(site)
     if site.kind != "nan" or name is None or any(map(cmath.isnan, site.numbers.values())):
@@ -128,8 +128,7 @@ def nan_from_inf(site: Site) -> Finding:
     if site.elementwise:
         return _finding(site, name, f"{formula(site)}{site.where} has no value")
     held = count(summarise("", site[name]).inf, "infinite value")
-    why = f"{site.name} turns the {held} in {name} into NaN{site.where}, which is finite without"
-    return _finding(site, name, why)
+    return _finding(site, name, f"{site.name} turns the {held} in {name} into NaN{site.where}")
 
 
 @rule("infinite_operand")

@@ -69,10 +69,10 @@ def normalisation_over_inf(site: Site) -> Finding:
     infinite = summarise("", values).inf
     if _uses_running_statistics(site) or not infinite:
         return None
-    result = "its mean square is Inf, and Inf / Inf" if "rms" in site.name else ""
+    result = "dividing by its RMS computes Inf / Inf" if "rms" in site.name else ""
     return (
-        f"The statistics of {name} take in {count(infinite, 'infinite value')}, so "
-        f"{result or 'its mean is not finite, and Inf - Inf'} is NaN"
+        f"{name.capitalize()} holds {count(infinite, 'infinite value')}, so "
+        f"{result or 'subtracting its mean computes Inf - Inf'}"
         f"{came_from(site, 'input', 'the input')}.",
         "Remove the Inf where it arises; apply masks after the normalisation.",
     )

@@ -15,14 +15,20 @@ rule = Family()
 
 _ADAPTIVE = ("fused_adam", "fused_adamw", "fused_adagrad")
 _FUSED = (*_ADAPTIVE, "fused_sgd")
-_STEP_SIZES = {"add": "alpha", "addcdiv": "value", "mul": "other"} | dict.fromkeys(_FUSED, "lr")
+_STEP_SIZES = {"add": "alpha", "addcdiv": "value", "mul": "other", "div": "other"}
+_STEP_SIZES |= dict.fromkeys(_FUSED, "lr")
+# Others, such as L-BFGS and Adafactor, also derive Python numbers from tensors.
+_STEP_BY_LEARNING_RATE = (
+    *("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "SparseAdam"),
+    *("Adagrad", "Adadelta", "RMSprop", "Muon"),
+)
 
 
 @rule("nonfinite_learning_rate", *_STEP_SIZES)
 def nonfinite_learning_rate(site: Site) -> Finding:
     name = _STEP_SIZES[site.name]
-    # L-BFGS passes on numbers that it computed from the gradients. Weight decay is not in place.
-    if site.scene.optimizer in (None, "LBFGS") or not site.operation.op.split(".")[1].endswith("_"):
+    weight_decay = site.name == "add" and "add_." not in site.operation.op  # It is not in place.
+    if site.scene.optimizer not in _STEP_BY_LEARNING_RATE or weight_decay:
         return None
     if (name in site.tensors and name != "lr") or math.isfinite(size := site.at(name)):
         return None
@@ -103,6 +109,8 @@ def update_overflow(site: Site) -> Finding:
         if site.at("tensor2") == 0:
             return None
         step = f"a step of {number(site.at('value') * site.at('tensor1') / site.at('tensor2'))}"
+    elif site.scene.optimizer and site.get("alpha", 1) == 1:
+        return None  # A sum into the momentum.
     else:
         step = f"a step of {number(site.get('alpha', 1))} × {operand(site.at('other'))}"
     return (

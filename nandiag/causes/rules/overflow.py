@@ -138,14 +138,25 @@ def squares_overflow(site: Site) -> Finding:
     values, power = site.lane, site.get("ord", site.get("p", 2))
     if not 1 <= power < math.inf or not is_finite(values):
         return None
-    value = total(values.abs() if power == 1 else values, power)
-    if not _exceeds(site, value):
+    size, powers = values.numel(), total(values.abs() if power == 1 else values, power)
+    if "norm" in site.name:
+        name, result = "norm", powers ** (1 / power)
+    else:
+        name = site.name.removesuffix("_mean")
+        result = (powers - total(values) ** 2 / size) / (size - site.get("correction", 1))
+        result = math.sqrt(result) if name == "std" else result
+    subject = f"{count(size, 'value')} of up to {number(largest(values))}"
+    summed_in = torch.promote_types(site.dtype, torch.float32)
+    if _exceeds(site, result):
+        why = f"The {name} of {subject} is {number(result)}{site.where}, which exceeds"
+        summed_in = site.dtype
+    elif powers > torch.finfo(summed_in).max:
+        noun = "squares" if power == 2 else "powers"
+        why = f"The {noun} of {subject} sum to {number(powers)}{site.where}, which exceeds"
+    else:
         return None
-    powers = {1: "magnitudes", 2: "squares"}.get(power, "powers")
     return (
-        f"The {powers} of {count(values.numel(), 'value')} of up to {number(largest(values))} sum "
-        f"to {number(value)}{site.where}, which exceeds {limit(site.dtype)}"
-        f"{came_from(site, 'self', 'the values')}.",
+        f"{why} {limit(summed_in)}{came_from(site, 'self', 'the values')}.",
         "Reduce in float32: call .float() first." if is_narrow(site.dtype) else _remedy(site),
     )
 
@@ -187,9 +198,12 @@ def squared_error_overflow(site: Site) -> Finding:
 def overflow(site: Site) -> Finding:
     if not site.born_here or not _exceeds(site, value := rerun(site)) or cmath.isinf(value):
         return None
+    reach = max(
+        largest(t) for t in site.tensors.values() if t.is_floating_point() or t.is_complex()
+    )
     return (
         f"In float64, {site.name} gives {number(value)}{site.where}, which exceeds "
-        f"{limit(site.dtype)}; its operands reach {number(max(map(largest, site.all_tensors())))}.",
+        f"{limit(site.dtype)}; its operands reach {number(reach)}.",
         _remedy(site),
     )
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from nandiag.causes.lineage import came_from
+from nandiag.causes.lineage import came_from, maker
 from nandiag.causes.phrases import count, number
 from nandiag.causes.registry import Family, Finding
 from nandiag.causes.site import Site
+from nandiag.causes.summary import is_finite
 
 rule = Family()
 
@@ -26,6 +27,19 @@ def empty_reduction(site: Site) -> Finding:
         f"The {name} of an empty tensor, of shape {list(site.first.shape)}, is "
         f"{'undefined' if 'median' in name else '0 / 0'}{came_from(site, 'self', 'the tensor')}.",
         "Skip this term when the selection is empty (x.numel() == 0).",
+    )
+
+
+@rule("empty_reduction", "div")
+def nanmean_of_nothing(site: Site) -> Finding:
+    total = maker(site, "self")
+    if not total or total.name != "nansum" or not site.at("self") == site.at("other") == 0:
+        return None
+    if total.first.numel() and is_finite(total.first):
+        return None
+    return (
+        f"The nanmean{site.where} has no value left once it skips the NaNs, so it is 0 / 0.",
+        "Skip this term when every value is missing.",
     )
 
 

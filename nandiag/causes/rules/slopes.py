@@ -7,7 +7,7 @@ import math
 
 from nandiag.causes.formula import formula
 from nandiag.causes.lineage import blame, came_from, on_line, selection_behind
-from nandiag.causes.phrases import epsilon, margin, number
+from nandiag.causes.phrases import dtype_name, epsilon, is_narrow, limit, margin, number
 from nandiag.causes.registry import Family, Finding
 from nandiag.causes.site import Site
 
@@ -15,6 +15,8 @@ rule = Family()
 
 _SAFE_INPUT = "Mask the input as well as the result: f(torch.where(mask, x, 1.0))."
 _NORMS = ("hypot", "norm", "linalgvectornorm", "std", "stdmean", "dist")
+# The argument near whose 0 each function is steep.
+_STEEP = dict.fromkeys(("reciprocal", "log", "rsqrt", "pow"), "self") | {"div": "other"}
 
 
 @rule("unselected_branch", "mul")
@@ -39,6 +41,9 @@ def discarded_forward_value(site: Site) -> Finding:
         return None
     if cmath.isfinite(result := forward.pick(forward.operation.outputs[0])):
         return None
+    numerators = (0, forward.at("self")) if forward.name == "div" else (0,)
+    if site.name == "div" and site.at("self") not in numerators:
+        return None  # A gradient other than 0 arrived, so the value was used.
     return (
         f"{formula(forward)}{site.where} was {number(result)} in the forward pass; discarding it "
         f"there, as torch.where does, does not stop the backward pass from computing "
@@ -113,6 +118,52 @@ def angle_at_zero(site: Site) -> Finding:
         f"The slope of {site.node} divides by the squared distance from the origin, which"
         f"{site.where} is {number(squared)}{came_from(site.forward, 'self', 'the input')}.",
         "Replace points at the origin first: torch.where(magnitude < 1e-6, 1.0, x).",
+    )
+
+
+@rule("xlogy_gradient_at_zero", "div")
+def xlogy_at_zero(site: Site) -> Finding:
+    if site.node != "xlogy" or not site.at("self") == site.at("other") == 0:
+        return None
+    return (
+        f"x × log(y){site.where}, as in kl_div's target, is 0 at x = y = 0, but its slope x / y is "
+        f"0 / 0{came_from(site.forward, 'other', 'y')}.",
+        f"Detach the target, or clamp it with y.clamp(min={epsilon(site.dtype)}).",
+    )
+
+
+@rule("steep_gradient_near_zero", "div", "mul", "pow")
+def steep_near_zero(site: Site) -> Finding:
+    if not site.forward or site.node not in _STEEP or site.kind != "inf" or not site.born_here:
+        return None
+    name, least = _STEEP[site.node], _gentle(site)
+    if not 0 < abs(site.forward.at(name)) < float(least):
+        return None
+    if site.node == "pow" and site.forward.at("exponent") >= 1:
+        return None
+    return (
+        f"{formula(site.forward)}{site.where} is finite, but its slope is so steep that "
+        f"{formula(site)} in the backward pass exceeds {limit(site.dtype)}"
+        f"{came_from(site.forward, name, number(site.forward.at(name)))}.",
+        f"Keep that value further from 0: x.clamp(min={least}).",
+    )
+
+
+def _gentle(site: Site) -> str:
+    """From here on, 1 / x² fits the dtype."""
+    return "1e-2" if is_narrow(site.dtype) else "1e-8"
+
+
+@rule("steep_gradient_near_zero", "binary_cross_entropy_backward")
+def saturated_cross_entropy(site: Site) -> Finding:
+    probability = site.at("self")
+    if not site.born_here or probability * (1 - probability) > 1e-3:
+        return None
+    return (
+        f"The probability{site.where} is {number(probability)} and its target "
+        f"{number(site.at('target'))}, so the slope of the cross-entropy, which divides by "
+        f"p × (1 - p), does not fit {dtype_name(site.dtype)}.",
+        "Use binary_cross_entropy_with_logits on the logits.",
     )
 
 
