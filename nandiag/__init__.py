@@ -1,1 +1,17 @@
 """Find the step, layer, function and line of the first NaN in a PyTorch training script."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nandiag.api import NonFiniteError, diagnose, operands
+
+__all__ = ["NonFiniteError", "diagnose", "operands"]
+
+
+def __getattr__(name: str) -> Any:
+    """The command line imports this package too, and must not wait for torch."""
+    if name not in __all__:
+        raise AttributeError(f"module 'nandiag' has no attribute {name!r}")
+    from nandiag import api
+
+    return getattr(api, name)

@@ -56,6 +56,10 @@ def comes_after(stack: Stack, other: Stack) -> bool:
     return False
 
 
+def is_constructing(frame: FrameType) -> bool:
+    return any(code.co_name == "__init__" for code in capture(frame)[::2])
+
+
 def is_own_file(filename: str) -> bool:
     return filename.startswith(_OWN)
 
@@ -80,6 +84,10 @@ def _frame(filename: str, code: CodeType, offset: int) -> Frame:  # Equal code, 
     line = line_of(code, offset)
     text = linecache.getline(filename, line).strip()
     return Frame(filename, line, code.co_name, text, is_user_file(filename))
+
+
+def text_at(code: CodeType, offset: int) -> str:
+    return _frame(code.co_filename, code, offset).code
 
 
 def readable(stack: Stack) -> tuple[Frame, ...]:

@@ -1,0 +1,6 @@
+"""`python -m nandiag`."""
+
+from nandiag.cli.app import main
+
+if __name__ == "__main__":
+    main()

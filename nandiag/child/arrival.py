@@ -1,0 +1,90 @@
+"""Wait for the script to import torch, since it may first set variables that torch reads."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import importlib.util
+import json
+import os
+import shutil
+import sys
+import threading
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import Any
+
+from nandiag import files, plain, processes
+from nandiag.job import JOB_VARIABLE, OWNER_VARIABLE, Job, Scratch
+
+
+def read_job(folder: str) -> tuple[Job, Scratch]:
+    scratch = Scratch(Path(folder))
+    return plain.load(Job, json.loads(scratch.job.read_text(encoding="utf-8"))), scratch
+
+
+def arrive() -> None:
+    try:
+        job, scratch = read_job(os.environ[JOB_VARIABLE])
+    except OSError:  # A process that outlived the command, or one that it started.
+        return
+    is_launcher = job.nproc is not None and "TORCHELASTIC_RUN_ID" not in os.environ
+    pid = str(os.getpid())
+    is_script = not is_launcher and os.environ.setdefault(OWNER_VARIABLE, pid) == pid
+    if is_launcher or is_script:
+        hold_lifeline(job, scratch)
+    if is_launcher:
+        return
+
+    def attach() -> None:
+        from nandiag.child.resident import Resident
+
+        Resident(job, scratch).move_in(is_script)
+
+    sys.meta_path.insert(0, _AfterImport("torch", attach))
+
+
+def hold_lifeline(job: Job, scratch: Scratch) -> None:
+    """If the command is killed, nothing of ours is left running or lying about."""
+
+    def wait() -> None:
+        with contextlib.suppress(FileNotFoundError), scratch.lifeline.open() as lifeline:
+            fcntl.flock(lifeline, fcntl.LOCK_SH)
+        processes.kill_descendants()
+        if job.staging:
+            files.remove_staged(job.staging)
+        shutil.rmtree(scratch.folder, ignore_errors=True)
+        os.kill(os.getpid(), 9)
+
+    threading.Thread(target=wait, name="nandiag lifeline", daemon=True).start()
+
+
+class _AfterImport:
+    """A finder that lets the real ones find a module, and acts once it has been run."""
+
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self._name, self._action = name, action
+        self._searching = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != self._name or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is None or spec.loader is None:
+            return spec
+        loader: Any = spec.loader
+        run = loader.exec_module
+
+        def run_then_act(module: Any) -> None:
+            del loader.exec_module
+            run(module)
+            sys.meta_path.remove(self)
+            self._action()
+
+        loader.exec_module = run_then_act
+        return spec

@@ -1,0 +1,144 @@
+"""The commands and their flags."""
+
+import contextlib
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from nandiag.cli import commands
+from nandiag.cli.options import combine
+from nandiag.errors import OwnBug, UsageError
+from nandiag.render.wording import printable
+
+app = typer.Typer(
+    help="Find the step, layer, function and line of the first NaN in a PyTorch training script.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_AFTER = (
+    "The script's own arguments go after --, as in: nandiag run train.py --steps 100 -- --lr 0.1"
+)
+# Unknown words come to us, so that the error can say where the script's arguments go.
+_LENIENT = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+
+def _option(help: str, metavar: str | None = None, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, show_default=False, **more)
+
+
+Script = Annotated[
+    str | None, typer.Argument(metavar="SCRIPT", help="The training script.", show_default=False)
+]
+Module = Annotated[
+    str | None, _option("Run a module, as python -m does.", "MODULE", "-m", "--module")
+]
+Steps = Annotated[int | None, _option("Stop after N steps.", "N", min=1)]
+Device = Annotated[str | None, _option("Run on cpu, cuda, cuda:1, mps or xpu.", "D")]
+Nproc = Annotated[int | None, _option("Start N ranks, as torchrun does.", "N", min=1)]
+Out = Annotated[str | None, _option("Where a fault's files go. Default: nandiag-out.", "DIR")]
+Json = Annotated[str | None, _option("Write the report as JSON, whatever the verdict.", "FILE")]
+Html = Annotated[str | None, _option("Write the report as one web page.", "FILE")]
+Junit = Annotated[str | None, _option("Write the verdict as JUnit XML.", "FILE")]
+Config = Annotated[Path | None, _option("Read options from a YAML file. Flags win.", "FILE")]
+Verbose = Annotated[bool, _option("Show every frame, name and note.", None, "--verbose")]
+
+
+def _script_command(name: str, help: str) -> None:
+    @app.command(name, help=help, epilog=_AFTER, context_settings=_LENIENT)
+    def command(
+        context: typer.Context,
+        script: Script = None,
+        module: Module = None,
+        steps: Steps = None,
+        device: Device = None,
+        nproc: Nproc = None,
+        out: Out = None,
+        json: Json = None,
+        html: Html = None,
+        junit: Junit = None,
+        config: Config = None,
+        verbose: Verbose = False,
+    ) -> None:
+        _refuse_strays(context, script)
+        options = combine(config, **_flags(context))
+        raise typer.Exit(commands.run("watch" if name == "watch" else "run", options, config))
+
+
+_script_command("run", "Check every op of a script, and name the first NaN that does harm.")
+_script_command("watch", "Train at full speed; rewind and diagnose the step that goes wrong.")
+
+
+@app.command(context_settings=_LENIENT)
+def replay(
+    context: typer.Context,
+    checkpoint: Annotated[
+        str,
+        typer.Argument(metavar="CHECKPOINT", help="nandiag's checkpoint.pt, or one of your own."),
+    ],
+    script: Annotated[str | None, _option("Run this script on the stored state.", "SCRIPT")] = None,
+    skip_ahead: Annotated[
+        bool, _option("With --script: start at the failing step.", None, "--skip-ahead")
+    ] = False,
+    dtype: Annotated[str | None, _option("Run in float64, float32 or bfloat16.", "D")] = None,
+    pdb: Annotated[bool, _option("Open the debugger at the culprit.", None, "--pdb")] = False,
+    trust_pickle: Annotated[
+        bool, _option("Let your own checkpoint run code as it opens.", None, "--trust-pickle")
+    ] = False,
+    steps: Steps = None,
+    device: Device = None,
+    out: Out = None,
+    json: Json = None,
+    html: Html = None,
+    junit: Junit = None,
+    config: Config = None,
+    verbose: Verbose = False,
+) -> None:
+    """Run a failing step again, test a fix on it, or scan a checkpoint of your own."""
+    _refuse_strays(context, checkpoint)
+    flags = _flags(context) | {"script": script or ""}  # A config's script is for `run`.
+    raise typer.Exit(commands.replay(checkpoint, combine(config, **flags), trust_pickle))
+
+
+def _flags(context: typer.Context) -> dict[str, Any]:
+    own = {"config", "checkpoint", "trust_pickle"}
+    flags = {name: value or None for name, value in context.params.items() if name not in own}
+    return flags | {"args": context.obj}
+
+
+def _refuse_strays(context: typer.Context, first: str | None) -> None:
+    strays = [first, *context.args] if first and first.startswith("-") else context.args
+    if strays:
+        what = "option" if strays[0].startswith("-") else "argument"
+        raise UsageError(f"Unknown {what} {strays[0]}. {_AFTER}")
+
+
+def main() -> None:
+    words, script_args = sys.argv[1:], None
+    if "--" in words:
+        split = words.index("--")
+        words, script_args = words[:split], tuple(words[split + 1 :])
+    try:
+        app(words, prog_name="nandiag", obj=script_args)
+    except UsageError as error:
+        _fail(str(error), error.exit_code)
+    except Exception as error:
+        trace = str(error) if isinstance(error, OwnBug) else traceback.format_exc()
+        _fail(f"{trace.rstrip()}\nThis is a bug in nandiag, not in your script.", OwnBug.exit_code)
+
+
+def _fail(message: str, exit_code: int) -> None:
+    with contextlib.suppress(OSError):
+        print(
+            "nandiag: " + "\n".join(map(printable, message.splitlines())),
+            file=sys.stderr,
+            flush=True,
+        )
+    os._exit(exit_code)

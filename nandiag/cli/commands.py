@@ -1,0 +1,113 @@
+"""What each command does: check its input, run a child, and deliver the verdict."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from nandiag import files
+from nandiag.cli import checks, delivery, merging, shelter
+from nandiag.cli.launching import launch_script, launch_worker
+from nandiag.cli.options import Options
+from nandiag.diagnosis import Diagnosis
+from nandiag.errors import UsageError
+from nandiag.job import Job
+
+
+def run(command: Literal["run", "watch"], options: Options, config: Path | None) -> int:
+    checks.check_script(options)
+    checks.check_outputs(options)
+    launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
+    if launched and options.nproc:
+        raise UsageError("Under torchrun, leave out --nproc: the launcher has started the ranks.")
+    job = replace(_job(command, options), launched=launched)
+    if options.device not in (None, "cpu"):
+        merging.raise_errors(launch_worker(job))
+    return _run_script(job, options, Path(options.out), config)
+
+
+def replay(checkpoint: str, options: Options, trust_pickle: bool) -> int:
+    options = replace(options, script=options.script or None, module=None, nproc=None)
+    path = Path(checkpoint)
+    if not path.exists():
+        raise UsageError(f"No such checkpoint: {checkpoint}")
+    if options.script:
+        checks.check_script(options)
+    if options.skip_ahead and not options.script:
+        raise UsageError("--skip-ahead needs --script.")
+    if options.script and (options.dtype or options.pdb):
+        raise UsageError("--dtype and --pdb work on the tape, so they can't be used with --script.")
+    checks.check_outputs(options, spare=path)
+    out = Path(options.out)
+    if out.resolve() in (path.resolve().parent, path.resolve()):
+        out /= "replay"  # The fault being replayed keeps its place and its name.
+    job = replace(_job("replay", options), checkpoint=checkpoint, trust_pickle=trust_pickle)
+    outcome = launch_worker(job)
+    merging.raise_errors(outcome)
+    if not options.script or outcome.interrupted:
+        diagnosis, _ = merging.verdict(outcome, job)
+        diagnosis = replace(diagnosis, command="replay", target=checkpoint)
+        return delivery.deliver(_with_next(diagnosis, job, None), options, out, None)
+    if options.args is None and outcome.replies:
+        job = replace(job, args=outcome.replies[0].recorded_args)
+    with shelter.sheltered(path) as kept:
+        return _run_script(replace(job, checkpoint=str(kept.copy)), options, out, None, kept)
+
+
+def _job(command: Literal["run", "watch", "replay"], options: Options) -> Job:
+    shared = {name: value for name, value in vars(options).items() if name in vars(Job())}
+    return Job(command, os.getcwd(), **shared)
+
+
+def _run_script(
+    job: Job, options: Options, out: Path, config: Path | None, kept: shelter.Shelter | None = None
+) -> int:
+    job = replace(job, staging=files.staging_prefix(out))
+    assert job.staging
+    try:
+        outcome = launch_script(job)
+        merging.raise_errors(outcome)
+        diagnosis, speaker = merging.verdict(outcome, job)
+        notes = kept.put_back() if kept else ()
+        target = job.script or job.module
+        diagnosis = replace(
+            diagnosis, command=job.command, target=target, notes=diagnosis.notes + notes
+        )
+        if job.launched and not merging.is_our_turn(outcome, speaker):
+            return delivery.stay_quiet(diagnosis)
+        staged = speaker.staged if speaker and diagnosis.fault else None
+        if staged:
+            diagnosis = replace(diagnosis, checkpoint=str(out / files.CHECKPOINT))
+        return delivery.deliver(_with_next(diagnosis, job, config), options, out, staged)
+    finally:
+        files.remove_staged(job.staging)
+
+
+def _with_next(diagnosis: Diagnosis, job: Job, config: Path | None) -> Diagnosis:
+    """The last line of a report is the command to run next."""
+    fault, words = diagnosis.fault, None
+    script = job.script or "train.py"
+    if diagnosis.scan:
+        words = ["replay", diagnosis.target, "--script", script, "--steps", "20"]
+    elif fault and job.command == "replay" and not job.script:
+        words = ["replay", diagnosis.target, "--script", script]
+    elif fault and fault.origin is None:
+        flags = {
+            "--steps": fault.step + 1,
+            "--device": job.device,
+            "--nproc": job.nproc,
+            "--config": config,
+        }
+        words = ["run", *(["-m", job.module] if job.module else [job.script])]
+        words += [str(word) for flag, value in flags.items() if value for word in (flag, value)]
+        words += ["--", *job.args] if job.args else []
+    elif fault and diagnosis.checkpoint:
+        words = ["replay", diagnosis.checkpoint]
+    if words is None:
+        return diagnosis
+    program = "python -m nandiag" if sys.argv[0].endswith("__main__.py") else "nandiag"
+    return replace(diagnosis, next_command=f"{program} {shlex.join(map(str, words))}")

@@ -1,0 +1,88 @@
+"""Write results so that a reader finds a whole file or none, and no earlier fault is lost."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from nandiag import plain
+
+REPORT, CHECKPOINT = "report.json", "checkpoint.pt"
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(plain.dump(value), indent=2, allow_nan=False) + "\n"
+
+
+def write_whole(path: Path, text: str) -> None:
+    if path.exists() and not path.is_file():  # Such as /dev/stdout.
+        path.write_text(text, encoding="utf-8")
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def staging_prefix(out: Path) -> str:
+    return str(out.absolute() / f".{CHECKPOINT}.{os.getpid()}.")
+
+
+def remove_staged(prefix: str) -> None:
+    start = Path(prefix)
+    for path in start.parent.glob(f"{start.name}*"):
+        path.unlink(missing_ok=True)
+
+
+def _remove_abandoned(out: Path) -> None:
+    """What a command left when it and its script were both killed in the middle of a write."""
+    for path in out.glob(".*.partial"):
+        with contextlib.suppress(OSError):
+            if time.time() - path.stat().st_mtime > 24 * 3600:
+                path.unlink()
+
+
+@contextlib.contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Some network file systems have no locks.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def publish(out: Path, report: str, staged: Path | None) -> None:
+    """Put a fault's files into `out`. Those of the fault before get the next free number."""
+    out.mkdir(parents=True, exist_ok=True)
+    incoming = out / f".{REPORT}.{os.getpid()}.partial"
+    try:
+        incoming.write_text(report, encoding="utf-8")
+        with _alone_in(out):
+            paths = [out / CHECKPOINT, out / REPORT]
+            number = 1
+            while any(_numbered(path, number).exists() for path in paths):
+                number += 1
+            for path in paths:
+                if path.exists():
+                    path.rename(_numbered(path, number))
+            if staged:
+                staged.rename(out / CHECKPOINT)
+            incoming.rename(out / REPORT)
+    finally:
+        incoming.unlink(missing_ok=True)
+    _remove_abandoned(out)
+
+
+def _numbered(path: Path, number: int) -> Path:
+    return path.with_stem(f"{path.stem}-{number}")

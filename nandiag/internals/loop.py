@@ -1,0 +1,195 @@
+"""Taps on the training loop: backward, optimizers, GradScaler, DataLoader and saving."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils.data import IterableDataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from nandiag.internals.compiling import uncompiled
+from nandiag.internals.patching import replace, wrap
+
+Run = Callable[[], Any]
+
+
+class Fetch:
+    """One `next()` on a DataLoader."""
+
+    def __init__(self, iterator: Any, run: Run, indices: collections.deque[Any]) -> None:
+        self._iterator, self._run, self._indices = iterator, run, indices
+        self.dataset_id = id(iterator._dataset)
+        self.is_first = iterator._num_yielded == 0
+        self.indices: Any = None  # The sampler's keys for this batch, where they are known.
+        self.again: Run | None = None  # Loads the same samples once more, in this process.
+
+    def run(self) -> Any:
+        try:
+            return self._run()
+        finally:
+            iterator = self._iterator
+            dataset = iterator._dataset
+            ordered = getattr(iterator, "_in_order", True)
+            if self._indices and ordered and not isinstance(dataset, IterableDataset):
+                self.indices = self._indices.popleft()
+                fetcher = getattr(iterator, "_dataset_fetcher", None)
+                self.again = fetcher and functools.partial(fetcher.fetch, self.indices)
+
+
+class Listener(Protocol):
+    """Methods that take `run` must call it and return its result."""
+
+    def backward(self, run: Run, roots: Sequence[Any], accumulates: bool, last: bool) -> Any: ...
+    def update_begins(self, optimizer: Optimizer, has_closure: bool) -> None: ...
+    def closure(self, run: Run, optimizer: Optimizer) -> Any: ...
+    def update_ends(self, optimizer: Optimizer) -> None: ...
+    def loss_scaled(self, loss: Any) -> None: ...
+    def scaled_update(self, run: Run, scaler: GradScaler, optimizer: Optimizer) -> Any: ...
+    def fetch(self, fetch: Fetch) -> Any: ...
+    def saving(self) -> None: ...
+
+
+def tap(undo: ExitStack, listener: Listener) -> None:
+    _tap_backward(undo, listener)
+    _tap_optimizers(undo, listener)
+    _tap_scaler(undo, listener)
+    _tap_loaders(undo, listener)
+    _tap_saving(undo, listener)
+
+
+def _tap_backward(undo: ExitStack, listener: Listener) -> None:
+    """The one function behind `backward` and `grad`, however the script imported them."""
+    engine = torch.autograd._engine_run_backward
+
+    @uncompiled
+    def run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        create_graph = args[2] if len(args) > 2 else kwargs.get("create_graph", False)
+        run = functools.partial(engine, roots, *args, **kwargs)
+        return listener.backward(run, roots, kwargs.get("accumulate_grad", False), not create_graph)
+
+    replace(undo, torch.autograd, "_engine_run_backward", run_backward)
+
+
+def _tap_optimizers(undo: ExitStack, listener: Listener) -> None:
+    # The frame of the outermost `step`. Wrapped optimizers fire the hooks twice, and a depth
+    # count would go wrong after an exception, which fires no second hook.
+    outermost: list[FrameType | None] = [None]
+
+    def stepping_frame() -> FrameType:
+        frame: Any = sys._getframe(2)
+        while "pre_hook" not in frame.f_code.co_varnames and frame.f_back:
+            frame = frame.f_back
+        return frame  # type: ignore[no-any-return]
+
+    @uncompiled
+    def before(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        frame = stepping_frame()
+        caller = frame.f_back if outermost[0] else None
+        while caller is not None:
+            if caller is outermost[0]:
+                return None
+            caller = caller.f_back
+        outermost[0] = frame
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        listener.update_begins(optimizer, callable(closure))
+        if not callable(closure):
+            return None
+        watched = functools.partial(listener.closure, closure, optimizer)
+        if len(args) > 1:
+            return (args[0], watched, *args[2:]), kwargs
+        return args, {**kwargs, "closure": watched}
+
+    @uncompiled
+    def after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if stepping_frame() is outermost[0]:
+            listener.update_ends(optimizer)
+            outermost[0] = None
+
+    undo.callback(register_optimizer_step_pre_hook(before).remove)
+    undo.callback(register_optimizer_step_post_hook(after).remove)
+
+
+def _tap_scaler(undo: ExitStack, listener: Listener) -> None:
+    """No optimizer hook fires for an update that the scaler skips."""
+
+    @uncompiled
+    def scale(original: Any, scaler: GradScaler, outputs: Any) -> Any:
+        if scaler.is_enabled():
+            listener.loss_scaled(outputs)
+        return original(scaler, outputs)
+
+    @uncompiled
+    def step(original: Any, scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(original, scaler, optimizer, *args, **kwargs)
+        return listener.scaled_update(run, scaler, optimizer) if scaler.is_enabled() else run()
+
+    wrap(undo, GradScaler, "scale", scale)
+    wrap(undo, GradScaler, "step", step)
+
+
+def innermost(optimizer: Any) -> Any:
+    """The optimizer inside Lightning's or Accelerate's wrapper."""
+    own = vars(optimizer)
+    inner = own.get("_optimizer", own.get("optimizer"))
+    return innermost(inner) if isinstance(inner, Optimizer) else optimizer
+
+
+def fused_scaling(optimizer: Optimizer) -> tuple[Tensor | None, Tensor | None]:
+    """A fused optimizer unscales and skips by itself: the scaler hands it these two tensors."""
+    return getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
+
+
+def _tap_loaders(undo: ExitStack, listener: Listener) -> None:
+    """Workers are sent their indices ahead of time, and their batches come back in that order."""
+    queues: weakref.WeakKeyDictionary[Any, collections.deque[Any]] = weakref.WeakKeyDictionary()
+
+    def queue(iterator: Any) -> collections.deque[Any]:
+        return queues.setdefault(iterator, collections.deque(maxlen=4096))
+
+    def next_index(original: Any, iterator: Any) -> Any:
+        index = original(iterator)
+        queue(iterator).append(index)
+        return index
+
+    def reset(original: Any, iterator: Any, *args: Any, **kwargs: Any) -> Any:
+        queue(iterator).clear()
+        return original(iterator, *args, **kwargs)
+
+    def next_batch(original: Any, iterator: Any) -> Any:
+        run = functools.partial(original, iterator)
+        return listener.fetch(Fetch(iterator, run, queue(iterator)))
+
+    wrap(undo, _BaseDataLoaderIter, "_next_index", next_index)
+    wrap(undo, _BaseDataLoaderIter, "_reset", reset)
+    wrap(undo, _BaseDataLoaderIter, "__next__", next_batch)
+
+
+def _tap_saving(undo: ExitStack, listener: Listener) -> None:
+    """Every way of saving a model starts with one of these two."""
+
+    def save(original: Any, *args: Any, **kwargs: Any) -> Any:
+        listener.saving()
+        return original(*args, **kwargs)
+
+    def state_dict(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not args and kwargs.get("destination") is None:
+            listener.saving()
+        return original(module, *args, **kwargs)
+
+    wrap(undo, torch, "save", save)
+    wrap(undo, nn.Module, "state_dict", state_dict)

@@ -1,0 +1,93 @@
+"""The dispatch mode and the function mode, and how to step out of them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+current_node: Callable[[], Any] = torch._C._current_autograd_node  # type: ignore[attr-defined]
+
+_c: Any = torch._C
+
+
+class DispatchMode(TorchDispatchMode):
+    """A mode under which `cond` and `flex_attention`, which compile themselves, still run."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Torch's guard costs microseconds per op; `compiling.uncompiled` does its job."""
+        return False
+
+    def push_here(self) -> None:
+        """Join this thread's stack, without the process-wide flags that `with` sets."""
+        _c._push_on_torch_dispatch_stack(self)
+
+    def pop_here(self) -> bool:
+        """Leave this thread's stack, if on top of it."""
+        depth = _c._len_torch_dispatch_stack()
+        if depth == 0 or _c._get_dispatch_stack_at(depth - 1) is not self:
+            return False
+        _c._pop_torch_dispatch_stack(None)
+        return True
+
+    @contextmanager
+    def again(self) -> Iterator[None]:
+        """From inside the handler, also see the ops that the handler calls."""
+        self.push_here()
+        try:
+            yield
+        finally:
+            self.pop_here()
+
+
+class FunctionMode(TorchFunctionMode):
+    """A mode that can leave the stack and come back, even from beneath the script's own modes."""
+
+    def leave(self) -> int:
+        """Returns the number of modes that were above it, or -1 if it was not on the stack."""
+        above = []
+        found = False
+        while _c._len_torch_function_stack() and not found:
+            mode = _c._pop_torch_function_stack()
+            found = mode is self
+            if not found:
+                above.append(mode)
+        for mode in reversed(above):
+            _c._push_on_torch_function_stack(mode)
+        return len(above) if found else -1
+
+    def come_back(self, beneath: int) -> None:
+        if beneath < 0:
+            return
+        count = min(beneath, _c._len_torch_function_stack())
+        above = [_c._pop_torch_function_stack() for _ in range(count)]
+        for mode in (self, *reversed(above)):
+            _c._push_on_torch_function_stack(mode)
+
+
+class AtThreadExit:
+    """Keep one in a thread-local. A mode left on a dying thread's stack can deadlock Python."""
+
+    def __init__(self, action: Callable[[], object]) -> None:
+        self._action, self._ident, self._thread = action, threading.get_ident, threading.get_ident()
+
+    def __del__(self) -> None:
+        if self._ident() == self._thread:
+            self._action()
+
+
+def faking() -> bool:
+    """Whether torch is only working out shapes, as DTensor and the compiler do."""
+    return _c._get_dispatch_mode(_c._TorchDispatchModeKey.FAKE) is not None

@@ -1,0 +1,99 @@
+"""Single private names of torch, and the check that this torch has them all."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+OLDEST_TORCH = (2, 6)
+
+_NEEDED = (
+    "_C._AutoDispatchBelowAutograd",
+    "_C._DisableAutocast",
+    "_C._DisableFuncTorch",
+    "_C._DisableTorchDispatch",
+    "_C._current_autograd_node",
+    "_C._dispatch_has_kernel_for_dispatch_key",
+    "_C._functorch.get_unwrapped",
+    "_C._pop_torch_function_stack",
+    "_foreach_norm",
+    "autograd._engine_run_backward",
+    "amp.GradScaler._unscale_grads_",
+    "utils._python_dispatch.TorchDispatchMode",
+    "utils.data.dataloader._BaseDataLoaderIter._next_index",
+)
+
+
+def unsupported() -> str | None:
+    """Why nandiag cannot work on this torch, or None if it can."""
+    version = torch.__version__
+    if tuple(int(part) for part in version.split(".")[:2]) < OLDEST_TORCH:
+        return f"nandiag needs torch {'.'.join(map(str, OLDEST_TORCH))} or newer; this is {version}"
+    for path in _NEEDED:
+        try:
+            functools.reduce(getattr, path.split("."), torch)
+        except AttributeError:
+            return f"torch {version} lacks torch.{path}, which nandiag needs. Update nandiag."
+    return None
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The live table, so that a tensor which replaces another is found without a new search."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def is_built(module: nn.Module) -> bool:
+    """False for a module whose `__init__` has not run, on which every method raises."""
+    return "_modules" in vars(module)
+
+
+def version(tensor: Tensor) -> int:
+    """A count of in-place writes. Inference tensors keep none."""
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes."""
+    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined,no-any-return]
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def any_autocast() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
+def norms(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Iterable[Tensor]:
+    """One kernel launch for the whole list on an accelerator."""
+    return torch._foreach_norm(list(tensors), 2, dtype=dtype)
+
+
+def peaks(tensors: Sequence[Tensor]) -> Iterable[Tensor]:
+    """Each tensor's largest magnitude, NaN if it holds one."""
+    return torch._foreach_norm(list(tensors), float("inf"))
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def scaler_tensors(scaler: torch.amp.GradScaler) -> dict[str, Tensor]:
+    """`get_scale` and `state_dict` would wait for the device. Empty before the first use."""
+    scale, tracker = scaler._scale, scaler._growth_tracker
+    return {} if scale is None or tracker is None else {"scale": scale, "growth_tracker": tracker}
+
+
+def restore_scaler(scaler: torch.amp.GradScaler, saved: dict[str, Tensor]) -> None:
+    """Unlike `load_state_dict`, this leaves the scaler's hyperparameters alone."""
+    state = {"scale": float(saved["scale"]), "_growth_tracker": int(saved["growth_tracker"])}
+    scaler.load_state_dict({**scaler.state_dict(), **state})

@@ -1,0 +1,256 @@
+"""Find the script's models and optimizers, and name their layers and tensors."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from nandiag import frames
+from nandiag.internals import names
+
+Role = Literal["parameter", "buffer", "optimizer_state"]
+
+_WRAPPERS = frozenset(
+    {"module", "_orig_mod", "_forward_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+)
+_FREE_SEARCHES = 8
+
+
+class Layer(NamedTuple):
+    model: str
+    path: str
+    kind: str  # The module's class.
+    inner: bool  # It has layers of its own.
+
+
+class Held(NamedTuple):
+    """A tensor that lasts from step to step."""
+
+    role: Role
+    name: str
+    layer: Layer | None
+    tensor: Tensor
+
+    @property
+    def must_be_finite(self) -> bool:
+        """Other buffers and optimizer state may hold NaN as a sentinel or in unused memory."""
+        return self.role == "parameter" or self.name.endswith(("running_mean", "running_var"))
+
+
+@dataclass
+class Model:
+    """A root module. It holds the modules' tables of tensors, never a module."""
+
+    name: str
+    root: weakref.ref[nn.Module]
+    members: list[int] = field(default_factory=list)
+    parameters: list[tuple[str, Layer, dict[str, Any], str]] = field(default_factory=list)
+    buffers: list[tuple[str, Layer, dict[str, Any], str]] = field(default_factory=list)
+    called: bool = False
+    trained: bool = False  # It has been called in training mode.
+
+
+def plain_path(path: str) -> str:
+    return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
+
+
+def _is_stateful(module: nn.Module) -> bool:
+    return any(names.own_parameters(m) or names.own_buffers(m) for m in module.modules())
+
+
+def _variables() -> dict[int, str]:
+    """What the user's code on the stack calls its objects; outer frames have the last word."""
+    found: dict[int, str] = {}
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frames.is_user_file(frame.f_code.co_filename):
+            scope = list(frame.f_locals.items())
+            found |= {id(v): k for k, v in reversed(scope) if k != "self" and str(k)[:1] != "_"}
+        frame = frame.f_back
+    return found
+
+
+class Census:
+    """Searches the heap, since Lightning never calls its root and a copy never runs `__init__`."""
+
+    def __init__(self) -> None:
+        self.models: dict[int, Model] = {}
+        self.generation = 0  # Grows whenever the answer to "which tensors are there" changes.
+        self._layers: dict[int, tuple[weakref.ref[nn.Module], Layer, Model]] = {}
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._scalers: list[weakref.ref[GradScaler]] = []
+        self._loose: dict[str, weakref.ref[Tensor]] = {}
+        self._strangers = 0
+
+    def find(self, module: nn.Module, outermost: bool) -> tuple[Layer, Model] | None:
+        """None for a module that is made on the spot inside another, and belongs to no model."""
+        known = self._layers.get(id(module))
+        if known is None or known[0]() is not module:
+            if _is_stateful(module):
+                self.search_sparingly()
+            known = self._layers.get(id(module))
+            if known is None or known[0]() is not module:
+                if not outermost:
+                    return None
+                self._add(module, type(module).__name__)
+                known = self._layers[id(module)]
+        return known[1], known[2]
+
+    def search_sparingly(self) -> None:
+        """A search takes tens of milliseconds, and some scripts copy their model every step."""
+        self._strangers += 1
+        if self._strangers <= _FREE_SEARCHES or self._strangers.bit_count() == 1:
+            self.search()
+
+    def search(self) -> None:
+        kinds = (nn.Module, Optimizer, GradScaler)
+        everything = gc.get_objects()
+        # By type: `isinstance` would wake lazy proxies through their `__class__`.
+        wanted = {kind for kind in set(map(type, everything)) if issubclass(kind, kinds)}
+        found = [thing for thing in everything if type(thing) in wanted]
+        del everything
+        modules = [m for m in found if isinstance(m, nn.Module) and names.is_built(m)]
+        children = {id(child) for module in modules for child in module.children()}
+        roots = [module for module in modules if id(module) not in children]
+        variables = _variables()
+        before, self.models, self._layers = self.models, {}, {}
+        # A module that is in two models goes by the name that it has in the larger.
+        for root in sorted(roots, key=lambda module: -sum(1 for _ in module.modules())):
+            old = before.get(id(root))
+            name = old.name if old else variables.get(id(root), _innermost_class(root))
+            model = self._add(root, name)
+            if old:
+                model.called, model.trained = old.called, old.trained
+        for thing in found:
+            if isinstance(thing, Optimizer) and "param_groups" in vars(thing):
+                self.add_optimizer(thing)
+        self._scalers = [weakref.ref(s) for s in found if isinstance(s, GradScaler)]
+        self.generation += 1
+
+    def _add(self, root: nn.Module, name: str) -> Model:
+        taken = {model.name for model in self.models.values()}
+        unique = next(n for i in range(1, 1 << 30) if (n := _numbered(name, i)) not in taken)
+        key = id(root)
+        model = Model(unique, weakref.ref(root, lambda _: self._forget(key)))
+        seen: set[int] = set()
+        for raw, module in root.named_modules():
+            inner = next(module.children(), None) is not None
+            layer = Layer(unique, plain_path(raw), _innermost_class(module), inner)
+            known = self._layers.get(id(module))
+            if known and known[0]() is module:
+                continue
+            self._layers[id(module)] = (weakref.ref(module), layer, model)
+            model.members.append(id(module))
+            prefix = f"{layer.path}." if layer.path else ""
+            for listing, table in (
+                (model.parameters, names.own_parameters(module)),
+                (model.buffers, names.own_buffers(module)),
+            ):
+                for own_name, tensor in table.items():
+                    if tensor is None or id(tensor) not in seen:  # Tied weights go by one name.
+                        seen.add(id(tensor))
+                        listing.append((prefix + own_name, layer, table, own_name))
+        self.models[key] = model
+        self.generation += bool(model.parameters or model.buffers)
+        return model
+
+    def _forget(self, key: int) -> None:
+        model = self.models.pop(key, None)
+        for member in model.members if model else ():
+            if member in self._layers and self._layers[member][2] is model:
+                del self._layers[member]
+
+    def add_optimizer(self, optimizer: Optimizer) -> bool:
+        """Returns whether it is new."""
+        if any(known() is optimizer for known in self._optimizers):
+            return False
+        self._optimizers = [known for known in self._optimizers if known() is not None]
+        self._optimizers.append(weakref.ref(optimizer))
+        self.generation += 1
+        return True
+
+    def add_loose(self, leaves: Iterable[Tensor]) -> None:
+        """Tensors that are trained without a module or an optimizer."""
+        known = {id(held.tensor) for held in self.parameters()}
+        new = [leaf for leaf in leaves if id(leaf) not in known]
+        variables = _variables() if new else {}
+        for leaf in new:
+            name = variables.get(id(leaf), f"parameter {len(self._loose)}")
+            self._loose[name] = weakref.ref(leaf)
+            self.generation += 1
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        """Without wrappers: those share their inner optimizer's list of groups."""
+        alive = (optimizer for known in self._optimizers if (optimizer := known()) is not None)
+        return list({id(optimizer.param_groups): optimizer for optimizer in alive}.values())
+
+    @property
+    def scalers(self) -> list[GradScaler]:
+        return [s for known in self._scalers if (s := known()) is not None and s.is_enabled()]
+
+    @property
+    def stateful(self) -> list[Model]:
+        return [m for m in list(self.models.values()) if m.parameters or m.buffers]
+
+    def parameters(self) -> list[Held]:
+        found = [held for m in self.stateful for held in _listed("parameter", m.parameters)]
+        loose = ((name, known()) for name, known in self._loose.items())
+        found += [Held("parameter", name, None, t) for name, t in loose if t is not None]
+        seen = {id(held.tensor) for held in found}
+        for optimizer in self.optimizers:
+            for index, tensor in enumerate(parameters_of(optimizer)):
+                if id(tensor) not in seen:
+                    seen.add(id(tensor))
+                    found.append(Held("parameter", f"parameter {index}", None, tensor))
+        return found
+
+    def buffers(self) -> list[Held]:
+        return [held for m in self.stateful for held in _listed("buffer", m.buffers)]
+
+    def optimizer_state(self) -> list[Held]:
+        owners = {id(held.tensor): held for held in self.parameters()}
+        return [
+            Held("optimizer_state", f"{key} of {owner.name}", owner.layer, value)
+            for optimizer in self.optimizers
+            for parameter, state in list(optimizer.state.items())
+            if (owner := owners.get(id(parameter))) and isinstance(state, dict)
+            for key, value in state.items()
+            if isinstance(value, Tensor)
+        ]
+
+    def everything(self) -> list[Held]:
+        return self.parameters() + self.buffers() + self.optimizer_state()
+
+    def label(self, held: Held) -> str:
+        """The tensor's name, with its model's if there are several."""
+        several = sum(bool(model.parameters) for model in self.stateful) > 1
+        return f"{held.name} ({held.layer.model})" if several and held.layer else held.name
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _listed(role: Role, listing: list[tuple[str, Layer, dict[str, Any], str]]) -> Iterator[Held]:
+    for name, layer, table, key in listing:
+        if (tensor := table.get(key)) is not None:
+            yield Held(role, name, layer, tensor)
+
+
+def _numbered(name: str, number: int) -> str:
+    return name if number == 1 else f"{name} #{number}"
+
+
+def _innermost_class(module: nn.Module) -> str:
+    inner = [child for name, child in module.named_children() if name in _WRAPPERS]
+    return _innermost_class(inner[0]) if inner else type(module).__name__

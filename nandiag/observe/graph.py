@@ -1,0 +1,39 @@
+"""One walk over the autograd graph before each backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+# Under any dispatch mode, these nodes take another formula: the first three then make 0 × Inf
+# where plain torch does not, and the others round differently.
+OBSERVER_SENSITIVE = frozenset(
+    {
+        "MaxBackward1",
+        "MinBackward1",
+        "MedianBackward0",
+        "NanmedianBackward0",
+        "ProdBackward0",
+        "ProdBackward1",
+        "CumprodBackward0",
+    }
+)
+
+
+def nodes(roots: Sequence[Any]) -> Iterator[tuple[Any, int]]:
+    """Each node once, with the number of its outputs."""
+    todo = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+    seen = {None}
+    while todo:
+        node = todo.pop()
+        if node not in seen:
+            seen.add(node)
+            edges = node.next_functions
+            yield node, len(edges)
+            todo += [following for following, _ in edges]
+
+
+def leaves(roots: Sequence[Any]) -> list[Tensor]:
+    return [node.variable for node, _ in nodes(roots) if hasattr(node, "variable")]

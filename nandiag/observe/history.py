@@ -1,0 +1,145 @@
+"""A bounded history of the run's magnitudes, to tell a sudden fault from one that grew."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nandiag import diagnosis
+from nandiag.internals.tensors import PLAIN_TYPES, is_dense, unobserved
+from nandiag.observe.census import Layer
+from nandiag.observe.clock import Clock, Moment
+from nandiag.observe.probe import HALF, WIDE, Gauge, Reading
+
+_RECENT = 200  # Steps kept in full; as many again are kept of the thinner past.
+_NEAR_LIMIT = 0.25
+
+
+@dataclass
+class Row:
+    moment: Moment
+    loss: Reading | None = None
+    learning_rate: float | Reading | None = None
+    scale: Reading | None = None
+    gradients: tuple[Sequence[Layer | None], Reading, Reading | None] | None = None
+    outputs: dict[Layer, float | Reading] = field(default_factory=dict)
+
+
+class History:
+    def __init__(self, clock: Clock, gauge: Gauge) -> None:
+        self._clock, self._gauge = clock, gauge
+        self._rows = [Row(clock.now)]
+        self._dtypes: dict[Layer, torch.dtype] = {}
+        self._peaks: dict[Layer, tuple[float, Moment]] = {}
+
+    @property
+    def row(self) -> Row:
+        clock, row = self._clock, self._rows[-1]
+        if row.moment is not clock.now:
+            same_round = row.moment.round is clock.now.round
+            if not (same_round and clock.step(row.moment) == clock.step(clock.now)):
+                row = Row(clock.now)
+                self._rows.append(row)
+                if len(self._rows) > 2 * _RECENT:
+                    self._note_peaks(self._rows[1:_RECENT:2])
+                    del self._rows[1:_RECENT:2]
+        return row
+
+    def note_output(self, layer: Layer, output: Any) -> None:
+        if type(output) is tuple and output:
+            output = output[0]
+        if type(output) not in PLAIN_TYPES:
+            return
+        with unobserved():
+            dtype = output.dtype
+            if (dtype not in WIDE and dtype not in HALF) or not is_dense(output):
+                return
+            if output.dim() == 0 or not output.numel():
+                return
+            self._dtypes[layer] = dtype
+            outputs = self.row.outputs
+            if self._gauge.is_remote(output):
+                outputs[layer] = self._gauge.peaks([output])
+                return
+            low, high = torch.aminmax(output)
+            peak, before = max(-low.item(), high.item()), outputs.get(layer)
+            if not isinstance(before, float) or not peak <= before:
+                outputs[layer] = peak
+
+    def _note_peaks(self, rows: Iterable[Row]) -> None:
+        for row in rows:
+            for layer, measured in row.outputs.items():
+                peak = _number(measured)
+                if peak and math.isfinite(peak) and peak > self._peaks.get(layer, (0.0,))[0]:
+                    self._peaks[layer] = (peak, row.moment)
+
+    def warnings(self, name: Callable[[Layer], str]) -> tuple[str, ...]:
+        """The layers that came closest to overflowing."""
+        self._note_peaks(self._rows)
+        found = []
+        for layer, (peak, moment) in self._peaks.items():
+            dtype = self._dtypes[layer]
+            share = peak / torch.finfo(dtype).max
+            if _NEAR_LIMIT <= share < 0.999:  # The limit itself is a mask's fill value.
+                text = (
+                    f"{name(layer)} reached {peak:,.6g} at step {self._clock.step(moment)}: "
+                    f"{share:.0%} of the largest {str(dtype).removeprefix('torch.')}"
+                )
+                found.append((share, text))
+        return tuple(text for _, text in sorted(found, reverse=True)[:5])
+
+    def curves(self, name: Callable[[Layer], str]) -> diagnosis.History:
+        merged: dict[int, dict[tuple[str, str], float]] = {}
+        for row in self._rows:
+            values = _values(row, name)
+            if values:  # Of two optimizers in one step, the first speaks for the shared curves.
+                step = self._clock.step(row.moment)
+                merged[step] = values | merged.get(step, {})
+        steps = sorted(merged)
+        keys = dict.fromkeys(key for step in steps for key in merged[step])
+
+        def curve(group: str, key: str = "") -> tuple[float | None, ...]:
+            return tuple(merged[step].get((group, key)) for step in steps)
+
+        return diagnosis.History(
+            steps=tuple(steps),
+            loss=curve("loss"),
+            learning_rate=curve("learning_rate"),
+            loss_scale=curve("scale"),
+            gradient_norm=curve("gradient_norm"),
+            activations={key: curve(group, key) for group, key in keys if group == "output"},
+            gradients={key: curve(group, key) for group, key in keys if group == "gradient"},
+        )
+
+
+def _number(measured: float | Reading | None) -> float | None:
+    if isinstance(measured, Reading):
+        return sum(measured.values) if measured.values else None
+    return measured
+
+
+def _values(row: Row, name: Callable[[Layer], str]) -> dict[tuple[str, str], float]:
+    found = {("output", name(layer)): _number(peak) for layer, peak in row.outputs.items()}
+    found["loss", ""] = _number(row.loss)
+    found["learning_rate", ""] = _number(row.learning_rate)
+    found["scale", ""] = _number(row.scale)
+    if row.gradients and row.gradients[1].values:
+        layers, reading, scale = row.gradients
+        norms = [norm / (_number(scale) or 1.0) for norm in reading.values]
+        found["gradient_norm", ""] = math.hypot(*norms)
+        for layer, norm in zip(layers, norms):
+            if layer:
+                key = ("gradient", name(layer))
+                found[key] = math.hypot(found.get(key) or 0.0, norm)
+    return {key: float(f"{value:.5g}") for key, value in found.items() if value is not None}
+
+
+def learning_rate(value: Any, gauge: Gauge) -> float | Reading | None:
+    if isinstance(value, Tensor):
+        return gauge.scalars([value.detach().reshape(-1)[0].clone()])
+    return float(value) if isinstance(value, float | int) else None

@@ -1,0 +1,96 @@
+"""What each step started from, beyond the tensors on its tape: RNG state and batches."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nandiag.observe.clock import Moment
+
+_MOST_BATCHES = 256
+
+
+@dataclass(frozen=True)
+class Randomness:
+    """The state of every global random number generator."""
+
+    torch: dict[str, Tensor]  # By device.
+    python: Any
+    numpy: Any
+
+    @staticmethod
+    def of_torch(device: torch.device | None) -> Randomness:
+        states = {"cpu": torch.get_rng_state()}
+        if device is not None and device.type != "cpu":
+            states |= {str(device): state} if (state := rng_state(device)) is not None else {}
+        return Randomness(states, None, None)
+
+    @staticmethod
+    def now(device: torch.device | None) -> Randomness:
+        numpy = sys.modules.get("numpy.random")
+        states = Randomness.of_torch(device).torch
+        return Randomness(states, random.getstate(), numpy and numpy.get_state())
+
+    def restore(self) -> None:
+        for device, state in self.torch.items():
+            set_rng_state(torch.device(device), state)
+        if self.python:
+            random.setstate(self.python)
+        if self.numpy and "numpy" in sys.modules:
+            sys.modules["numpy"].random.set_state(self.numpy)
+
+
+def rng_state(device: torch.device) -> Tensor | None:
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    getter = getattr(getattr(torch, device.type, None), "get_rng_state", None)
+    return getter(device) if getter else None
+
+
+def set_rng_state(device: torch.device, state: Tensor) -> None:
+    """Does nothing for a device that this machine lacks."""
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    elif (module := getattr(torch, device.type, None)) and module.is_available():
+        module.set_rng_state(state, device)
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """What one `next()` on a DataLoader gave."""
+
+    content: Any
+    indices: Any
+    reload: Callable[[], Any] | None = None
+
+
+@dataclass(eq=False)
+class Page:
+    """The notes of one step, or of the part of it that leads to one optimizer's update."""
+
+    moment: Moment
+    rng_before_data: Randomness | None  # As the step before ended.
+    rng: Randomness | None = None  # At the first model call.
+    # A framework may fetch a batch ahead, so the page also holds the last ones before it.
+    batches: deque[Batch] = field(default_factory=lambda: deque(maxlen=_MOST_BATCHES))
+    inputs: list[tuple[str, Tensor]] = field(default_factory=list)  # Of the outermost model calls.
+    replaced: dict[int, Tensor] = field(default_factory=dict)  # A new buffer's id: the old buffer.
+    models: dict[int, nn.Module] = field(default_factory=dict)  # Kept alive to the step's end.
+    first_call: int = 0  # Its first model call's number in the run,
+    calls_before: int = 0  # and in its step.
+    calls: int = 0
+    fetches: int = 0
+    bytes: int = 0  # Of the models' inputs.
+    trains: bool = False  # A model was called with gradients on.
+
+    def following(self, moment: Moment, rng_before_data: Randomness | None) -> Page:
+        page = Page(moment, rng_before_data)
+        page.batches.extend(list(self.batches)[-2:])
+        return page

@@ -1,0 +1,138 @@
+"""Measure tensors, waiting for an accelerator as seldom as possible."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nandiag.diagnosis import Kind
+from nandiag.internals import names
+from nandiag.internals.tensors import dense_parts
+
+WIDE = frozenset({torch.float32, torch.float64})
+HALF = frozenset({torch.float16, torch.bfloat16})
+COMPLEX = frozenset({torch.complex32, torch.complex64, torch.complex128})
+_FLOAT8 = frozenset(getattr(torch, name) for name in dir(torch) if name.startswith("float8_"))
+INEXACT = WIDE | HALF | COMPLEX | _FLOAT8  # The types that can hold a NaN.
+
+
+def real(tensor: Tensor) -> Tensor:
+    """The same numbers in a type that reductions accept; a complex number becomes two."""
+    if tensor.dtype in COMPLEX:
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor.float() if tensor.dtype in _FLOAT8 else tensor
+
+
+def kind_of_range(low: float, high: float) -> Kind | None:
+    if low != low or high != high:
+        return "nan"
+    return "inf" if math.isinf(low) or math.isinf(high) else None
+
+
+def kind_of(tensor: Tensor) -> Kind | None:
+    """The worst that a dense tensor holds."""
+    dtype = tensor.dtype
+    # A finite sum proves every term finite. Half types overflow too soon for that to help.
+    if dtype not in INEXACT or (dtype in WIDE and math.isfinite(tensor.sum().item())):
+        return None
+    if not tensor.numel():
+        return None
+    low, high = torch.aminmax(real(tensor))
+    return kind_of_range(low.item(), high.item())
+
+
+def is_sentinel(tensor: Tensor) -> bool:
+    """Whether its infinities look written on purpose: a mask of 0 and -inf, or nothing else."""
+    values = real(tensor)
+    return bool(((values == 0) | (values == -math.inf)).all() or values.isinf().all())
+
+
+def floats_in(value: Any, prefix: str = "", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
+    """The dense floating-point tensors in a batch or a model's output, each with its path."""
+    for name, tensor in tensors_in(value, prefix, depth):
+        yield from ((name, part) for part in dense_parts(tensor) if part.dtype in INEXACT)
+
+
+def tensors_in(value: Any, prefix: str = "", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield prefix, value
+    elif depth and isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from tensors_in(item, f"{prefix}[{key!r}]", depth - 1)
+    elif depth and isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from tensors_in(item, f"{prefix}[{index}]", depth - 1)
+    elif depth and hasattr(type(value), "__dataclass_fields__"):
+        for key, item in getattr(value, "__dict__", {}).items():
+            yield from tensors_in(item, f"{prefix}.{key}", depth - 1)
+
+
+def read_together(scalars: Sequence[Tensor]) -> list[float]:
+    """The values of 0-dimensional tensors, for one wait per device."""
+    if len({(scalar.device, scalar.dtype) for scalar in scalars}) == 1:
+        return torch.stack(list(scalars)).tolist()
+    groups: dict[torch.device, dict[torch.dtype, list[int]]] = {}
+    for index, scalar in enumerate(scalars):
+        groups.setdefault(scalar.device, {}).setdefault(scalar.dtype, []).append(index)
+    values = [0.0] * len(scalars)
+    for by_dtype in groups.values():
+        joined = torch.cat([torch.stack([scalars[i] for i in own]) for own in by_dtype.values()])
+        for index, value in zip((i for own in by_dtype.values() for i in own), joined.tolist()):
+            values[index] = value
+    return values
+
+
+class Reading:
+    """Numbers that are still on the device. `values` is filled by the next `Gauge.read`."""
+
+    __slots__ = ("scalars", "values")
+
+    def __init__(self, scalars: list[Tensor]) -> None:
+        self.scalars = scalars
+        self.values: list[float] = []
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(sum(self.values))
+
+
+class Gauge:
+    """Collects measurements, to read them all at once."""
+
+    def __init__(self, defer_on_cpu: bool = False) -> None:
+        self.defer_on_cpu = defer_on_cpu  # Takes the accelerators' path, to test it without one.
+        self._unread: list[Reading] = []
+
+    def is_remote(self, tensor: Tensor) -> bool:
+        return self.defer_on_cpu or not tensor.is_cpu
+
+    def scalars(self, scalars: list[Tensor]) -> Reading:
+        reading = Reading(scalars)
+        self._unread.append(reading)
+        return reading
+
+    def peaks(self, tensors: Sequence[Tensor]) -> Reading:
+        return self.scalars(list(names.peaks([real(tensor) for tensor in tensors])))
+
+    def norms(self, tensors: Sequence[Tensor]) -> Reading:
+        """A norm is NaN exactly if its tensor holds one, and Inf if it holds one or is huge."""
+        if not tensors:
+            return Reading([])
+        dtypes = {tensor.dtype for tensor in tensors}
+        if dtypes <= WIDE:
+            return self.scalars(list(names.norms(tensors, None)))
+        widest = torch.float64 if dtypes & {torch.float64, torch.complex128} else torch.float32
+        return self.scalars(list(names.norms([real(tensor) for tensor in tensors], widest)))
+
+    def read(self) -> None:
+        unread, self._unread = self._unread, []
+        scalars = [scalar for reading in unread for scalar in reading.scalars]
+        values = read_together(scalars) if scalars else []
+        start = 0
+        for reading in unread:
+            end = start + len(reading.scalars)
+            reading.values, reading.scalars, start = values[start:end], [], end

@@ -1,0 +1,50 @@
+"""End a process's descendants."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """On Linux, workers whose parent has died stay our descendants, where we can find them."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _parents() -> dict[int, int]:
+    if sys.platform != "linux":
+        table = subprocess.run(["ps", "-Ao", "pid=,ppid="], capture_output=True, text=True).stdout
+        return {int(pid): int(parent) for pid, parent in map(str.split, table.splitlines())}
+    parents = {}
+    for entry in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError, IndexError):
+            parents[int(entry.name)] = int(
+                (entry / "stat").read_bytes().rpartition(b")")[2].split()[1]
+            )
+    return parents
+
+
+def descendants() -> list[int]:
+    """Parents before their children."""
+    parents, found = _parents(), [os.getpid()]
+    for pid in found:
+        found += [child for child, parent in parents.items() if parent == pid]
+    return found[1:]
+
+
+def kill_descendants() -> bool:
+    """All are frozen first, so that none lives to complain of another's death. False if none."""
+    found = descendants()
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in found:
+            with contextlib.suppress(OSError):
+                os.kill(pid, number)
+    return bool(found)

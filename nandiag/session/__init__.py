@@ -1,0 +1,1 @@
+"""One diagnosis of one running script, from its first op to its verdict."""

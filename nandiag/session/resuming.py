@@ -1,0 +1,275 @@
+"""`replay --script`: put a stored state under the script, at the step where it failed."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from nandiag import saved
+from nandiag.diagnosis import Diagnosis, Replay
+from nandiag.errors import UsageError
+from nandiag.internals import names
+from nandiag.internals.loop import Fetch
+from nandiag.internals.tensors import dense_parts, unobserved
+from nandiag.observe import probe
+from nandiag.observe.census import Held, parameters_of
+from nandiag.observe.clock import Moment, Round
+from nandiag.observe.journal import Page
+from nandiag.observe.supervisor import Stage, Supervisor
+from nandiag.session.keeping import LOOSE, same_values
+from nandiag.tape.checkpoint import Checkpoint
+from nandiag.tape.replaying import compare
+from nandiag.tape.snapshot import load_rng
+
+Refuse = Callable[[UsageError], None]  # Ends the run; an exception might be caught by the script.
+
+
+class LoadSaved(Stage):
+    """Loads the user's own checkpoint into the script's model, just before its first call."""
+
+    def __init__(self, file: saved.Saved, refuse: Refuse) -> None:
+        self._file, self._refuse = file, refuse
+        self._loaded = False
+
+    def before_work(self, supervisor: Supervisor, model: bool) -> None:
+        if self._loaded:
+            return
+        self._loaded = True
+        supervisor.search()
+        models = [root for m in supervisor.census.stateful if (root := m.root()) is not None]
+        try:
+            with unobserved(autograd=True):
+                notes = saved.load_into(self._file, models, supervisor.census.optimizers)
+        except UsageError as error:
+            self._refuse(error)
+        for note in (*self._file.notes, *notes):
+            supervisor.note(note)
+        supervisor.state_replaced()
+
+
+class Resume(Stage):
+    """Restores one of nandiag's checkpoints. Hyperparameters stay the script's."""
+
+    def __init__(self, stored: Checkpoint, skip_ahead: bool, refuse: Refuse) -> None:
+        self._stored, self._state, self._skip, self._refuse = (
+            stored,
+            stored.snapshot,
+            skip_ahead,
+            refuse,
+        )
+        self._at = stored.snapshot.position
+        self._supervisor: Supervisor | None = None  # Once the state is restored.
+        self._owners: dict[int, tuple[str, str]] = {}  # A parameter's id: its recorded names.
+        self._optimizers: set[int] = set()
+        self._rng_pending = True
+        self._pages: dict[Page, None] = {}
+        self._fed = 0
+        self._datasets: set[int] = set()
+
+    @property
+    def last_step(self) -> int:
+        return self._at["last_step"]
+
+    def limit(self, steps: int | None) -> int:
+        """`steps` counts from the restored step, and can only make the run longer."""
+        return max(self.last_step + 1, self._at["step"] + (steps or 0))
+
+    def _is_due(self, supervisor: Supervisor) -> bool:
+        clock, at = supervisor.clock, self._at
+        rule = self._stored.diagnosis.step_rule
+        if rule == "optimizer updates":
+            return clock.now.updates >= at["updates"]
+        return clock.completed >= at["step"]
+
+    def step_ended(self, supervisor: Supervisor) -> None:
+        due = self._supervisor is None and self._is_due(supervisor)
+        if due and (rng := load_rng(self._state.rng_before_data)):
+            with unobserved():
+                rng.restore()
+
+    def before_work(self, supervisor: Supervisor, model: bool) -> None:
+        if self._supervisor is None:
+            if not (self._skip or self._is_due(supervisor)):
+                return
+            self._supervisor = supervisor
+            supervisor.search()
+            self._restore(supervisor)
+        if len(self._pages) < 64:
+            self._pages[supervisor.page] = None
+        # An evaluation may come first in the step; the random numbers are the failing call's.
+        if self._skip:
+            reached = torch.is_grad_enabled() or not self._at["trains"]
+        else:
+            reached = supervisor.calls_in_step >= self._at["call"]
+        if self._rng_pending and model and reached:
+            self._rng_pending = False
+            with unobserved():
+                if rng := load_rng(self._state.rng):
+                    rng.restore()
+
+    def _restore(self, supervisor: Supervisor) -> None:
+        census, at = supervisor.census, self._at
+        if self._skip:
+            counts = (at["updates"], at["backwards"], at["grads"], at["calls"])
+            supervisor.clock.jump(Moment(Round(at["step"]), *counts))
+            supervisor.page.moment = supervisor.clock.now
+            supervisor.note("The script's own counters and schedules were not restored.")
+        live: dict[str, dict[str, Held]] = {}
+        for held in census.parameters() + census.buffers():
+            live.setdefault(held.layer.model if held.layer else LOOSE, {})[held.name] = held
+        missed = []
+        with unobserved(), torch.no_grad():
+            for name, tensors in self._state.models.items():
+                own = _take_best(live, name, tensors)
+                for key, value in tensors.items():
+                    parts = dense_parts(own[key].tensor) if key in own else []
+                    if len(parts) == 1 and parts[0].shape == value.shape:
+                        parts[0].data.copy_(value)
+                        self._owners[id(own[key].tensor)] = (name, key)
+                    else:
+                        missed.append(key)
+            for scaler, state in zip(census.scalers, self._state.scalers):
+                if state:
+                    names.restore_scaler(scaler, state)
+        shown = ", ".join(missed[:5]) + (f" and {len(missed) - 5} more" if len(missed) > 5 else "")
+        if missed and not self._owners:
+            self._refuse(
+                UsageError(f"The script's model has none of the recorded tensors: {shown}.")
+            )
+        if missed:
+            supervisor.note(f"Not restored, since the script has no such tensor: {shown}.")
+        if not self._state.complete:
+            supervisor.note("Part of the restored state had already taken the failing update.")
+        supervisor.state_replaced()
+
+    def before_update(self, supervisor: Supervisor, optimizer: Optimizer) -> None:
+        if self._supervisor is None or id(optimizer) in self._optimizers:
+            return
+        self._optimizers.add(id(optimizer))
+        kind = type(optimizer).__name__
+        recorded = {
+            (entry["model"], entry["parameter"]): entry["state"]
+            for stored in self._state.optimizers
+            for entry in stored["parameters"]
+            if stored["class"] == kind
+        }
+        if not recorded:
+            supervisor.note(
+                f"The state of {kind} was not restored: the recorded run had no {kind}."
+            )
+        with unobserved():
+            for parameter in parameters_of(optimizer):
+                state = recorded.get(self._owners.get(id(parameter), ("", "")))
+                if state is not None:
+                    optimizer.state[parameter] = _fitted(state, parameter, optimizer)
+        supervisor.state_replaced()
+
+    def next_batch(self, fetch: Fetch) -> Any:
+        live = fetch.run()
+        untrained = self._supervisor is None or not any(page.trains for page in self._pages)
+        if self._at["trains"] and untrained and fetch.is_first:
+            # A look at the first batch, or a sanity check, has used up what was meant for training.
+            if self._supervisor is not None or fetch.dataset_id in self._datasets:
+                self._fed = 0
+            self._datasets.add(fetch.dataset_id)
+        if not self._skip or self._fed >= len(self._state.batches):
+            return live
+        try:
+            with unobserved():
+                batch = _pour(self._state.batches[self._fed]["content"], live)
+        except _OtherShape:
+            return live
+        self._fed += 1
+        fetch.indices = self._state.batches[self._fed - 1]["indices"]
+        return batch
+
+    def _batch_matched(self) -> bool | None:
+        wanted = [t for b in self._state.batches for _, t in probe.tensors_in(b["content"])]
+        found = [t for p in self._pages for b in p.batches for _, t in probe.tensors_in(b.content)]
+        if not wanted:
+            wanted, found = self._state.inputs, [t for p in self._pages for _, t in p.inputs]
+        with unobserved():
+            return all(any(same_values(w, f) for f in found) for w in wanted) if wanted else None
+
+    def finish(self, diagnosis: Diagnosis) -> Diagnosis:
+        assert self._stored.diagnosis.fault
+        recorded, supervisor = self._stored.diagnosis.fault.origin, self._supervisor
+        matched = self._batch_matched() if supervisor else None
+        replay = Replay("inconclusive", "script", None, matched, recorded)
+        if diagnosis.fault:
+            outcome = compare(recorded, diagnosis.fault.origin, same_source=False)
+            return replace(diagnosis, replay=replace(replay, outcome=outcome))
+        message = None
+        if supervisor is None or diagnosis.steps_run < self.last_step:
+            message = (
+                f"The script ended after {diagnosis.steps_run} steps, before step {self.last_step}."
+            )
+        elif self._skip and not matched:
+            message = "The recorded batch could not be fed: it needs a DataLoader. Leave out --skip-ahead."
+        if diagnosis.verdict != "clean":
+            return replace(diagnosis, replay=replay)
+        if message:
+            return replace(diagnosis, verdict="inconclusive", message=message, replay=replay)
+        return replace(diagnosis, replay=replace(replay, outcome="not_reproduced"))
+
+
+def _take_best(
+    live: dict[str, dict[str, Held]], name: str, tensors: Mapping[str, Any]
+) -> dict[str, Held]:
+    """The script's model of that name, or else the one that shares the most tensor names."""
+    ranked = sorted(live, key=lambda own: (len(live[own].keys() & tensors.keys()), own == name))
+    return live.pop(ranked[-1]) if ranked and live[ranked[-1]].keys() & tensors.keys() else {}
+
+
+def _fitted(state: dict[str, Any], parameter: Tensor, optimizer: Optimizer) -> dict[str, Any]:
+    """Moments follow the parameter's device and type, which the fix may have changed."""
+    on_device = any(optimizer.defaults.get(option) for option in ("fused", "capturable"))
+
+    def fit(key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [fit(key, item) for item in value]
+        if not isinstance(value, Tensor):
+            return value
+        if value.shape == parameter.shape and value.is_floating_point() and key != "step":
+            dtype = torch.promote_types(value.dtype, parameter.dtype)
+            return value.to(
+                parameter.device, dtype if value.dim() == 0 else parameter.dtype, copy=True
+            )
+        return value.to(parameter.device if on_device or value.dim() else "cpu", copy=True)
+
+    return {key: fit(key, value) for key, value in state.items()}
+
+
+class _OtherShape(Exception):
+    """The script's batch is not built like the recorded one."""
+
+
+def _pour(stored: Any, live: Any) -> Any:
+    """The recorded values, in containers of the types that the script expects."""
+    if isinstance(live, Tensor):
+        if not isinstance(stored, Tensor) or stored.dim() != live.dim():
+            raise _OtherShape
+        return stored.to(live.device, live.dtype, copy=True)
+    if isinstance(live, MutableMapping) or dataclasses.is_dataclass(live):
+        twin: Any = copy.copy(live)
+        fields = twin if isinstance(twin, MutableMapping) else vars(twin)
+        if not isinstance(stored, dict) or stored.keys() != set(fields):
+            raise _OtherShape
+        for key, value in stored.items():
+            fields[key] = _pour(value, fields[key])
+        return twin
+    if isinstance(live, list | tuple):
+        if not isinstance(stored, list) or (stored and not live):
+            raise _OtherShape
+        items = [_pour(item, live[min(i, len(live) - 1)]) for i, item in enumerate(stored)]
+        return type(live)(*items) if hasattr(live, "_fields") else type(live)(items)
+    if live is not None and stored is None:
+        raise _OtherShape
+    return stored

@@ -1,0 +1,68 @@
+"""A rewind sees one step only. Keep its culprit only if that step can vouch for it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from nandiag.diagnosis import Fault
+from nandiag.observe.harm import Harm
+from nandiag.observe.supervisor import Supervisor
+from nandiag.session.faults import Case
+from nandiag.trace.chains import culprit
+from nandiag.trace.events import Events
+from nandiag.watch.watcher import Watcher
+
+_RECONSTRUCTED = (
+    "The update was run again on reconstructed state: the entries that it had ruined were reset "
+    "to 0, and the rest had already taken the step."
+)
+
+
+def vouch(
+    supervisor: Supervisor, watcher: Watcher, case: Case | None, events: Events
+) -> Case | None:
+    seen = watcher.seen
+    if case is None:
+        return _unreproduced(supervisor, watcher, seen, events) if seen else None
+    if watcher.reconstructed:
+        case.notes.append(_RECONSTRUCTED)
+        if case.snapshot:
+            case.snapshot.complete = False
+    origin = case.fault.origin
+    assert origin and watcher.tracer
+    chain = culprit([check.chains for check in watcher.tracer.checks])
+    if origin.op is not None or chain is None or chain.origin.nature in ("state", "received"):
+        return case
+    storage = chain.origin.ref and chain.origin.ref.slot.storage()
+    if origin.phase == "input" and (storage is None or watcher.recorder.is_data(storage)):
+        return case
+    holder = origin.tensor or "a tensor"
+    where = f" when {origin.file}:{origin.line} read it" if origin.file else ""
+    case.notes.append(
+        f"The value was already in {holder}{where}. It was made before the recorded step, "
+        "so `watch` could not pin its origin."
+    )
+    case.fault = replace(
+        case.fault, origin=None, first_nan=None, confirmed=False, path=(), sample=None
+    )
+    return case
+
+
+def _unreproduced(supervisor: Supervisor, watcher: Watcher, seen: Harm, events: Events) -> Case:
+    skips = supervisor.skips
+    moment = skips.since if skips.collapsed and skips.since else seen.site.moment
+    names = tuple(dict.fromkeys(victim.name for victim in seen.victims))
+    fault = Fault(supervisor.clock.step(moment), seen.reached, None, None, names)
+    if watcher.only_compiled:
+        origin = replace(
+            events.at(watcher.only_compiled, "nan" if seen.has_nan else "inf"),
+            cause="only_when_compiled",
+            why="Run again, this step fails under torch.compile and stays finite without it.",
+            remedy="Try backend='aot_eager' to tell tracing from code generation, or leave the "
+            "sensitive part out with torch.compiler.disable.",
+        )
+        return Case(replace(fault, origin=origin, first_nan=origin if seen.has_nan else None))
+    outcome = f"failed ({watcher.obstacle})" if watcher.obstacle else "stayed finite"
+    return Case(
+        fault, notes=[f"Run again, the step {outcome}, so `watch` could not pin the origin."]
+    )

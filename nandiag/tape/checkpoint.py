@@ -1,0 +1,104 @@
+"""`checkpoint.pt`: write it, and read it back."""
+
+from __future__ import annotations
+
+import os
+import platform
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nandiag import plain
+from nandiag.diagnosis import Diagnosis
+from nandiag.errors import UsageError
+from nandiag.job import Job
+from nandiag.tape import format as tape_format
+from nandiag.tape.model import Tape
+from nandiag.tape.snapshot import Snapshot
+
+FORMAT = 1
+_KEY = "nandiag_format"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    diagnosis: Diagnosis
+    tape: Tape | None  # None if the step could not be recorded.
+    snapshot: Snapshot
+    args: tuple[str, ...]
+    torch_version: str
+
+
+def write(
+    path: Path, job: Job, diagnosis: Diagnosis, tape: Tape | None, snapshot: Snapshot
+) -> None:
+    content = {
+        _KEY: FORMAT,
+        "diagnosis": plain.dump(diagnosis),
+        "command": {
+            "command": job.command,
+            "script": job.script,
+            "module": job.module,
+            "args": list(job.args or ()),
+        },
+        "versions": {
+            "nandiag": _own_version(),
+            "torch": str(torch.__version__),
+            "python": platform.python_version(),
+        },
+        "tape": tape and tape_format.dump(tape),
+        "state": vars(snapshot),
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with path.open("wb") as file:  # Torch's own writer hides why a write failed.
+            torch.save(content, file)
+            file.flush()
+            os.fsync(file.fileno())
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise
+
+
+def _own_version() -> str:
+    return next((found.version for found in metadata.distributions(name="nandiag")), "unknown")
+
+
+def is_ours(content: Any) -> bool:
+    return isinstance(content, dict) and _KEY in content
+
+
+def read(content: dict[str, Any], path: Path) -> Checkpoint:
+    version = content[_KEY]
+    if type(version) is int and version > FORMAT:
+        raise UsageError(
+            f"{path} has format {version}, and this nandiag reads up to {FORMAT}. Update nandiag."
+        )
+    try:
+        if type(version) is not int or version < 1:
+            raise ValueError("no such format")
+        diagnosis = plain.load(Diagnosis, content["diagnosis"])
+        if diagnosis.fault is None:
+            raise ValueError("it records no fault")
+        return Checkpoint(
+            diagnosis,
+            None if content["tape"] is None else tape_format.load(content["tape"]),
+            Snapshot.checked(content["state"]),
+            plain.load(tuple[str, ...], content["command"]["args"]),
+            plain.load(str, content["versions"]["torch"]),
+        )
+    except UsageError as error:
+        raise UsageError(f"{path} is refused: {error}") from None
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        RuntimeError,
+        OverflowError,
+    ) as error:
+        reason = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+        raise UsageError(f"{path} is a damaged nandiag checkpoint: {reason:.200}") from None

@@ -1,0 +1,322 @@
+"""Follow every non-finite element through a tape, to see which birth really does the harm.
+
+No op's indexing is modelled here. An op whose operands hold several births is simply run again,
+with all but one of them patched to a finite value.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from nandiag.diagnosis import Event, Kind
+from nandiag.observe import probe
+from nandiag.observe.probe import INEXACT
+from nandiag.tape.machine import Machine, Unrunnable, facts_named
+from nandiag.tape.model import Carried, Leaf, Mark, Op, Tape, View
+from nandiag.tape.owners import Owners
+from nandiag.trace import ops
+from nandiag.trace.births import bad_elements
+from nandiag.trace.chains import Birth, Chain, earliest, start
+from nandiag.trace.ledger import is_data, is_written
+
+_BENIGN = 0.37  # Inside every function's domain, and no root of a common denominator.
+_MOST_RIVALS = 8
+_SECONDS = 20.0  # After this, the earliest birth is blamed without proof.
+
+
+@dataclass(frozen=True)
+class Trail:
+    """One op on a birth's way, linked to the one before."""
+
+    entry: int
+    output: int
+    kind: Kind
+    bad: int
+    size: tuple[int, ...]
+    rows: tuple[int, ...] | None  # Of its first dimension, if that is as long as the batch.
+    met: frozenset[Birth]
+    before: Trail | None
+
+
+@dataclass(frozen=True)
+class Hit:
+    mark: Mark
+    names: tuple[str, ...]
+    chains: list[Chain]
+    trails: dict[Birth, Trail]
+
+
+class Follower:
+    def __init__(self, tape: Tape, machine: Machine) -> None:
+        self.hits: list[Hit] = []
+        self.doubted: set[Birth] = set()  # Blamed somewhere without proof.
+        self.leaf_of: dict[Birth, Leaf] = {}
+        self._tape, self._machine, self._owners = tape, machine, Owners()
+        self._trails: dict[int, dict[Birth, Trail]] = {}
+        self._births: dict[int, Birth] = {}
+        self._carried: dict[object, Birth] = {}
+        self._seen: set[View] = set()
+        self._deadline = time.monotonic() + _SECONDS
+
+    def run(self) -> None:
+        for index, entry in enumerate(self._tape.entries):
+            for view in entry.reads:
+                self._take_in(view, index)
+            if isinstance(entry, Mark):
+                self._check(entry)
+            else:
+                self._step(index, entry)
+            for storage in self._machine.release(index):
+                self._owners.release(storage)
+                self._trails.pop(storage, None)
+
+    def _take_in(self, view: View, index: int) -> None:
+        """Give an owner to the non-finite values that a leaf brings along."""
+        leaf = self._tape.leaves.get(view.storage)
+        if leaf is None or view in self._seen or view.dtype not in INEXACT:
+            return
+        self._seen.add(view)
+        tensor = self._machine.tensor(view)
+        kind = probe.kind_of(tensor)
+        if kind is None or leaf.literal:
+            return
+        unowned = bad_elements(tensor) & (self._owners.of(view, tensor) == 0)
+        if not unowned.any():
+            return
+        carried = next((c for c in leaf.carried if c.view == view), None)
+        if carried and carried.nature != "arrived":
+            chain = self._carry(carried, index)
+        else:
+            meant = kind == "inf" and probe.is_sentinel(tensor)
+            site = carried.origin if carried else leaf.arrival
+            chain = start(
+                Birth(2 * index - 1, site, kind, "written" if meant else "arrived", None, view)
+            )
+            if carried and carried.dated:
+                chain = replace(chain, entered=site.step)
+        if chain is None:  # Its birth ran again and stayed finite, so these values are stale.
+            self._owners.once(view, tensor).nan_to_num_(0.0, 0.0, 0.0)
+            return
+        self.leaf_of.setdefault(chain.origin, leaf)
+        self._owners.assign(view, tensor, unowned, chain)
+
+    def _carry(self, carried: Carried, index: int) -> Chain | None:
+        def birth(event: Event, serial: int) -> Birth:
+            new = Birth(serial, event, event.kind, carried.nature, event.op, carried.view)
+            return self._carried.setdefault(event, new)
+
+        origin: Birth | None = birth(carried.origin, index - len(self._tape.entries))
+        if carried.made_by is not None and carried.made_by < index:
+            origin = self._births.get(carried.made_by)
+        if origin is None:
+            return None
+        if carried.rivals:
+            self.doubted.add(origin)
+        first_nan = origin if origin.kind == "nan" else None
+        if carried.first_nan and not first_nan:
+            first_nan = birth(carried.first_nan, 2 * index - 1)
+        return Chain(origin, first_nan, entered=carried.origin.step if carried.dated else None)
+
+    def _step(self, index: int, op: Op) -> None:
+        machine, owners = self._machine, self._owners
+        written = {view.storage for view in op.written}
+        tainted = {}
+        for view in op.reads:
+            if view.dtype in INEXACT and owners.has(view.storage):
+                owner = owners.of(view, machine.tensor(view))
+                if owner.any():
+                    tainted[view] = owner.clone() if view.storage in written else owner
+        before = {
+            v: machine.tensor(v).clone() for v in op.reads if tainted and v.storage in written
+        }
+        outputs = machine.step(op)
+        kinds = [probe.kind_of(output) for output in outputs]
+        for view, output in zip(op.outputs, outputs):
+            owners.clear(view, output)
+        if not any(kinds):
+            return
+        incoming = earliest(chain for owner in tainted.values() for chain in owners.chains(owner))
+        kind: Kind = "nan" if "nan" in kinds else "inf"
+        literal = any(self._is_bad_literal(view) for view in op.reads)
+        constant = not incoming and (literal or ops.has_nonfinite_scalar(op.args, op.kwargs))
+        meant = constant and is_written(facts_named(op.name), kind, op.optimizer)
+        birth = Birth(2 * index, op.site, kind, "written" if meant else "made", op.name)
+        trials = _Trials(machine, owners, op, tainted, before, outputs)
+        for position, (view, output) in enumerate(zip(op.outputs, outputs)):
+            if kinds[position]:
+                chains = self._divide(op, birth, incoming, trials, position, view, output)
+                self._extend_trails(index, op, position, output, chains, incoming)
+                if any(chain.origin is birth for chain in chains):
+                    self._births[index] = birth
+
+    def _is_bad_literal(self, view: View) -> bool:
+        leaf = self._tape.leaves.get(view.storage)
+        return bool(leaf and leaf.literal and probe.kind_of(leaf.data))
+
+    def _divide(
+        self,
+        op: Op,
+        birth: Birth,
+        incoming: list[Chain],
+        trials: _Trials,
+        position: int,
+        view: View,
+        output: Tensor,
+    ) -> list[Chain]:
+        """Share the output's bad elements out among the incoming chains and the op itself."""
+        left, nan = bad_elements(output), bad_elements(output, "nan")
+        given: list[Chain] = []
+
+        def claim(mask: Tensor | None, chain: Chain) -> None:
+            nonlocal left
+            mask = left if mask is None else mask & left
+            for part, own in ((mask & nan, chain.turned(birth)), (mask & ~nan, chain)):
+                if part.any():
+                    own = _passed(own, op, birth)
+                    self._owners.assign(view, output, part, own)
+                    given.append(own)
+            left = left & ~mask
+
+        real = [chain for chain in incoming if not chain.intended]
+        meant = [chain for chain in incoming if chain.intended]
+        proven = len(real) <= _MOST_RIVALS and time.monotonic() < self._deadline
+        if incoming and proven:
+            try:
+                bare = bad_elements(trials.keeping(())[position])
+                if (bare & left).any():
+                    claim(bare & ~bad_elements(trials.only_bad(real)[position]), start(birth))
+                base = trials.keeping(meant)[position]
+                alone = [
+                    trials.keeping([chain, *meant])[position] if len(real) > 1 else output
+                    for chain in real
+                ]
+                for chain, result in zip(real, alone):
+                    claim(bad_elements(result, "nan") & ~bad_elements(base, "nan"), chain)
+                for chain, result in zip(real, alone):
+                    claim(bad_elements(result) & ~bad_elements(base), chain)
+                if meant:
+                    claim(bad_elements(base) & ~bare, meant[0])
+            except (Unrunnable, RuntimeError, TypeError):
+                proven = False
+        if not proven and len({chain.origin for chain in real}) > 1:
+            self.doubted.add(real[0].origin)
+        claim(None, incoming[0] if incoming else start(birth))
+        return given
+
+    def _extend_trails(
+        self,
+        index: int,
+        op: Op,
+        position: int,
+        output: Tensor,
+        chains: list[Chain],
+        incoming: list[Chain],
+    ) -> None:
+        view = op.outputs[position]
+        origins = {chain.origin for chain in chains if not chain.intended}
+        met = frozenset(chain.origin for chain in incoming if not chain.intended) | origins
+        earlier = self._trails_of(op.reads)
+        for origin in origins:
+            own = self._owners.owned(view, output, [c for c in chains if c.origin is origin])
+            rows = None
+            if own.dim() and len(own) == self._tape.batch_size:
+                rows = tuple(own.reshape(len(own), -1).any(1).nonzero().flatten().tolist())
+            before = earlier.get(origin)
+            rivals = met | before.met if before else met
+            kind: Kind = "nan" if any(c.first_nan for c in chains if c.origin is origin) else "inf"
+            trail = Trail(index, position, kind, int(own.sum()), view.size, rows, rivals, before)
+            self._trails.setdefault(view.storage, {})[origin] = trail
+
+    def _trails_of(self, views: Iterable[View]) -> dict[Birth, Trail]:
+        found: dict[Birth, Trail] = {}
+        for view in views:
+            found = self._trails.get(view.storage, {}) | found
+        return found
+
+    def _check(self, mark: Mark) -> None:
+        names, chains, views = [], [], []
+        for name, view in mark.tensors:
+            tensor = self._machine.tensor(view)
+            kind = probe.kind_of(tensor)
+            if kind and mark.only in (None, kind):
+                owner = self._owners.of(view, tensor)
+                chains += self._owners.chains(owner * bad_elements(tensor, mark.only))
+                names.append(name)
+                views.append(view)
+        if names:
+            names = list(dict.fromkeys(names))
+            self.hits.append(Hit(mark, tuple(names), earliest(chains), self._trails_of(views)))
+
+
+def _passed(chain: Chain, op: Op, birth: Birth) -> Chain:
+    if chain.intended:
+        spends = not chain.spent and chain.origin is not birth and not facts_named(op.name).carries
+        return replace(chain, spent=birth) if spends else chain
+    if chain.entered is None and op.site.layer is not None and is_data(chain.origin):
+        return replace(chain, entered=op.site.step)
+    return chain
+
+
+class _Trials:
+    """One op, run again on patched copies of its operands."""
+
+    def __init__(
+        self,
+        machine: Machine,
+        owners: Owners,
+        op: Op,
+        tainted: dict[View, Tensor],
+        before: dict[View, Tensor],
+        outputs: list[Tensor],
+    ) -> None:
+        self._machine, self._owners, self._op = machine, owners, op
+        self._tainted, self._before, self._outputs = tainted, before, outputs
+        self._done: dict[object, list[Tensor]] = {}
+
+    def keeping(self, chains: Iterable[Chain]) -> list[Tensor]:
+        """With the non-finite values of all other chains made finite."""
+        kept = tuple(chains)
+
+        def patch(view: View, tensor: Tensor) -> Tensor:
+            owner = self._tainted.get(view)
+            if owner is None:
+                return tensor
+            return tensor.masked_fill((owner != 0) & ~self._owners.among(owner, kept), _BENIGN)
+
+        return self._run(kept, patch)
+
+    def only_bad(self, chains: Iterable[Chain]) -> list[Tensor]:
+        """With every other number harmless: what is bad then depends on these chains."""
+        kept = tuple(chains)
+
+        def patch(view: View, tensor: Tensor) -> Tensor:
+            if view.dtype not in INEXACT:
+                return tensor
+            owner = self._tainted.get(view)
+            harmless = torch.full_like(tensor, _BENIGN)
+            return (
+                harmless
+                if owner is None
+                else tensor.where(self._owners.among(owner, kept), harmless)
+            )
+
+        return self._run(("only", kept), patch)
+
+    def _run(self, key: object, patch: Callable[[View, Tensor], Tensor]) -> list[Tensor]:
+        def operand(view: View) -> Tensor:
+            if view in self._before:
+                return patch(view, self._before[view].clone())
+            return patch(view, self._machine.tensor(view))
+
+        if key not in self._done:
+            results = self._machine.call(self._op, *self._machine.operands(self._op, operand))
+            self._done[key] = [
+                torch.zeros_like(real) if result is None else result.to(real.device)
+                for result, real in zip(results, self._outputs)
+            ]
+        return self._done[key]

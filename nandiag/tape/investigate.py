@@ -1,0 +1,156 @@
+"""From a tape to a fault. `run`, `watch` and `replay` all end here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+
+from nandiag import causes
+from nandiag.diagnosis import Event, Fault, Hop, Sample
+from nandiag.internals.tensors import unobserved
+from nandiag.observe.journal import Randomness
+from nandiag.tape import evidence
+from nandiag.tape.follow import Follower, Trail
+from nandiag.tape.machine import Machine
+from nandiag.tape.model import Op, Tape
+from nandiag.trace.births import bad_elements, first_true
+from nandiag.trace.chains import Birth, Chain, culprit
+from nandiag.trace.events import dated, explained
+
+_LONGEST_PATH = 40
+
+
+@dataclass(frozen=True)
+class Findings:
+    fault: Fault | None
+    notes: tuple[str, ...]
+    redrawn: bool
+    entry: int | None = None  # The origin's op, if it is on the tape.
+    chain: Chain | None = None
+
+
+@contextmanager
+def undisturbed(tape: Tape, device: torch.device | None) -> Iterator[None]:
+    """Running a tape is seen by no mode, and leaves the random number generators as they were."""
+    used = device or max(map(torch.device, tape.devices.values()), key=lambda d: d.type != "cpu")
+    with unobserved(autograd=True):
+        before = Randomness.now(used)
+        try:
+            yield
+        finally:
+            before.restore()
+
+
+def investigate(
+    tape: Tape, device: torch.device | None = None, dtype: torch.dtype | None = None
+) -> Findings:
+    """Raises Unrunnable if an op can't run here."""
+    with undisturbed(tape, device):
+        machine = Machine(tape, device, dtype)
+        follower = Follower(tape, machine)
+        follower.run()
+        chain = culprit([hit.chains for hit in follower.hits])
+        if chain is None:
+            return Findings(None, tuple(machine.notes), machine.redrawn)
+        first = follower.hits[0]
+        step = first.mark.site.step
+        trails = (hit.trails[chain.origin] for hit in follower.hits if chain.origin in hit.trails)
+        path = _unwind(next(trails, None))
+        events = _describe(tape, Machine(tape, device, dtype), follower, chain, path)
+    entered = step if chain.entered is None else chain.entered
+    harmful = {other.origin for hit in follower.hits for other in hit.chains}
+    leaf = follower.leaf_of.get(chain.origin)
+    fault = Fault(
+        step=step,
+        reached=first.mark.reached,
+        origin=dated(events[chain.origin], entered),
+        first_nan=chain.first_nan and dated(events[chain.first_nan], entered),
+        harmed=first.names,
+        confirmed=chain.origin not in follower.doubted,
+        ruled_out=len(path[-1].met - harmful) if path else 0,
+        path=_hops(tape, path),
+        sample=(leaf and leaf.sample) or _sample(tape, path),
+    )
+    return Findings(fault, tuple(machine.notes), machine.redrawn, _entry(chain.origin), chain)
+
+
+def _entry(birth: Birth) -> int | None:
+    return birth.serial // 2 if birth.ref is None else None
+
+
+def _unwind(trail: Trail | None) -> list[Trail]:
+    path = []
+    while trail:
+        path.append(trail)
+        trail = trail.before
+    return path[::-1]
+
+
+def _describe(
+    tape: Tape, machine: Machine, follower: Follower, chain: Chain, path: list[Trail]
+) -> dict[Birth, Event]:
+    births = list(dict.fromkeys(filter(None, (chain.origin, chain.first_nan))))
+    entries = {birth: index for birth in births if (index := _entry(birth)) is not None}
+    events = {birth: birth.site for birth in births}
+    if chain.origin.op is None:
+        events[chain.origin] = _arrival(chain.origin, machine, follower)
+    if entries:
+        ops = [op for index in entries.values() if isinstance(op := tape.entries[index], Op)]
+        forward = [op.forward for op in ops if op.forward is not None]
+        found = evidence.operations(tape, machine, [*entries.values(), *forward])
+        outputs = {trail.entry: trail.output for trail in path}
+        for birth, index in entries.items():
+            scene = evidence.scene(tape, found, index, birth.kind, outputs.get(index))
+            details = causes.describe(scene) if scene else {}
+            events[birth] = replace(
+                birth.site, op=birth.op, kind=birth.kind, reexecuted=True, **details
+            )
+    return events
+
+
+def _arrival(birth: Birth, machine: Machine, follower: Follower) -> Event:
+    sample = follower.leaf_of[birth].sample
+    name = birth.site.tensor or (sample and sample.field)
+    tensor = machine.tensor(birth.ref)
+    element = first_true(bad_elements(tensor, birth.kind))
+    summary = causes.summarise(name or "value", tensor)
+    return explained(
+        replace(birth.site, kind=birth.kind, tensor=name, output=summary, element=element)
+    )
+
+
+def _hops(tape: Tape, path: list[Trail]) -> tuple[Hop, ...]:
+    half = _LONGEST_PATH // 2
+    hops = []
+    for trail in path if len(path) <= _LONGEST_PATH else path[:half] + path[-half:]:
+        op = tape.entries[trail.entry]
+        assert isinstance(op, Op)
+        site, size = op.site, torch.Size(trail.size).numel()
+        place = (site.layer, site.grad_fn, site.file, site.line)
+        hops.append(Hop(op.name, site.phase, trail.kind, trail.bad, size, *place))
+    return tuple(hops)
+
+
+def _sample(tape: Tape, path: list[Trail]) -> Sample | None:
+    """The rows at the first place on the way whose first dimension can only be the batch."""
+    size = tape.batch_size
+    weights = {
+        view.size
+        for view in tape.views()
+        if (leaf := tape.leaves.get(view.storage)) and leaf.arrival.phase == "state"
+    }
+    for trail in path:
+        if trail.rows is None or size is None:
+            continue
+        site = tape.entries[trail.entry].site
+        if site.phase == "optimizer" or (site.phase == "backward" and trail.size in weights):
+            return None
+        if size > 1 and len(trail.rows) == size:
+            return None
+        if size not in trail.size[1:] or trail.size in tape.input_shapes:
+            indices = tape.dataset_indices
+            return Sample(trail.rows, size, None, tuple(indices[r] for r in trail.rows if indices))
+    return None

@@ -1,0 +1,76 @@
+"""Which chain each non-finite element belongs to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from nandiag.observe.probe import COMPLEX, INEXACT
+from nandiag.tape.model import View
+from nandiag.trace.chains import Chain
+
+
+class Owners:
+    """A shadow of each storage that holds bad values, so that any view of it is a view of this."""
+
+    def __init__(self) -> None:
+        self._shadows: dict[int, Tensor] = {}  # A chain's number for each real number; 0 is none.
+        self._numbers: dict[Chain, int] = {}
+        self._chains: list[Chain] = []
+
+    def has(self, storage: int) -> bool:
+        return storage in self._shadows
+
+    def release(self, storage: int) -> None:
+        self._shadows.pop(storage, None)
+
+    def _window(self, view: View, tensor: Tensor) -> Tensor:
+        """With a last dimension for the one or two parts of each number."""
+        parts = 2 if view.dtype in COMPLEX else 1
+        shadow = self._shadows.get(view.storage)
+        if shadow is None or len(shadow) < view.end * parts:
+            length = max(tensor.untyped_storage().nbytes() // tensor.element_size(), view.end)
+            grown = torch.zeros(length * parts, dtype=torch.int32, device=tensor.device)
+            if shadow is not None:
+                grown[: len(shadow)] = shadow
+            shadow = self._shadows[view.storage] = grown
+        strides = (*(step * parts for step in view.stride), 1)
+        return shadow.as_strided(
+            (*view.size, parts), strides, view.offset * parts if view.end else 0
+        )
+
+    def of(self, view: View, tensor: Tensor) -> Tensor:
+        window = self._window(view, tensor)
+        return window.amax(-1) if view.dtype in COMPLEX else window[..., 0]
+
+    @staticmethod
+    def once(view: View, tensor: Tensor) -> Tensor:
+        """Each element of an expanded view one time, so that it can be written."""
+        return tensor[tuple(slice(None) if step else slice(1) for step in view.stride)]
+
+    def clear(self, view: View, tensor: Tensor) -> None:
+        if self.has(view.storage) and view.dtype in INEXACT:
+            self.once(view, self._window(view, tensor)).zero_()
+
+    def assign(self, view: View, tensor: Tensor, mask: Tensor, chain: Chain) -> None:
+        if chain not in self._numbers:
+            self._chains.append(chain)
+            self._numbers[chain] = len(self._chains)
+        window = self.once(view, self._window(view, tensor))
+        window.masked_fill_(self.once(view, mask).unsqueeze(-1), self._numbers[chain])
+
+    def chains(self, owner: Tensor) -> list[Chain]:
+        low, high = (int(end) for end in torch.aminmax(owner)) if owner.numel() else (0, 0)
+        numbers = [low] if low == high else owner.flatten().bincount().nonzero().flatten().tolist()
+        return [self._chains[number - 1] for number in numbers if number]
+
+    def among(self, owner: Tensor, chains: Iterable[Chain]) -> Tensor:
+        found = torch.zeros_like(owner, dtype=torch.bool)
+        for chain in set(chains):
+            found |= owner == self._numbers[chain]
+        return found
+
+    def owned(self, view: View, tensor: Tensor, chains: Iterable[Chain]) -> Tensor:
+        return self.among(self.of(view, tensor), chains)

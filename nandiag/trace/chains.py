@@ -1,0 +1,73 @@
+"""How a non-finite value descends from the place where it was born."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from nandiag.diagnosis import Kind
+
+Nature = Literal[
+    "made",  # An op computed it.
+    "written",  # The user wrote it as a constant.
+    "blank",  # It lay in uninitialised memory.
+    "arrived",  # It came from outside torch's ops.
+    "state",  # It was found in a parameter, a buffer or an optimizer's state.
+    "received",  # Another rank sent it.
+]
+
+
+@dataclass(eq=False)
+class Birth:
+    serial: int  # Orders births, and names the op on the tape.
+    site: Any  # A live Site, or an Event on a stored tape.
+    kind: Kind
+    nature: Nature
+    op: str | None = None
+    ref: Any = None  # For a value that no op made: where it was found.
+    details: dict[str, Any] = field(default_factory=dict)  # Fields for its Event.
+
+
+@dataclass(frozen=True)
+class Chain:
+    origin: Birth
+    first_nan: Birth | None
+    # For an intended Inf: the first op that used it as a number rather than as a mask.
+    spent: Birth | None = None
+    # For bad data: the moment when a model took it in, which may be long after it was made.
+    entered: Any = None
+
+    @property
+    def intended(self) -> bool:
+        return self.origin.nature == "written" and self.first_nan is None
+
+    def turned(self, birth: Birth) -> Chain:
+        """This chain after `birth` made NaN of it. An intended Inf is never an origin."""
+        if self.first_nan:
+            return self
+        return start(birth) if self.intended else replace(self, first_nan=birth)
+
+
+def start(birth: Birth) -> Chain:
+    return Chain(birth, birth if birth.kind == "nan" else None)
+
+
+def earliest(chains: Iterable[Chain]) -> list[Chain]:
+    """Without repeats, and with the likeliest culprit first."""
+    return sorted(
+        dict.fromkeys(chains),
+        key=lambda c: (c.intended, c.origin.serial, c.first_nan.serial if c.first_nan else 1 << 62),
+    )
+
+
+def culprit(harms: Sequence[Sequence[Chain]]) -> Chain | None:
+    """The chain to blame for a step's harms, which are given in the order they happened."""
+    ranked = [earliest(chains) for chains in harms if chains]
+    if not ranked:
+        return None
+    best = next((chains[0] for chains in ranked if not chains[0].intended), None)
+    if best is None:  # A mask did the harm as it is, without ever turning into NaN.
+        return start(ranked[0][0].spent or ranked[0][0].origin)
+    same = (chain for chains in ranked for chain in chains if chain.origin is best.origin)
+    return earliest(same)[0]

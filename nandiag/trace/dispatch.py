@@ -1,0 +1,185 @@
+"""The dispatch mode: sorts each op into the way that it has to be handled."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nandiag.internals import schemas
+from nandiag.internals.compiling import uncompiled
+from nandiag.internals.modes import DispatchMode, faking
+from nandiag.internals.tensors import intercepts, is_dense, is_fake, unobserved
+from nandiag.trace import ops
+from nandiag.trace.chains import earliest
+from nandiag.trace.checker import Checker
+from nandiag.trace.ledger import Ledger
+from nandiag.trace.ops import Facts, facts_of
+from nandiag.trace.record import Call, Check
+from nandiag.trace.recording import Recorder
+from nandiag.trace.reel import COPY_BUDGET, Reel
+from nandiag.trace.slots import Slots
+
+_NODE = facts_of(torch.ops.aten.mul.Tensor)  # What the observer-sensitive nodes come down to.
+
+
+class Dispatcher(DispatchMode):
+    def __init__(
+        self, recorder: Recorder, slots: Slots, checker: Checker, ledger: Ledger, reel: Reel
+    ) -> None:
+        super().__init__()
+        self.sent: list[Check] = []  # Non-finite values that this step gave to other ranks.
+        self._recorder, self._slots, self._checker = recorder, slots, checker
+        self._ledger, self._reel = ledger, reel
+        self._facts: dict[int, Facts] = {}  # By id: an operator's hash is computed in Python.
+        self._retired = False
+        self._outside: Call | None = None
+
+    def retire(self) -> None:
+        """Let ops pass from now on, for threads and forked children that still have the mode."""
+        self._retired = True
+
+    @uncompiled
+    def __torch_dispatch__(
+        self, op: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        facts = self._facts.get(id(op))
+        if facts is None:
+            facts = self._facts[id(op)] = facts_of(op)
+        if kwargs is None:
+            kwargs = {}
+        if types and any(map(intercepts, types)) and not facts.name.startswith("higher_order"):
+            if any(map(is_fake, types)):
+                return op(*args, **kwargs)
+            return NotImplemented  # The subclass runs it, and we see the plain ops that it calls.
+        if facts.silent or self._retired:
+            return facts.run(*args, **kwargs)
+        frame = _caller()
+        if facts.special:
+            return self._special(facts, args, kwargs, frame)
+        return self._recorder.run(facts, args, kwargs, frame)
+
+    def _special(
+        self, facts: Facts, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType
+    ) -> Any:
+        recorder = self._recorder
+        if facts.collective:
+            return self._collective(facts, args, kwargs, frame)
+        if facts.base == "lift_fresh":
+            if args[0].dim() == 0 and is_dense(args[0]) and not recorder.loading:
+                self._slots.ref(args[0]).slot.nature = "literal"
+            return facts.run(*args)
+        tensors = [value for value in ops.results(args) if isinstance(value, Tensor)]
+        if facts.composite and all(is_dense(t) and not t.is_conj() for t in tensors):
+            with self.again():
+                return schemas.decompose(facts.op, args, kwargs)
+        if not facts.replayable:
+            return recorder.run_untaped(facts, args, kwargs, frame)
+        if facts.base == "zero":
+            for tensor in tensors:
+                recorder.spare_copy_of_gradient(tensor)
+        elif facts.asserts and not tensors[0].is_cpu:
+            self._fail_on_the_host(facts, args, kwargs, frame, tensors)
+        elif facts.per_tensor and len(shares := _shares(facts, args, kwargs)) > 1:
+            for share in shares:
+                recorder.run(facts, [_part(a, share, len(args[0])) for a in args], kwargs, frame)
+            return None
+        return recorder.run(facts, args, kwargs, frame)
+
+    def _fail_on_the_host(
+        self,
+        facts: Facts,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        frame: FrameType,
+        tensors: list[Tensor],
+    ) -> None:
+        """A device-side assert would take the evidence with it, so raise the CPU's error first."""
+        self._checker.flush()
+        if any(self._ledger.chains(ref) for ref, _ in self._slots.parts(tensors)):
+            copies = [a.cpu() if isinstance(a, Tensor) else a for a in args]
+            try:
+                with torch.random.fork_rng(devices=[]):
+                    facts.run(*copies, **{k: v for k, v in kwargs.items() if k != "generator"})
+            except RuntimeError as error:
+                call = self._recorder.untaped_call(facts, args, kwargs, frame)
+                self._recorder.failure = (call, error, copies, kwargs)
+                raise
+
+    def _collective(
+        self, facts: Facts, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType
+    ) -> Any:
+        """The result may still be on its way, so it is marked and not read."""
+        if faking():
+            return facts.run(*args, **kwargs)
+        parts = self._slots.parts(ops.results(args))
+        site = self._recorder.site(frame, [ref for ref, _ in parts], args)
+        check = Check("gradient", [("a tensor sent to other ranks", r) for r, _ in parts], site)
+        if "wait" not in facts.name:
+            self._checker.in_turn(lambda: self._note_sent(check))
+            # A buffer that no op of this segment wrote would be copied for nothing.
+            check.refs[:] = [
+                r for r in check.refs if r[1].slot.segment == self._reel.current.number
+            ]
+            self._reel.add_check(check)
+        for ref, _ in parts:
+            self._reel.disown(ref.slot)
+        value = facts.run(*args, **kwargs)
+        for ref, _ in parts + self._slots.parts(ops.results(value)):
+            self._checker.in_turn(lambda slot=ref.slot: _received(slot))  # type: ignore[misc]
+        return value
+
+    def _note_sent(self, check: Check) -> None:
+        chains = [c for _, ref in check.refs for c in self._ledger.chains(ref)]
+        own = [c for c in chains if not c.intended and c.origin.nature not in ("received", "blank")]
+        if own:
+            check.chains = tuple(earliest(own))
+            self.sent.append(check)
+
+    def step_out(self, gradients: Sequence[Tensor | None]) -> None:
+        """Let one autograd node run as it would without a mode."""
+        with unobserved():
+            call = self._recorder.untaped_call(_NODE, [list(gradients)], {}, sys._getframe(1))
+        self._outside = call if self.pop_here() else None
+
+    def step_in(self, results: Sequence[Tensor | None], _: Any) -> None:
+        call, self._outside = self._outside, None
+        if call is not None:
+            self.push_here()
+            with unobserved():
+                self._recorder.check_untaped(call, list(results), (), {}, describe=False)
+
+
+def _caller() -> Any:
+    try:
+        return sys._getframe(2)
+    except ValueError:  # One of autograd's own threads.
+        return sys._getframe(1)
+
+
+def _received(slot: Any) -> None:
+    slot.nature, slot.clean = "received", False
+
+
+def _shares(facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> list[slice]:
+    """Split an op on a whole model's tensors, so that the copies of what it overwrites stay small."""
+    if any(isinstance(a, Tensor) and a.dim() for a in args) or any(
+        isinstance(value, list) for value in kwargs.values()
+    ):
+        return []
+    lists = [args[index] for index, _ in facts.writes if index < len(args) and args[index]]
+    shares, first, size = [], 0, 0
+    for index, tensors in enumerate(zip(*lists)):
+        size += sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+        if size > COPY_BUDGET:
+            shares.append(slice(first, index + 1))
+            first, size = index + 1, 0
+    return [*shares, slice(first, None)] if size else shares
+
+
+def _part(value: Any, share: slice, length: int) -> Any:
+    return value[share] if isinstance(value, list) and len(value) == length else value

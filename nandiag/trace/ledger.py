@@ -1,0 +1,184 @@
+"""Attribution while the script runs. It reads only the record and one flag per tensor.
+
+It knows tensors, not elements, so it lists suspects where several births meet. The tape settles
+between them later; this is the answer that remains if the tape cannot be run.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from nandiag.diagnosis import Kind
+from nandiag.observe.position import Site
+from nandiag.trace import ops
+from nandiag.trace.chains import Birth, Chain, Nature, earliest, start
+from nandiag.trace.record import Call, Ref, Slot, Taint
+
+# What a tensor held before the op ran. "mask" is an Inf that looks intended.
+Sight = Literal["finite", "nan", "inf", "mask", "unknown"]
+Look = Callable[[Ref], Sight]
+
+_MOST_CHAINS = 8
+_MOST_REGIONS = 64
+_MOST_PLACES = 200
+
+
+@dataclass
+class Place:
+    """One line that has made NaNs."""
+
+    first: Birth
+    count: int = 0
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.dirty = False  # Something unintended was written since this was last cleared.
+        self.places: dict[object, Place] = {}
+        self._tainted: weakref.WeakSet[Slot] = weakref.WeakSet()
+
+    def note(
+        self, call: Call, kinds: Sequence[tuple[Ref, Kind | None]], look: Look
+    ) -> Birth | None:
+        """Account for one op's outputs. Returns the birth, if it made one."""
+        incoming: list[Chain] = []
+        if any(kind for _, kind in kinds):
+            unread = _unread(call)
+            for ref in call.reads:
+                if not any(ref is other for other in unread):
+                    incoming += self._chains_in(ref, call, look(ref))
+        made: dict[Kind, tuple[Chain, ...]] = {}
+        birth = None
+        for kind in ("nan", "inf"):
+            if any(kind == found for _, found in kinds):
+                birth = birth or self._birth(call, kind, incoming, look)
+                made[kind] = self._descend(call, kind, incoming, birth)
+        for ref, found in kinds:
+            self.mark(ref, made[found] if found else ())
+        chains = [chain for found in made.values() for chain in found]
+        if not any(birth in (chain.origin, chain.first_nan, chain.spent) for chain in chains):
+            return None
+        if birth and birth.kind == "nan":
+            self._count(birth)
+        return birth
+
+    def _birth(self, call: Call, kind: Kind, incoming: list[Chain], look: Look) -> Birth:
+        constant = not incoming and (
+            ops.has_nonfinite_scalar(call.args, call.kwargs)
+            or any(ref.slot.nature == "literal" and look(ref) != "finite" for ref in call.reads)
+        )
+        written = constant and is_written(call.facts, kind, call.site.optimizer)
+        return Birth(
+            call.serial, call.site, kind, "written" if written else "made", call.facts.name
+        )
+
+    def _descend(
+        self, call: Call, kind: Kind, incoming: list[Chain], birth: Birth
+    ) -> tuple[Chain, ...]:
+        if not incoming:
+            return (start(birth),)
+        if kind == "inf":
+            chains = [chain for chain in incoming if not chain.first_nan] or incoming
+        elif any(chain.first_nan for chain in incoming):
+            chains = incoming
+        else:
+            real = [chain for chain in incoming if not chain.intended]
+            chains = [chain.turned(birth) for chain in real or incoming[:1]]
+        if not call.facts.carries:
+            chains = [replace(c, spent=birth) if c.intended and not c.spent else c for c in chains]
+        if call.site.layer is not None:
+            chains = [_entered(chain, call.site) for chain in chains]
+        return tuple(earliest(chains)[:_MOST_CHAINS])
+
+    def _chains_in(self, ref: Ref, call: Call, sight: Sight) -> list[Chain]:
+        if sight == "finite":
+            return []
+        chains = self.chains(ref)
+        if sight in ("inf", "mask"):
+            chains = [chain for chain in chains if not chain.first_nan] or chains
+        if chains or sight == "unknown" or ref.slot.nature == "literal":
+            return chains
+        return [self.arrive(ref, sight, call.site, call.serial - 1)]
+
+    def arrive(self, ref: Ref, sight: Sight, site: Site, serial: int, counts: bool = True) -> Chain:
+        """Account for non-finite values that no op is known to have written."""
+        slot = ref.slot
+        nature: Nature = "written" if sight == "mask" else "arrived"
+        op = None
+        if slot.nature == "blank" and slot.site:
+            nature, op, site = "blank", "aten.empty.memory_format", slot.site
+        elif slot.nature == "received":
+            nature = "received"
+        birth = Birth(serial, site, "nan" if sight == "nan" else "inf", nature, op, ref)
+        if counts and sight == "nan" and nature == "arrived":
+            self._count(birth)
+        self.mark(ref, (start(birth),))
+        return start(birth)
+
+    def chains(self, ref: Ref) -> list[Chain]:
+        if not ref.slot.taints:
+            return []
+        low, high = ref.span
+        spans = ((taint.ref.span, taint.chains) for taint in ref.slot.taints)
+        return [c for (first, last), chains in spans if first < high and low < last for c in chains]
+
+    def mark(self, ref: Ref, chains: tuple[Chain, ...]) -> None:
+        """`ref` was written; these chains, maybe none, are all that it now holds."""
+        slot = ref.slot
+        kept = [taint for taint in slot.taints if not _covers(ref, taint.ref)]
+        if chains:
+            kept.append(Taint(ref, chains))
+            slot.clean = False
+            self._tainted.add(slot)
+            self.dirty = self.dirty or not all(chain.intended for chain in chains)
+        slot.taints = tuple(kept[-_MOST_REGIONS:])
+
+    def living(self) -> Iterable[Chain]:
+        """The chains whose values are still in memory."""
+        for slot in list(self._tainted):
+            if slot.taints and slot.storage() is not None:
+                yield from (chain for taint in slot.taints for chain in taint.chains)
+            else:
+                self._tainted.discard(slot)
+
+    def _count(self, birth: Birth) -> None:
+        site = birth.site
+        key = (birth.op, site.grad_fn, site.stack) if birth.op else None
+        if key in self.places or len(self.places) < _MOST_PLACES:
+            self.places.setdefault(key, Place(birth)).count += 1
+
+
+def _unread(call: Call) -> list[Ref]:
+    facts = call.facts
+    if not facts.unread:
+        return []
+    names = [(index, name) for index, name in facts.writes if name in facts.unread]
+    values = [call.args[i] if i < len(call.args) else call.kwargs.get(name) for i, name in names]
+    return list(ops.flatten(values))
+
+
+def is_written(facts: ops.Facts, kind: Kind, optimizer: str | None) -> bool:
+    """Whether an op's result is still the constant that it was given. A learning rate is not."""
+    return facts.fills or (kind == "inf" and not optimizer)
+
+
+def is_data(birth: Birth) -> bool:
+    """Whether it belongs to the step whose batch carries it in, whenever it was made."""
+    phase = birth.site.phase
+    return phase == "input" or (birth.nature == "arrived" and phase != "state")
+
+
+def _entered(chain: Chain, site: Site) -> Chain:
+    if chain.entered is None and not chain.intended and is_data(chain.origin):
+        return replace(chain, entered=site.moment)
+    return chain
+
+
+def _covers(outer: Ref, inner: Ref) -> bool:
+    if outer[2:6] == inner[2:6]:
+        return True
+    (low, high), (first, last) = outer.span, inner.span
+    return low <= first and last <= high and outer.numel * outer.dtype.itemsize >= high - low

@@ -1,0 +1,154 @@
+"""What the tracer and the tape need to know about each operator."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nandiag.internals import schemas
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Their results hold nothing but their operands' values, zeros and scalar arguments.
+_MOVERS = _names("""
+    abs cat clamp clamp_max clamp_min clone constant_pad_nd diag_embed embedding fill flip full
+    full_like gather hardtanh index index_copy index_fill index_select masked_fill masked_scatter
+    masked_select max_pool2d_with_indices maximum minimum neg new_full new_ones
+    new_zeros ones ones_like relu repeat roll scalar_tensor select_backward select_scatter sigmoid
+    sign slice_backward slice_scatter stack take tanh threshold threshold_backward tril triu where
+    zero zeros zeros_like
+""")
+# An intended -inf keeps its meaning through these.
+_CARRIERS = (_MOVERS - {"gather", "take"}) | _names("""
+    _log_softmax _to_copy add addmm baddbmm copy div index_put lift_fresh mul scatter sub
+""")
+_FILLERS = _MOVERS | {"_to_copy", "copy", "index_put", "scatter"}
+_GATHERS = _names("embedding gather index index_select masked_select take")
+_BLANK = _names("empty empty_like empty_permuted empty_strided new_empty new_empty_strided")
+# They write their first argument without reading it.
+_OVERWRITERS = _names("bernoulli copy exponential fill normal random uniform zero")
+_UNDECLARED_VIEWS = _names("""
+    _efficientzerotensor _unsafe_view unsafe_chunk unsafe_split unsafe_split_with_sizes set resize
+    resize_as record_stream is_pinned is_same_size is_contiguous dim size stride numel
+    storage_offset sym_size sym_stride sym_numel sym_storage_offset sym_is_contiguous
+""")
+# Their schemas do not say that they update the running statistics.
+_HIDDEN_WRITERS = _names("""
+    native_batch_norm cudnn_batch_norm miopen_batch_norm _batch_norm_impl_index batch_norm
+    instance_norm batch_norm_update_stats batch_norm_gather_stats batch_norm_gather_stats_with_counts
+""")
+_ASSERTERS = _names("bernoulli binary_cross_entropy multinomial poisson")
+# They reach outside their operands: files, the terminal, or memory beyond a tensor's bounds.
+_REFUSED = re.compile(
+    "from_file|from_blob|^save$|print|^warn$|^set(_|$)|as_strided|resize|unsafe|reshape_alias|"
+    "sparse|nested|lift|seed$|^_cufft|^_test|^_foobar|^_make_|_flatten_weight|^_chunk_cat"
+)
+_COLLECTIVES = _names("c10d _c10d_functional c10d_functional _c10d_functional_autograd _dtensor")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Facts:
+    op: Any
+    name: str  # "aten._foreach_div_.Scalar"
+    base: str  # "div"
+    run: Callable[..., Any]
+    silent: bool  # It computes nothing: a view, or bookkeeping.
+    composite: bool
+    writes: tuple[tuple[int, str], ...]  # The arguments that it writes, by position and name.
+    unread: frozenset[str]  # Those of them whose old values it ignores.
+    moves: bool
+    fills: bool
+    carries: bool
+    gathers: bool
+    blank: bool
+    random: bool
+    collective: bool
+    asserts: bool  # On an accelerator, a NaN operand makes it fail in a way that ends the process.
+    replayable: bool  # It may stand on a tape.
+    per_tensor: bool  # It treats the items of its lists separately.
+    special: bool  # It needs more than the tracer's plainest path.
+
+    def written(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """The tensors that a call writes, or whatever stands for them in `args`."""
+        found = []
+        for index, name in self.writes:
+            value = args[index] if index < len(args) else kwargs.get(name)
+            if type(value) is list:
+                found += flatten(value)
+            elif value is not None:
+                found.append(value)
+        return found
+
+
+def flatten(values: Any) -> Iterator[Any]:
+    for value in values:
+        if type(value) is list:
+            yield from flatten(value)
+        else:
+            yield value
+
+
+def results(value: Any) -> list[Any]:
+    """What an op returned, as a flat list."""
+    if isinstance(value, list | tuple):
+        return [item for part in value for item in results(part)]
+    return [value]
+
+
+def has_nonfinite_scalar(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    values = flatten([*args, *kwargs.values()])
+    return any(isinstance(value, float) and not math.isfinite(value) for value in values)
+
+
+@functools.cache
+def facts_of(op: Any) -> Facts:
+    name = schemas.name(op)
+    namespace, packet = name.split(".")[:2]
+    aten = namespace == "aten"
+    base = packet.removeprefix("_foreach_").removesuffix("_") if aten else name
+    arguments = schemas.arguments(op)
+    hidden = ("running_mean", "running_var") if base in _HIDDEN_WRITERS else ()
+    writes = tuple((i, a.name) for i, a in enumerate(arguments) if a.written or a.name in hidden)
+    unread = {argument.name for argument in arguments if argument.is_out}
+    if base in _OVERWRITERS and writes:
+        unread.add("self")
+    tags = getattr(op, "tags", ())
+    composite = schemas.is_composite(op)
+    view = getattr(op, "is_view", False) or torch.Tag.inplace_view in tags
+    # A composite "view" such as `to` or `reshape` may well copy and convert.
+    silent = (view and not composite and base != "lift_fresh") or base in _UNDECLARED_VIEWS
+    silent = silent or namespace in ("profiler", "prim")
+    replayable = aten and not silent and not _REFUSED.search(packet)
+    random = torch.Tag.nondeterministic_seeded in tags
+    per_tensor = packet.startswith(("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad"))
+    per_tensor = per_tensor and packet.endswith("_")
+    return Facts(
+        op=op,
+        name=name,
+        base=base,
+        run=schemas.direct(op),
+        silent=silent,
+        composite=composite,
+        writes=writes,
+        unread=frozenset(unread),
+        moves=base in _MOVERS,
+        fills=base in _FILLERS,
+        carries=base in _CARRIERS,
+        gathers=base in _GATHERS,
+        blank=base in _BLANK,
+        random=random,
+        collective=namespace in _COLLECTIVES,
+        replayable=replayable,
+        asserts=base in _ASSERTERS,
+        per_tensor=per_tensor,
+        special=not replayable or composite or per_tensor or base in _ASSERTERS | {"zero"},
+    )

@@ -1,0 +1,129 @@
+"""The record of a stretch of the run. It holds what the ops read from outside, no intermediates."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from nandiag.diagnosis import Kind, Reached
+from nandiag.observe.journal import Page
+from nandiag.observe.position import Site
+from nandiag.trace.ops import Facts
+
+if TYPE_CHECKING:
+    from nandiag.trace.chains import Chain
+
+
+class Slot:
+    """What is known about one storage. It outlives the storage if the record mentions it."""
+
+    __slots__ = (
+        "__weakref__",
+        "born",
+        "clean",
+        "device",
+        "generation",
+        "leaf",
+        "nature",
+        "segment",
+        "site",
+        "storage",
+        "taints",
+    )
+
+    def __init__(self, storage: weakref.ref[UntypedStorage], device: torch.device) -> None:
+        self.storage, self.device = storage, device
+        self.born = -1  # The segment whose op made it.
+        self.segment = -1  # The latest segment that knows its content.
+        self.generation = 0  # Grows at each write that is on no tape.
+        self.leaf: weakref.ref[Leaf] | None = None  # A leaf that still shares its memory.
+        self.site: Site | None = None  # Of the latest write.
+        self.clean = False  # Every value in it is known to be finite.
+        self.nature: Literal["literal", "blank", "received"] | None = None
+        self.taints: tuple[Taint, ...] = ()
+
+
+class Ref(NamedTuple):
+    """A tensor, as a window on a storage."""
+
+    slot: Slot
+    generation: int
+    dtype: torch.dtype
+    offset: int
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    bits: tuple[bool, bool] | None = None  # Lazily conjugated, lazily negated.
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """From its first byte to just past its last."""
+        width = self.dtype.itemsize
+        return self.offset * width, (self.offset + extent(self.size, self.stride)) * width
+
+    @property
+    def numel(self) -> int:
+        return torch.Size(self.size).numel()
+
+    def on(self, storage: UntypedStorage) -> Tensor:
+        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return empty.set_(storage, self.offset, self.size, self.stride)
+
+
+def extent(size: Any, stride: Any) -> int:
+    """How many elements lie between a view's first and last, both included."""
+    return 0 if 0 in size else 1 + sum((count - 1) * step for count, step in zip(size, stride))
+
+
+class Taint(NamedTuple):
+    """Part of a storage holds non-finite values that came by these chains."""
+
+    ref: Ref
+    chains: tuple[Chain, ...]
+
+
+class Leaf:
+    """A storage that a segment reads from outside: shared until just before it is overwritten."""
+
+    __slots__ = ("__weakref__", "storage", "taints")
+
+    def __init__(self, storage: UntypedStorage | None) -> None:
+        self.storage = storage  # None once it is lost.
+        self.taints: tuple[Taint, ...] | None = None  # As they were, once it has been copied.
+
+
+class Call(NamedTuple):
+    serial: int
+    facts: Facts
+    args: list[Any]  # With a Ref for each tensor.
+    kwargs: dict[str, Any]
+    reads: list[Ref]  # Every tensor argument.
+    results: list[Ref | None]  # The returned values; None for all but new tensors.
+    written: list[Ref]
+    site: Site
+    rng: Tensor | None
+
+
+@dataclass(eq=False)
+class Check:
+    """A place where non-finite values in these tensors are harm."""
+
+    reached: Reached
+    refs: list[tuple[str, Ref]]
+    site: Site
+    only: Kind | None = None
+    chains: tuple[Chain, ...] = ()
+
+
+@dataclass(eq=False)
+class Segment:
+    number: int
+    first_serial: int
+    page: Page
+    entries: list[Call | Check] = field(default_factory=list)
+    leaves: dict[tuple[Slot, int], Leaf] = field(default_factory=dict)
+    copied: int = 0  # Bytes.
+    midway: bool = False  # It begins inside an update, part of which is done and forgotten.

@@ -1,0 +1,263 @@
+"""Run one op: put it on the tape, and have its outputs checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nandiag.internals.modes import faking
+from nandiag.observe import journal
+from nandiag.observe.position import Position, Site
+from nandiag.trace import ops
+from nandiag.trace.births import describe_on_the_spot
+from nandiag.trace.chains import Birth
+from nandiag.trace.checker import Checker, is_whole
+from nandiag.trace.ops import Facts
+from nandiag.trace.record import Call, Ref
+from nandiag.trace.reel import COPY_BUDGET, Reel
+from nandiag.trace.slots import OddTensor, Slots
+
+_LARGE = 16 << 20  # Bytes. Writing into a larger storage must not cost a copy of it every step.
+_LONGEST_SEGMENT = 200_000
+_new_tuple = tuple.__new__
+
+
+class Recorder:
+    def __init__(
+        self,
+        position: Position,
+        slots: Slots,
+        reel: Reel,
+        checker: Checker,
+        relieve: Callable[[bool], None],
+        complain: Callable[[str, Exception], None],
+    ) -> None:
+        self.serial = 0  # Even for ops, which leaves a place before each for what it brings in.
+        self.failure: tuple[Call, Exception, Sequence[Any], dict[str, Any]] | None = None
+        self.node_site: tuple[FrameType, int, Site] | None = None
+        self._position, self._slots, self._reel, self._checker = position, slots, reel, checker
+        self._relieve, self._complain = relieve, complain
+        self._described: dict[object, int] = {}
+
+    def run(self, facts: Facts, args: Sequence[Any], kwargs: dict[str, Any], frame: Any) -> Any:
+        reads: list[Ref] = []
+        try:
+            frozen = self._slots.freeze(args, reads)
+            named = dict(zip(kwargs, self._slots.freeze(kwargs.values(), reads))) if kwargs else {}
+        except OddTensor:
+            return self.run_untaped(facts, args, kwargs, frame)
+        site = self.site(frame, reads, args)
+        written = facts.written(frozen, named) if facts.writes else []
+        if self._position.preparing or facts.gathers or written:
+            if not self._belongs_on_tape(facts, site, args, reads, written):
+                return self.run_untaped(facts, args, kwargs, frame, site)
+            if written and site.phase == "optimizer" and self._reel.current.copied > COPY_BUDGET:
+                self._relieve(True)
+        reel = self._reel
+        if len(reel.current.entries) > _LONGEST_SEGMENT:
+            self._relieve(False)
+        segment = reel.current
+        number = segment.number
+        for ref in reads:
+            if ref[0].segment != number:
+                reel.touch(ref[0])
+        for ref in written:
+            if ref[0].leaf is not None:
+                reel.preserve(ref[0])
+        self.serial = serial = self.serial + 2
+        rng = _rng_state(args, kwargs) if facts.random else None
+        results: list[Ref | None] = []
+        call = _new_tuple(Call, (serial, facts, frozen, named, reads, results, written, site, rng))
+        try:
+            value = facts.run(*args, **kwargs)
+        except Exception as error:
+            self.failure = (call, error, args, kwargs)
+            raise
+        try:
+            outputs = self._outputs(call, value, args, kwargs, number)
+            segment.entries.append(call)
+            if facts.blank:
+                outputs[0][0].slot.nature = "blank"
+            elif birth := self._checker.check(call, outputs):
+                self._describe(birth, call, args, kwargs, outputs, False)
+        except OddTensor:
+            self.check_untaped(call, value, args, kwargs)
+        except Exception as error:
+            self._complain(facts.name, error)
+        return value
+
+    def site(self, frame: FrameType, reads: list[Ref], args: Sequence[Any]) -> Site:
+        # Autograd makes an op's node just before the op. One site for both ties them together.
+        made, self.node_site = self.node_site, None
+        if made is not None and made[0] is frame and made[1] == frame.f_lasti:
+            return made[2]
+        return self._position.site(frame, lambda: _is_update(reads, args))
+
+    def _outputs(
+        self, call: Call, value: Any, args: Sequence[Any], kwargs: dict[str, Any], number: int
+    ) -> list[tuple[Ref, Tensor]]:
+        facts, site, results = call.facts, call.site, call.results
+        outputs = []
+        if call.written:
+            tensors = facts.written(args, kwargs)
+            if facts.unread:  # An `out=` argument may have been resized.
+                call.written[:] = map(self._slots.ref, tensors)
+            outputs += zip(call.written, tensors)
+            for ref in call.written:
+                ref[0].site = site
+            if value is None or value is tensors[0]:
+                return outputs
+        for item in (value,) if type(value) is Tensor else ops.results(value):
+            ref = self._slots.ref(item) if isinstance(item, Tensor) else None
+            if ref is not None and ref[0].segment != number:
+                slot = ref[0]
+                slot.born = slot.segment = number
+                slot.site = site
+                outputs.append((ref, item))
+                results.append(ref)
+            else:
+                results.append(None)
+        return outputs
+
+    def _belongs_on_tape(
+        self, facts: Facts, site: Site, args: Sequence[Any], reads: list[Ref], written: list[Ref]
+    ) -> bool:
+        """A tape holds the batch, never the dataset or what it took to build it."""
+        if site.phase in ("backward", "optimizer"):
+            return True
+        position = self._position
+        if position.preparing and not position.thread.loading:
+            return False
+        if facts.gathers:
+            source = args[0]
+            made_here = reads[0].slot.born >= self._reel.segments[0].number
+            return made_here or source.requires_grad or isinstance(source, nn.Parameter)
+        for ref in written:
+            slot = ref.slot
+            if slot.leaf is None and slot.segment != self._reel.current.number:
+                storage = slot.storage()
+                if storage is not None and storage.nbytes() > _LARGE:
+                    return False
+        return True
+
+    def run_untaped(
+        self,
+        facts: Facts,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        frame: FrameType,
+        site: Site | None = None,
+    ) -> Any:
+        """For an op that can't be run again. Its outputs are leaves to the ops that read them."""
+        if faking():
+            return facts.run(*args, **kwargs)
+        try:
+            call = self.untaped_call(facts, args, kwargs, frame, site)
+        except Exception as error:
+            self._complain(facts.name, error)
+            return facts.run(*args, **kwargs)
+        try:
+            value = facts.run(*args, **kwargs)
+        except Exception as error:
+            self.failure = (call, error, args, kwargs)
+            raise
+        self.check_untaped(call, value, args, kwargs)
+        return value
+
+    def untaped_call(
+        self,
+        facts: Facts,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        frame: FrameType,
+        site: Site | None = None,
+    ) -> Call:
+        values = ops.results([args, list(kwargs.values())])
+        parts = {id(v): self._slots.parts([v]) for v in values if isinstance(v, Tensor)}
+        reads = [ref for found in parts.values() for ref, _ in found]
+        site = site or self.site(frame, reads, args)
+        written = [ref for t in facts.written(args, kwargs) for ref, _ in parts.get(id(t), ())]
+        for ref in written:
+            self._reel.disown(ref.slot)
+        self.serial += 2
+
+        def stand_in(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return [ref for ref, _ in parts[id(value)]]
+            return [stand_in(item) for item in value] if isinstance(value, list | tuple) else value
+
+        named = {name: stand_in(value) for name, value in kwargs.items()}
+        return Call(self.serial, facts, stand_in(args), named, reads, [], written, site, None)
+
+    def check_untaped(
+        self,
+        call: Call,
+        value: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        describe: bool = True,
+    ) -> None:
+        try:
+            read = {ref.slot for ref in call.reads}
+            made = [o for o in self._slots.parts(ops.results(value)) if o[0].slot not in read]
+            outputs = self._slots.parts(call.facts.written(args, kwargs)) + made
+            for ref, _ in outputs:
+                ref.slot.site = call.site
+                ref.slot.nature = "blank" if call.facts.blank else ref.slot.nature
+            birth = None if call.facts.blank else self._checker.check(call, outputs)
+            if birth and describe:
+                self._describe(birth, call, args, kwargs, outputs, True)
+        except Exception as error:
+            self._complain(call.facts.name, error)
+
+    def _describe(
+        self,
+        birth: Birth,
+        call: Call,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        outputs: list[tuple[Ref, Tensor]],
+        untaped: bool,
+    ) -> None:
+        """Keep the operands' story, in case this op's tape is gone when its value does harm."""
+        if birth.nature != "made" or call.written:
+            return
+        key = (birth.op, birth.kind, call.site.stack)
+        count = self._described.get(key, 0)
+        if count < (64 if untaped else 4) and len(self._described) < 1000:  # Some come every step.
+            self._described[key] = count + 1
+            describe_on_the_spot(birth, call.facts, args, kwargs, [t for _, t in outputs])
+
+    def spare_copy_of_gradient(self, tensor: Tensor) -> None:
+        """`tensor` is about to be zeroed. If it is a gradient, the tape starts it from nothing."""
+        for ref, part in self._slots.parts([tensor]):
+            slot, number = ref.slot, self._reel.current.number
+            stale = slot.segment != number and _is_update([ref], ()) and not part.requires_grad
+            if stale and is_whole(ref, part.untyped_storage().nbytes()):
+                self._reel.preserve(slot)
+                slot.born = slot.segment = number
+
+    @property
+    def loading(self) -> bool:
+        return bool(self._position.thread.loading)
+
+
+def _is_update(reads: list[Ref], args: Sequence[Any]) -> bool:
+    """Whether an op touches a gradient, a parameter, or something computed from them."""
+    if any(ref.slot.site and ref.slot.site.phase in ("backward", "optimizer") for ref in reads):
+        return True
+    first = args[0] if args else None
+    return isinstance(first, Tensor) and first.requires_grad and first.is_leaf
+
+
+def _rng_state(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    values = (*args, *kwargs.values())
+    generator = next((v for v in values if isinstance(v, torch.Generator)), None)
+    if generator is not None:
+        return generator.get_state()
+    device = kwargs.get("device") or next((v.device for v in args if isinstance(v, Tensor)), None)
+    return journal.rng_state(device or torch.device("cpu"))

@@ -1,0 +1,308 @@
+"""The source behind `run`: hooks on every module, anomaly mode, and every op checked."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_forward_hook,
+    register_module_forward_pre_hook,
+)
+
+from nandiag import frames
+from nandiag.diagnosis import Kind
+from nandiag.internals import anomaly
+from nandiag.internals.compiling import uncompiled
+from nandiag.internals.modes import AtThreadExit, current_node, faking
+from nandiag.internals.patching import wrap
+from nandiag.internals.tensors import unobserved
+from nandiag.observe import graph, probe
+from nandiag.observe.census import Held
+from nandiag.observe.harm import Harm
+from nandiag.observe.journal import Page
+from nandiag.observe.position import Site
+from nandiag.observe.supervisor import Supervisor
+from nandiag.trace.chains import Birth, Chain, earliest, start
+from nandiag.trace.checker import Checker
+from nandiag.trace.dispatch import Dispatcher
+from nandiag.trace.ledger import Ledger, is_data
+from nandiag.trace.record import Check, Ref
+from nandiag.trace.recording import Recorder
+from nandiag.trace.reel import Reel
+from nandiag.trace.slots import Slots
+
+_MOST_STATE_CHECKED = 64 << 20  # Bytes of harmed state that a tape follows; the rest is named.
+
+
+class Tracer:
+    traces = True
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._position = supervisor.position
+        self.slots, self.ledger, self.reel = Slots(), Ledger(), Reel(supervisor.page)
+        self.checker = Checker(self.ledger, self.reel, supervisor.gauge)
+        self.recorder = Recorder(
+            self._position, self.slots, self.reel, self.checker, self._relieve, self._complain
+        )
+        self.dispatcher = Dispatcher(
+            self.recorder, self.slots, self.checker, self.ledger, self.reel
+        )
+        self.checks: list[Check] = []  # The harms found, in order.
+        self._threads = threading.local()
+        self._step_began = 0  # The serial of the present step's first op.
+
+    def install(self, undo: ExitStack) -> None:
+        anomaly.hold_on(undo, self._locate)
+        enter, leave = self._hooks()
+        undo.callback(register_module_forward_pre_hook(enter).remove)
+        undo.callback(register_module_forward_hook(leave, always_call=True).remove)
+        undo.callback(register_module_buffer_registration_hook(self._buffer_replaced).remove)
+        wrap(undo, torch.UntypedStorage, "resize_", self._resize)
+        undo.enter_context(self.dispatcher)
+        undo.callback(self.dispatcher.retire)
+        self._threads.joined = True
+
+    def _hooks(self) -> tuple[Callable[..., None], Callable[..., None]]:
+        supervisor, position = self._supervisor, self._position
+        thread, census = position.thread, supervisor.census
+
+        def enter(module: nn.Module, args: Any) -> None:
+            if torch.compiler.is_compiling():
+                return
+            layers = thread.layers
+            found = census.find(module, not layers)
+            if not layers and found and not thread.loading and current_node() is None:
+                self._join_thread()
+                supervisor.model_begins(module, found[1], _inputs(args, sys._getframe(1)))
+            layers.append(found[0] if found else layers[-1])
+
+        def leave(module: nn.Module, args: Any, output: Any) -> None:
+            if torch.compiler.is_compiling() or not thread.layers:
+                return
+            layer = thread.layers.pop()
+            if thread.loading or output is None or current_node() is not None:
+                return
+            if layer and (not layer.inner or layer.kind == "MultiheadAttention"):
+                supervisor.history.note_output(layer, output)
+            if not thread.layers and (found := census.find(module, True)):
+                supervisor.model_ended(module, found[1], output)
+
+        return enter, leave
+
+    def _join_thread(self) -> None:
+        """Threads don't inherit the mode. One that calls a model is training, so it gets it."""
+        if not getattr(self._threads, "joined", False):
+            self.dispatcher.pop_here()  # Autograd's own threads already have it.
+            self.dispatcher.push_here()
+            self._threads.joined = AtThreadExit(self.dispatcher.pop_here)
+
+    def _buffer_replaced(self, module: nn.Module, name: str, new: Tensor | None) -> None:
+        old = getattr(module, name, None)
+        if isinstance(old, Tensor) and new is not old and not self._position.preparing:
+            replaced = self._supervisor.page.replaced
+            replaced[id(new)] = replaced.pop(id(old), old)
+
+    def _resize(self, original: Any, storage: torch.UntypedStorage, size: int) -> Any:
+        """FSDP frees a gathered weight by shrinking its storage, which no op shows."""
+        if slot := self.slots.find(storage):
+            with unobserved():
+                self.reel.disown(slot)
+            slot.clean = False
+        return original(storage, size)
+
+    def _locate(self, frame: FrameType) -> tuple[Site, str]:
+        position = self._position
+        if position.preparing and not position.thread.loading and not frames.is_constructing(frame):
+            self._supervisor.work_begins()
+        site = position.site(frame, _never)
+        self.recorder.node_site = (frame, frame.f_lasti, site)
+        return site, _line_for_torch(site.stack)
+
+    def _complain(self, op: str, error: Exception) -> None:
+        """A check that fails must never be the script's crash."""
+        if not faking():
+            self._supervisor.note(f"{op} could not be checked ({type(error).__name__})")
+
+    def _relieve(self, midway: bool) -> None:
+        self._supervisor.sweep()
+        self._cut(self._supervisor.page, None, midway)
+
+    def _cut(self, page: Page, keep_from: int | None, midway: bool = False) -> None:
+        with unobserved():
+            self.checker.flush()
+        oldest = self.reel.segments[0].first_serial
+        births = (chain.origin for chain in self.ledger.living() if not chain.intended)
+        living = [b.serial for b in births if b.nature == "made" and b.serial > oldest]
+        wanted = living if keep_from is None else [*living, keep_from]
+        first = None if midway else min(wanted, default=None)
+        self.reel.cut(page, self.recorder.serial, first, midway)
+
+    # What the supervisor asks of a source.
+
+    def begin(self, page: Page, same_step: bool) -> None:
+        if not same_step:
+            self._step_began = self.recorder.serial
+        self.dispatcher.sent.clear()
+        self._cut(page, self._step_began if same_step else None)
+
+    def backward(self, run: Callable[[], Any], roots: Sequence[Any]) -> Any:
+        self._join_thread()
+        handles = []
+        for node, outputs in graph.nodes(roots):
+            if outputs > 1:
+                handles.append(node.register_hook(self._node_ended))
+            elif node.name() in graph.OBSERVER_SENSITIVE:
+                handles.append(node.register_prehook(self.dispatcher.step_out))
+                handles.append(node.register_hook(self.dispatcher.step_in))
+        try:
+            return run()
+        finally:
+            for handle in handles:
+                handle.remove()
+
+    @uncompiled
+    def _node_ended(self, gradients: Sequence[Tensor | None], _: Any) -> None:
+        """Note which of a node's outputs were bad, as anomaly mode would say."""
+        if not (self.ledger.dirty or self.checker.behind):
+            return
+        site = self._position.site_of_node()
+        if site is None or site.outputs is None:
+            return
+        with unobserved():
+            parts = [self.slots.parts([gradient]) for gradient in gradients]
+        refs = [[ref for ref, _ in found] for found in parts]
+        self.checker.in_turn(functools.partial(self._note_outputs, site.outputs, refs))
+
+    def _note_outputs(self, outputs: list[int], refs: list[list[Ref]]) -> None:
+        outputs[:] = [i for i, own in enumerate(refs) if any(map(self.ledger.chains, own))]
+
+    def fetched(self, batch: Any) -> None:
+        """The tape starts from the batch, unless loading it made the non-finite values."""
+        for ref, part in self.slots.parts(tensor for _, tensor in probe.tensors_in(batch)):
+            if not self.was_made(part):
+                self.reel.disown(ref.slot, changes=False)
+
+    def was_made(self, tensor: Tensor) -> bool:
+        return any(c.origin.nature == "made" for c in self.ledger.chains(self.slots.ref(tensor)))
+
+    def look_away(self) -> None:
+        """The tracer sees everything."""
+
+    look_back = closure_ended = updated = look_away
+
+    def changed(self) -> bool:
+        with unobserved():
+            self.checker.flush()
+        dirty, self.ledger.dirty = self.ledger.dirty, False
+        return dirty
+
+    def forget(self, tensors: list[Tensor]) -> None:
+        for ref, _ in self.slots.parts(tensors):
+            self.reel.disown(ref.slot, changes=False)
+            ref.slot.clean, ref.slot.taints = False, ()
+
+    def wrote_parameters(self) -> bool:
+        tensors = [held.tensor for held in self._supervisor.census.parameters()]
+        with unobserved():
+            sites = [ref.slot.site for ref, _ in self.slots.parts(tensors)]
+        return any(site and site.phase == "optimizer" for site in sites)
+
+    def may_be_bad(self, tensor: Tensor) -> bool:
+        slot = self.slots.find(tensor.untyped_storage())
+        return slot is not None and bool(slot.taints)
+
+    def found_in_state(self, held: Held, tensor: Tensor, kind: Kind, site: Site) -> None:
+        """Values that were loaded or set into a model are its state's, no longer data."""
+        self.checker.flush()
+        ref = self.slots.ref(tensor)
+        chains = self.ledger.chains(ref)
+        if not chains:
+            sight = "mask" if kind == "inf" and probe.is_sentinel(tensor) else kind
+            chains = [self.ledger.arrive(ref, sight, site, self.recorder.serial + 1, counts=False)]
+        renamed = [_as_state(chain, held, kind, site) for chain in chains]
+        if renamed != chains:
+            self.reel.disown(ref.slot)
+        self.ledger.mark(ref, tuple(renamed))
+
+    def confirm(self, harm: Harm) -> bool:
+        """Put the harm on the record. False if the values turn out to be intended."""
+        self.checker.flush()
+        refs: list[tuple[str, Ref]] = []
+        chains: list[Chain] = []
+        size = 0
+        for victim in list(harm.victims):
+            if victim.held:
+                self.found_in_state(victim.held, victim.tensor, victim.kind, harm.site)
+            ref = self.slots.ref(victim.tensor)
+            own = self.ledger.chains(ref) or [
+                self.ledger.arrive(ref, victim.kind, harm.site, self.recorder.serial + 1)
+            ]
+            if all(self._is_meant(chain, harm, victim.held) for chain in own):
+                harm.victims.remove(victim)
+            elif not victim.held or size < _MOST_STATE_CHECKED:
+                size += victim.tensor.nbytes
+                refs.append((victim.name, ref))
+                chains += own
+        if refs:
+            refs += [(name, self.slots.ref(tensor)) for name, tensor in harm.beside]
+            self.add(Check(harm.reached, refs, harm.site, harm.only, tuple(earliest(chains))))
+        return bool(refs)
+
+    def _is_meant(self, chain: Chain, harm: Harm, held: Held | None) -> bool:
+        """Sentinels and unused memory are no harm. A NaN written into weights or statistics is."""
+        origin = chain.origin
+        if held and chain.intended:
+            return True
+        if held and origin.nature in ("written", "blank") and not held.must_be_finite:
+            return True
+        layer = origin.site.layer if harm.reached in ("output", "buffer") else None
+        return self._supervisor.ignore.matches(layer and layer.path)
+
+    def add(self, check: Check) -> None:
+        self.reel.add_check(check)
+        self.reel.held = True
+        self.checks.append(check)
+
+
+def _never() -> bool:
+    return False
+
+
+def _inputs(args: Any, frame: FrameType) -> Any:
+    """Global hooks are not given the keyword arguments, but the frame that calls them has them."""
+    return args or frame.f_locals.get("kwargs", ())
+
+
+def _line_for_torch(stack: frames.Stack) -> str:
+    for index in range(0, len(stack), 2):
+        if frames.is_user_file(stack[index].co_filename):
+            return _format_line(stack[index].co_filename, stack[index], stack[index + 1])
+    return "  (no line of the script's own)\n"
+
+
+@functools.lru_cache(maxsize=4096)
+def _format_line(filename: str, code: Any, offset: int) -> str:
+    (frame,) = frames.readable((code, offset))
+    return f'  File "{filename}", line {frame.line}, in {frame.function}\n    {frame.code}\n'
+
+
+def _as_state(chain: Chain, held: Held, kind: Kind, site: Site) -> Chain:
+    origin = chain.origin
+    if chain.intended or chain.entered is not None or not is_data(origin):
+        return chain
+    stack = origin.site.stack if origin.op else ()
+    details = {**origin.details, "tensor": held.name}
+    site = replace(site, phase="state", layer=held.layer, stack=stack, optimizer=None)
+    nature = "state" if origin.nature in ("made", "arrived") else origin.nature
+    return start(Birth(origin.serial, site, kind, nature, origin.op, origin.ref, details))

@@ -1,0 +1,256 @@
+"""Record the outermost module calls, and the few torch calls between them."""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from nandiag import frames
+from nandiag.internals import compiling, names
+from nandiag.internals.compiling import uncompiled
+from nandiag.internals.modes import AtThreadExit, FunctionMode
+from nandiag.internals.ranks import without_collectives
+from nandiag.internals.tensors import dense_parts, inside_transform, unobserved
+from nandiag.observe.journal import Randomness
+from nandiag.observe.supervisor import Supervisor
+from nandiag.watch.script import Call, Script, modes_now, rebuild, tensors_of
+
+_SMALL_BUFFER = 1 << 18  # Elements. Larger ones are tables and masks, as a rule.
+_LONGEST_SCRIPT = 50_000
+_DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu", "privateuseone")
+
+_RANDOM = re.compile(
+    "rand|normal|bernoulli|drop|multinomial|uniform|poisson|gumbel|exponential|rrelu|attention|gamma|dirichlet"
+)
+_MOVES = re.compile(
+    "^(__getitem__|to|cuda|cpu|float|half|double|clone|contiguous|index_select|cat|stack|reshape|tensor|as_tensor|pin_memory)$"
+)
+_WRITES = re.compile(
+    r"[^_]_$|^__(setitem|i(add|sub|mul|truediv|div|pow|mod|floordiv|and|or|xor))__$"
+)
+_EFFECTS = re.compile(
+    "^(backward|__set__|item|__bool__|__float__|__int__|register_hook|retain_grad)$"
+)
+_IDLE = re.compile(
+    "^(_set_grad_enabled|_record_function.*|size|dim|numel|stride|__len__|__hash__|element_size|"
+    "is_floating_point|is_complex|is_contiguous|data_ptr|__format__|__repr__|tolist|numpy|device)$"
+)
+
+
+class _Kind(NamedTuple):
+    idle: bool  # It neither makes a tensor nor changes one.
+    writes: bool
+    has_effect: bool
+    random: bool
+    moves: bool
+
+
+@functools.cache
+def _kind(name: str) -> _Kind:
+    name = name.partition(".")[0]  # An operator's name ends in its overload's.
+    return _Kind(*(bool(rule.search(name)) for rule in (_IDLE, _WRITES, _EFFECTS, _RANDOM, _MOVES)))
+
+
+_OPAQUE = _Kind(False, False, True, False, False)
+_OPAQUE_RANDOM = _OPAQUE._replace(random=True)
+
+
+class _Thread(threading.local):
+    busy = False  # Inside a recorded call, whose own calls are not recorded.
+    away = -1  # The mode's place on the stack while it has left.
+    joined: object = None
+
+
+class Recorder(FunctionMode):
+    def __init__(self, supervisor: Supervisor) -> None:
+        super().__init__()
+        self.script = Script()
+        self.on = True
+        self.wrote = False  # A recorded call has written in place after a backward pass.
+        self.keep_everything = False  # Harm is on its way, so the copies are worth their cost.
+        self.data: weakref.WeakSet[Any] = weakref.WeakSet()  # Storages that hold the script's data.
+        self.thread = _Thread()
+        self._supervisor, self._position = supervisor, supervisor.position
+        self._device_types = tuple(filter(_has_autocast, _DEVICE_TYPES))
+
+    @uncompiled
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = function.__name__
+        if name == "__get__":  # Most attributes are not tensors, and reading one changes nothing.
+            value = function(*args)
+            if not isinstance(value, Tensor) or not self.on or self.thread.busy:
+                return value
+            return self.record(function, args, kwargs, sys._getframe(1), _kind(name), lambda: value)
+        kind = _kind(name)
+        if kind.idle or not self.on or self.thread.busy:
+            return function(*args, **kwargs)
+        return self.record(function, args, kwargs, sys._getframe(1), kind)
+
+    def record(
+        self,
+        function: Any,
+        args: Any,
+        kwargs: dict[str, Any],
+        frame: FrameType,
+        kind: _Kind,
+        run: Callable[[], Any] | None = None,
+    ) -> Any:
+        thread = self.thread
+        thread.busy = True
+        try:
+            if self._position.preparing or inside_transform():
+                value = run() if run else function(*args, **kwargs)
+                if not self._ends_preparation(value, frame):
+                    return value
+                run = lambda: value  # noqa: E731
+            script, call = self._note(function, args, kwargs, frame, kind)
+            index = len(script.calls) - 1
+            value = run() if run else function(*args, **kwargs)
+            useful = kind.writes or script.note_outputs(index, value) or kind.has_effect
+            if not useful and script.calls[-1] is call:
+                script.calls.pop()
+            if kind.moves:
+                self._pass_on_data(args, value)
+            return value
+        finally:
+            thread.busy = False
+
+    def _note(
+        self, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType, kind: _Kind
+    ) -> tuple[Script, Call]:
+        site = self._position.site(frame)  # This may start a new step, and so a new script.
+        if len(self.script.calls) > _LONGEST_SCRIPT:
+            self._supervisor.sweep()
+            self.script = Script()
+        script = self.script
+        modes = modes_now(self._device_types)
+        kept = rebuild(args, script.stand_in)
+        named = rebuild(kwargs, script.stand_in) if kwargs else kwargs
+        call = Call(function, kept, named, site, modes, names.next_node_number())
+        if kind.random:
+            call.rng = Randomness.of_torch(self._supervisor.device)
+        if kind.writes or (kwargs and ("out" in kwargs or kwargs.get("inplace"))):
+            self.wrote |= site.phase == "optimizer"
+            with unobserved():
+                target = kwargs.get("out", args[0] if args else kwargs.get("tensor"))
+                script.before_write(target, self.keep_everything)
+        script.calls.append(call)
+        return script, call
+
+    def _ends_preparation(self, value: Any, frame: FrameType) -> bool:
+        """A script without modules begins its first step with its first differentiable result."""
+        if inside_transform():
+            return False
+        if isinstance(value, Tensor) and value.grad_fn and not frames.is_constructing(frame):
+            self._supervisor.work_begins()
+            return True
+        self.trust(value)
+        return False
+
+    def trust(self, value: Any) -> None:
+        with unobserved():
+            for tensor in tensors_of(value):
+                self.data.update(part.untyped_storage() for part in dense_parts(tensor))
+
+    def is_data(self, storage: torch.UntypedStorage) -> bool:
+        """Memory that torch can't resize is NumPy's or a file's."""
+        return storage in self.data or not storage.resizable()
+
+    def _pass_on_data(self, args: Any, value: Any) -> None:
+        if type(value) is Tensor and value.grad_fn is None and value.is_floating_point():
+            sources = (
+                part
+                for tensor in tensors_of(args[0] if args else ())
+                for part in dense_parts(tensor)
+            )
+            if all(self.is_data(part.untyped_storage()) for part in sources):
+                self.data.update(part.untyped_storage() for part in dense_parts(value))
+
+    def is_idle(self) -> bool:
+        """Whether a call that begins now is an outermost one."""
+        position = self._position
+        return self.on and not (self.thread.busy or position.optimizer or position.thread.loading)
+
+    def opaque(
+        self, function: Any, args: Any, kwargs: dict[str, Any], compiled: bool = False
+    ) -> Any:
+        """Record a function as one call, with the mode out of its way."""
+        if not self.is_idle():
+            return function(*args, **kwargs)
+        place = self.leave()
+        try:
+            if compiled:
+                self._supervisor.work_begins()
+                self._keep_buffers()
+            kind = _OPAQUE_RANDOM if compiled else _OPAQUE
+            run = functools.partial(self._run_marked, function, args, kwargs) if compiled else None
+            return self.record(function, args, kwargs, sys._getframe(1), kind, run)
+        finally:
+            self.come_back(place)
+
+    def _run_marked(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.script.calls[-1].compiled = True
+        return function(*args, **kwargs)
+
+    @uncompiled
+    def begin_model(self, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> Any:
+        """Returns what `end_model` needs."""
+        supervisor, thread = self._supervisor, self.thread
+        place = self.leave()
+        found = supervisor.census.find(module, True)
+        assert found
+        supervisor.model_begins(module, found[1], args or kwargs)
+        if self._position.preparing or not self.on:
+            return place, None, None, found[1]
+        self._keep_buffers()
+        if inside_transform():
+            thread.busy = True
+            return place, None, None, found[1]
+        script, call = self._note(without_collectives(module), args, kwargs, frame, _OPAQUE_RANDOM)
+        call.training, call.compiled = module.training, compiling.is_compiled(module)
+        thread.busy = True
+        return place, script, len(script.calls) - 1, found[1]
+
+    @uncompiled
+    def end_model(self, module: nn.Module, output: Any, begun: Any, failed: bool) -> None:
+        place, script, index, model = begun
+        thread = self.thread
+        thread.busy = False
+        try:
+            if script is not None and not failed:
+                script.note_outputs(index, output)
+                self._supervisor.model_ended(module, model, output)
+        finally:
+            if place < 0 and not self._position.optimizer:  # A new thread, or a `step` that raised.
+                place, thread.away = 0, -1
+                thread.joined = thread.joined or AtThreadExit(self.leave)
+            self.come_back(place)
+
+    def _keep_buffers(self) -> None:
+        script = self.script
+        if script.buffers is not None:
+            return
+        script.buffers = []
+        listed = [entry for model in self._supervisor.census.stateful for entry in model.buffers]
+        if listed:
+            with unobserved():
+                for _, _, table, key in listed:
+                    buffer = table.get(key)
+                    if type(buffer) is Tensor and buffer.numel() <= _SMALL_BUFFER:
+                        script.buffers.append((table, key, buffer, buffer.clone()))
+
+
+def _has_autocast(device_type: str) -> bool:
+    return bool(torch.amp.is_autocast_available(device_type))
