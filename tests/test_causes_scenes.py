@@ -127,7 +127,7 @@ def test_an_arrival_says_what_is_known_of_it():
     held = TensorSummary("image", (4, 8), "float32", nan=3)
     event = Event(0, "input", "nan", tensor="image", output=held, element=(2, 5))
     why = explain_arrival(event).why
-    assert why.startswith("Field image of the batch already held NaN at [2, 5] (3 of 32 values)")
+    assert why.startswith("The data in image already held NaN at [2, 5] (3 of 32 values)")
     assert explain_arrival(Event(0, "input", "inf")).why.startswith(
         "The data already held Inf when"
     )

@@ -13,7 +13,7 @@ def explain_arrival(event: Event) -> Explanation:
     kind = "NaN" if event.kind == "nan" else "Inf"
     held = kind + _amount(event)
     if event.phase == "input":
-        subject = f"Field {event.tensor} of the batch" if event.tensor else "The data"
+        subject = f"The data in {event.tensor}" if event.tensor else "The data"
         return Explanation(
             "nonfinite_input",
             f"{subject} already held {held} when it arrived, so it was in the source or was made "

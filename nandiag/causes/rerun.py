@@ -47,14 +47,19 @@ def _whole_op(site: Site, copy: Callable[[Any], Any]) -> Any:
         return None
     result = op(**{name: copy(value) for name, value in site.operation.arguments.items()})
     items = result if isinstance(result, list | tuple) else [result]
-    made = [item for item in items if isinstance(item, Tensor)]
+    made = [item for item in items if _is_inexact(item)]
     # `outputs` also holds the arguments that it wrote, and any workspace for a backward pass.
-    shapes = [output.shape for output in site.operation.outputs]
+    shapes = [output.shape for output in site.operation.outputs if _is_inexact(output)]
+    position = sum(map(_is_inexact, site.operation.outputs[: site.scene.output_index]))
     for skipped in (len(shapes) - len(made), 0):
         fits = [output.shape for output in made] == shapes[skipped : skipped + len(made)]
-        if fits and site.scene.output_index >= skipped:
-            return made[site.scene.output_index - skipped][site.element].item()
+        if fits and position >= skipped:
+            return made[position - skipped][site.element].item()
     return None
+
+
+def _is_inexact(value: object) -> bool:
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
 def _copy(value: Any, *, wide: bool, without_inf: bool) -> Any:

@@ -79,6 +79,8 @@ class Call:
     def elementwise(self) -> bool:
         if self.name in _ELEMENTWISE:
             return True
+        if self.name in ("max", "min"):  # Reductions, but for one overload.
+            return "other" in self.arguments
         packet = getattr(torch.ops.aten, self.name, None)
         overloads = (getattr(packet, name) for name in packet.overloads()) if packet else ()
         return any(torch.Tag.pointwise in overload.tags for overload in overloads)

@@ -24,6 +24,17 @@ def uninitialised_memory(site: Site) -> Finding:
     )
 
 
+@rule("nonfinite_scalar", "scalar_tensor")
+def nan_constant(site: Site) -> Finding:
+    if site.kind != "nan":
+        return None
+    return (
+        "This line filled in a constant NaN: its own, or one by which a torch function reports "
+        "bad input, as logdet does for a negative determinant.",
+        "Fix the code that supplies this number; instead of logdet, use slogdet.",
+    )
+
+
 @rule("nonfinite_scalar")
 def nonfinite_scalar(site: Site) -> Finding:
     for name, value in site.arguments.items():

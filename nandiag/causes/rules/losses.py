@@ -89,8 +89,9 @@ def ctc_impossible_target(site: Site) -> Finding:
         for name in ("input_lengths", "target_lengths")
     )
     targets, backward = site["targets"], site.name == "ctc_loss_backward"
-    samples = site.element[backward : backward + 1] or range(len(frames))
-    for sample in samples:
+    # The loss and its gradient name the sample. The forward's table is full of harmless -Inf.
+    named = site.element[1:2] if backward else site.element if len(site.element) == 1 else ()
+    for sample in named or range(len(frames)):
         row = targets[sample] if targets.ndim == 2 else targets[sum(lengths[:sample]) :]
         symbols = row[: lengths[sample]]
         # A blank has to separate equal neighbours.
