@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
@@ -12,11 +11,9 @@ from typing import Any
 
 from nandiag import files
 from nandiag.diagnosis import Diagnosis
-from nandiag.errors import UsageError
-from nandiag.internals import compiling, names
 from nandiag.job import Job
 from nandiag.render import terminal
-from nandiag.session.session import Session
+from nandiag.session.block import Block
 from nandiag.tape import replaying
 
 
@@ -31,10 +28,6 @@ class NonFiniteError(FloatingPointError):
         return terminal.text(self.diagnosis)
 
 
-class _Stop(BaseException):
-    """Leaves the block past the `except Exception` clauses inside it."""
-
-
 class diagnose:
     """Check the training code in a `with` block, and raise NonFiniteError at the first harm.
 
@@ -46,23 +39,13 @@ class diagnose:
 
     def __init__(self, *, ignore: Sequence[str] = (), out: str | os.PathLike[str] | None = None):
         self._out = None if out is None else Path(out)
-        staging = self._out and files.staging_prefix(self._out)
+        staging = files.staging_prefix(self._out) if self._out else None
         patterns = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-        self._job = Job(folder=os.getcwd(), ignore=patterns, staging=staging)
+        self._block = Block(Job(folder=os.getcwd(), ignore=patterns, staging=staging))
 
     def __enter__(self) -> diagnose:
-        if reason := names.unsupported():
-            raise UsageError(reason)
-        self._session = Session(self._job, self._stop)
-        with ExitStack() as undo:
-            compiling.force_eager(undo)  # For what was compiled before the block.
-            self._session.install(undo)
-            self._undo = undo.pop_all()
+        self._block.__enter__()
         return self
-
-    def _stop(self) -> None:
-        self._session.retire()
-        raise _Stop
 
     def __exit__(
         self,
@@ -70,25 +53,17 @@ class diagnose:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        session = self._session
-        error = None if isinstance(error, _Stop) else error
-        with self._undo:
-            try:
-                if session.supervisor.active:
-                    session.look_once_more(error, ())
-            except _Stop:
-                pass
-            answer = session.conclude(error)
-        del self._session, self._undo
+        stopped = self._block.__exit__(kind, error, traceback)
+        answer = self._block.answer
         self.diagnosis = answer.diagnosis
         if self.diagnosis.verdict != "nonfinite":
             return
         if self._out:
             staged = Path(answer.staged) if answer.staged else None
-            path = staged and str(self._out / files.CHECKPOINT)
+            path = str(self._out / files.CHECKPOINT) if staged else None
             self.diagnosis = replace(self.diagnosis, checkpoint=path)
             files.publish(self._out, files.as_json(self.diagnosis), staged)
-        raise NonFiniteError(self.diagnosis) from error
+        raise NonFiniteError(self.diagnosis) from (None if stopped else error)
 
 
 def operands(checkpoint: str | os.PathLike[str], *, device: str = "cpu") -> dict[str, Any]:

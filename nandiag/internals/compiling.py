@@ -17,7 +17,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _skip_frames(function: Any, callees_too: bool) -> None:
-    frames: Any = torch._C._dynamo.eval_frame  # type: ignore[attr-defined]
+    frames: Any = torch._C._dynamo.eval_frame
     if hasattr(frames, "set_code_exec_strategy"):
         skip = frames._FrameAction.SKIP
         callees = skip if callees_too else frames._FrameAction.DEFAULT

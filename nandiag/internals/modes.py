@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-current_node: Callable[[], Any] = torch._C._current_autograd_node  # type: ignore[attr-defined]
+current_node: Callable[[], Any] = torch._C._current_autograd_node
 
 _c: Any = torch._C
 

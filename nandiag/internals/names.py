@@ -62,7 +62,7 @@ def version(tensor: Tensor) -> int:
 
 def next_node_number() -> int:
     """Autograd numbers the nodes that a thread makes."""
-    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined,no-any-return]
+    return torch.autograd._get_sequence_nr()
 
 
 def node_number(node: Any) -> int:

@@ -69,7 +69,7 @@ def has_kernel(op: Any) -> bool:
 
 def direct(op: Any) -> Callable[..., Any]:
     """The operator without its Python wrapper, which costs as much as a small kernel."""
-    return op._op if isinstance(op, torch._ops.OpOverload) else op  # type: ignore[no-any-return]
+    return op._op if isinstance(op, torch._ops.OpOverload) else op
 
 
 def is_composite(op: Any) -> bool:

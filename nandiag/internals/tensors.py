@@ -60,7 +60,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 def dense_parts(tensor: Tensor) -> list[Tensor]:
     """The dense tensors that hold this one's values, sharing its memory. Maybe none."""
-    if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+    if nn.parameter.is_lazy(tensor):
         return []
     if is_dense(tensor):
         return [tensor]

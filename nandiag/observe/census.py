@@ -79,6 +79,14 @@ def _variables() -> dict[int, str]:
     return found
 
 
+def _on_the_heap() -> list[Any]:
+    """By type: `isinstance` would wake lazy proxies through their `__class__`."""
+    everything = gc.get_objects()
+    kinds = (nn.Module, Optimizer, GradScaler)
+    wanted = {kind for kind in set(map(type, everything)) if issubclass(kind, kinds)}
+    return [thing for thing in everything if type(thing) in wanted]
+
+
 class Census:
     """Searches the heap, since Lightning never calls its root and a copy never runs `__init__`."""
 
@@ -90,6 +98,15 @@ class Census:
         self._scalers: list[weakref.ref[GradScaler]] = []
         self._loose: dict[str, weakref.ref[Tensor]] = {}
         self._strangers = 0
+        self._dormant: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def overlook_existing(self) -> None:
+        """A notebook holds the models of earlier attempts. They count only once they are used."""
+        self._dormant.update((id(thing), thing) for thing in _on_the_heap())
+
+    def wake(self, thing: object) -> None:
+        if self._dormant.pop(id(thing), None) is not None:
+            self.generation += 1
 
     def find(self, module: nn.Module, outermost: bool) -> tuple[Layer, Model] | None:
         """None for a module that is made on the spot inside another, and belongs to no model."""
@@ -112,24 +129,22 @@ class Census:
             self.search()
 
     def search(self) -> None:
-        kinds = (nn.Module, Optimizer, GradScaler)
-        everything = gc.get_objects()
-        # By type: `isinstance` would wake lazy proxies through their `__class__`.
-        wanted = {kind for kind in set(map(type, everything)) if issubclass(kind, kinds)}
-        found = [thing for thing in everything if type(thing) in wanted]
-        del everything
+        found = _on_the_heap()
         modules = [m for m in found if isinstance(m, nn.Module) and names.is_built(m)]
         children = {id(child) for module in modules for child in module.children()}
         roots = [module for module in modules if id(module) not in children]
         variables = _variables()
         before, self.models, self._layers = self.models, {}, {}
         # A module that is in two models goes by the name that it has in the larger.
-        for root in sorted(roots, key=lambda module: -sum(1 for _ in module.modules())):
+        for root in sorted(roots, key=lambda root: (-sum(1 for _ in root.modules()), id(root) not in variables)):
             old = before.get(id(root))
+            old = old if old and old.root() is root else None
             name = old.name if old else variables.get(id(root), _innermost_class(root))
             model = self._add(root, name)
-            if old:
-                model.called, model.trained = old.called, old.trained
+            # A model that has been wrapped since, as by DDP, is still the one that was called.
+            earlier = [before[key] for key in model.members if key in before]
+            model.called = any(own.called for own in earlier)
+            model.trained = any(own.trained for own in earlier)
         for thing in found:
             if isinstance(thing, Optimizer) and "param_groups" in vars(thing):
                 self.add_optimizer(thing)
@@ -137,7 +152,7 @@ class Census:
         self.generation += 1
 
     def _add(self, root: nn.Module, name: str) -> Model:
-        taken = {model.name for model in self.models.values()}
+        taken = {m.name for key, m in self.models.items() if m.called or key not in self._dormant}
         unique = next(n for i in range(1, 1 << 30) if (n := _numbered(name, i)) not in taken)
         key = id(root)
         model = Model(unique, weakref.ref(root, lambda _: self._forget(key)))
@@ -192,15 +207,31 @@ class Census:
     def optimizers(self) -> list[Optimizer]:
         """Without wrappers: those share their inner optimizer's list of groups."""
         alive = (optimizer for known in self._optimizers if (optimizer := known()) is not None)
-        return list({id(optimizer.param_groups): optimizer for optimizer in alive}.values())
+        return list({id(o.param_groups): o for o in alive if id(o) not in self._dormant}.values())
 
     @property
     def scalers(self) -> list[GradScaler]:
-        return [s for known in self._scalers if (s := known()) is not None and s.is_enabled()]
+        alive = (scaler for known in self._scalers if (scaler := known()) is not None)
+        return [s for s in alive if id(s) not in self._dormant and s.is_enabled()]
 
     @property
     def stateful(self) -> list[Model]:
-        return [m for m in list(self.models.values()) if m.parameters or m.buffers]
+        awake = (m for key, m in list(self.models.items()) if key not in self._dormant)
+        return [model for model in awake if model.parameters or model.buffers]
+
+    def is_in_use(self, held: Held) -> bool:
+        name = held.layer and held.layer.model
+        return name is None or any(m.called and m.name == name for m in self.stateful)
+
+    def note_called(self, model: Model) -> None:
+        model.called = True
+        self.generation += 1
+        self.wake(model.root())
+        own = {id(held.tensor) for held in _listed("parameter", model.parameters)}
+        for known in self._optimizers:
+            optimizer = known()
+            if optimizer is not None and own.intersection(map(id, parameters_of(optimizer))):
+                self.wake(optimizer)
 
     def parameters(self) -> list[Held]:
         found = [held for m in self.stateful for held in _listed("parameter", m.parameters)]

@@ -9,7 +9,7 @@ from typing import Literal
 Rule = Literal["optimizer updates", "backward passes", "model calls"]
 
 
-@dataclass
+@dataclass(eq=False)
 class Round:
     """The work that leads to one optimizer's update. Its step is settled when that update begins."""
 

@@ -24,8 +24,8 @@ OBSERVER_SENSITIVE = frozenset(
 
 def nodes(roots: Sequence[Any]) -> Iterator[tuple[Any, int]]:
     """Each node once, with the number of its outputs."""
-    todo = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
-    seen = {None}
+    todo: list[Any] = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+    seen: set[Any] = {None}
     while todo:
         node = todo.pop()
         if node not in seen:

@@ -12,7 +12,7 @@ from torch import Tensor
 from nandiag.diagnosis import Kind, Reached
 from nandiag.internals.tensors import dense_parts
 from nandiag.observe import probe
-from nandiag.observe.census import Census, Held
+from nandiag.observe.census import Census, Held, Role
 from nandiag.observe.ignoring import Ignore
 from nandiag.observe.position import Site
 from nandiag.observe.probe import INEXACT, Gauge, Reading
@@ -138,20 +138,21 @@ class Judge:
                     found.append(Victim(self._census.label(held), tensor, kind, held))
         return found
 
-    def parameters_in_use(self, site: Site) -> list[Harm]:
-        """A parameter that came with a NaN is harm once it takes part in training."""
+    def in_use(self, role: Role, site: Site) -> list[Harm]:
+        """A NaN that came in a weight or in running statistics is harm once they are used."""
         used = [
             held
             for held, kind in self.tolerated.values()
-            if kind == "nan" and held.role == "parameter" and held.tensor.grad is not None
-            if not self._is_ignored(held)
+            if kind == "nan" and held.role == role and held.must_be_finite
+            if role == "buffer" or held.tensor.grad is not None
+            if self._census.is_in_use(held) and not self._is_ignored(held)
         ]
         victims = []
         for held, tensor in floats_of(used):
             self.tolerated.pop(_key(held), None)
             if probe.kind_of(tensor) == "nan":
                 victims.append(Victim(self._census.label(held), tensor, "nan", held))
-        return [Harm("parameter", site, victims)] if victims else []
+        return [Harm(role, site, victims)] if victims else []
 
     def rule(self) -> list[Harm]:
         """The harms among everything measured so far, in order. This waits for the device."""

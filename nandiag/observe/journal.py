@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from nandiag.observe.clock import Moment
 
@@ -21,25 +21,25 @@ _MOST_BATCHES = 256
 class Randomness:
     """The state of every global random number generator."""
 
-    torch: dict[str, Tensor]  # By device.
+    devices: dict[str, Tensor]  # Torch's.
     python: Any
     numpy: Any
 
     @staticmethod
     def of_torch(device: torch.device | None) -> Randomness:
         states = {"cpu": torch.get_rng_state()}
-        if device is not None and device.type != "cpu":
-            states |= {str(device): state} if (state := rng_state(device)) is not None else {}
+        if device is not None and device.type != "cpu" and (state := rng_state(device)) is not None:
+            states[str(device)] = state
         return Randomness(states, None, None)
 
     @staticmethod
     def now(device: torch.device | None) -> Randomness:
         numpy = sys.modules.get("numpy.random")
-        states = Randomness.of_torch(device).torch
+        states = Randomness.of_torch(device).devices
         return Randomness(states, random.getstate(), numpy and numpy.get_state())
 
     def restore(self) -> None:
-        for device, state in self.torch.items():
+        for device, state in self.devices.items():
             set_rng_state(torch.device(device), state)
         if self.python:
             random.setstate(self.python)
@@ -82,7 +82,7 @@ class Page:
     batches: deque[Batch] = field(default_factory=lambda: deque(maxlen=_MOST_BATCHES))
     inputs: list[tuple[str, Tensor]] = field(default_factory=list)  # Of the outermost model calls.
     replaced: dict[int, Tensor] = field(default_factory=dict)  # A new buffer's id: the old buffer.
-    models: dict[int, nn.Module] = field(default_factory=dict)  # Kept alive to the step's end.
+    models: dict[int, object] = field(default_factory=dict)  # Kept alive to the step's end.
     first_call: int = 0  # Its first model call's number in the run,
     calls_before: int = 0  # and in its step.
     calls: int = 0

@@ -19,7 +19,7 @@ from nandiag.internals import loop, names
 from nandiag.internals.loop import Fetch, Run
 from nandiag.internals.tensors import inside_transform, unobserved
 from nandiag.observe import graph, history, probe
-from nandiag.observe.census import Census, Held, Model, parameters_of
+from nandiag.observe.census import Census, Held, Model, Role, parameters_of
 from nandiag.observe.clock import Clock
 from nandiag.observe.harm import Harm, Judge
 from nandiag.observe.history import History
@@ -252,15 +252,14 @@ class Supervisor:
     def check_unapplied_gradients(self) -> None:
         """A script that only calls `backward` has nothing else to show for it."""
         site = self.position.trailing
-        if site is None or self.clock.now.updates or self.source.wrote_parameters():
+        if site is None or self.clock.has_optimizer or self.source.wrote_parameters():
             return
 
         def measure() -> None:
             parameters = [held.tensor for held in self.census.parameters()]
             self.judge.values("gradient", self.inventory.gradients(parameters)[0], site)
 
-        if not self.skips.total:
-            self._inspect(measure)
+        self._inspect(measure)
 
     def _survey(self) -> None:
         if self._surveyed == self.census.generation:
@@ -273,15 +272,7 @@ class Supervisor:
             for victim in victims:
                 assert victim.held
                 self.source.found_in_state(victim.held, victim.tensor, victim.kind, site)
-        statistics = [
-            victim
-            for victim in victims
-            if victim.held and victim.held.role == "buffer" and victim.held.must_be_finite
-            if victim.kind == "nan"
-        ]
-        if statistics:
-            harm = Harm("buffer", site, statistics)
-            self.found([harm], lambda: self.found([harm], _nothing))
+        self._check_state_in_use("buffer", site)
 
     # Models.
 
@@ -291,7 +282,7 @@ class Supervisor:
         if not self.rewinding:
             self.position.optimizer = self._update = None  # In case a `step` raised.
             if not model.called:
-                model.called = True
+                self.census.note_called(model)
                 with unobserved():
                     for weight in itertools.islice(module.parameters(), 1):
                         self._saw_device(weight.device)
@@ -305,7 +296,7 @@ class Supervisor:
         page = self.page
         page.calls += 1
         page.trains |= torch.is_grad_enabled() and (module.training or not model.trained)
-        page.models[id(module)] = model.root() or module
+        page.models[id(module)] = model.root()
         model.trained |= module.training
         with unobserved():
             for name, tensor in probe.tensors_in(inputs, "input"):
@@ -385,7 +376,7 @@ class Supervisor:
         finally:
             position.backward = None
         if self.judge.tolerated:
-            self._check_parameters_in_use(site)
+            self._check_state_in_use("parameter", site)
         if self.rewinding or not (accumulates or last):
             return result
         clock.backward_ended(accumulates)
@@ -421,15 +412,16 @@ class Supervisor:
 
         self._inspect(measure, self.source.traces)
 
-    def _check_parameters_in_use(self, site: Site) -> None:
+    def _check_state_in_use(self, role: Role, site: Site) -> None:
         with unobserved():
-            harms = self.judge.parameters_in_use(site)
+            harms = self.judge.in_use(role, site)
         if harms:
             self.found(harms, lambda: self.found(harms, _nothing))
 
     # Updates.
 
     def _enter_update(self, optimizer: Optimizer) -> Site:
+        self.census.wake(optimizer)
         if self.census.add_optimizer(optimizer):
             self.census.search_sparingly()
         self.clock.update_begins(id(optimizer.param_groups))
@@ -531,6 +523,7 @@ class Supervisor:
     def scaled_update(self, run: Run, scaler: GradScaler, optimizer: Optimizer) -> Any:
         if not self.active or self.rewinding or self.skips.site is not None:
             return run()
+        self.census.wake(scaler)
         optimizer = loop.innermost(optimizer)
         site = self._enter_update(optimizer)
         with unobserved():

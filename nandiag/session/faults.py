@@ -67,7 +67,7 @@ def solve(supervisor: Supervisor, tracer: Tracer, checks: list[Check], events: E
         case.notes.append(f"The recorded step could not be run again: {error}".splitlines()[0])
     else:
         if findings.fault:
-            case.fault = findings.fault
+            case.fault, case.tape.reproduced = findings.fault, True
         else:
             case.notes.append(
                 "Run again, the recorded step stayed finite: something that torch does not see, "

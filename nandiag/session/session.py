@@ -126,7 +126,7 @@ class Session:
         with unobserved():
             supervisor.gauge.read()
         ops = tracer.recorder.serial // 2 if tracer and not self.watcher else 0
-        diagnosis = summary.summarise(job, supervisor, case and case.fault, ops)
+        diagnosis = summary.summarise(job, supervisor, case.fault if case else None, ops)
         notes = [*(case.notes if case else ()), *diagnosis.notes, *self._about_ignoring()]
         checked = replace(diagnosis.checked, ranks=self._ranks)
         diagnosis = replace(diagnosis, notes=tuple(notes), checked=checked)

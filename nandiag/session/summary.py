@@ -37,7 +37,7 @@ def summarise(job: Job, supervisor: Supervisor, fault: Fault | None, ops: int) -
         command=job.command,
         steps_run=clock.step(clock.now) if fault and clock.has_optimizer else clock.completed,
         step_rule=clock.rule,
-        device=device and str(device),
+        device=str(device) if device else None,
         message=message,
         notes=tuple(notes),
         warnings=() if fault else supervisor.history.warnings(name),

@@ -34,7 +34,7 @@ def vouch(
     if origin.op is not None or chain is None or chain.origin.nature in ("state", "received"):
         return case
     storage = chain.origin.ref and chain.origin.ref.slot.storage()
-    if origin.phase == "input" and (storage is None or watcher.recorder.is_data(storage)):
+    if origin.phase == "input" and (storage is not None and watcher.recorder.is_data(storage)):
         return case
     holder = origin.tensor or "a tensor"
     where = f" when {origin.file}:{origin.line} read it" if origin.file else ""

@@ -75,6 +75,7 @@ def dump(tape: Tape) -> dict[str, Any]:
         "dataset_indices": list(tape.dataset_indices),
         "input_shapes": plain.dump(tape.input_shapes),
         "scale_collapsed": tape.scale_collapsed,
+        "reproduced": tape.reproduced,
     }
 
 
@@ -121,6 +122,7 @@ def load(data: Any) -> Tape:
         tuple(map(int, data["dataset_indices"])),
         tuple(tuple(map(_count, shape)) for shape in data["input_shapes"]),
         bool(data["scale_collapsed"]),
+        bool(data["reproduced"]),
     )
     if not any(isinstance(entry, Mark) for entry in tape.entries):
         raise ValueError("the tape checks nothing")

@@ -67,7 +67,7 @@ def investigate(
         step=step,
         reached=first.mark.reached,
         origin=dated(events[chain.origin], entered),
-        first_nan=chain.first_nan and dated(events[chain.first_nan], entered),
+        first_nan=dated(events[chain.first_nan], entered) if chain.first_nan else None,
         harmed=first.names,
         confirmed=chain.origin not in follower.doubted,
         ruled_out=len(path[-1].met - harmful) if path else 0,
@@ -95,7 +95,7 @@ def _describe(
     births = list(dict.fromkeys(filter(None, (chain.origin, chain.first_nan))))
     entries = {birth: index for birth in births if (index := _entry(birth)) is not None}
     events = {birth: birth.site for birth in births}
-    if chain.origin.op is None:
+    if chain.origin.op is None and chain.origin.site.output is None:
         events[chain.origin] = _arrival(chain.origin, machine, follower)
     if entries:
         ops = [op for index in entries.values() if isinstance(op := tape.entries[index], Op)]
@@ -104,6 +104,8 @@ def _describe(
         outputs = {trail.entry: trail.output for trail in path}
         for birth, index in entries.items():
             scene = evidence.scene(tape, found, index, birth.kind, outputs.get(index))
+            if scene and birth is not chain.origin:
+                scene = replace(scene, scale_collapsed=False)  # It is said once, of the origin.
             details = causes.describe(scene) if scene else {}
             events[birth] = replace(
                 birth.site, op=birth.op, kind=birth.kind, reexecuted=True, **details

@@ -104,6 +104,7 @@ class Tape:
     dataset_indices: tuple[int, ...] = ()
     input_shapes: tuple[tuple[int, ...], ...] = ()
     scale_collapsed: bool = False
+    reproduced: bool = False  # It did the harm again when it was tried, as it was captured.
 
     def views(self) -> Iterator[View]:
         for entry in self.entries:

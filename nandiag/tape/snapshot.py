@@ -54,7 +54,7 @@ def dump_rng(state: Randomness | None) -> dict[str, Any]:
     if isinstance(state.numpy, tuple):
         name, key, *rest = state.numpy
         numpy = [name, key.tolist(), *rest]
-    return {"torch": state.torch, "python": state.python, "numpy": numpy}
+    return {"torch": state.devices, "python": state.python, "numpy": numpy}
 
 
 def load_rng(data: dict[str, Any]) -> Randomness | None:

@@ -7,6 +7,8 @@ import linecache
 import re
 from collections.abc import Iterator
 
+from typing import Any
+
 from torch import Tensor
 
 from nandiag import frames
@@ -72,7 +74,7 @@ def _check(tracer: Tracer, call: Call, refs: list[Ref], meant: bool = False) -> 
 
 
 def _failed_op(
-    tracer: Tracer, call: Call, error: Exception, args: object, kwargs: object
+    tracer: Tracer, call: Call, error: Exception, args: Any, kwargs: Any
 ) -> Check | None:
     """The values are to blame if the same call goes through with finite ones."""
     check = _check(tracer, call, call.reads, meant=True)
@@ -85,7 +87,7 @@ def _failed_op(
     try:
         call.facts.run(
             *substitute(list(args), Tensor, finite), **substitute(kwargs, Tensor, finite)
-        )  # type: ignore[call-overload]
+        )
     except Exception as again:
         # A factorisation may well refuse the patched matrix too, and says so in the same words.
         return check if type(again).__name__ in ("_LinAlgError", "LinAlgError") else None

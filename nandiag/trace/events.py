@@ -49,9 +49,9 @@ class Events:
             module=layer and layer.kind,
             grad_fn=site.grad_fn,
             grad_fn_output=site.outputs[0] if site.outputs else None,
-            file=blamed and blamed.file,
-            line=blamed and blamed.line,
-            function=blamed and blamed.function,
+            file=blamed.file if blamed else None,
+            line=blamed.line if blamed else None,
+            function=blamed.function if blamed else None,
             source=source,
             stack=chain + self._place(site.inner)[0],
         )
@@ -78,7 +78,7 @@ class Events:
 
     def of_chain(self, chain: Chain, harm_step: int) -> tuple[Event, Event | None]:
         origin = self.of(chain.origin)
-        first_nan = chain.first_nan and self.of(chain.first_nan)
+        first_nan = self.of(chain.first_nan) if chain.first_nan else None
         step = harm_step if chain.entered is None else self._clock.step(chain.entered)
         return dated(origin, step), first_nan and dated(first_nan, step)
 

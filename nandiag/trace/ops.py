@@ -79,7 +79,7 @@ class Facts:
 
     def written(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         """The tensors that a call writes, or whatever stands for them in `args`."""
-        found = []
+        found: list[Any] = []
         for index, name in self.writes:
             value = args[index] if index < len(args) else kwargs.get(name)
             if type(value) is list:

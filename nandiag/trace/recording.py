@@ -22,6 +22,7 @@ from nandiag.trace.reel import COPY_BUDGET, Reel
 from nandiag.trace.slots import OddTensor, Slots
 
 _LARGE = 16 << 20  # Bytes. Writing into a larger storage must not cost a copy of it every step.
+_LARGEST_DESCRIBED = 1 << 20  # Elements, for a birth that may well be harmless.
 _LONGEST_SEGMENT = 200_000
 _new_tuple = tuple.__new__
 
@@ -101,14 +102,14 @@ class Recorder:
         self, call: Call, value: Any, args: Sequence[Any], kwargs: dict[str, Any], number: int
     ) -> list[tuple[Ref, Tensor]]:
         facts, site, results = call.facts, call.site, call.results
-        outputs = []
+        outputs: list[tuple[Ref, Tensor]] = []
         if call.written:
             tensors = facts.written(args, kwargs)
             if facts.unread:  # An `out=` argument may have been resized.
                 call.written[:] = map(self._slots.ref, tensors)
             outputs += zip(call.written, tensors)
-            for ref in call.written:
-                ref[0].site = site
+            for target in call.written:
+                target[0].site = site
             if value is None or value is tensors[0]:
                 return outputs
         for item in (value,) if type(value) is Tensor else ops.results(value):
@@ -224,7 +225,9 @@ class Recorder:
         untaped: bool,
     ) -> None:
         """Keep the operands' story, in case this op's tape is gone when its value does harm."""
-        if birth.nature != "made" or call.written:
+        if birth.nature != "made" or call.written:  # An in-place op has lost an operand.
+            return
+        if not untaped and outputs[0][1].numel() > _LARGEST_DESCRIBED:
             return
         key = (birth.op, birth.kind, call.site.stack)
         count = self._described.get(key, 0)

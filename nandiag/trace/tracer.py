@@ -19,7 +19,7 @@ from torch.nn.modules.module import (
     register_module_forward_pre_hook,
 )
 
-from nandiag import frames
+from nandiag import causes, frames
 from nandiag.diagnosis import Kind
 from nandiag.internals import anomaly
 from nandiag.internals.compiling import uncompiled
@@ -32,6 +32,7 @@ from nandiag.observe.harm import Harm
 from nandiag.observe.journal import Page
 from nandiag.observe.position import Site
 from nandiag.observe.supervisor import Supervisor
+from nandiag.trace.births import bad_elements, first_true
 from nandiag.trace.chains import Birth, Chain, earliest, start
 from nandiag.trace.checker import Checker
 from nandiag.trace.dispatch import Dispatcher
@@ -125,7 +126,9 @@ class Tracer:
         position = self._position
         if position.preparing and not position.thread.loading and not frames.is_constructing(frame):
             self._supervisor.work_begins()
-        site = position.site(frame, _never)
+        made = self.recorder.node_site  # One op makes a node for each new leaf too.
+        same_op = made is not None and made[0] is frame and made[1] == frame.f_lasti
+        site = made[2] if made and same_op else position.site(frame, _never)
         self.recorder.node_site = (frame, frame.f_lasti, site)
         return site, _line_for_torch(site.stack)
 
@@ -230,7 +233,7 @@ class Tracer:
         if not chains:
             sight = "mask" if kind == "inf" and probe.is_sentinel(tensor) else kind
             chains = [self.ledger.arrive(ref, sight, site, self.recorder.serial + 1, counts=False)]
-        renamed = [_as_state(chain, held, kind, site) for chain in chains]
+        renamed = [_as_state(chain, held, tensor, kind, site) for chain in chains]
         if renamed != chains:
             self.reel.disown(ref.slot)
         self.ledger.mark(ref, tuple(renamed))
@@ -297,12 +300,14 @@ def _format_line(filename: str, code: Any, offset: int) -> str:
     return f'  File "{filename}", line {frame.line}, in {frame.function}\n    {frame.code}\n'
 
 
-def _as_state(chain: Chain, held: Held, kind: Kind, site: Site) -> Chain:
+def _as_state(chain: Chain, held: Held, tensor: Tensor, kind: Kind, site: Site) -> Chain:
     origin = chain.origin
-    if chain.intended or chain.entered is not None or not is_data(origin):
+    unnamed = origin.site.phase == "state" and "tensor" not in origin.details
+    if chain.intended or chain.entered is not None or not (unnamed or is_data(origin)):
         return chain
     stack = origin.site.stack if origin.op else ()
-    details = {**origin.details, "tensor": held.name}
+    found = {"output": causes.summarise(held.name, tensor), "element": first_true(bad_elements(tensor))}
+    details = {**found, **origin.details, "tensor": held.name}
     site = replace(site, phase="state", layer=held.layer, stack=stack, optimizer=None)
     nature = "state" if origin.nature in ("made", "arrived") else origin.nature
     return start(Birth(origin.serial, site, kind, nature, origin.op, origin.ref, details))

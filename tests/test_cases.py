@@ -1,0 +1,122 @@
+"""Every case with a known answer, through every command."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from running import inside, line_of, nandiag, replay, replay_script
+
+from nandiag import plain
+
+CASES = Path(__file__).parent / "cases"
+ANSWERS = {p.parent.name: json.loads(p.read_text()) for p in sorted(CASES.glob("*/expected.json"))}
+SINGLE = [name for name, answer in ANSWERS.items() if answer.get("nproc", 1) == 1]
+FAULTY = [name for name in SINGLE if ANSWERS[name]["verdict"] == "nonfinite"]
+HEALTHY = [name for name in SINGLE if name not in FAULTY]
+DISTRIBUTED = [name for name in ANSWERS if name not in SINGLE]
+# Its NaN was made in the step before, and kept in a Python list.
+BEYOND_WATCH = {"prototype_memory_carried_to_next_step"}
+
+pytestmark = pytest.mark.usefixtures("scratch")
+
+
+def bare(op):
+    return (op or "").removeprefix("aten.").split(".")[0].strip("_").removeprefix("foreach_")
+
+
+def assert_answer(report, name):
+    report = report if isinstance(report, dict) else plain.dump(report)
+    assert report["verdict"] == "nonfinite", (report["message"], report["notes"])
+    answer, origin = ANSWERS[name], ANSWERS[name]["origin"]
+    first_nan = answer.get("first_nan", origin if origin["kind"] == "nan" else None)
+    for key, expected in (("origin", origin), ("first_nan", first_nan)):
+        event = report["fault"][key]
+        assert (event is None) == (expected is None), (key, report["notes"])
+        if expected is None:
+            continue
+        wanted = {k: v for k, v in expected.items() if v is not None and k != "ops"}
+        if "line" in wanted:
+            wanted["line"] = line_of(wanted["line"], CASES / name / "train.py")
+        assert {k: event[k] for k in wanted} == wanted, key
+        if expected["ops"]:
+            assert {bare(event["op"]), event["grad_fn"]} & set(map(bare, expected["ops"])), key
+    assert report["fault"]["origin"]["cause"] != "unknown"
+
+
+def use(name, version="train.py"):
+    shutil.copyfile(CASES / name / version, "train.py")
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_run_then_replay_then_fix(name):
+    use(name)
+    found = inside()
+    assert_answer(found, name)
+    assert found.fault.confirmed
+    assert torch.load("checkpoint.pt", weights_only=True)["nandiag_format"] == 1
+    again = replay()
+    assert_answer(again, name)
+    assert again.replay.outcome == "reproduced"
+    unfixed = replay_script()
+    assert_answer(unfixed, name)
+    assert unfixed.replay.outcome == "reproduced"
+    assert unfixed.replay.batch_matched is not False
+    use(name, "fixed.py")
+    assert inside().verdict == "clean"
+    if not ANSWERS[name].get("fix_needs_restart"):
+        assert replay_script().replay.outcome == "not_reproduced"
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_flags_read_in_batches_give_the_same_answer(name, monkeypatch):
+    monkeypatch.setenv("NANDIAG_DEFER_CHECKS", "1")
+    use(name)
+    assert_answer(inside(), name)
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_watch(name):
+    use(name)
+    found = inside(command="watch")
+    if name in BEYOND_WATCH:
+        assert (found.verdict, found.fault.origin) == ("nonfinite", None)
+        assert "could not pin" in found.notes[0]
+    else:
+        assert_answer(found, name)
+        assert_answer(replay(), name)
+    use(name, "fixed.py")
+    assert inside(command="watch").verdict == "clean"
+
+
+@pytest.mark.parametrize("deferred", ["", "1"])
+@pytest.mark.parametrize("name", HEALTHY)
+def test_healthy_script_is_clean_and_unchanged(name, command, deferred, capsys, monkeypatch):
+    import runpy
+
+    monkeypatch.setenv("NANDIAG_DEFER_CHECKS", deferred)
+    use(name)
+    runpy.run_path("train.py", run_name="__main__")
+    plain_output = capsys.readouterr().out
+    found = inside(command=command)
+    assert (found.verdict, found.message) == ("clean", None)
+    assert capsys.readouterr().out == plain_output
+
+
+def test_divergence_is_told_from_a_sudden_fault(command):
+    use("regression_diverges_on_raw_features")
+    assert inside(command=command).fault.trend.kind == "divergence"
+    use("triplet_duplicate_positive_sqrt")
+    fault = inside(command=command).fault
+    assert (fault.trend.kind, fault.sample.rows) == ("sudden", (5,))
+    assert fault.sample.dataset_indices == (117,)
+
+
+@pytest.mark.parametrize("name", DISTRIBUTED)
+def test_two_ranks(name, command):
+    use(name)
+    result = nandiag(command, "train.py", "--nproc", 2, "--device", "cpu")
+    assert_answer(result.report, name)
+    assert (result.code, result.report["fault"]["received_by"]) == (1, [0])
+    assert_answer(replay("nandiag-out/checkpoint.pt"), name)
