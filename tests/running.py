@@ -21,7 +21,9 @@ from nandiag.tape import checkpoint, replaying
 
 ROOT = Path(__file__).parent.parent
 NANDIAG = [sys.executable, "-m", "nandiag"]
-IMPORTS = "import torch; import torch.nn.functional as F; from torch import nn; torch.manual_seed(0)\n"
+IMPORTS = (
+    "import torch; import torch.nn.functional as F; from torch import nn; torch.manual_seed(0)\n"
+)
 
 
 def write(source, name="train.py"):
@@ -88,7 +90,9 @@ class Result:
 
 def environment(**more):
     kept = {k: v for k, v in os.environ.items() if not k.startswith("GITHUB_")}
-    return kept | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)} | more
+    return (
+        kept | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)} | more
+    )
 
 
 def nandiag(*words, stdin="", env=None, **options):

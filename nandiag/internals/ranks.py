@@ -23,6 +23,12 @@ def without_collectives(module: nn.Module) -> Callable[..., Any]:
     return module
 
 
+def summed_over_ranks(value: torch.Tensor) -> torch.Tensor:
+    total = value.float().reshape(1).clone()
+    dist.all_reduce(total)
+    return total[0]
+
+
 def default_store() -> Any:
     """The key-value store through which the ranks found each other. Using it is no collective."""
     return dist.distributed_c10d._get_default_store()

@@ -69,8 +69,11 @@ def dense_parts(tensor: Tensor) -> list[Tensor]:
     if is_fake(type(tensor)):
         return []
     if intercepts(type(tensor)):
-        inner = (value for value in vars(tensor).values() if isinstance(value, Tensor))
-        return [part for value in inner for part in dense_parts(value)]
+        flatten = getattr(tensor, "__tensor_flatten__", None)
+        inner = (
+            [getattr(tensor, name) for name in flatten()[0]] if flatten else vars(tensor).values()
+        )
+        return [part for value in inner if isinstance(value, Tensor) for part in dense_parts(value)]
     if tensor.is_meta or tensor.is_quantized or tensor._is_zerotensor() or tensor.is_mkldnn:
         return []
     if tensor.is_nested:

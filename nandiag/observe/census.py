@@ -136,7 +136,9 @@ class Census:
         variables = _variables()
         before, self.models, self._layers = self.models, {}, {}
         # A module that is in two models goes by the name that it has in the larger.
-        for root in sorted(roots, key=lambda root: (-sum(1 for _ in root.modules()), id(root) not in variables)):
+        for root in sorted(
+            roots, key=lambda root: (-sum(1 for _ in root.modules()), id(root) not in variables)
+        ):
             old = before.get(id(root))
             old = old if old and old.root() is root else None
             name = old.name if old else variables.get(id(root), _innermost_class(root))

@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from nandiag.diagnosis import Kind, Reached
+from nandiag.internals.ranks import summed_over_ranks
 from nandiag.internals.tensors import dense_parts
 from nandiag.observe import probe
 from nandiag.observe.census import Census, Held, Role
@@ -50,6 +52,7 @@ class Judge:
     def __init__(self, gauge: Gauge, census: Census, ignore: Ignore) -> None:
         self._gauge, self._census, self._ignore = gauge, census, ignore
         self._open: list[tuple[Reading, Callable[[], list[Harm]]]] = []
+        self._values: list[Reading] = []  # Those of the open readings that are not of state.
         self._seen: set[object] = set()
         # State that is non-finite without having been harmed: it came so, or it is meant to be.
         self.tolerated: dict[object, tuple[Held, Kind]] = {}
@@ -84,6 +87,7 @@ class Judge:
             return [harm] if harm.victims else []
 
         self._open.append((reading, rule))
+        self._values.append(reading)
         return reading
 
     def state(self, state: Sequence[tuple[Held, Tensor]], site: Site, by_look: bool) -> None:
@@ -154,9 +158,19 @@ class Judge:
                 victims.append(Victim(self._census.label(held), tensor, "nan", held))
         return [Harm(role, site, victims)] if victims else []
 
+    def rule_with_ranks(self, device: torch.device) -> tuple[list[Harm], bool]:
+        """Also says whether any rank has found harm. On a healthy step that takes one collective."""
+        unread = [s.to(device, torch.float32) for reading in self._values for s in reading.scalars]
+        own = torch.stack(unread).sum() if unread else torch.zeros((), device=device)
+        total = self._gauge.scalars([summed_over_ranks(own)])
+        harms = self.rule()
+        if total.finite:
+            return harms, bool(harms)
+        return harms, bool(summed_over_ranks(torch.tensor(len(harms), device=device)))
+
     def rule(self) -> list[Harm]:
         """The harms among everything measured so far, in order. This waits for the device."""
-        pending, self._open = self._open, []
+        pending, self._open, self._values = self._open, [], []
         if not pending:
             return []
         self._gauge.read()

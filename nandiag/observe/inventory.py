@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from nandiag.internals import names
-from nandiag.internals.tensors import PLAIN_TYPES, dense_parts
+from nandiag.internals.tensors import PLAIN_TYPES, dense_parts, is_sharded
 from nandiag.observe.census import Census, Held, Layer, parameters_of
 from nandiag.observe.harm import Named, floats_of
 from nandiag.observe.probe import WIDE
@@ -82,6 +82,11 @@ class Inventory:
 
     def everything(self) -> list[tuple[Held, Tensor]]:
         return floats_of(self._census.everything())
+
+    @staticmethod
+    def is_sharded(optimizer: Optimizer) -> bool:
+        groups = (group["params"] for group in optimizer.param_groups)
+        return any(type(p[0]) not in PLAIN_TYPES and is_sharded(p[0]) for p in groups if p)
 
     @staticmethod
     def is_stock(optimizer: Optimizer) -> bool:

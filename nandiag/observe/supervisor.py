@@ -300,7 +300,7 @@ class Supervisor:
         model.trained |= module.training
         with unobserved():
             for name, tensor in probe.tensors_in(inputs, "input"):
-                if tensor.grad_fn is None and not inside_transform():
+                if not tensor.requires_grad and not inside_transform():
                     page.bytes += tensor.numel() * tensor.element_size()
                     if len(page.inputs) < 64:
                         page.inputs.append((name, tensor))
@@ -486,7 +486,14 @@ class Supervisor:
             if not self.source.traces:
                 self._measure_state(self.inventory.busy_buffers(), False)
 
-        self._inspect(measure)
+        if self.source.traces or not self.inventory.is_sharded(optimizer):
+            self._inspect(measure)
+        else:
+            with unobserved():
+                measure()
+                harms, anywhere = self.judge.rule_with_ranks(parameters_of(optimizer)[0].device)
+            if anywhere:  # A sharded model can only be rewound by all its ranks together.
+                self.found(harms, lambda: self._inspect(measure))
         if self.source.traces:
             self.sweep()
 

@@ -148,7 +148,10 @@ class Machine:
             if note:
                 self.notes[f"{op.name} {note}"] = None
             returned = ops.results(value) + [None] * len(op.results)
-            return [*written, *(item for item, view in zip(returned, op.results) if view is not None)]
+            return [
+                *written,
+                *(item for item, view in zip(returned, op.results) if view is not None),
+            ]
         raise Unrunnable(f"{op.name} could not run: {str(error).strip().splitlines()[0][:200]}")
 
     def _attempts(self, op: Op, facts: Facts) -> list[tuple[str | None, Any]]:
@@ -215,7 +218,19 @@ class Machine:
 
 
 _GENERATORS = frozenset(
-    ["bernoulli", "cauchy", "exponential", "geometric", "log_normal", "normal", "rand", "rand_like", "randn", "randn_like", "uniform"]
+    [
+        "bernoulli",
+        "cauchy",
+        "exponential",
+        "geometric",
+        "log_normal",
+        "normal",
+        "rand",
+        "rand_like",
+        "randn",
+        "randn_like",
+        "uniform",
+    ]
 )
 
 

@@ -69,9 +69,7 @@ def replay(stored: Checkpoint, device_name: str | None, dtype_name: str | None) 
     if fault is None and findings.redrawn:
         return replace(base, message="It stayed finite here, but with other random numbers.")
     if fault is None and not tape.reproduced:
-        return replace(
-                base, message="The tape did not reproduce it when it was recorded either."
-            )
+        return replace(base, message="The tape did not reproduce it when it was recorded either.")
     result = compare(recorded.fault.origin, fault.origin if fault else None, same_source=True)
     base = replace(base, replay=replace(outcome, outcome=result))
     if fault is None:

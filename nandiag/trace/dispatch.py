@@ -69,6 +69,9 @@ class Dispatcher(DispatchMode):
         recorder = self._recorder
         if facts.collective:
             return self._collective(facts, args, kwargs, frame)
+        if facts.name == "fsdp.chunk_cat.default":  # It only calls this, which a tape can hold.
+            recorder.run(facts_of(torch.ops.aten._chunk_cat.out), args, kwargs, frame)
+            return None
         if facts.base == "lift_fresh":
             if args[0].dim() == 0 and is_dense(args[0]) and not recorder.loading:
                 self._slots.ref(args[0]).slot.nature = "literal"
@@ -122,8 +125,9 @@ class Dispatcher(DispatchMode):
         if "wait" not in facts.name:
             self._checker.in_turn(lambda: self._note_sent(check))
             # A buffer that no op of this segment wrote would be copied for nothing.
+            number = self._reel.current.number
             check.refs[:] = [
-                r for r in check.refs if r[1].slot.segment == self._reel.current.number
+                (n, r) for n, r in check.refs if r.slot.segment == number or r.slot.taints
             ]
             self._reel.add_check(check)
         for ref, _ in parts:

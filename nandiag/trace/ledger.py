@@ -101,6 +101,8 @@ class Ledger:
             chains = [chain for chain in chains if not chain.first_nan] or chains
         if chains or sight == "unknown" or ref.slot.nature == "literal":
             return chains
+        if any(target.slot.nature == "received" for target in call.written):
+            ref.slot.nature = "received"  # A backend's own buffer, copied out as the wait ends.
         return [self.arrive(ref, sight, call.site, call.serial - 1)]
 
     def arrive(self, ref: Ref, sight: Sight, site: Site, serial: int, counts: bool = True) -> Chain:

@@ -50,7 +50,7 @@ _ASSERTERS = _names("bernoulli binary_cross_entropy multinomial poisson")
 # They reach outside their operands: files, the terminal, or memory beyond a tensor's bounds.
 _REFUSED = re.compile(
     "from_file|from_blob|^save$|print|^warn$|^set(_|$)|as_strided|resize|unsafe|reshape_alias|"
-    "sparse|nested|lift|seed$|^_cufft|^_test|^_foobar|^_make_|_flatten_weight|^_chunk_cat"
+    "sparse|nested|lift|seed$|^_cufft|^_test|^_foobar|^_make_|_flatten_weight"
 )
 _COLLECTIVES = _names("c10d _c10d_functional c10d_functional _c10d_functional_autograd _dtensor")
 

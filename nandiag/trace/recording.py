@@ -254,7 +254,7 @@ def _is_update(reads: list[Ref], args: Sequence[Any]) -> bool:
     if any(ref.slot.site and ref.slot.site.phase in ("backward", "optimizer") for ref in reads):
         return True
     first = args[0] if args else None
-    return isinstance(first, Tensor) and first.requires_grad and first.is_leaf
+    return isinstance(first, Tensor) and first.requires_grad and not torch.is_grad_enabled()
 
 
 def _rng_state(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:

@@ -306,7 +306,10 @@ def _as_state(chain: Chain, held: Held, tensor: Tensor, kind: Kind, site: Site) 
     if chain.intended or chain.entered is not None or not (unnamed or is_data(origin)):
         return chain
     stack = origin.site.stack if origin.op else ()
-    found = {"output": causes.summarise(held.name, tensor), "element": first_true(bad_elements(tensor))}
+    found = {
+        "output": causes.summarise(held.name, tensor),
+        "element": first_true(bad_elements(tensor)),
+    }
     details = {**found, **origin.details, "tensor": held.name}
     site = replace(site, phase="state", layer=held.layer, stack=stack, optimizer=None)
     nature = "state" if origin.nature in ("made", "arrived") else origin.nature

@@ -153,7 +153,8 @@ class Recorder(FunctionMode):
         """A script without modules begins its first step with its first differentiable result."""
         if inside_transform():
             return False
-        if isinstance(value, Tensor) and value.grad_fn and not frames.is_constructing(frame):
+        tracked = isinstance(value, Tensor) and torch.is_grad_enabled() and value.requires_grad
+        if tracked and not frames.is_constructing(frame) and value.grad_fn:
             self._supervisor.work_begins()
             return True
         self.trust(value)
@@ -169,7 +170,7 @@ class Recorder(FunctionMode):
         return storage in self.data or not storage.resizable()
 
     def _pass_on_data(self, args: Any, value: Any) -> None:
-        if type(value) is Tensor and value.grad_fn is None and value.is_floating_point():
+        if type(value) is Tensor and not value.requires_grad and value.is_floating_point():
             sources = (
                 part
                 for tensor in tensors_of(args[0] if args else ())

@@ -7,7 +7,7 @@ import dataclasses
 import gc
 import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -119,7 +119,7 @@ class Script:
         known = self._outputs.get(id(tensor))
         if known is not None and known[0]() is tensor:
             return known[1]
-        if tensor.grad_fn is not None:
+        if tensor.requires_grad and torch.is_grad_enabled() and tensor.grad_fn is not None:
             node = names.node_number(tensor.grad_fn)
             for index in range(len(self.calls) - 1, -1, -1):
                 if self.calls[index].first_node <= node:
@@ -189,10 +189,11 @@ def id_of(value: Any) -> Any:
 def _find_stray(stray: Stray, node: int) -> Tensor:
     """The same code has just run again, and left the new tensor wherever it left the old."""
     for thing in gc.get_objects():
-        if type(thing) is Tensor and thing.grad_fn is not None:
-            same = thing.shape == stray.tensor.shape and thing.dtype == stray.tensor.dtype
-            if same and names.node_number(thing.grad_fn) == node:
-                return thing
+        with suppress(RuntimeError):  # A stale view has no node to ask for.
+            if type(thing) is Tensor and thing.requires_grad and thing.grad_fn is not None:
+                same = thing.shape == stray.tensor.shape and thing.dtype == stray.tensor.dtype
+                if same and names.node_number(thing.grad_fn) == node:
+                    return thing
     return stray.tensor
 
 

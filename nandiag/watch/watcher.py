@@ -121,13 +121,13 @@ class Watcher:
     def alarm(self, harms: list[Harm], look_again: Callable[[], None], update: Any) -> None:
         """Returns if the values were intended, or if an Inf has yet to show what it turns into."""
         supervisor = self._supervisor
-        self.seen = harms[0]
+        self.seen = harms[0] if harms else None  # Another rank may have seen it alone.
         supervisor.excused = False
         with unobserved():
             rng = Randomness.now(supervisor.device)
         if update is not None:
             self._redo_update(update, harms)
-        elif self.seen.site.phase == "state":
+        elif self.seen and self.seen.site.phase == "state":
             self._start_tracing()
         else:
             self._rewind()
