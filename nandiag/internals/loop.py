@@ -90,15 +90,9 @@ def _tap_optimizers(undo: ExitStack, listener: Listener) -> None:
     # count would go wrong after an exception, which fires no second hook.
     outermost: list[FrameType | None] = [None]
 
-    def stepping_frame() -> FrameType:
-        frame: Any = sys._getframe(2)
-        while "pre_hook" not in frame.f_code.co_varnames and frame.f_back:
-            frame = frame.f_back
-        return frame  # type: ignore[no-any-return]
-
     @uncompiled
     def before(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        frame = stepping_frame()
+        frame = sys._getframe(1)
         caller = frame.f_back if outermost[0] else None
         while caller is not None:
             if caller is outermost[0]:
@@ -116,7 +110,7 @@ def _tap_optimizers(undo: ExitStack, listener: Listener) -> None:
 
     @uncompiled
     def after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if stepping_frame() is outermost[0]:
+        if sys._getframe(1) is outermost[0]:
             listener.update_ends(optimizer)
             outermost[0] = None
 
@@ -147,6 +141,10 @@ def innermost(optimizer: Any) -> Any:
     own = vars(optimizer)
     inner = own.get("_optimizer", own.get("optimizer"))
     return innermost(inner) if isinstance(inner, Optimizer) else optimizer
+
+
+def has_own_hooks(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
 def fused_scaling(optimizer: Optimizer) -> tuple[Tensor | None, Tensor | None]:

@@ -21,14 +21,19 @@ class unobserved:
         self._autograd = autograd
 
     def __enter__(self) -> None:
+        # This runs several times a step, and asking is far cheaper than a guard.
         c: Any = torch._C
-        self._guards = guards = (
-            c.DisableTorchFunction(),
-            c._DisableTorchDispatch(),
-            c._DisableFuncTorch(),
-            c._DisableAutocast(),
-            torch.enable_grad() if self._autograd else c._AutoDispatchBelowAutograd(),
-        )
+        self._guards = guards = [
+            torch.enable_grad() if self._autograd else c._AutoDispatchBelowAutograd()
+        ]
+        if c._len_torch_function_stack():
+            guards.append(c.DisableTorchFunction())
+        if c._len_torch_dispatch_stack():
+            guards.append(c._DisableTorchDispatch())
+        if _functorch.peek_interpreter_stack() is not None:
+            guards.append(c._DisableFuncTorch())
+        if c._is_any_autocast_enabled():
+            guards.append(c._DisableAutocast())
         for guard in guards:
             guard.__enter__()
 

@@ -29,7 +29,6 @@ class Layer(NamedTuple):
     model: str
     path: str
     kind: str  # The module's class.
-    inner: bool  # It has layers of its own.
 
 
 class Held(NamedTuple):
@@ -160,8 +159,7 @@ class Census:
         model = Model(unique, weakref.ref(root, lambda _: self._forget(key)))
         seen: set[int] = set()
         for raw, module in root.named_modules():
-            inner = next(module.children(), None) is not None
-            layer = Layer(unique, plain_path(raw), _innermost_class(module), inner)
+            layer = Layer(unique, plain_path(raw), _innermost_class(module))
             known = self._layers.get(id(module))
             if known and known[0]() is module:
                 continue
@@ -235,10 +233,13 @@ class Census:
             if optimizer is not None and own.intersection(map(id, parameters_of(optimizer))):
                 self.wake(optimizer)
 
+    def loose(self) -> list[Held]:
+        alive = ((name, known()) for name, known in self._loose.items())
+        return [Held("parameter", name, None, t) for name, t in alive if t is not None]
+
     def parameters(self) -> list[Held]:
         found = [held for m in self.stateful for held in _listed("parameter", m.parameters)]
-        loose = ((name, known()) for name, known in self._loose.items())
-        found += [Held("parameter", name, None, t) for name, t in loose if t is not None]
+        found += self.loose()
         seen = {id(held.tensor) for held in found}
         for optimizer in self.optimizers:
             for index, tensor in enumerate(parameters_of(optimizer)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from nandiag import diagnosis
-from nandiag.internals.tensors import PLAIN_TYPES, is_dense, unobserved
+from nandiag.internals.tensors import unobserved
 from nandiag.observe.census import Layer
 from nandiag.observe.clock import Clock, Moment
 from nandiag.observe.probe import HALF, WIDE, Gauge, Reading
 
 _RECENT = 200  # Steps kept in full; as many again are kept of the thinner past.
 _NEAR_LIMIT = 0.25
+_LIMITS = {dtype: torch.finfo(dtype).max for dtype in WIDE | HALF}
 
 
 @dataclass
@@ -27,15 +28,14 @@ class Row:
     learning_rate: float | Reading | None = None
     scale: Reading | None = None
     gradients: tuple[Sequence[Layer | None], Reading, Reading | None] | None = None
-    outputs: dict[Layer, float | Reading] = field(default_factory=dict)
+    outputs: dict[Layer, float] = field(default_factory=dict)
 
 
 class History:
-    def __init__(self, clock: Clock, gauge: Gauge) -> None:
-        self._clock, self._gauge = clock, gauge
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
         self._rows = [Row(clock.now)]
-        self._dtypes: dict[Layer, torch.dtype] = {}
-        self._peaks: dict[Layer, tuple[float, Moment]] = {}
+        self._near: dict[Layer, tuple[float, float, torch.dtype, Moment]] = {}
 
     @property
     def row(self) -> Row:
@@ -46,52 +46,27 @@ class History:
                 row = Row(clock.now)
                 self._rows.append(row)
                 if len(self._rows) > 2 * _RECENT:
-                    self._note_peaks(self._rows[1:_RECENT:2])
                     del self._rows[1:_RECENT:2]
         return row
 
-    def note_output(self, layer: Layer, output: Any) -> None:
-        if type(output) is tuple and output:
-            output = output[0]
-        if type(output) not in PLAIN_TYPES:
-            return
-        with unobserved():
-            dtype = output.dtype
-            if (dtype not in WIDE and dtype not in HALF) or not is_dense(output):
-                return
-            if output.dim() == 0 or not output.numel():
-                return
-            self._dtypes[layer] = dtype
+    def note_output(self, layer: Layer, dtype: torch.dtype, peak: float) -> None:
+        """The largest magnitude that one of the layer's own ops made."""
+        share = peak / _LIMITS.get(dtype, math.inf)
+        if share < 0.99:  # The limit itself is a mask's fill value.
             outputs = self.row.outputs
-            if self._gauge.is_remote(output):
-                outputs[layer] = self._gauge.peaks([output])
-                return
-            low, high = torch.aminmax(output)
-            peak, before = max(-low.item(), high.item()), outputs.get(layer)
-            if not isinstance(before, float) or not peak <= before:
+            if peak > outputs.get(layer, -1.0):
                 outputs[layer] = peak
-
-    def _note_peaks(self, rows: Iterable[Row]) -> None:
-        for row in rows:
-            for layer, measured in row.outputs.items():
-                peak = _number(measured)
-                if peak and math.isfinite(peak) and peak > self._peaks.get(layer, (0.0,))[0]:
-                    self._peaks[layer] = (peak, row.moment)
+            if share >= _NEAR_LIMIT and share > self._near.get(layer, (0.0,))[0]:
+                self._near[layer] = (share, peak, dtype, self._clock.now)
 
     def warnings(self, name: Callable[[Layer], str]) -> tuple[str, ...]:
         """The layers that came closest to overflowing."""
-        self._note_peaks(self._rows)
-        found = []
-        for layer, (peak, moment) in self._peaks.items():
-            dtype = self._dtypes[layer]
-            share = peak / torch.finfo(dtype).max
-            if _NEAR_LIMIT <= share < 0.999:  # The limit itself is a mask's fill value.
-                text = (
-                    f"{name(layer)} reached {peak:,.6g} at step {self._clock.step(moment)}: "
-                    f"{share:.0%} of the largest {str(dtype).removeprefix('torch.')}"
-                )
-                found.append((share, text))
-        return tuple(text for _, text in sorted(found, reverse=True)[:5])
+        closest = sorted(self._near.items(), key=lambda item: -item[1][0])[:5]
+        return tuple(
+            f"{name(layer)} reached {peak:,.6g} at step {self._clock.step(moment)}: "
+            f"{share:.0%} of the largest {str(dtype).removeprefix('torch.')}"
+            for layer, (share, peak, dtype, moment) in closest
+        )
 
     def curves(self, name: Callable[[Layer], str]) -> diagnosis.History:
         merged: dict[int, dict[tuple[str, str], float]] = {}
@@ -124,7 +99,8 @@ def _number(measured: float | Reading | None) -> float | None:
 
 
 def _values(row: Row, name: Callable[[Layer], str]) -> dict[tuple[str, str], float]:
-    found = {("output", name(layer)): _number(peak) for layer, peak in row.outputs.items()}
+    found: dict[tuple[str, str], float | None] = {}
+    found |= {("output", name(layer)): peak for layer, peak in row.outputs.items()}
     found["loss", ""] = _number(row.loss)
     found["learning_rate", ""] = _number(row.learning_rate)
     found["scale", ""] = _number(row.scale)
@@ -141,5 +117,6 @@ def _values(row: Row, name: Callable[[Layer], str]) -> dict[tuple[str, str], flo
 
 def learning_rate(value: Any, gauge: Gauge) -> float | Reading | None:
     if isinstance(value, Tensor):
-        return gauge.scalars([value.detach().reshape(-1)[0].clone()])
+        with unobserved():
+            return gauge.scalars([value.reshape(-1)[0].clone()])
     return float(value) if isinstance(value, float | int) else None

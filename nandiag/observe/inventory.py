@@ -80,6 +80,9 @@ class Inventory:
             found.append((held, tensor))
         return found
 
+    def optimizer_state(self) -> list[tuple[Held, Tensor]]:
+        return floats_of(self._census.optimizer_state())
+
     def everything(self) -> list[tuple[Held, Tensor]]:
         return floats_of(self._census.everything())
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-import sys
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nandiag.internals import numpy_rng
 from nandiag.observe.clock import Moment
 
 _MOST_BATCHES = 256
@@ -23,7 +23,7 @@ class Randomness:
 
     devices: dict[str, Tensor]  # Torch's.
     python: Any
-    numpy: Any
+    numpy: bytes | None
 
     @staticmethod
     def of_torch(device: torch.device | None) -> Randomness:
@@ -34,17 +34,16 @@ class Randomness:
 
     @staticmethod
     def now(device: torch.device | None) -> Randomness:
-        numpy = sys.modules.get("numpy.random")
         states = Randomness.of_torch(device).devices
-        return Randomness(states, random.getstate(), numpy and numpy.get_state())
+        return Randomness(states, random.getstate(), numpy_rng.read())
 
     def restore(self) -> None:
         for device, state in self.devices.items():
             set_rng_state(torch.device(device), state)
         if self.python:
             random.setstate(self.python)
-        if self.numpy and "numpy" in sys.modules:
-            sys.modules["numpy"].random.set_state(self.numpy)
+        if self.numpy:
+            numpy_rng.write(self.numpy)
 
 
 def rng_state(device: torch.device) -> Tensor | None:
@@ -92,5 +91,6 @@ class Page:
 
     def following(self, moment: Moment, rng_before_data: Randomness | None) -> Page:
         page = Page(moment, rng_before_data)
-        page.batches.extend(list(self.batches)[-2:])
+        if self.batches:
+            page.batches.extend(list(self.batches)[-2:])
         return page

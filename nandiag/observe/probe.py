@@ -27,10 +27,8 @@ def real(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in _FLOAT8 else tensor
 
 
-def kind_of_range(low: float, high: float) -> Kind | None:
-    if low != low or high != high:
-        return "nan"
-    return "inf" if math.isinf(low) or math.isinf(high) else None
+def kind_of_number(number: float) -> Kind | None:
+    return None if math.isfinite(number) else "nan" if math.isnan(number) else "inf"
 
 
 def kind_of(tensor: Tensor) -> Kind | None:
@@ -39,10 +37,17 @@ def kind_of(tensor: Tensor) -> Kind | None:
     # A finite sum proves every term finite. Half types overflow too soon for that to help.
     if dtype not in INEXACT or (dtype in WIDE and math.isfinite(tensor.sum().item())):
         return None
+    return kind_of_number(peak_of(real(tensor)))
+
+
+def peak_of(tensor: Tensor) -> float:
+    """The largest magnitude, or NaN if there is one."""
+    if not tensor.is_contiguous():  # `aminmax` would copy it, though the order does not matter.
+        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
     if not tensor.numel():
-        return None
-    low, high = torch.aminmax(real(tensor))
-    return kind_of_range(low.item(), high.item())
+        return 0.0
+    low, high = torch.aminmax(tensor)
+    return max(-low.item(), high.item())
 
 
 def is_sentinel(tensor: Tensor) -> bool:
@@ -71,10 +76,10 @@ def tensors_in(value: Any, prefix: str = "", depth: int = 4) -> Iterator[tuple[s
             yield from tensors_in(item, f"{prefix}.{key}", depth - 1)
 
 
-def read_together(scalars: Sequence[Tensor]) -> list[float]:
+def read_together(scalars: Sequence[Tensor], defer_on_cpu: bool) -> list[float]:
     """The values of 0-dimensional tensors, for one wait per device."""
-    if len({(scalar.device, scalar.dtype) for scalar in scalars}) == 1:
-        return torch.stack(list(scalars)).tolist()
+    if all(scalar.is_cpu for scalar in scalars) and not defer_on_cpu:
+        return [scalar.item() for scalar in scalars]
     groups: dict[torch.device, dict[torch.dtype, list[int]]] = {}
     for index, scalar in enumerate(scalars):
         groups.setdefault(scalar.device, {}).setdefault(scalar.dtype, []).append(index)
@@ -131,7 +136,7 @@ class Gauge:
     def read(self) -> None:
         unread, self._unread = self._unread, []
         scalars = [scalar for reading in unread for scalar in reading.scalars]
-        values = read_together(scalars) if scalars else []
+        values = read_together(scalars, self.defer_on_cpu) if scalars else []
         start = 0
         for reading in unread:
             end = start + len(reading.scalars)

@@ -6,7 +6,6 @@ import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -45,6 +44,9 @@ class Source(Protocol):
     def begin(self, page: Page, same_step: bool) -> None: ...
     def backward(self, run: Run, roots: Sequence[Any]) -> Any: ...
     def fetched(self, batch: Any) -> None: ...
+    def lets_update_pass(self, optimizer: Optimizer) -> bool: ...
+    def step_back_in(self) -> None: ...
+    def undo_update(self) -> None: ...
     def closure_ended(self) -> None: ...
     def updated(self) -> None: ...
     def look_away(self) -> None:
@@ -100,7 +102,7 @@ class Supervisor:
         self.clock, self.census, self.gauge = Clock(), Census(), Gauge(defer_on_cpu)
         self.position = Position(self.clock, self.work_begins)
         self.judge = Judge(self.gauge, self.census, ignore)
-        self.history = History(self.clock, self.gauge)
+        self.history = History(self.clock)
         self.inventory = Inventory(self.census)
         self.skips = Skips()
         self.page = Page(self.clock.now, None)
@@ -118,6 +120,7 @@ class Supervisor:
         self._scaled: list[Any] = []
         self._gradients: probe.Reading | None = None
         self._update: Site | None = None
+        self._unseen = False  # The tracer has let the running update pass.
 
     def note(self, text: str) -> None:
         if len(self.notes) < 50:
@@ -168,8 +171,7 @@ class Supervisor:
         self.stage.before_work(self, model)
         if self.page.rng is None:
             self.page.first_call, self.page.calls_before = self.clock.calls, self.calls_in_step
-            with unobserved():
-                self.page.rng = Randomness.now(self.device)
+            self.page.rng = Randomness.now(self.device)
         self._survey()
 
     def search(self) -> None:
@@ -181,8 +183,7 @@ class Supervisor:
         self.policy.progress(self.clock.completed)
         self.stage.step_ended(self)
         self.calls_in_step = 0
-        with unobserved():
-            self._rng_before_data = Randomness.now(self.device)
+        self._rng_before_data = Randomness.now(self.device)
 
     def _saw_device(self, device: torch.device) -> None:
         if device.type != "meta":
@@ -291,8 +292,8 @@ class Supervisor:
             self.calls_in_step += 1
             self.position.trail(None)
             self.clock.model_begins()
-            if self.source.traces:
-                self.sweep()
+        if self.source.traces:
+            self.sweep()
         page = self.page
         page.calls += 1
         page.trains |= torch.is_grad_enabled() and (module.training or not model.trained)
@@ -368,7 +369,10 @@ class Supervisor:
         if not self.rewinding:
             self._find_trained_tensors(roots)
             self._start(False)
-        site = replace(self.here("backward"), stack=stack)
+            if not clock.has_optimizer:
+                self.page.models[0] = self.census.loose()
+        pinned = position.thread.pinned
+        site = Site(pinned.moment if pinned else clock.now, "backward", None, stack)
         self._check_loss(roots, accumulates, site)
         position.backward = site
         try:
@@ -431,9 +435,8 @@ class Supervisor:
         self.stage.before_update(self, optimizer)
         self._survey()
         if optimizer.param_groups:
-            with unobserved():
-                rate = history.learning_rate(optimizer.param_groups[0].get("lr"), self.gauge)
-            self.history.row.learning_rate = rate
+            rate = optimizer.param_groups[0].get("lr")
+            self.history.row.learning_rate = history.learning_rate(rate, self.gauge)
         return self.here("optimizer")
 
     def update_begins(self, optimizer: Optimizer, has_closure: bool) -> None:
@@ -450,15 +453,18 @@ class Supervisor:
             self._check_gradients(optimizer, site, found_inf)
         self._update = site
         self.position.optimizer = type(optimizer).__name__
+        self._unseen = not has_closure and self.source.lets_update_pass(optimizer)
 
     def closure(self, run: Run, optimizer: Optimizer) -> Any:
         site = self._update
         if not self.active or site is None:
             return run()
+        self.source.step_back_in()
         with self._outside_update(optimizer, site):
             loss = run()
             self._check_gradients(optimizer, site, None)
         self.source.closure_ended()
+        self._unseen = self.source.lets_update_pass(optimizer)
         return loss
 
     @contextmanager
@@ -485,6 +491,8 @@ class Supervisor:
             self.history.row.gradients = (layers, self._gradients, unscale)
             if not self.source.traces:
                 self._measure_state(self.inventory.busy_buffers(), False)
+            elif self.source.changed():
+                self._measure_state(self.inventory.everything(), False)
 
         if self.source.traces or not self.inventory.is_sharded(optimizer):
             self._inspect(measure)
@@ -494,30 +502,41 @@ class Supervisor:
                 harms, anywhere = self.judge.rule_with_ranks(parameters_of(optimizer)[0].device)
             if anywhere:  # A sharded model can only be rewound by all its ranks together.
                 self.found(harms, lambda: self._inspect(measure))
-        if self.source.traces:
-            self.sweep()
 
     def update_ends(self, optimizer: Optimizer) -> None:
         site = self._update
         if not self.active or self.rewinding or site is None:
             return
-        if self.source.traces:
-            self.sweep()
-        else:
+        self.source.step_back_in()
+        if not self.source.traces:
             self._inspect(lambda: self._measure_update(optimizer), update=optimizer)
+        elif not self._unseen:
+            self.sweep()
+        elif self._went_wrong(optimizer):
+            self.source.undo_update()
+            self.position.beneath(site.stack, optimizer.step)
+            self.sweep()
         self.position.optimizer = self._update = None
         if self.skips.site is None:
             self._leave_update(optimizer, site)
         self.source.look_back()
 
+    def _went_wrong(self, optimizer: Optimizer) -> bool:
+        with unobserved():
+            reading = self.gauge.norms([tensor for _, tensor in self._updated_state(optimizer)])
+            self.gauge.read()
+        return not reading.finite
+
     def _measure_update(self, optimizer: Optimizer) -> None:
+        thorough = self.source.traces or self.clock.now.updates % _FULL_SWEEP_EVERY == 0
+        state = self.inventory.everything() if thorough else self._updated_state(optimizer)
+        self._measure_state(state, False)
+
+    def _updated_state(self, optimizer: Optimizer) -> list[tuple[Held, Tensor]]:
         """Bad state shows in the weights at once, except for a second moment that overflows."""
         norms = self._gradients.values if self._gradients else []
         calm = max(norms, default=0.0) < _SAFE_GRADIENT and self.inventory.is_stock(optimizer)
-        if self.source.traces or not calm or self.clock.now.updates % _FULL_SWEEP_EVERY == 0:
-            self._measure_state(self.inventory.everything(), False)
-        else:
-            self._measure_state(self.inventory.parameters(optimizer), False)
+        return self.inventory.parameters(optimizer) + ([] if calm else self.inventory.optimizer_state())
 
     def _leave_update(self, optimizer: Optimizer, site: Site) -> None:
         if self.harms:

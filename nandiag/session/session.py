@@ -112,6 +112,8 @@ class Session:
         supervisor.search()
         case, only_sent = None, False
         events = tracer and faults.events_of(supervisor, tracer, Path(job.folder), self.rank)
+        if self._is_past_limit():
+            events = None
         if tracer and events:
             checks, only_sent = self._checks(tracer, bystander or error is not None)
             case = faults.solve(supervisor, tracer, checks, events) if checks else None
@@ -137,6 +139,14 @@ class Session:
         diagnosis = self.stage.finish(diagnosis)
         answer = Answer(diagnosis, self.rank, error is not None, only_sent, None, time.time())
         return self._store(answer, case) if case else answer
+
+    def _is_past_limit(self) -> bool:
+        """With several optimizers, only an update shows that its work was one step too many."""
+        supervisor, limit = self.supervisor, self.job.steps
+        harm = next(iter(supervisor.harms), None)
+        if harm is None or limit is None or harm.reached != "loss":
+            return False
+        return supervisor.clock.step(harm.site.moment) >= limit
 
     def _checks(self, tracer: Tracer, cut_short: bool) -> tuple[list[Check], bool]:
         """The harms to explain. A value that went through a collective is followed up to there."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from nandiag.internals import numpy_rng
 from nandiag.observe.journal import Randomness
 
 
@@ -50,17 +51,14 @@ class Snapshot:
 def dump_rng(state: Randomness | None) -> dict[str, Any]:
     if state is None:
         return {}
-    numpy = None
-    if isinstance(state.numpy, tuple):
-        name, key, *rest = state.numpy
-        numpy = [name, key.tolist(), *rest]
+    numpy = numpy_rng.as_numbers(state.numpy) if state.numpy else None
     return {"torch": state.devices, "python": state.python, "numpy": numpy}
 
 
 def load_rng(data: dict[str, Any]) -> Randomness | None:
     if not data:
         return None
-    return Randomness(data["torch"], data["python"], data["numpy"] and tuple(data["numpy"]))
+    return Randomness(data["torch"], data["python"], numpy_rng.as_bytes(data["numpy"]) if data["numpy"] else None)
 
 
 def as_plain(value: Any, export: Callable[[Tensor], Tensor | None], depth: int = 6) -> Any:

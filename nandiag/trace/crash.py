@@ -34,8 +34,9 @@ def examine(tracer: Tracer, error: BaseException | None, exit_stack: frames.Stac
     told = any(_IN_MESSAGE.search(str(link)) for link in _causes(error))
     calls = [e for e in tracer.reel.current.entries[-_LOOK_BACK:] if isinstance(e, Call)]
     tests = [call for call in calls if not any(r.dtype in INEXACT for r in _outputs(call))]
+    told = told or bool(not stack and calls and gives_up(calls[-1].site.stack))
     for call in reversed(tests):
-        if (told or _is_guarded(stack, call, call is tests[-1])) and (
+        if (told or _is_guarded(stack, call)) and (
             check := _check(tracer, call, call.reads)
         ):
             return check
@@ -94,11 +95,9 @@ def _failed_op(
     return check
 
 
-def _is_guarded(stack: frames.Stack, test: Call, is_last: bool) -> bool:
+def _is_guarded(stack: frames.Stack, test: Call) -> bool:
     """Whether the script ended under an `if` or `assert` that looks for non-finite values."""
     tested = frames.readable(test.site.stack)
-    if not stack:
-        return is_last and gives_up(test.site.stack)
     for frame in frames.readable(stack)[-3:]:
         for guard in _guards(frame):
             lines = range(guard.test.lineno, (guard.test.end_lineno or 0) + 1)

@@ -68,6 +68,21 @@ class Reel:
             whole.to("cpu", copy=True) if self.held else whole.clone()
         ).untyped_storage()
 
+    def hand_over(self, slots: list[Slot], copies: list[Tensor], size: int) -> list[weakref.ref[Leaf]]:
+        """Like `disown`, for storages of which the caller has made the copies."""
+        segment, given = self.current, []
+        segment.copied += size
+        for slot, copy in zip(slots, copies):
+            if slot.segment != segment.number:
+                self.touch(slot)
+            if slot.leaf and (leaf := slot.leaf()):
+                leaf.storage, leaf.taints = copy.untyped_storage(), ()
+                given.append(slot.leaf)
+            slot.leaf = None
+            slot.generation += 1
+            slot.born = slot.segment = -1
+        return given
+
     def disown(self, slot: Slot, changes: bool = True) -> None:
         """From here on the storage is a new leaf: an op that is on no tape writes it."""
         if changes:

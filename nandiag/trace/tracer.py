@@ -18,6 +18,7 @@ from torch.nn.modules.module import (
     register_module_forward_hook,
     register_module_forward_pre_hook,
 )
+from torch.optim import Optimizer
 
 from nandiag import causes, frames
 from nandiag.diagnosis import Kind
@@ -40,6 +41,7 @@ from nandiag.trace.ledger import Ledger, is_data
 from nandiag.trace.record import Check, Ref
 from nandiag.trace.recording import Recorder
 from nandiag.trace.reel import Reel
+from nandiag.trace.shortcut import Shortcut
 from nandiag.trace.slots import Slots
 
 _MOST_STATE_CHECKED = 64 << 20  # Bytes of harmed state that a tape follows; the rest is named.
@@ -52,7 +54,7 @@ class Tracer:
         self._supervisor = supervisor
         self._position = supervisor.position
         self.slots, self.ledger, self.reel = Slots(), Ledger(), Reel(supervisor.page)
-        self.checker = Checker(self.ledger, self.reel, supervisor.gauge)
+        self.checker = Checker(self.ledger, self.reel, supervisor.gauge, supervisor.history)
         self.recorder = Recorder(
             self._position, self.slots, self.reel, self.checker, self._relieve, self._complain
         )
@@ -60,6 +62,8 @@ class Tracer:
             self.recorder, self.slots, self.checker, self.ledger, self.reel
         )
         self.checks: list[Check] = []  # The harms found, in order.
+        self._shortcut = Shortcut(self.slots, self.reel)
+        self._stepped_out = False
         self._threads = threading.local()
         self._step_began = 0  # The serial of the present step's first op.
 
@@ -72,6 +76,7 @@ class Tracer:
         wrap(undo, torch.UntypedStorage, "resize_", self._resize)
         undo.enter_context(self.dispatcher)
         undo.callback(self.dispatcher.retire)
+        undo.callback(self.step_back_in)
         self._threads.joined = True
 
     def _hooks(self) -> tuple[Callable[..., None], Callable[..., None]]:
@@ -85,18 +90,17 @@ class Tracer:
             found = census.find(module, not layers)
             if not layers and found and not thread.loading and current_node() is None:
                 self._join_thread()
+                self.step_back_in()  # In case a `step` raised.
                 supervisor.model_begins(module, found[1], _inputs(args, sys._getframe(1)))
             layers.append(found[0] if found else layers[-1])
 
         def leave(module: nn.Module, args: Any, output: Any) -> None:
             if torch.compiler.is_compiling() or not thread.layers:
                 return
-            layer = thread.layers.pop()
-            if thread.loading or output is None or current_node() is not None:
+            thread.layers.pop()
+            if thread.layers or thread.loading or output is None or current_node() is not None:
                 return
-            if layer and (not layer.inner or layer.kind == "MultiheadAttention"):
-                supervisor.history.note_output(layer, output)
-            if not thread.layers and (found := census.find(module, True)):
+            if found := census.find(module, True):
                 supervisor.model_ended(module, found[1], output)
 
         return enter, leave
@@ -199,10 +203,31 @@ class Tracer:
     def was_made(self, tensor: Tensor) -> bool:
         return any(c.origin.nature == "made" for c in self.ledger.chains(self.slots.ref(tensor)))
 
+    def lets_update_pass(self, optimizer: Optimizer) -> bool:
+        if self._supervisor.rewinding or not self.dispatcher.pop_here():
+            return False
+        with unobserved():
+            self._stepped_out = self._shortcut.take(optimizer)
+        if not self._stepped_out:
+            self.dispatcher.push_here()
+        return self._stepped_out
+
+    def step_back_in(self) -> None:
+        if self._stepped_out:
+            self._stepped_out = False
+            self.dispatcher.push_here()
+
+    def undo_update(self) -> None:
+        with unobserved():
+            self._shortcut.undo()
+
     def look_away(self) -> None:
         """The tracer sees everything."""
 
-    look_back = closure_ended = updated = look_away
+    look_back = closure_ended = look_away
+
+    def updated(self) -> None:
+        self._shortcut.finish()
 
     def changed(self) -> bool:
         with unobserved():

@@ -62,6 +62,7 @@ def _kind(name: str) -> _Kind:
 
 _OPAQUE = _Kind(False, False, True, False, False)
 _OPAQUE_RANDOM = _OPAQUE._replace(random=True)
+_MODEL = _OPAQUE._replace(random=True)
 
 
 class _Thread(threading.local):
@@ -140,7 +141,9 @@ class Recorder(FunctionMode):
         named = rebuild(kwargs, script.stand_in) if kwargs else kwargs
         call = Call(function, kept, named, site, modes, names.next_node_number())
         if kind.random:
-            call.rng = Randomness.of_torch(self._supervisor.device)
+            page = self._supervisor.page
+            just_taken = kind is _MODEL and page.calls == 1
+            call.rng = page.rng if just_taken else Randomness.of_torch(self._supervisor.device)
         if kind.writes or (kwargs and ("out" in kwargs or kwargs.get("inplace"))):
             self.wrote |= site.phase == "optimizer"
             with unobserved():
@@ -219,7 +222,7 @@ class Recorder(FunctionMode):
         if inside_transform():
             thread.busy = True
             return place, None, None, found[1]
-        script, call = self._note(without_collectives(module), args, kwargs, frame, _OPAQUE_RANDOM)
+        script, call = self._note(without_collectives(module), args, kwargs, frame, _MODEL if found[1].parameters else _OPAQUE_RANDOM)
         call.training, call.compiled = module.training, compiling.is_compiled(module)
         thread.busy = True
         return place, script, len(script.calls) - 1, found[1]

@@ -70,6 +70,14 @@ class Watcher:
         self._new_script()
         self._spans_pages = True
 
+    def lets_update_pass(self, optimizer: Optimizer) -> bool:
+        return False
+
+    def step_back_in(self) -> None:
+        """Only a tracer steps out."""
+
+    undo_update = step_back_in
+
     def closure_ended(self) -> None:
         """L-BFGS moves the weights between its closure's calls."""
         self._new_script()
