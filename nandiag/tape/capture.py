@@ -167,8 +167,12 @@ def _pieces(
     spans = [ref.span for ref in refs if ref.numel] or [(0, 0)]
     start = min(first for first, _ in spans) // width
     end = min(math.ceil(max(last for _, last in spans) / width), storage.nbytes() // width)
-    if not written and sum(ref.numel * ref.dtype.itemsize for ref in refs) < (end - start) * width:
-        copies = [(ref, ref.on(storage).to("cpu", copy=True)) for ref in refs]
+    distinct = [ref._replace(size=_unexpanded(ref)) for ref in refs]
+    if not written and sum(r.numel * r.dtype.itemsize for r in distinct) < (end - start) * width:
+        copies = [
+            (ref, once.on(storage).to("cpu", copy=True).expand(ref.size))
+            for ref, once in zip(refs, distinct)
+        ]
         return [
             (
                 copy.as_strided((extent(copy.shape, copy.stride()),), (1,)),
@@ -181,6 +185,10 @@ def _pieces(
         offset = ref.offset - start * width // ref.dtype.itemsize if ref.numel else 0
         placed[ref] = View(0, ref.dtype, offset, ref.size, ref.stride, ref.bits)
     return [(exports.elements(storage, dtype, start, end), placed)]
+
+
+def _unexpanded(ref: Ref) -> tuple[int, ...]:
+    return tuple(count if step else min(count, 1) for count, step in zip(ref.size, ref.stride))
 
 
 def _overlapping(ref: Ref, taints: Sequence[Any]) -> list[Chain]:

@@ -78,7 +78,7 @@ def operations(tape: Tape, machine: Machine, roots: list[int]) -> dict[int, caus
 def scene(
     tape: Tape, found: dict[int, causes.Operation], index: int, kind: Kind, prefer: int | None
 ) -> causes.Scene | None:
-    """`prefer` is the output that went on to do the harm. None if the op made no `kind` this time."""
+    """`prefer` is the output that went on to do the harm. None if no `kind` came of it now."""
     op, operation = tape.entries[index], found[index]
     assert isinstance(op, Op)
     bad = [i for i, output in enumerate(operation.outputs) if probe.kind_of(output) == kind]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import os
+import re
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -14,12 +16,18 @@ from nandiag import plain
 from nandiag.diagnosis import Event, Frame, Kind, Reached, Sample
 from nandiag.errors import UsageError
 from nandiag.internals import schemas
+from nandiag.internals.tensors import is_dense
+from nandiag.observe.probe import INEXACT
 from nandiag.tape.model import Carried, Leaf, Mark, Op, Tape, View
 from nandiag.trace.chains import Nature
-from nandiag.trace.ops import facts_of
+from nandiag.trace.ops import facts_of, is_refused
 
 _MOST_ELEMENTS = 1 << 33  # In one tensor. A view with stride 0 needs no memory, but takes time.
+_FREE_ELEMENTS = 1 << 28  # An op may ask for this many without a tensor of that order to show.
+_DEEPEST = 3  # Lists within lists. A file can make one list stand for very many.
 _SIZE_ARGUMENTS = ("size", "repeats", "output_size", "input_sizes", "shape")
+_ATEN_NAME = re.compile(r"aten\.(?!__)\w{1,100}\.(?!__)\w{1,100}", re.ASCII)
+_EXACT = ("torch.bool", "torch.int", "torch.uint", "torch.float")  # With the packed floats.
 _NAMED: dict[str, type] = {
     "dtype": torch.dtype,
     "layout": torch.layout,
@@ -118,13 +126,13 @@ def load(data: Any) -> Tape:
         [_entry(entry, sites, index) for index, entry in enumerate(data["entries"])],
         leaves,
         {_count(number): str(_device(name)) for number, name in data["devices"].items()},
-        data["batch_size"] and _count(data["batch_size"]),
+        _optional(_count, data["batch_size"]),
         tuple(map(int, data["dataset_indices"])),
         tuple(tuple(map(_count, shape)) for shape in data["input_shapes"]),
         bool(data["scale_collapsed"]),
         bool(data["reproduced"]),
     )
-    if not any(isinstance(entry, Mark) for entry in tape.entries):
+    if not any(isinstance(entry, Mark) and entry.tensors for entry in tape.entries):
         raise ValueError("the tape checks nothing")
     if len(tape.dataset_indices) not in (0, tape.batch_size):
         raise ValueError("the dataset indices do not fit the batch")
@@ -152,6 +160,10 @@ def _count(value: Any) -> int:
     return value
 
 
+def _optional(read: Callable[[Any], Any], value: Any) -> Any:
+    return None if value is None else read(value)
+
+
 def _choice(value: Any, choices: Any) -> Any:
     if value not in get_args(choices):
         raise ValueError(f"{value!r:.40} is not one of {get_args(choices)}")
@@ -167,13 +179,17 @@ def _view(data: Any) -> View:
             f"the tape holds a tensor of {math.prod(size):,} elements, which is absurd"
         )
     dtype = _typed(vars(torch).get(data["dtype"]), torch.dtype)
-    bits = data["bits"] and (bool(data["bits"][0]), bool(data["bits"][1]))
-    return View(_count(data["storage"]), dtype, _count(data["offset"]), size, stride, bits or None)
+    if dtype not in INEXACT and not str(dtype).startswith(_EXACT):
+        raise ValueError(f"{dtype} is not a type of plain tensors")
+    bits = _optional(lambda pair: (bool(pair[0]) and dtype.is_complex, bool(pair[1])), data["bits"])
+    return View(_count(data["storage"]), dtype, _count(data["offset"]), size, stride, bits)
 
 
-def _value(data: Any) -> Any:
+def _value(data: Any, depth: int = 0) -> Any:
     if isinstance(data, list):
-        return [_value(item) for item in data]
+        if depth == _DEEPEST:
+            raise ValueError("an op's arguments are nested too deeply")
+        return [_value(item, depth + 1) for item in data]
     if not isinstance(data, dict):
         return _typed(data, bool | int | float | str | None)
     if "storage" in data:
@@ -188,7 +204,7 @@ def _entry(data: Any, sites: list[Event], index: int) -> Op | Mark:
     site = sites[data["site"]]
     if "check" in data:
         tensors = [(_typed(name, str), _view(view)) for name, view in data["tensors"]]
-        only = data["only"] and _choice(data["only"], Kind)
+        only = _optional(lambda kind: _choice(kind, Kind), data["only"])
         return Mark(_choice(data["check"], Reached), tensors, site, only)
     forward = data["forward"]
     op = Op(
@@ -196,7 +212,7 @@ def _entry(data: Any, sites: list[Event], index: int) -> Op | Mark:
         _value(_typed(data["args"], list)),
         {_typed(name, str): _value(value) for name, value in data["kwargs"].items()},
         [_view(view) for view in data["written"]],
-        [view and _view(view) for view in data["results"]],
+        [_optional(_view, view) for view in data["results"]],
         site,
         _typed(data["rng"], Tensor | None),
         forward if forward is not None and _count(forward) < index else None,
@@ -209,24 +225,28 @@ def _entry(data: Any, sites: list[Event], index: int) -> Op | Mark:
 
 def _check_op(op: Op) -> None:
     found = schemas.lookup(op.name)
-    if found is None and op.name.startswith("aten.") and "__" not in op.name:
+    if found is None and _ATEN_NAME.fullmatch(op.name) and not is_refused(op.name.split(".")[1]):
         return  # Another version of torch has it. Running the tape will say so.
     if found is None or not schemas.has_kernel(found) or not facts_of(found).replayable:
         raise UsageError(
             f"the tape calls {op.name!r:.80}, which is not an ATen op that only computes"
         )
-    if len(facts_of(found).written(op.args, op.kwargs)) != len(op.written):
+    # Writing to any other storage would change the checkpoint's own tensors.
+    targets = [_typed(view, View).storage for view in facts_of(found).written(op.args, op.kwargs)]
+    if len(targets) != len(op.written) or not set(targets) <= {v.storage for v in op.written}:
         raise ValueError(f"{op.name} does not write what the tape says")
     named = schemas.by_name(found, op.args, op.kwargs)
+    largest = max((math.prod(view.size) for view in op.reads + op.outputs), default=0)
+    most = min(_MOST_ELEMENTS, max(_FREE_ELEMENTS, 1024 * largest))
     for name in _SIZE_ARGUMENTS:
         sizes = named.get(name)
-        if isinstance(sizes, list) and math.prod(_typed(s, int) for s in sizes) > _MOST_ELEMENTS:
-            raise UsageError(f"the tape asks {op.name} for size {sizes}, which is absurd")
+        if isinstance(sizes, list) and math.prod(_typed(s, int) for s in sizes[:64]) > most:
+            raise UsageError(f"the tape asks {op.name} for size {sizes!s:.80}, which is absurd")
 
 
 def _leaf(data: Any, sites: list[Event]) -> Leaf:
     tensor = _typed(data["data"], Tensor)
-    if tensor.layout is not torch.strided or not tensor.is_cpu or tensor.is_quantized:
+    if not (is_dense(tensor) and tensor.is_cpu and tensor.is_contiguous()):
         raise ValueError("a leaf is not a plain tensor")
     carried = [
         Carried(
@@ -236,12 +256,12 @@ def _leaf(data: Any, sites: list[Event]) -> Leaf:
             None if c["first_nan"] is None else sites[c["first_nan"]],
             bool(c["dated"]),
             _count(c["rivals"]),
-            c["made_by"] and _count(c["made_by"]),
+            _optional(_count, c["made_by"]),
         )
         for c in data["carried"]
     ]
-    sample = data["sample"] and plain.load(Sample, data["sample"])
-    flat = tensor.detach().reshape(-1)
+    sample = _optional(lambda fields: plain.load(Sample, fields), data["sample"])
+    flat = tensor.detach().resolve_conj().resolve_neg().view(-1)
     return Leaf(flat, sites[data["arrival"]], bool(data["literal"]), carried, sample)
 
 

@@ -14,7 +14,7 @@ from nandiag.internals.tensors import unobserved
 from nandiag.observe.journal import Randomness
 from nandiag.tape import evidence
 from nandiag.tape.follow import Follower, Trail
-from nandiag.tape.machine import Machine
+from nandiag.tape.machine import Machine, OutOfMemory, Unrunnable, first_line, is_out_of_memory
 from nandiag.tape.model import Op, Tape
 from nandiag.trace.births import bad_elements, first_true
 from nandiag.trace.chains import Birth, Chain, culprit
@@ -40,6 +40,10 @@ def undisturbed(tape: Tape, device: torch.device | None) -> Iterator[None]:
         before = Randomness.now(used)
         try:
             yield
+        except (RuntimeError, MemoryError) as error:  # Torch refused to measure or copy a tensor.
+            if is_out_of_memory(error):
+                raise OutOfMemory("Running the tape takes more memory than there is") from error
+            raise Unrunnable(f"The tape could not run: {first_line(error)}") from error
         finally:
             before.restore()
 

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from nandiag.errors import UsageError
 from nandiag.internals import schemas
 from nandiag.internals.tensors import with_bits
 from nandiag.observe import journal
-from nandiag.observe.probe import HALF, WIDE
+from nandiag.observe.probe import HALF, INEXACT, WIDE
 from nandiag.tape.model import Op, Tape, View, substitute
 from nandiag.tape.portable import EQUIVALENTS
 from nandiag.trace import ops
@@ -23,10 +22,19 @@ Operands = tuple[list[Any], dict[str, Any]]
 
 _CPU = torch.device("cpu")
 _COMPLEX_OF = {torch.float32: torch.complex64, torch.float64: torch.complex128}
+# They draw other numbers in another dtype.
+_GENERATORS = frozenset(
+    {"bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal"}
+    | {"rand", "rand_like", "randn", "randn_like", "uniform"}
+)
 
 
 class Unrunnable(Exception):
     """An op of the tape can't run here."""
+
+
+class OutOfMemory(Unrunnable):
+    """A refusal for a replay; for a live run, only a tape that could not be tried."""
 
 
 def facts_named(name: str) -> Facts:
@@ -45,7 +53,20 @@ def _conversions(tape: Tape, target: torch.dtype | None) -> dict[torch.dtype, to
     changes = dict.fromkeys(chosen, target)
     if torch.float32 in chosen and target in _COMPLEX_OF:
         changes[torch.complex64] = _COMPLEX_OF[target]
+    _refuse_reinterpreted(tape, changes)
     return changes
+
+
+def _refuse_reinterpreted(tape: Tape, changes: dict[torch.dtype, torch.dtype]) -> None:
+    """Views of one storage in two types stay aligned only as real and complex of one width."""
+    seen = {number: leaf.data.dtype for number, leaf in tape.leaves.items()}
+    for view in tape.views():
+        pair = view.dtype, seen.setdefault(view.storage, view.dtype)
+        after = [changes.get(dtype, dtype) for dtype in pair]
+        if after != list(pair) and any(a.to_real() != b.to_real() for a, b in (pair, after)):
+            raise Unrunnable(
+                "The step reads a tensor's bits as another type, so its dtype is fixed"
+            )
 
 
 class Machine:
@@ -59,6 +80,7 @@ class Machine:
         self._all_on_cpu = set(tape.devices.values()) <= {"cpu"}
         self._memory: dict[int, UntypedStorage] = {}
         self._bytes: dict[int, int] = {}
+        self._seeds: dict[Op, int] = {}
         for view in tape.views():
             size = view.end * self._dtype(view.dtype).itemsize
             self._bytes[view.storage] = max(size, self._bytes.get(view.storage, 0))
@@ -83,9 +105,7 @@ class Machine:
             memory = self._memory[view.storage] = self._load(view.storage)
         dtype = self._dtype(view.dtype)
         if view.end * dtype.itemsize > memory.nbytes():
-            raise Unrunnable(
-                "the step reads one tensor's bits as another type, which fixes its size"
-            )
+            raise Unrunnable("An op left a tensor smaller than it was when recorded")
         tensor = torch.empty(0, dtype=dtype, device=memory.device)
         tensor.set_(memory, view.offset if view.end else 0, view.size, view.stride)
         return with_bits(tensor, *view.bits) if view.bits else tensor
@@ -120,39 +140,51 @@ class Machine:
     def step(self, op: Op) -> list[Tensor]:
         """Run the op on the machine's memory. Returns a tensor for each of `op.outputs`."""
         for view, value in zip(op.outputs, self.call(op, *self.operands(op))):
-            self._store(view, value)
+            try:
+                self._store(op, view, value)
+            except RuntimeError as error:
+                raise _failed(op, error) from error
         return [self.tensor(view) for view in op.outputs]
 
     def call(self, op: Op, args: list[Any], kwargs: dict[str, Any]) -> list[Tensor | None]:
         """Run the op on these operands. None stands for a result that nothing computed."""
         facts = facts_named(op.name)
         if facts.blank:
-            view = op.outputs[0]
-            fill = math.nan if op.garbage else 0
-            return [torch.full(view.size, fill, dtype=self._dtype(view.dtype))]
+            return [self._blank(view, op.garbage) for view in op.outputs]
+        if not op.reads and op.outputs and "dtype" in schemas.by_name(facts.op, (), {}):
+            kwargs["dtype"] = self._dtype(op.outputs[0].dtype)  # The script's default is not ours.
         for name in facts.unread & kwargs.keys():  # The op may resize an empty `out=` tensor.
             if isinstance(kwargs[name], Tensor) and not kwargs[name].numel():
                 kwargs[name] = kwargs[name].new_empty(0)
-        error: Exception | None = None
+        errors = []
         for note, attempt in self._attempts(op, facts):
             try:
                 self._seed(op)
                 written, value = attempt(args, kwargs)
-            except (RuntimeError, TypeError, ValueError, IndexError) as failure:
-                if "allocate memory" in str(failure) or "bad_alloc" in str(failure):
-                    raise UsageError(
-                        f"{op.name} asks for more memory than its tape declares"
-                    ) from None
-                error = error or failure
+            except Exception as error:  # Torch's kernels raise nearly every built-in kind.
+                if is_out_of_memory(error):
+                    raise _failed(op, error) from None
+                errors.append(error)
                 continue
             if note:
                 self.notes[f"{op.name} {note}"] = None
-            returned = ops.results(value) + [None] * len(op.results)
+            returned = [item if isinstance(item, Tensor) else None for item in ops.results(value)]
+            returned += [None] * len(op.results)
             return [
                 *written,
                 *(item for item, view in zip(returned, op.results) if view is not None),
             ]
-        raise Unrunnable(f"{op.name} could not run: {str(error).strip().splitlines()[0][:200]}")
+        raise _failed(op, errors[0])
+
+    def _blank(self, view: View, garbage: bool) -> Tensor:
+        fill = math.nan if garbage and view.dtype in INEXACT else 0
+        device = self._device(self._tape.devices[view.storage])
+        return torch.full(view.size, fill, dtype=self._dtype(view.dtype), device=device)
+
+    def _has_moved(self, op: Op) -> bool:
+        """Whether the op runs on another kind of device than it was recorded on."""
+        recorded = (torch.device(self._tape.devices[view.storage]) for view in op.outputs[:1])
+        return any(self._device(device).type != device.type for device in recorded)
 
     def _attempts(self, op: Op, facts: Facts) -> list[tuple[str | None, Any]]:
         def using(run: Callable[..., Any], change: Callable[[Any], Any] | None = None) -> Any:
@@ -164,15 +196,17 @@ class Machine:
             return attempt
 
         attempts: list[tuple[str | None, Any]] = [(None, using(facts.run))]
-        if self._types and facts.base in _GENERATORS:  # Other types draw other numbers.
-            recorded = op.outputs[0].dtype
+        if self._types and facts.base in _GENERATORS:
+            dtypes = (view.dtype for view in op.outputs + op.reads if view.dtype.is_floating_point)
+            recorded = next(dtypes, torch.float32)
             attempts.insert(0, (None, using(facts.run, lambda value: _cast(value, recorded))))
         if equivalent := EQUIVALENTS.get(facts.name.split(".")[1]):
 
             def run(*args: Any, **kwargs: Any) -> Any:
                 return equivalent.run(schemas.by_name(facts.op, args, kwargs))
 
-            attempts.append((f"ran as {equivalent.name}", using(run)))
+            place = 0 if equivalent.preferred and self._has_moved(op) else len(attempts)
+            attempts.insert(place, (f"ran as {equivalent.name}", using(run)))
         attempts.append(("ran in float32", using(facts.run, lambda v: _cast(v, torch.float32))))
         if self._target is not None and self._target != _CPU:
             on_cpu = using(facts.run, lambda v: v.cpu() if isinstance(v, Tensor) else v)
@@ -182,17 +216,15 @@ class Machine:
     def _seed(self, op: Op) -> None:
         if op.rng is None or not op.outputs:
             return
-        recorded = torch.device(self._tape.devices[op.outputs[0].storage])
-        device = self._device(recorded)
-        if device.type == recorded.type:
-            journal.set_rng_state(device, op.rng)
+        if not self._has_moved(op):
+            journal.set_rng_state(self._device(self._tape.devices[op.outputs[0].storage]), op.rng)
             return
-        torch.manual_seed(0)
+        torch.manual_seed(self._seeds.setdefault(op, len(self._seeds)))  # Alike when run again.
         named = schemas.by_name(facts_named(op.name).op, op.args, op.kwargs)
         if named.get("dropout_p", named.get("dropout", 1)):
             self.redrawn = True
 
-    def _store(self, view: View, value: Tensor | None) -> None:
+    def _store(self, op: Op, view: View, value: Tensor | None) -> None:
         if value is None:
             return
         memory, own = self._memory.get(view.storage), value.untyped_storage()
@@ -211,27 +243,27 @@ class Machine:
         elif value.shape == view.size:
             once = tuple(slice(None) if step else slice(1) for step in view.stride)  # If expanded.
             self.tensor(view)[once].copy_(value[once])
-        elif view.dtype.is_floating_point and value.numel() and math.prod(view.size):
-            raise Unrunnable(
-                f"a result has shape {list(value.shape)} here, and had {list(view.size)} when recorded"
-            )
+        elif torch.Tag.dynamic_output_shape in facts_named(op.name).op.tags or (
+            view.dtype in INEXACT and value.numel() and view.end
+        ):  # Any other is a workspace, which each device lays out as it likes.
+            shapes = f"{list(value.shape)} here, and {list(view.size)} when recorded"
+            raise Unrunnable(f"{op.name} gave a result of shape {shapes}")
 
 
-_GENERATORS = frozenset(
-    [
-        "bernoulli",
-        "cauchy",
-        "exponential",
-        "geometric",
-        "log_normal",
-        "normal",
-        "rand",
-        "rand_like",
-        "randn",
-        "randn_like",
-        "uniform",
-    ]
-)
+def _failed(op: Op, error: Exception) -> Exception:
+    if is_out_of_memory(error):
+        return OutOfMemory(f"{op.name} asks for more memory than there is")
+    return Unrunnable(f"{op.name} could not run: {first_line(error)}")
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:200].rstrip(".")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """On the CPU, where torch has no exception class for it."""
+    signs = ("allocate memory", "bad_alloc", "size calculation overflowed")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
 
 
 def _cast(value: Tensor | torch.dtype, dtype: torch.dtype) -> Any:

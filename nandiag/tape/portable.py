@@ -19,14 +19,15 @@ Run = Callable[[Arguments], Any]
 class Equivalent:
     name: str
     run: Run  # Returns the op's leading results; its workspaces are left as zeros.
+    preferred: bool = False  # The op itself would run on another device, but not alike.
 
 
 EQUIVALENTS: dict[str, Equivalent] = {}
 
 
-def _equivalent(name: str, *ops: str) -> Callable[[Run], Run]:
+def _equivalent(name: str, *ops: str, preferred: bool = False) -> Callable[[Run], Run]:
     def register(run: Run) -> Run:
-        EQUIVALENTS.update(dict.fromkeys(ops, Equivalent(name, run)))
+        EQUIVALENTS.update(dict.fromkeys(ops, Equivalent(name, run, preferred)))
         return run
 
     return register
@@ -53,14 +54,66 @@ def _batch_norm_backward(a: Arguments) -> Any:
     )
 
 
+# The pieces of SyncBatchNorm. Its statistics are float32 beside a half input.
+
+
+def _by_channel(a: Arguments, *names: str) -> list[Any]:
+    """Shaped to broadcast against the input. An absent weight is 1, and an absent bias 0."""
+    shape = [-1] + [1] * (a["input"].dim() - 2)
+    return [int(name == "weight") if a[name] is None else a[name].view(shape) for name in names]
+
+
+def _across_channel(a: Arguments) -> list[int]:
+    return [0, *range(2, a["input"].dim())]
+
+
+@_equivalent("its arithmetic", "batch_norm_stats")
+def _statistics(a: Arguments) -> Any:
+    variance, mean = torch.var_mean(_wide(a["input"]), _across_channel(a), correction=0)
+    return mean, (variance + a["eps"]).rsqrt()
+
+
+@_equivalent("its arithmetic", "batch_norm_gather_stats_with_counts")
+def _gather_statistics(a: Arguments) -> Any:
+    counts = _wide(a["counts"]).view(-1, 1)
+    total = counts.sum()
+    mean = (a["mean"] * counts).sum(0) / total
+    squares = ((a["invstd"] ** -2 - a["eps"] + (a["mean"] - mean).square()) * counts).sum(0)
+    for running, value in ((a["running_mean"], mean), (a["running_var"], squares / (total - 1))):
+        if running is not None:
+            running.mul_(1 - a["momentum"]).add_(value, alpha=a["momentum"])
+    return mean, (squares / total + a["eps"]).rsqrt()
+
+
+@_equivalent("its arithmetic", "batch_norm_elemt")
+def _normalise(a: Arguments) -> Any:
+    mean, invstd, weight, bias = _by_channel(a, "mean", "invstd", "weight", "bias")
+    return (a["input"] - mean) * invstd * weight + bias
+
+
+@_equivalent("its arithmetic", "batch_norm_backward_reduce")
+def _reduce_gradient(a: Arguments) -> Any:
+    upstream, dims = _wide(a["grad_out"]), _across_channel(a)
+    centred = (upstream * (a["input"] - _by_channel(a, "mean")[0])).sum(dims)
+    return upstream.sum(dims), centred, centred * a["invstd"], upstream.sum(dims)
+
+
+@_equivalent("its arithmetic", "batch_norm_backward_elemt")
+def _normalise_backward(a: Arguments) -> Any:
+    names = "mean", "invstd", "weight", "sum_dy", "sum_dy_xmu"
+    mean, invstd, weight, plain, centred = _by_channel(a, *names)
+    shared = (plain + (a["input"] - mean) * invstd.square() * centred) / a["count"].sum()
+    return (a["grad_out"] - shared) * invstd * weight
+
+
 _ATTENTION = [
     f"_scaled_dot_product_{kernel}"
     for kernel in ("flash_attention", "efficient_attention", "cudnn_attention")
 ] + ["_scaled_dot_product_flash_attention_for_cpu"]
 
 
-def _attend(a: Arguments, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-    mask = a.get("attn_bias", a.get("attn_mask"))
+def _attend(a: Arguments, query: Tensor, key: Tensor, value: Tensor, *bias: Tensor) -> list[Tensor]:
+    mask = bias[0] if bias else a.get("attn_bias", a.get("attn_mask"))
     grouped = query.size(-3) != key.size(-3)
     options = {"is_causal": a["is_causal"], "scale": a["scale"], "enable_gqa": grouped}
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
@@ -75,13 +128,17 @@ def _attention(a: Arguments) -> Any:
 @_equivalent("plain attention's backward", *(f"{op}_backward" for op in _ATTENTION))
 def _attention_backward(a: Arguments) -> Any:
     upstream = [a.get("grad_out", a.get("grad_out_"))]
-    return _gradients(lambda *qkv: _attend(a, *qkv), [a["query"], a["key"], a["value"]], upstream)
+    inputs = [a["query"], a["key"], a["value"]]
+    if "grad_input_mask" in a and a["grad_input_mask"][3]:  # A learned bias, as in T5.
+        inputs.append(a["attn_bias"])
+    return _gradients(lambda *tensors: _attend(a, *tensors), inputs, upstream)
 
 
 def _recur(a: Arguments, x: Tensor, state: list[Tensor], weights: list[Tensor]) -> Any:
     cell = (torch.rnn_relu, torch.rnn_tanh, torch.lstm, torch.gru)[a["mode"]]
     hidden: Any = state if len(state) == 2 else state[0]
-    shared = (weights, a["weight_stride0"] >= 4, a["num_layers"], 0.0, True, a["bidirectional"])
+    biased = a["weight_stride0"] >= 4  # Two matrices a layer, two biases, and maybe a projection.
+    shared = (weights, biased, a["num_layers"], 0.0, True, a["bidirectional"])
     if a["batch_sizes"]:
         return cell(x, torch.tensor(a["batch_sizes"]), hidden, *shared)
     return cell(x, hidden, *shared, a["batch_first"])
@@ -105,6 +162,32 @@ def _rnn_backward(a: Arguments) -> Any:
         [a["grad_output"], a["grad_hy"], a["grad_cy"]],
     )
     return *found[: 1 + count], *[None] * (2 - count), *found[1 + count :]
+
+
+@_equivalent("nothing: only cuDNN reads that state", "_cudnn_init_dropout_state")
+def _dropout_state(a: Arguments) -> Any:
+    return None
+
+
+@_equivalent("its arithmetic", "_thnn_fused_gru_cell")
+def _gru_cell(a: Arguments) -> Any:
+    given, hidden = (
+        (a[f"{side}_gates"] + (0 if a[f"{side}_bias"] is None else a[f"{side}_bias"])).chunk(3, 1)
+        for side in ("input", "hidden")
+    )
+    reset, keep = (given[0] + hidden[0]).sigmoid(), (given[1] + hidden[1]).sigmoid()
+    new = (given[2] + reset * hidden[2]).tanh()
+    return new + keep * (a["hx"] - new), torch.cat([reset, keep, new, a["hx"], hidden[2]], 1)
+
+
+@_equivalent("its arithmetic", "_thnn_fused_gru_cell_backward")
+def _gru_cell_backward(a: Arguments) -> Any:
+    reset, keep, new, before, hidden = a["workspace"].chunk(5, 1)
+    to_new = a["grad_hy"] * (1 - keep) * (1 - new.square())
+    to_reset = to_new * hidden * reset * (1 - reset)
+    to_keep = a["grad_hy"] * (before - new) * keep * (1 - keep)
+    gates = [torch.cat([to_reset, to_keep, last], 1) for last in (to_new, to_new * reset)]
+    return *gates, a["grad_hy"] * keep, *(part.sum(0) for part in gates)
 
 
 @_equivalent("its arithmetic", "_thnn_fused_lstm_cell")
@@ -137,14 +220,70 @@ def _lstm_cell_backward(a: Arguments) -> Any:
     return gates, cell * forget, gates.sum(0)
 
 
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
 @_equivalent("a cast and the plain op", "_softmax")
 def _softmax_to_float(a: Arguments) -> Any:
-    return a["self"].float().softmax(a["dim"])
+    return _wide(a["self"]).softmax(a["dim"])
 
 
 @_equivalent("a cast and the plain op", "_log_softmax")
 def _log_softmax_to_float(a: Arguments) -> Any:
-    return a["self"].float().log_softmax(a["dim"])
+    return _wide(a["self"]).log_softmax(a["dim"])
+
+
+@_equivalent("the plain op and a cast", "_softmax_backward_data")
+def _softmax_backward_to_half(a: Arguments) -> Any:
+    return _softmax_backward(aten._softmax_backward_data, a)
+
+
+@_equivalent("the plain op and a cast", "_log_softmax_backward_data")
+def _log_softmax_backward_to_half(a: Arguments) -> Any:
+    return _softmax_backward(aten._log_softmax_backward_data, a)
+
+
+def _softmax_backward(op: Any, a: Arguments) -> Any:
+    output = a["output"]
+    return op(a["grad_output"], output, a["dim"], output.dtype).to(a["input_dtype"])
+
+
+@_equivalent(
+    "convolution",
+    *("cudnn_convolution", "cudnn_convolution_transpose", "_conv_depthwise2d"),
+    *("miopen_convolution", "miopen_convolution_transpose", "miopen_depthwise_convolution"),
+)
+def _convolution(a: Arguments) -> Any:
+    operands = a["self"], a["weight"], a.get("bias"), a["stride"], a["padding"], a["dilation"]
+    groups = a.get("groups", a["self"].size(1))
+    return aten.convolution(*operands, "output_padding" in a, a.get("output_padding", [0]), groups)
+
+
+@_equivalent("convolution and relu", "cudnn_convolution_relu", "cudnn_convolution_add_relu")
+def _convolution_relu(a: Arguments) -> Any:
+    result = _convolution(a)
+    if "z" in a:
+        result = result + a["z"] * (1 if a["alpha"] is None else a["alpha"])
+    return result.relu()
+
+
+@_equivalent("affine_grid_generator", "cudnn_affine_grid_generator")
+def _affine_grid(a: Arguments) -> Any:
+    return aten.affine_grid_generator(a["theta"], [a[name] for name in "NCHW"], True)
+
+
+@_equivalent("affine_grid_generator_backward", "cudnn_affine_grid_generator_backward")
+def _affine_grid_backward(a: Arguments) -> Any:
+    return aten.affine_grid_generator_backward(a["grad"], [a[name] for name in "NCHW"], True)
+
+
+@_equivalent("itself, with the bag of each index worked out", "_embedding_bag", preferred=True)
+def _embedding_bag(a: Arguments) -> Any:
+    """The CPU's fast path leaves that out, and the backward of another device relies on it."""
+    output, _, *rest = aten._embedding_bag(*a.values())
+    positions = torch.arange(len(a["indices"]), device=output.device)
+    return output, torch.bucketize(positions, a["offsets"], right=True) - 1, *rest
 
 
 @_equivalent("_ctc_loss", "_cudnn_ctc_loss")
@@ -167,6 +306,14 @@ def _grid_sampler_backward(a: Arguments) -> Any:
     return aten.grid_sampler_2d_backward(
         a["grad_output"], a["self"], a["grid"], 0, 0, True, [True, True]
     )
+
+
+@_equivalent("its arithmetic", "_fused_rms_norm", preferred=True)
+def _rms_norm(a: Arguments) -> Any:
+    x, dims = _wide(a["input"]), tuple(range(-len(a["normalized_shape"]), 0))
+    eps = torch.finfo(x.dtype).eps if a["eps"] is None else a["eps"]
+    rstd = (x.square().mean(dims, keepdim=True) + eps).rsqrt()
+    return x * rstd * (1 if a["weight"] is None else a["weight"]), rstd
 
 
 @_equivalent("its arithmetic", "_fused_rms_norm_backward")

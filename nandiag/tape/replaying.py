@@ -14,7 +14,7 @@ from nandiag.errors import UsageError
 from nandiag.tape import checkpoint, evidence
 from nandiag.tape.checkpoint import Checkpoint
 from nandiag.tape.investigate import Findings, investigate, undisturbed
-from nandiag.tape.machine import Machine, Unrunnable
+from nandiag.tape.machine import Machine, OutOfMemory, Unrunnable
 from nandiag.tape.model import Op, Tape
 
 Outcome = Literal["reproduced", "different_fault", "not_reproduced"]
@@ -59,6 +59,8 @@ def replay(stored: Checkpoint, device_name: str | None, dtype_name: str | None) 
     base = replace(base, device=str(device), notes=tuple(notes))
     try:
         findings = investigate(tape, device, getattr(torch, dtype_name) if dtype_name else None)
+    except OutOfMemory as error:
+        raise UsageError(f"{error}.") from None
     except Unrunnable as error:
         return replace(base, message=f"{error}.")
     fault = findings.fault
@@ -115,7 +117,8 @@ def operands_of(stored: Checkpoint, device_name: str | None) -> tuple[Event, dic
             return origin, {"result": machine.tensor(findings.chain.origin.ref).clone()}
         found = evidence.operations(tape, machine, [index])
         scene = evidence.scene(tape, found, index, origin.kind, None)
-    assert scene
+    if scene is None:
+        raise UsageError(f"{origin.op} varies from run to run, and stayed finite this time.")
     return origin, {**scene.operation.arguments, "result": scene.output}
 
 

@@ -170,7 +170,7 @@ def _received(slot: Any) -> None:
 
 
 def _shares(facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> list[slice]:
-    """Split an op on a whole model's tensors, so that the copies of what it overwrites stay small."""
+    """Split an op on a whole model's tensors, to keep the copies of what it overwrites small."""
     if any(isinstance(a, Tensor) and a.dim() for a in args) or any(
         isinstance(value, list) for value in kwargs.values()
     ):

@@ -44,13 +44,15 @@ _UNDECLARED_VIEWS = _names("""
 # Their schemas do not say that they update the running statistics.
 _HIDDEN_WRITERS = _names("""
     native_batch_norm cudnn_batch_norm miopen_batch_norm _batch_norm_impl_index batch_norm
-    instance_norm batch_norm_update_stats batch_norm_gather_stats batch_norm_gather_stats_with_counts
+    instance_norm batch_norm_update_stats batch_norm_gather_stats
+    batch_norm_gather_stats_with_counts
 """)
 _ASSERTERS = _names("bernoulli binary_cross_entropy multinomial poisson")
 # They reach outside their operands: files, the terminal, or memory beyond a tensor's bounds.
 _REFUSED = re.compile(
     "from_file|from_blob|^save$|print|^warn$|^set(_|$)|as_strided|resize|unsafe|reshape_alias|"
-    "sparse|nested|lift|seed$|^_cufft|^_test|^_foobar|^_make_|_flatten_weight"
+    "sparse|nested|lift|seed$|^_cufft|^_test|^_foobar|^_make_|_flatten_weight|"
+    "^_backward$|^_copy_from|_batch_dim$|^requires_grad|^retain_grad|pin_memory|^_sobol"
 )
 _COLLECTIVES = _names("c10d _c10d_functional c10d_functional _c10d_functional_autograd _dtensor")
 
@@ -87,6 +89,10 @@ class Facts:
             elif value is not None:
                 found.append(value)
         return found
+
+
+def is_refused(packet: str) -> bool:
+    return bool(_REFUSED.search(packet))
 
 
 def flatten(values: Any) -> Iterator[Any]:
@@ -127,7 +133,7 @@ def facts_of(op: Any) -> Facts:
     # A composite "view" such as `to` or `reshape` may well copy and convert.
     silent = (view and not composite and base != "lift_fresh") or base in _UNDECLARED_VIEWS
     silent = silent or namespace in ("profiler", "prim")
-    replayable = aten and not silent and not _REFUSED.search(packet)
+    replayable = aten and not silent and not is_refused(packet)
     random = torch.Tag.nondeterministic_seeded in tags
     per_tensor = packet.startswith(("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad"))
     per_tensor = per_tensor and packet.endswith("_")
