@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import os
 import shlex
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ import yaml
 from nandiag.errors import UsageError
 
 DTYPES = ("float64", "float32", "bfloat16")
+_PATHS = ("script", "out", "json", "html", "junit")
 _LARGEST_CONFIG = 1 << 20
 
 
@@ -44,6 +46,8 @@ def combine(config: Path | None, **flags: Any) -> Options:
     options = replace(options, **given)
     if options.dtype not in (None, *DTYPES):
         raise UsageError(f"dtype must be one of {', '.join(DTYPES)}, not {options.dtype!r}.")
+    paths = {n: os.path.expanduser(p) for n in _PATHS if (p := getattr(options, n))}
+    options = replace(options, **paths)
     return replace(options, device=options.device and options.device.strip().lower())
 
 
@@ -61,6 +65,7 @@ def read_config(path: Path) -> dict[str, Any]:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " Quote a pattern that starts with *." if "alias" in str(error) else ""
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error) else hint
+        hint = " Replace its no-break spaces." if "\xa0".encode() in text else hint
         raise UsageError(f"{path}{line}: not valid YAML: {error.problem}.{hint}") from None
     except (yaml.YAMLError, RecursionError):
         raise UsageError(f"{path} is not YAML text. Save it as UTF-8.") from None
@@ -85,6 +90,8 @@ def read_config(path: Path) -> dict[str, Any]:
         try:
             if not _is_null(node):
                 values[name] = read(node)
+        except UsageError as error:
+            raise UsageError(f"{where}: {error}") from None
         except ValueError:
             found = repr(node.value[:60]) if isinstance(node, yaml.ScalarNode) else f"a {node.id}"
             raise UsageError(f"{where}: {key!r} must be {expected}, not {found}.") from None
@@ -95,10 +102,18 @@ def _is_null(node: yaml.Node) -> bool:
     return str(node.tag).endswith(":null")
 
 
-def _text(node: yaml.Node) -> str:
-    if not isinstance(node, yaml.ScalarNode):
+def _word(node: yaml.Node) -> str:
+    if not isinstance(node, yaml.ScalarNode) or "\0" in node.value:
         raise ValueError
+    if not node.style and node.value.startswith(("“", "‘")):
+        raise UsageError(f"{node.value} has curly quotes. Use straight ones.")
     return str(node.value)
+
+
+def _text(node: yaml.Node) -> str:
+    if not (text := _word(node)):
+        raise ValueError
+    return text
 
 
 def _count(node: yaml.Node) -> int:
@@ -115,13 +130,22 @@ def _switch(node: yaml.Node) -> bool:
 
 
 def _patterns(node: yaml.Node) -> tuple[str, ...]:
-    return tuple(map(_text, node.value)) if isinstance(node, yaml.SequenceNode) else (_text(node),)
+    if isinstance(node, yaml.SequenceNode):
+        return tuple(map(_text, node.value))
+    if ", " in (text := _text(node)):
+        raise UsageError(f"that would be one pattern. Write [{text}].")
+    return (text,)
 
 
 def _words(node: yaml.Node) -> tuple[str, ...]:
-    return (
-        _patterns(node) if isinstance(node, yaml.SequenceNode) else tuple(shlex.split(_text(node)))
-    )
+    if not isinstance(node, yaml.SequenceNode):
+        return tuple(shlex.split(_word(node)))
+    for item in node.value:
+        word = _word(item)
+        if not item.style and word.startswith("-") and " " in word.partition("=")[0]:
+            listed = ", ".join(word.split())
+            raise UsageError(f"{word!r} would be one argument. Write [{listed}], or quote it.")
+    return tuple(map(_word, node.value))
 
 
 _BY_TYPE = {
