@@ -20,10 +20,18 @@ def as_json(value: Any) -> str:
     return json.dumps(plain.dump(value), indent=2, allow_nan=False) + "\n"
 
 
+def is_stream(path: Path) -> bool:
+    """A pipe or a device. /dev/stdout is one even while it leads to a file."""
+    named = str(path).startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/"))
+    return named or (path.exists() and not path.is_file())
+
+
 def write_whole(path: Path, text: str) -> None:
-    if path.exists() and not path.is_file():  # Such as /dev/stdout.
-        path.write_text(text, encoding="utf-8")
+    if is_stream(path):
+        with path.open("a", encoding="utf-8") as stream:
+            stream.write(text)
         return
+    path = path.resolve()  # A link stays a link.
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
@@ -40,7 +48,8 @@ def staging_prefix(out: Path) -> str:
 def remove_staged(prefix: str) -> None:
     start = Path(prefix)
     for path in start.parent.glob(f"{start.name}*"):
-        path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            path.unlink()
 
 
 def _remove_abandoned(out: Path) -> None:

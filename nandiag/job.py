@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
+import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from nandiag import plain
 from nandiag.diagnosis import Diagnosis
 
 JOB_VARIABLE = "NANDIAG_JOB"  # The path of the scratch folder.
@@ -43,6 +48,13 @@ class Answer:
     only_sent: bool = False  # Its fault is a value that it sent, which counts if that did harm.
     staged: str | None = None  # Its checkpoint.
     time: float = 0.0
+    exit_status: int = 0  # What it gave to `sys.exit`.
+
+
+@dataclass(frozen=True)
+class Death:
+    rank: int
+    status: int  # Negative for a signal.
 
 
 @dataclass(frozen=True)
@@ -50,7 +62,10 @@ class Reply:
     answers: tuple[Answer, ...] = ()  # Its own first, then those that it has from other ranks.
     usage_error: str | None = None
     bug: str | None = None
+    recorded_script: str | None = None
     recorded_args: tuple[str, ...] | None = None
+    left: tuple[int, ...] = ()  # Ranks that ended well, and did not wait for the verdict.
+    deaths: tuple[Death, ...] = ()  # From the launcher of --nproc.
 
 
 @dataclass(frozen=True)
@@ -69,12 +84,23 @@ class Scratch:
         return self.folder / "lifeline"
 
     @property
+    def mailbox(self) -> Path:
+        return self.folder / "mailbox"
+
+    @property
     def done(self) -> Path:
         """Exists once the verdict is in and every process may be ended."""
         return self.folder / "done"
 
-    def of(self, pid: int | str, what: Literal["reply", "steps", "crash"]) -> Path:
+    def of(self, pid: int | str, what: Literal["steps", "crash"]) -> Path:
         return self.folder / f"{pid}.{what}"
 
-    def all(self, what: Literal["reply", "steps", "crash"]) -> list[Path]:
+    def send(self, reply: Reply) -> None:
+        line = json.dumps([os.getpid(), plain.dump(reply)])
+        with contextlib.suppress(OSError), self.job.open() as turn:  # The command may be gone.
+            fcntl.flock(turn, fcntl.LOCK_EX)  # A pipe would mix long lines.
+            with self.mailbox.open("w") as mailbox:
+                mailbox.write(f"\n{line}\n")
+
+    def all(self, what: Literal["steps", "crash"]) -> list[Path]:
         return sorted(self.folder.glob(f"*.{what}"))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import _thread
+import atexit
 import contextlib
 import fcntl
 import importlib.util
@@ -9,14 +11,15 @@ import json
 import os
 import shutil
 import sys
-import threading
+import time
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
-from nandiag import files, plain, processes
-from nandiag.job import JOB_VARIABLE, OWNER_VARIABLE, Job, Scratch
+from nandiag import files, frames, plain, processes
+from nandiag.diagnosis import Diagnosis
+from nandiag.job import JOB_VARIABLE, OWNER_VARIABLE, Answer, Death, Job, Reply, Scratch
 
 
 def read_job(folder: str) -> tuple[Job, Scratch]:
@@ -35,14 +38,49 @@ def arrive() -> None:
     if is_launcher or is_script:
         hold_lifeline(job, scratch)
     if is_launcher:
+        _report_deaths(scratch)
         return
+
+    def end_without_torch() -> None:
+        error = getattr(sys, "last_value", None)
+        if is_script and isinstance(error, Exception) and pid == str(os.getpid()):
+            diagnosis = Diagnosis("script_error", message=_describe(error))
+            scratch.send(Reply((Answer(diagnosis, explains_exit=True, time=time.time()),)))
 
     def attach() -> None:
         from nandiag.child.resident import Resident
 
+        atexit.unregister(end_without_torch)
         Resident(job, scratch).move_in(is_script)
 
-    sys.meta_path.insert(0, _AfterImport("torch", attach))
+    atexit.register(end_without_torch)
+    if "torch" in sys.modules:  # A .pth file or the user's sitecustomize was quicker.
+        attach()
+    else:
+        sys.meta_path.insert(0, _AfterImport("torch", attach))
+
+
+def _describe(error: Exception) -> str:
+    text, where = str(error).strip().partition("\n")[0][:300], ""
+    if isinstance(error, SyntaxError) and error.filename:
+        text, where = error.msg, f" ({os.path.basename(error.filename)}:{error.lineno})"
+    elif frame := frames.blamed(frames.readable(frames.of_traceback(error.__traceback__))):
+        where = f" ({os.path.basename(frame.file)}:{frame.line})"
+    return ": ".join(filter(None, (type(error).__name__, text))) + where
+
+
+def _report_deaths(scratch: Scratch) -> None:
+    """Only torchrun knows how a rank died. Our report says it, in place of torchrun's traceback."""
+    original = sys.excepthook
+
+    def hook(kind: Any, error: BaseException, traceback: Any) -> None:
+        if kind.__name__ == "ChildFailedError":
+            failures = getattr(error, "failures", {}).items()
+            scratch.send(Reply(deaths=tuple(Death(rank, f.exitcode) for rank, f in failures)))
+        elif kind.__name__ != "SignalException":
+            original(kind, error, traceback)
+
+    sys.excepthook = hook
 
 
 def hold_lifeline(job: Job, scratch: Scratch) -> None:
@@ -57,7 +95,7 @@ def hold_lifeline(job: Job, scratch: Scratch) -> None:
         shutil.rmtree(scratch.folder, ignore_errors=True)
         os.kill(os.getpid(), 9)
 
-    threading.Thread(target=wait, name="nandiag lifeline", daemon=True).start()
+    _thread.start_new_thread(wait, ())  # Unlisted: some scripts join every thread they can find.
 
 
 class _AfterImport:

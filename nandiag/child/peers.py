@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import json
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -13,11 +15,12 @@ import torch.distributed as dist
 
 from nandiag import plain
 from nandiag.internals import ranks
-from nandiag.job import Answer
+from nandiag.job import Answer, Reply
 
 _POLL = 0.05
 _ALARM_POLL = 0.25
 _SILENCE = 8.0  # Seconds. A rank that has said nothing for this long after the alarm is dead.
+_LINGER = 10.0  # For a rank that ends well. The others may be waiting for it in a collective.
 _LONGEST_WAIT = 1800.0
 
 
@@ -26,7 +29,9 @@ class Peers:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._store = ranks.default_store()  # Holding it also keeps rank 0's server up.
         self._on_alarm = on_alarm
-        threading.Thread(target=self._listen, name="nandiag peers", daemon=True).start()
+        self._hosts_store = self.rank == 0 and os.getenv("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        self._asking, self._posted = threading.Lock(), False
+        _thread.start_new_thread(self._listen, ())  # Unlisted, like the lifeline.
 
     def _has(self, key: str) -> bool:
         return bool(self._store.check([f"nandiag/{key}"]))
@@ -37,7 +42,12 @@ class Peers:
 
     def _listen(self) -> None:
         with contextlib.suppress(RuntimeError):
-            while not self._has("alarm"):
+            while True:
+                with self._asking:  # Python aborts if it ends while a thread is in the store.
+                    if self._posted:
+                        return
+                    if self._has("alarm"):
+                        break
                 time.sleep(_ALARM_POLL)
             self._say(f"alive/{self.rank}")
             self._on_alarm()
@@ -47,17 +57,22 @@ class Peers:
         self._say(f"alive/{self.rank}")
 
     def post(self, answer: Answer) -> None:
+        with self._asking:
+            self._posted = True
         brief = answer if answer.diagnosis.fault or self.rank == 0 else _without_history(answer)
         self._say(f"answer/{self.rank}", json.dumps(plain.dump(brief)))
 
-    def collect(self) -> list[Answer]:
-        """The other ranks' answers. Before an alarm they may take as long as they like."""
+    def collect(self, own: Answer) -> Reply:
+        """All ranks' answers. Without an alarm, only the last ranks to end get them."""
         waiting = set(range(self.size)) - {self.rank}
-        answers = []
-        alarm_at = None
+        answers = [own]
+        began, alarm_at = time.monotonic(), None
         with contextlib.suppress(RuntimeError):
             while waiting:
                 alarm_at = alarm_at or (time.monotonic() if self._has("alarm") else None)
+                if not (alarm_at or self._hosts_store) and time.monotonic() - began > _LINGER:
+                    self._say(f"left/{self.rank}")
+                    return Reply((own,), left=(self.rank,))
                 waited = time.monotonic() - alarm_at if alarm_at else 0.0
                 for rank in sorted(waiting):
                     if self._has(f"answer/{rank}"):
@@ -67,15 +82,21 @@ class Peers:
                         continue
                     waiting.remove(rank)
                 time.sleep(_POLL if waiting else 0)
-            self._part([answer.rank for answer in answers])
-        return answers
+            return Reply(tuple(answers), left=self._part([a.rank for a in answers[1:]]))
+        return Reply(tuple(answers))
 
-    def _part(self, others: list[int]) -> None:
-        """Stay until everyone has read everything: this process may be the store's host."""
+    def _part(self, others: list[int]) -> tuple[int, ...]:
+        """Stay until all have read everything, since we may host the store. Returns who left."""
         self._say(f"read/{self.rank}")
-        deadline = time.monotonic() + 2
-        while not all(self._has(f"read/{r}") for r in others) and time.monotonic() < deadline:
-            time.sleep(_POLL)
+        deadline, left = time.monotonic() + 2, []
+        with contextlib.suppress(RuntimeError):
+            for rank in others:
+                while not self._has(f"read/{rank}") and time.monotonic() < deadline:
+                    if self._has(f"left/{rank}"):
+                        left.append(rank)
+                        break
+                    time.sleep(_POLL)
+        return tuple(left)
 
 
 def _without_history(answer: Answer) -> Answer:

@@ -11,13 +11,14 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from nandiag import devices, files, frames, saved
+from nandiag import devices, frames, saved
 from nandiag.child import tidy
 from nandiag.child.arrival import hold_lifeline
 from nandiag.child.peers import Peers
@@ -48,6 +49,7 @@ class Resident:
         self._ending = threading.RLock()  # Whoever holds it speaks for the process.
         self._answered = self._script_over = self._is_bystander = False
         self._exit_stack: frames.Stack = ()
+        self._exit_status = 0
         self._thread_errors: list[BaseException] = []
 
     def move_in(self, is_script: bool) -> None:
@@ -79,6 +81,7 @@ class Resident:
             steps = os.open(self._scratch.of(os.getpid(), "steps"), os.O_CREAT | os.O_WRONLY)
 
             def progress(count: int) -> None:
+                self._exit_stack, self._exit_status = (), 0  # That exit was caught.
                 with contextlib.suppress(OSError):
                     os.pwrite(steps, b"%-20d" % count, 0)
 
@@ -140,18 +143,21 @@ class Resident:
         self._leave()
 
     def _refuse(self, error: UsageError) -> NoReturn:
-        self._reply(Reply(usage_error=str(error)))
+        self._scratch.send(Reply(usage_error=str(error)))
         self._leave()
 
     def _note_exit(self, original: Any, *status: Any) -> None:
-        if status and status[0]:
-            self._exit_stack = frames.capture(sys._getframe())
+        self._exiting(status[0] if status else None)
         original(*status)
 
     def _exit_at_once(self, original: Any, status: int) -> None:
-        self._exit_stack = frames.capture(sys._getframe()) if status else ()
+        self._exiting(status)
         self._finish(sys.exc_info()[1] if status else None)
         original(status)
+
+    def _exiting(self, status: object) -> None:
+        self._exit_status = status % 256 if isinstance(status, int) else int(status is not None)
+        self._exit_stack = frames.capture(sys._getframe(1)) if self._exit_status else ()
 
     def _at_exit(self) -> None:
         self._finish(getattr(sys, "last_value", None) or next(iter(self._thread_errors), None))
@@ -179,10 +185,15 @@ class Resident:
             if isinstance(error, SystemExit):
                 error = None
             if error is not None and tidy.is_our_bug(error):
-                self._reply(Reply(bug="".join(traceback.format_exception(error))))
+                self._scratch.send(Reply(bug="".join(traceback.format_exception(error))))
                 self._leave()
             self._script_over = True
-            with self._answering_for_errors(), contextlib.suppress(_Ended):
+            with (
+                self._answering_for_errors(),
+                contextlib.suppress(_Ended),
+                warnings.catch_warnings(),
+            ):
+                warnings.simplefilter("ignore")  # A rewind would give them a second time.
                 self._session.look_once_more(error, self._exit_stack)
             self._answer(error, stopped)
 
@@ -196,11 +207,12 @@ class Resident:
             if peers and urgent:
                 peers.sound_alarm()
             answer = self._placed(session.conclude(error, self._is_bystander), error)
-            self._reply(Reply((answer,)))
+            answer = replace(answer, exit_status=self._exit_status if peers else 0)
+            self._scratch.send(Reply((answer,)))
             if peers:
                 peers.post(answer)
             if peers and (urgent or self._job.launched):
-                self._reply(Reply((answer, *peers.collect())))
+                self._scratch.send(peers.collect(answer))
                 if session.has_harm:
                     self._leave()
 
@@ -213,15 +225,12 @@ class Resident:
             diagnosis = replace(diagnosis, verdict="inconclusive", message=obstacle)
         return replace(answer, diagnosis=diagnosis)
 
-    def _reply(self, reply: Reply) -> None:
-        with contextlib.suppress(OSError):  # The command then says that no answer came.
-            files.write_whole(self._scratch.of(os.getpid(), "reply"), files.as_json(reply))
-
     def _leave(self) -> NoReturn:
-        """The command ends all processes at once, so that none goes on to react to this one's end."""
+        """The command ends all processes at once, so that none reacts to this one's end."""
         for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
             with contextlib.suppress(Exception):
                 stream.flush()  # type: ignore[union-attr]
+        tidy.release_semaphores()
         with contextlib.suppress(OSError):
             self._scratch.done.touch()
             time.sleep(10)
@@ -235,5 +244,5 @@ class Resident:
         except UsageError as error:
             self._refuse(error)
         except Exception:
-            self._reply(Reply(bug=traceback.format_exc()))
+            self._scratch.send(Reply(bug=traceback.format_exc()))
             self._leave()

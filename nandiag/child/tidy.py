@@ -1,7 +1,9 @@
-"""Keep nandiag's frames out of the script's own tracebacks and warnings."""
+"""Keep nandiag's traces out of the script's tracebacks and warnings, and off the machine."""
 
 from __future__ import annotations
 
+import contextlib
+import multiprocessing.util
 import sys
 import threading
 import warnings
@@ -74,3 +76,11 @@ def on_thread_error(undo: ExitStack, errors: list[BaseException]) -> None:
         original(details)
 
     wrap(undo, threading, "excepthook", note)
+
+
+def release_semaphores() -> None:
+    """Those of spawned workers' queues are files in /dev/shm, which outlive a killed script."""
+    for finalizer in list(getattr(multiprocessing.util, "_finalizer_registry", {}).values()):
+        if getattr(finalizer._callback, "__qualname__", "") == "SemLock._cleanup":
+            with contextlib.suppress(Exception):
+                finalizer()

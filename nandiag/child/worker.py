@@ -1,4 +1,4 @@
-"""The process for work that needs torch but no script: a replay, a scan, or a check before a run."""
+"""The process for work that needs torch but no script: a replay, a scan or a device check."""
 
 from __future__ import annotations
 
@@ -13,9 +13,8 @@ from typing import Any
 
 import torch
 
-from nandiag import devices, files, saved
+from nandiag import devices, saved
 from nandiag.child.arrival import hold_lifeline, read_job
-from nandiag.diagnosis import Diagnosis
 from nandiag.errors import UsageError
 from nandiag.internals import names
 from nandiag.job import Answer, Job, Reply
@@ -41,7 +40,7 @@ def _work(job: Job) -> Reply:
             raise UsageError(
                 f"{flags[0]} needs a checkpoint that nandiag wrote, and {path} is not one."
             )
-        return Reply() if job.script else _answer(saved.scan(file))
+        return Reply() if job.script else Reply((Answer(saved.scan(file)),))
     stored = checkpoint.read(file.content, path)
     if job.script:
         return Reply(recorded_args=stored.args)
@@ -49,11 +48,8 @@ def _work(job: Job) -> Reply:
     diagnosis = replaying.replay(stored, job.device, job.dtype)
     if job.pdb and diagnosis.fault and diagnosis.fault.origin:
         _debug(stored, job.device)
-    return _answer(diagnosis)
-
-
-def _answer(diagnosis: Diagnosis) -> Reply:
-    return Reply((Answer(diagnosis),))
+    script = file.content["command"].get("script")
+    return Reply((Answer(diagnosis),), recorded_script=script if isinstance(script, str) else None)
 
 
 def _cap_memory(stored: Checkpoint, device: str | None) -> None:
@@ -78,6 +74,7 @@ def _debug(stored: Checkpoint, device: str | None) -> None:
     print(heading.encode("unicode_escape").decode())
     with contextlib.suppress(SystemExit):
         pdb.Pdb().run(compile("pass", "<culprit>", "exec"), scope)
+    print()  # Piped commands leave the prompt's line open.
 
 
 def main(folder: str) -> None:
@@ -91,6 +88,7 @@ def main(folder: str) -> None:
         return
     except Exception:
         reply = Reply(bug=traceback.format_exc())
-    files.write_whole(scratch.of(os.getpid(), "reply"), files.as_json(reply))
-    sys.stdout.flush()
+    scratch.send(reply)
+    with contextlib.suppress(OSError, AttributeError):  # Closed, or never open.
+        sys.stdout.flush()
     scratch.done.touch()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import tempfile
@@ -9,6 +10,7 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
+from nandiag import files
 from nandiag.cli.options import Options
 from nandiag.errors import UsageError
 
@@ -18,14 +20,9 @@ def check_script(options: Options) -> None:
     if script and module:
         raise UsageError(f"Give a script or -m, not both. Arguments such as {script} go after --.")
     if module:
-        top = module.partition(".")[0]
-        if not top or not (PathFinder.find_spec(top, [os.getcwd(), *sys.path]) or find_spec(top)):
-            raise UsageError(f"No module named {module}")
-        spec, parts = PathFinder.find_spec(top, [os.getcwd(), *sys.path]), module.split(".")[1:]
-        for part in parts if spec else ():  # Without importing the packages on the way.
-            places = spec and spec.submodule_search_locations
-            if not (spec := places and PathFinder.find_spec(part, list(places))):  # type: ignore[assignment]
-                raise UsageError(f"No module named {module}")
+        if not _can_import(module):
+            hint = " Leave out -m for a file." if module.endswith(".py") else ""
+            raise UsageError(f"No module named {module}.{hint}")
         return
     if not script:
         raise UsageError("Name the script, as in: nandiag run train.py")
@@ -40,19 +37,49 @@ def check_script(options: Options) -> None:
         raise UsageError(f"Can't read {script}.")
 
 
-def check_outputs(options: Options, spare: Path | None = None) -> None:
+def _can_import(module: str) -> bool:
+    """Without importing the packages on the way, which may import torch."""
+    top, *parts = module.split(".")
+    if not top:
+        return False
+    spec = PathFinder.find_spec(top, [os.getcwd(), *sys.path])
+    if spec is None:
+        return find_spec(top) is not None  # An editable install, which we can't look into.
+    places = list(spec.submodule_search_locations or ())
+    for part in parts:
+        if (spec := PathFinder.find_spec(part, places)) is None:
+            return False
+        places = [os.path.join(place, part) for place in places]
+    return True
+
+
+def check_outputs(options: Options, *inputs: Path | None) -> None:
     _check_folder(Path(options.out), f"--out {options.out}")
-    inputs = [Path(path).resolve() for path in (spare, options.script) if path]
-    for flag in ("json", "html", "junit"):
-        if (name := getattr(options, flag)) is None:
-            continue
-        path = Path(name)
+    taken = {Path(p).resolve(): "this command's own input" for p in (*inputs, options.script) if p}
+    for name in (files.REPORT, files.CHECKPOINT):
+        taken[Path(options.out, name).resolve()] = "the files that --out keeps of a fault"
+    for flag, path in _reports(options).items():
         if path.is_dir():
-            raise UsageError(f"--{flag} {name} is a folder. Name a file.")
-        if path.resolve() in inputs:
-            raise UsageError(f"--{flag} {name} would overwrite this command's own input.")
-        if not path.exists() or path.is_file():
-            _check_folder(path.parent, f"--{flag} {name}")
+            raise UsageError(f"--{flag} {path} is a folder. Name a file.")
+        if files.is_stream(path):
+            continue
+        if what := taken.get(path.resolve()):
+            raise UsageError(f"--{flag} {path} would overwrite {what}. Name another file.")
+        taken[path.resolve()] = f"the file of --{flag}"
+        _check_folder(path.resolve().parent, f"--{flag} {path}")
+
+
+def remove_stale_reports(options: Options) -> None:
+    """If this command is killed, an earlier run's "clean" must not pass for its verdict."""
+    for path in _reports(options).values():
+        if not files.is_stream(path):
+            with contextlib.suppress(OSError):
+                path.resolve().unlink()
+
+
+def _reports(options: Options) -> dict[str, Path]:
+    names = {"json": options.json, "html": options.html, "junit": options.junit}
+    return {flag: Path(name) for flag, name in names.items() if name}
 
 
 def _check_folder(folder: Path, what: str) -> None:

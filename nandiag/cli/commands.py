@@ -13,20 +13,23 @@ from nandiag import files
 from nandiag.cli import checks, delivery, merging, shelter
 from nandiag.cli.launching import launch_script, launch_worker
 from nandiag.cli.options import Options
-from nandiag.diagnosis import Diagnosis
+from nandiag.diagnosis import EXIT_CODES, Diagnosis
 from nandiag.errors import UsageError
 from nandiag.job import Job
 
 
 def run(command: Literal["run", "watch"], options: Options, config: Path | None) -> int:
     checks.check_script(options)
-    checks.check_outputs(options)
+    checks.check_outputs(options, config)
     launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
     if launched and options.nproc:
         raise UsageError("Under torchrun, leave out --nproc: the launcher has started the ranks.")
     job = replace(_job(command, options), launched=launched)
     if options.device not in (None, "cpu"):
-        merging.raise_errors(launch_worker(job))
+        outcome = launch_worker(job)
+        merging.raise_errors(outcome)
+        if outcome.interrupted:
+            return EXIT_CODES["interrupted"]
     return _run_script(job, options, Path(options.out), config)
 
 
@@ -41,7 +44,7 @@ def replay(checkpoint: str, options: Options, trust_pickle: bool) -> int:
         raise UsageError("--skip-ahead needs --script.")
     if options.script and (options.dtype or options.pdb):
         raise UsageError("--dtype and --pdb work on the tape, so they can't be used with --script.")
-    checks.check_outputs(options, spare=path)
+    checks.check_outputs(options, path)
     out = Path(options.out)
     if out.resolve() in (path.resolve().parent, path.resolve()):
         out /= "replay"  # The fault being replayed keeps its place and its name.
@@ -51,7 +54,9 @@ def replay(checkpoint: str, options: Options, trust_pickle: bool) -> int:
     if not options.script or outcome.interrupted:
         diagnosis, _ = merging.verdict(outcome, job)
         diagnosis = replace(diagnosis, command="replay", target=checkpoint)
-        return delivery.deliver(_with_next(diagnosis, job, None), options, out, None)
+        recorded = outcome.replies[0].recorded_script if outcome.replies else None
+        words = _after_replay(diagnosis, options, recorded, trust_pickle)
+        return delivery.deliver(_with_next(diagnosis, words), options, out, None)
     if options.args is None and outcome.replies:
         job = replace(job, args=outcome.replies[0].recorded_args)
     with shelter.sheltered(path) as kept:
@@ -66,48 +71,57 @@ def _job(command: Literal["run", "watch", "replay"], options: Options) -> Job:
 def _run_script(
     job: Job, options: Options, out: Path, config: Path | None, kept: shelter.Shelter | None = None
 ) -> int:
+    checks.remove_stale_reports(options)
     job = replace(job, staging=files.staging_prefix(out))
     assert job.staging
     try:
         outcome = launch_script(job)
         merging.raise_errors(outcome)
         diagnosis, speaker = merging.verdict(outcome, job)
-        notes = kept.put_back() if kept else ()
+        notes = diagnosis.notes
+        if kept:
+            notes = (*kept.put_back(), *map(kept.as_named, notes))
         target = job.script or job.module
-        diagnosis = replace(
-            diagnosis, command=job.command, target=target, notes=diagnosis.notes + notes
-        )
+        diagnosis = replace(diagnosis, command=job.command, target=target, notes=notes)
         if job.launched and not merging.is_our_turn(outcome, speaker):
             return delivery.stay_quiet(diagnosis)
         staged = speaker.staged if speaker and diagnosis.fault else None
         if staged:
             diagnosis = replace(diagnosis, checkpoint=str(out / files.CHECKPOINT))
-        return delivery.deliver(_with_next(diagnosis, job, config), options, out, staged)
+        return delivery.deliver(
+            _with_next(diagnosis, _after_script(diagnosis, job, config)), options, out, staged
+        )
     finally:
         files.remove_staged(job.staging)
 
 
-def _with_next(diagnosis: Diagnosis, job: Job, config: Path | None) -> Diagnosis:
+def _after_replay(
+    diagnosis: Diagnosis, options: Options, script: str | None, trust_pickle: bool
+) -> list[object]:
+    words: list[object] = ["replay", diagnosis.target, "--script", script or "train.py"]
+    words += ["--device", options.device] if options.device else []
+    words += ["--trust-pickle"] if trust_pickle else []
+    return [*words, "--steps", 20] if diagnosis.scan else words if diagnosis.fault else []
+
+
+def _after_script(diagnosis: Diagnosis, job: Job, config: Path | None) -> list[object]:
+    fault = diagnosis.fault
+    if fault is None or fault.origin:
+        return ["replay", diagnosis.checkpoint] if diagnosis.checkpoint else []
+    flags = {
+        "--steps": fault.step + 1,
+        "--device": job.device,
+        "--nproc": job.nproc,
+        "--config": config,
+    }
+    words: list[object] = ["run", "-m", job.module] if job.module else ["run", job.script]
+    words += [word for flag, value in flags.items() if value for word in (flag, value)]
+    return [*words, "--", *job.args] if job.args else words
+
+
+def _with_next(diagnosis: Diagnosis, words: list[object]) -> Diagnosis:
     """The last line of a report is the command to run next."""
-    fault, words = diagnosis.fault, None
-    script = job.script or "train.py"
-    if diagnosis.scan:
-        words = ["replay", diagnosis.target, "--script", script, "--steps", "20"]
-    elif fault and job.command == "replay" and not job.script:
-        words = ["replay", diagnosis.target, "--script", script]
-    elif fault and fault.origin is None:
-        flags = {
-            "--steps": fault.step + 1,
-            "--device": job.device,
-            "--nproc": job.nproc,
-            "--config": config,
-        }
-        words = ["run", *(["-m", job.module] if job.module else [job.script])]
-        words += [str(word) for flag, value in flags.items() if value for word in (flag, value)]
-        words += ["--", *job.args] if job.args else []
-    elif fault and diagnosis.checkpoint:
-        words = ["replay", diagnosis.checkpoint]
-    if words is None:
+    if not words:
         return diagnosis
     program = "python -m nandiag" if sys.argv[0].endswith("__main__.py") else "nandiag"
     return replace(diagnosis, next_command=f"{program} {shlex.join(map(str, words))}")

@@ -46,6 +46,8 @@ def _failed(diagnosis: Diagnosis, where: object, error: OSError) -> Diagnosis:
 
 
 def _show(diagnosis: Diagnosis, verbose: bool) -> None:
+    if sys.stdout is None:  # Started with `>&-`.
+        return
     try:
         if os.getenv("GITHUB_ACTIONS") == "true":
             _tell_github(diagnosis)
@@ -67,7 +69,7 @@ def _tell_github(diagnosis: Diagnosis) -> None:
 
 
 def stay_quiet(diagnosis: Diagnosis) -> int:
-    """Another rank reports. The launcher ends every rank at the first failure, so let it go first."""
+    """Another rank reports. Let it go first: the launcher ends all ranks at the first failure."""
     if diagnosis.exit_code:
         time.sleep(1)
     return diagnosis.exit_code

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -15,15 +13,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from nandiag import files, plain, processes
+from nandiag import files, processes
+from nandiag.cli import signals
+from nandiag.cli.mailbox import Mailbox
 from nandiag.cli.progress import StatusLine
 from nandiag.errors import UsageError
 from nandiag.job import JOB_VARIABLE, OWNER_VARIABLE, Job, Reply, Scratch
 
 _PACKAGE = Path(__file__).parent.parent
 _POLL = 0.02
-_FORWARD_AFTER = 1.0  # Seconds. Ctrl-C reaches the script by itself; `kill -INT` does not.
-_PATIENCE = 20.0  # For a script to wind up after Ctrl-C.
 
 
 @dataclass(frozen=True)
@@ -31,9 +29,9 @@ class Outcome:
     replies: tuple[Reply, ...]
     status: int | None  # The child's exit status, negative for a signal; None if we ended it.
     steps: int
-    silent: int  # Processes that began a session and never answered.
+    silent: int  # Processes that ran steps and never answered.
     crash: str  # Python's dump of the stack at a fatal signal.
-    interrupted: bool
+    interrupted: int | None  # The signal that asked us to stop.
 
 
 def launch_script(job: Job) -> Outcome:
@@ -49,7 +47,7 @@ def launch_script(job: Job) -> Outcome:
             JOB_VARIABLE: str(scratch.folder)
         }
         return subprocess.Popen(
-            [sys.executable, *launcher, *target, *(job.args or ())], env=environment
+            [*_python(), *launcher, *target, *(job.args or ())], env=environment
         )
 
     return _launch(
@@ -76,6 +74,11 @@ _WORKER = (
 )
 
 
+def _python() -> list[str]:
+    """torchrun starts us with -u, and means the script."""
+    return [sys.executable, *(["-u"] if getattr(sys.stdout, "write_through", False) else [])]
+
+
 def _environment(job: Job, boot: Path | None) -> dict[str, str]:
     environment = {k: v for k, v in os.environ.items() if k not in (JOB_VARIABLE, OWNER_VARIABLE)}
     if boot:
@@ -91,79 +94,53 @@ def _launch(
     job: Job, start: Callable[[Scratch], subprocess.Popen[bytes]], status_line: StatusLine
 ) -> Outcome:
     processes.adopt_orphans()
-    with _scratch(job) as scratch, _signals() as received, status_line:
+    signals.start_noting()
+    with _scratch(job) as (scratch, mailbox), status_line:
         child = start(scratch)
         try:
-            _wait(child, scratch, received, status_line)
+            _wait(child, scratch, mailbox, status_line)
             status = child.poll()
         finally:
             _end_everything(child)
-        replies = [json.loads(path.read_text(encoding="utf-8")) for path in scratch.all("reply")]
+        replies = mailbox.replies()
         return Outcome(
-            replies=tuple(plain.load(Reply, reply) for reply in replies),
+            replies=tuple(replies.values()),
             status=None if scratch.done.exists() else status,
             steps=_steps(scratch),
-            silent=sum(not path.with_suffix(".reply").exists() for path in scratch.all("steps")),
+            silent=sum(
+                path.stat().st_size > 0 and int(path.stem) not in replies
+                for path in scratch.all("steps")
+            ),
             crash="".join(path.read_text(errors="replace") for path in scratch.all("crash")),
-            interrupted=bool(received),
+            interrupted=next(iter(signals.interruptions()), None),
         )
 
 
 @contextlib.contextmanager
-def _scratch(job: Job) -> Iterator[Scratch]:
+def _scratch(job: Job) -> Iterator[tuple[Scratch, Mailbox]]:
     with contextlib.ExitStack() as stack:
         try:
             folder = tempfile.TemporaryDirectory(prefix="nandiag-", ignore_cleanup_errors=True)
             scratch = Scratch(Path(stack.enter_context(folder)))
             scratch.job.write_text(files.as_json(job), encoding="utf-8")
             fcntl.flock(stack.enter_context(scratch.lifeline.open("w")), fcntl.LOCK_EX)
+            mailbox = stack.enter_context(contextlib.closing(Mailbox(scratch.mailbox)))
         except OSError as error:
             raise UsageError(
                 f"Can't write a temporary folder: {error.strerror}. Set TMPDIR."
             ) from None
-        yield scratch
-
-
-@contextlib.contextmanager
-def _signals() -> Iterator[list[tuple[int, float]]]:
-    """Signals are noted, not raised, so that a verdict already reached is still delivered."""
-    received: list[tuple[int, float]] = []
-
-    def note(number: int, _: object) -> None:
-        received.append((number, time.monotonic()))
-
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, note)
-    yield received
+        yield scratch, mailbox
 
 
 def _wait(
-    child: subprocess.Popen[bytes],
-    scratch: Scratch,
-    received: list[tuple[int, float]],
-    status_line: StatusLine,
+    child: subprocess.Popen[bytes], scratch: Scratch, mailbox: Mailbox, status_line: StatusLine
 ) -> None:
-    forwarded = False
-    while child.poll() is None and not scratch.done.exists():
-        if received:
-            number, when = received[0]
-            waited = time.monotonic() - when
-            if received[-1][1] - when > _FORWARD_AFTER / 4 or waited > _PATIENCE:
-                return
-            if not forwarded and (number != signal.SIGINT or waited > _FORWARD_AFTER):
-                forwarded = True
-                if not (number == signal.SIGINT and _is_in_foreground()):
-                    child.send_signal(number)
+    """After one signal the script may be saving, and takes its time. A second ends the wait."""
+    relay = signals.Relay(child)
+    while child.poll() is None and not scratch.done.exists() and len(signals.interruptions()) < 2:
+        relay.pass_on()
         status_line.update(lambda: _steps(scratch))
-        time.sleep(_POLL)
-
-
-def _is_in_foreground() -> bool:
-    try:
-        return os.tcgetpgrp(sys.stderr.fileno()) == os.getpgrp()
-    except OSError:
-        return False
+        mailbox.receive(_POLL)
 
 
 def _end_everything(child: subprocess.Popen[bytes]) -> None:

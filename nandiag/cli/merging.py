@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import signal
 from dataclasses import replace
@@ -32,37 +33,35 @@ def verdict(outcome: Outcome, job: Job) -> tuple[Diagnosis, Answer | None]:
     speaker = _to_blame(answers)
     if speaker:
         return _with_ranks(speaker, answers), speaker
-    answers = [_acquitted(answer) for answer in answers]
+    answers = [_with_exit(_acquitted(answer)) for answer in answers]
     ranks = max((answer.diagnosis.checked.ranks for answer in answers), default=1)
-    missing = sorted(set(range(ranks)) - {answer.rank for answer in answers}) if ranks > 1 else []
+    present = {answer.rank for answer in answers if answer.diagnosis.checked.ranks > 1}
+    missing = sorted(set(range(ranks)) - present) if present and not _left_early(outcome) else []
     failed = [a for a in answers if a.diagnosis.message and a.diagnosis.verdict != "inconclusive"]
     observed = [answer for answer in answers if answer.diagnosis.steps_run] or answers
     doubtful = [answer for answer in observed if answer.diagnosis.verdict != "clean"]
     speaker = (
         min(failed, key=lambda a: a.time) if failed else next(iter(doubtful or observed), None)
     )
-    nothing = Diagnosis(
-        "inconclusive", message="No step was observed: the script never imported torch."
-    )
-    diagnosis = speaker.diagnosis if speaker else replace(nothing, steps_run=outcome.steps)
+    never = "No step was observed: the script never imported torch."
+    diagnosis = speaker.diagnosis if speaker else Diagnosis("inconclusive", message=never)
+    if not diagnosis.steps_run:  # Those who ran the steps may not have lived to answer.
+        diagnosis = replace(diagnosis, steps_run=outcome.steps)
     if outcome.interrupted:
-        return replace(
-            diagnosis, verdict="interrupted", message="It was stopped by a signal."
-        ), speaker
-    if missing:  # The others' errors are only their collectives failing.
-        message = (
-            f"No answer came from rank {', '.join(map(str, missing))}: it was killed or crashed."
-        )
-        return replace(
-            diagnosis, verdict="script_error", message=message + _where(outcome)
-        ), speaker
+        by = "Ctrl-C" if outcome.interrupted == signal.SIGINT else _name(outcome.interrupted)
+        return replace(diagnosis, verdict="interrupted", message=f"Stopped by {by}."), speaker
+    # Where a rank vanished, the others' errors are only their collectives failing.
+    if message := _vanished(outcome, answers, failed, missing):
+        return replace(diagnosis, verdict="script_error", message=message), speaker
     if failed:
         assert speaker
         prefix = f"Rank {speaker.rank}: " if ranks > 1 else ""
         return replace(diagnosis, message=f"{prefix}{diagnosis.message}"), speaker
     if outcome.status and not (speaker and speaker.explains_exit):
-        return replace(diagnosis, verdict="script_error", message=_death(outcome, job)), speaker
-    if outcome.silent:
+        return replace(
+            diagnosis, verdict="script_error", message=_death(_who(job), outcome.status, outcome)
+        ), speaker
+    if outcome.silent or (outcome.status is None and not answers):
         message = (
             "A process of the script ended without an answer, so its last steps are unchecked."
         )
@@ -84,10 +83,12 @@ def _to_blame(answers: list[Answer]) -> Answer | None:
     if not any(map(_only_received, faulty)):
         faulty = [answer for answer in faulty if not answer.only_sent]
 
-    def order(answer: Answer) -> tuple[bool, int, int]:
+    def order(answer: Answer) -> tuple[bool, bool, int, int]:
         fault = answer.diagnosis.fault
         assert fault
-        return _only_received(answer), (fault.origin or fault).step, answer.rank
+        # A rank that could not pin the origin is likelier than one that saw the value arrive.
+        arrived = fault.origin is not None
+        return _only_received(answer), arrived, (fault.origin or fault).step, answer.rank
 
     return min(faulty, key=order)
 
@@ -102,7 +103,9 @@ def _with_ranks(speaker: Answer, answers: list[Answer]) -> Diagnosis:
     also = [str(a.rank) for a in others if not _only_received(a) and not a.only_sent]
     notes = (f"Non-finite values were also born on rank {', '.join(also)}.",) if also else ()
     fault = replace(diagnosis.fault, received_by=received)
-    if _only_received(speaker) and fault.origin:
+    if fault.origin is None:  # Then any of the others may be where it was born.
+        fault = replace(fault, received_by=())
+    elif _only_received(speaker):
         fault = replace(fault, origin=None, first_nan=None, received_by=(speaker.rank, *received))
         notes = ("The value came through a collective, and no rank saw it being born.",)
     return replace(
@@ -118,14 +121,49 @@ def _acquitted(answer: Answer) -> Answer:
     return replace(answer, diagnosis=replace(diagnosis, verdict=ending, fault=None))
 
 
-def _death(outcome: Outcome, job: Job) -> str:
-    assert outcome.status
-    who = "The script" if job.script or job.module else "The replay"
-    if outcome.status > 0:
-        return f"{who} exited with status {outcome.status}."
-    name = signal.Signals(-outcome.status).name
-    hint = ", which often means that memory ran out" if name == "SIGKILL" else ""
-    return f"{who} was killed by {name}{hint}.{_where(outcome)}"
+def _with_exit(answer: Answer) -> Answer:
+    """A rank's own status is never seen if another rank ends the run first."""
+    if not answer.exit_status or answer.explains_exit:
+        return answer
+    message = f"It exited with status {answer.exit_status}."
+    diagnosis = replace(answer.diagnosis, verdict="script_error", message=message)
+    return replace(answer, diagnosis=diagnosis)
+
+
+def _left_early(outcome: Outcome) -> bool:
+    return any(reply.left and reply.answers[0].rank in reply.left for reply in outcome.replies)
+
+
+def _vanished(
+    outcome: Outcome, answers: list[Answer], failed: list[Answer], missing: list[int]
+) -> str | None:
+    explained = {answer.rank for answer in failed}
+    deaths = [d for reply in outcome.replies for d in reply.deaths if d.rank not in explained]
+    # SIGTERM is how the launcher ends the survivors.
+    deaths = [d for d in deaths if d.status != -signal.SIGTERM] or ([] if failed else deaths)
+    if deaths and not any(a.explains_exit and a.diagnosis.checked.ranks == 1 for a in answers):
+        return _death(f"Rank {deaths[0].rank}", deaths[0].status, outcome)
+    if missing:
+        ranks = ", ".join(map(str, missing))
+        return f"No answer came from rank {ranks}: it was killed or crashed.{_where(outcome)}"
+    return None
+
+
+def _who(job: Job) -> str:
+    if job.launched:
+        return f"Rank {os.environ['RANK']}"
+    return "The script" if job.script or job.module else "The replay"
+
+
+def _death(who: str, status: int, outcome: Outcome) -> str:
+    if status > 0:
+        return f"{who} exited with status {status}."
+    hint = ", which often means that memory ran out" if status == -signal.SIGKILL else ""
+    return f"{who} was killed by {_name(-status)}{hint}.{_where(outcome)}"
+
+
+def _name(number: int) -> str:
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
 
 
 def _where(outcome: Outcome) -> str:
@@ -135,5 +173,17 @@ def _where(outcome: Outcome) -> str:
 
 def is_our_turn(outcome: Outcome, speaker: Answer | None) -> bool:
     """Under a launcher every rank reaches the same verdict, and one of them reports it."""
+    if outcome.interrupted and not (speaker and speaker.diagnosis.fault):
+        # The launcher signals every rank, also when one has died and reported its own death.
+        return os.environ["RANK"] == "0" and not (
+            speaker and speaker.diagnosis.verdict == "script_error"
+        )
     own = [reply.answers[0] for reply in outcome.replies if reply.answers]
-    return speaker is None or any((a.rank, a.time) == (speaker.rank, speaker.time) for a in own)
+    if speaker is None or (outcome.status and speaker.diagnosis.verdict == "clean"):
+        return True  # Only we know how our script ended.
+    if _left_early(outcome):
+        return False
+    left = {rank for reply in outcome.replies for rank in reply.left}
+    if speaker.rank in left:
+        return min({a.rank for a in _answers(outcome)} - left) in {a.rank for a in own}
+    return any((a.rank, a.time) == (speaker.rank, speaker.time) for a in own)

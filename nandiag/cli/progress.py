@@ -1,9 +1,10 @@
-"""One status line at the foot of the terminal, outside the region where the script's output scrolls."""
+"""One status line at the foot of the terminal, below the rows where the script's output scrolls."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import time
 from collections.abc import Callable
 from typing import TextIO
@@ -13,14 +14,16 @@ _SAVE, _RESTORE, _CLEAR = "\x1b7", "\x1b8", "\x1b[2K"
 
 
 class StatusLine:
-    def __init__(self, stream: TextIO, command: str, total: int | None, shown: bool) -> None:
+    def __init__(self, stream: TextIO | None, command: str, total: int | None, shown: bool) -> None:
         plain = os.getenv("NO_COLOR") or os.getenv("TERM", "dumb") == "dumb"
-        self._stream = stream if shown and not plain and stream.isatty() else None
+        self._stream = stream if shown and not plain and stream and stream.isatty() else None
         self._command, self._total = command, total
         self._rows = 0
         self._began = self._drawn = time.monotonic()
 
     def __enter__(self) -> StatusLine:
+        if self._stream:
+            signal.signal(signal.SIGTSTP, self._suspend)
         return self
 
     def update(self, steps: Callable[[], int]) -> None:
@@ -30,21 +33,31 @@ class StatusLine:
         self._drawn = now
         with contextlib.suppress(OSError):
             columns, rows = os.get_terminal_size(self._stream.fileno())
-            if rows < 4:
+            if rows < 4 or os.tcgetpgrp(self._stream.fileno()) != os.getpgrp():  # A background job.
                 return
             if rows != self._rows:  # Make room below the cursor, then fence the last row off.
                 self._write(f"\x1bD\x1b[A{_SAVE}\x1b[1;{rows - 1}r{_RESTORE}")
                 self._rows = rows
             total = f" of {self._total}" if self._total else ""
-            text = f"nandiag {self._command}: {steps()}{total} steps checked, {now - self._began:.0f} s"
+            seconds = now - self._began
+            text = f"nandiag {self._command}: {steps()}{total} steps checked, {seconds:.0f} s"
             self._write(
                 f"{_SAVE}\x1b[{rows};1H{_CLEAR}\x1b[2m{text[: columns - 1]}\x1b[0m{_RESTORE}"
             )
 
     def __exit__(self, *_: object) -> None:
+        self._erase()
+
+    def _suspend(self, *_: object) -> None:
+        """Ctrl-Z gives the shell its whole screen back."""
+        self._erase()
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    def _erase(self) -> None:
         if self._rows:
             with contextlib.suppress(OSError):
                 self._write(f"{_SAVE}\x1b[{self._rows};1H{_CLEAR}\x1b[r{_RESTORE}")
+        self._rows = 0
 
     def _write(self, text: str) -> None:
         """In one piece, so that the script's output can't land in the middle of it."""

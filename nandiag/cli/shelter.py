@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -24,24 +25,31 @@ def _copy(source: Path, target: Path) -> None:
 
 
 class Shelter:
-    def __init__(self, original: Path, copy: Path) -> None:
-        self._original, self.copy = original, copy
-        self._before = _fingerprint(original)
+    def __init__(self, path: Path, folder: Path) -> None:
+        self._typed, self._original = path, path.resolve()
+        self.copy, self.is_needed = folder / self._original.name, False
+        self._before = _fingerprint(self._original)
+
+    def as_named(self, text: str) -> str:
+        """The script's process knows only the copy, and the user only the original."""
+        return text.replace(str(self.copy), str(self._typed))
 
     def put_back(self) -> tuple[str, ...]:
         """Returns a note if the script had touched the checkpoint."""
         original = self._original
-        if not self.copy.exists() or _fingerprint(original) == self._before:
+        if self.is_needed or not self.copy.exists() or _fingerprint(original) == self._before:
             return ()
-        note = f"The script deleted {original}; it has been put back."
-        if original.exists():
-            names = (
-                original.with_name(f"{original.name}.from-script-{n}") for n in range(1, 1 << 30)
-            )
-            aside = original.rename(next(name for name in names if not name.exists()))
-            note = f"The script saved over {original}; it has been put back, and the new one is {aside}."
-        original.parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(self.copy, original)
+        note = f"The script deleted {self._typed}. It is back."
+        try:
+            if original.exists():
+                names = (Path(f"{original}.from-script-{n}") for n in itertools.count(1))
+                aside = original.rename(next(name for name in names if not name.exists())).name
+                note = f"The script saved over {self._typed}. It is back; the new one is {aside}."
+            original.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(self.copy, original)
+        except OSError as error:
+            self.is_needed = True
+            note = f"Could not put {self._typed} back: {error.strerror}. It is at {self.copy}."
         return (note,)
 
 
@@ -49,7 +57,7 @@ class Shelter:
 def sheltered(path: Path) -> Iterator[Shelter]:
     """The copy lies outside the script's folders, which it may clear as it starts."""
     folder = Path(tempfile.mkdtemp(prefix="nandiag-kept-"))
-    shelter = Shelter(path.resolve(), folder / path.resolve().name)
+    shelter = Shelter(path, folder)
     try:
         _copy(path, shelter.copy)
     except OSError as error:
@@ -59,6 +67,9 @@ def sheltered(path: Path) -> Iterator[Shelter]:
         ) from None
     try:
         yield shelter
+    except UsageError as error:
+        raise UsageError(shelter.as_named(str(error))) from None
     finally:
         shelter.put_back()
-        shutil.rmtree(folder)
+        if not shelter.is_needed:
+            shutil.rmtree(folder)

@@ -208,7 +208,7 @@ def coverage(diagnosis: Diagnosis) -> str:
         text += f" on {diagnosis.device}"
     if checked.ranks > 1:
         text += f" across {checked.ranks} ranks"
-    rule = f"steps counted by {diagnosis.step_rule}" if diagnosis.step_rule else ""
+    rule = f"steps counted by {diagnosis.step_rule}" if diagnosis.step_rule and text else ""
     return "; ".join(filter(None, (text.strip(), rule)))
 
 

@@ -15,7 +15,13 @@ def _run(spec: "importlib.machinery.ModuleSpec | None") -> None:
 def _start() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if entry != here]
-    _run(importlib.machinery.PathFinder.find_spec("sitecustomize"))  # The one that we hide.
+    try:
+        _run(importlib.machinery.PathFinder.find_spec("sitecustomize"))  # The one that we hide.
+    finally:  # Python only warns of its failure.
+        _arrive(here)
+
+
+def _arrive(here: str) -> None:
     if "NANDIAG_JOB" in os.environ and sys.version_info >= (3, 10):
         # The very copy of nandiag that started the script, whether or not it is on the path.
         above = os.path.dirname(os.path.dirname(os.path.dirname(here)))
