@@ -51,28 +51,37 @@ class Fetch:
                 self.again = fetcher and functools.partial(fetcher.fetch, self.indices)
 
 
-class Listener(Protocol):
-    """Methods that take `run` must call it and return its result."""
+# In these listeners, a method that takes `run` must call it and return its result.
 
+
+class BackwardListener(Protocol):
     def backward(self, run: Run, roots: Sequence[Any], accumulates: bool, last: bool) -> Any: ...
+    def loss_scaled(self, loss: Any) -> None: ...
+
+
+class UpdateListener(Protocol):
     def update_begins(self, optimizer: Optimizer, has_closure: bool) -> None: ...
     def closure(self, run: Run, optimizer: Optimizer) -> Any: ...
     def update_ends(self, optimizer: Optimizer) -> None: ...
-    def loss_scaled(self, loss: Any) -> None: ...
     def scaled_update(self, run: Run, scaler: GradScaler, optimizer: Optimizer) -> Any: ...
+
+
+class DataListener(Protocol):
     def fetch(self, fetch: Fetch) -> Any: ...
     def saving(self) -> None: ...
 
 
-def tap(undo: ExitStack, listener: Listener) -> None:
-    _tap_backward(undo, listener)
-    _tap_optimizers(undo, listener)
-    _tap_scaler(undo, listener)
-    _tap_loaders(undo, listener)
-    _tap_saving(undo, listener)
+def tap(
+    undo: ExitStack, data: DataListener, passes: BackwardListener, updates: UpdateListener
+) -> None:
+    _tap_backward(undo, passes)
+    _tap_optimizers(undo, updates)
+    _tap_scaler(undo, passes, updates)
+    _tap_loaders(undo, data)
+    _tap_saving(undo, data)
 
 
-def _tap_backward(undo: ExitStack, listener: Listener) -> None:
+def _tap_backward(undo: ExitStack, listener: BackwardListener) -> None:
     """The one function behind `backward` and `grad`, however the script imported them."""
     engine = torch.autograd._engine_run_backward
 
@@ -85,7 +94,7 @@ def _tap_backward(undo: ExitStack, listener: Listener) -> None:
     replace(undo, torch.autograd, "_engine_run_backward", run_backward)
 
 
-def _tap_optimizers(undo: ExitStack, listener: Listener) -> None:
+def _tap_optimizers(undo: ExitStack, listener: UpdateListener) -> None:
     # The frame of the outermost `step`. Wrapped optimizers fire the hooks twice, and a depth
     # count would go wrong after an exception, which fires no second hook.
     outermost: list[FrameType | None] = [None]
@@ -118,13 +127,13 @@ def _tap_optimizers(undo: ExitStack, listener: Listener) -> None:
     undo.callback(register_optimizer_step_post_hook(after).remove)
 
 
-def _tap_scaler(undo: ExitStack, listener: Listener) -> None:
+def _tap_scaler(undo: ExitStack, passes: BackwardListener, listener: UpdateListener) -> None:
     """No optimizer hook fires for an update that the scaler skips."""
 
     @uncompiled
     def scale(original: Any, scaler: GradScaler, outputs: Any) -> Any:
         if scaler.is_enabled():
-            listener.loss_scaled(outputs)
+            passes.loss_scaled(outputs)
         return original(scaler, outputs)
 
     @uncompiled
@@ -152,7 +161,7 @@ def fused_scaling(optimizer: Optimizer) -> tuple[Tensor | None, Tensor | None]:
     return getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
 
 
-def _tap_loaders(undo: ExitStack, listener: Listener) -> None:
+def _tap_loaders(undo: ExitStack, listener: DataListener) -> None:
     """Workers are sent their indices ahead of time, and their batches come back in that order."""
     queues: weakref.WeakKeyDictionary[Any, collections.deque[Any]] = weakref.WeakKeyDictionary()
 
@@ -177,7 +186,7 @@ def _tap_loaders(undo: ExitStack, listener: Listener) -> None:
     wrap(undo, _BaseDataLoaderIter, "__next__", next_batch)
 
 
-def _tap_saving(undo: ExitStack, listener: Listener) -> None:
+def _tap_saving(undo: ExitStack, listener: DataListener) -> None:
     """Every way of saving a model starts with one of these two."""
 
     def save(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -168,6 +168,10 @@ class Judge:
             return harms, bool(harms)
         return harms, bool(summed_over_ranks(torch.tensor(len(harms), device=device)))
 
+    @property
+    def has_open(self) -> bool:
+        return bool(self._open)
+
     def rule(self) -> list[Harm]:
         """The harms among everything measured so far, in order. This waits for the device."""
         pending, self._open, self._values = self._open, [], []

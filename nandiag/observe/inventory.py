@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -13,6 +14,7 @@ from nandiag.observe.census import Census, Held, Layer, parameters_of
 from nandiag.observe.harm import Named, floats_of
 from nandiag.observe.probe import WIDE
 
+_ROOMY = WIDE | {torch.bfloat16}
 _SMALL_BUFFER = 1 << 16  # Elements.
 
 
@@ -93,7 +95,7 @@ class Inventory:
 
     @staticmethod
     def is_stock(optimizer: Optimizer) -> bool:
-        """Whether it is one of torch's own, on float32 or float64 weights."""
+        """Whether it is one of torch's own, on weights with at least float32's range."""
         return type(optimizer).__module__.startswith("torch.optim.") and all(
-            parameter.dtype in WIDE for parameter in parameters_of(optimizer)
+            parameter.dtype in _ROOMY for parameter in parameters_of(optimizer)
         )

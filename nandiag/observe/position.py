@@ -50,7 +50,7 @@ class Position:
     def __init__(self, clock: Clock, on_new_step: Callable[[], None]) -> None:
         self.thread = _Thread()
         self.preparing = True  # No model has been called yet.
-        self.optimizer: str | None = None  # The class whose `step` is running.
+        self.update: Site | None = None  # The running `optimizer.step`, outside its closure.
         self.backward: Site | None = None  # The outermost running call of `backward`.
         self._clock = clock
         self._on_new_step = on_new_step
@@ -79,7 +79,7 @@ class Position:
         """`updates` tells whether the op touches gradients or parameters."""
         node = current_node()
         thread = self.thread
-        if node is not None and self.optimizer is None:
+        if node is not None and self.update is None:
             return self._in_backward(node, frame)
         stack = frames.capture(frame, _ANCHOR) + thread.base
         pinned = thread.pinned
@@ -88,8 +88,8 @@ class Position:
             return Site(moment, "input", None, stack)
         if thread.layers:
             return Site(moment, "forward", thread.layers[-1], stack)
-        if self.optimizer is not None:
-            return Site(moment, "optimizer", None, stack, optimizer=self.optimizer)
+        if self.update is not None:
+            return Site(moment, "optimizer", None, stack, optimizer=self.update.optimizer)
         if self.backward is not None:  # A callback at the end of the pass, such as DDP's.
             return self.backward
         if self.preparing:

@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from nandiag.diagnosis import Diagnosis, Kind, Phase
-from nandiag.internals import loop, names
-from nandiag.internals.loop import Fetch, Run
+from nandiag.diagnosis import Diagnosis, Phase
+from nandiag.internals.loop import Fetch
 from nandiag.internals.tensors import inside_transform, unobserved
-from nandiag.observe import graph, history, probe
-from nandiag.observe.census import Census, Held, Model, Role, parameters_of
+from nandiag.observe import probe
+from nandiag.observe.census import Census, Held, Model, Role
 from nandiag.observe.clock import Clock
 from nandiag.observe.harm import Harm, Judge
 from nandiag.observe.history import History
@@ -28,39 +25,12 @@ from nandiag.observe.journal import Batch, Page, Randomness
 from nandiag.observe.position import Position, Site
 from nandiag.observe.probe import Gauge
 from nandiag.observe.scaling import Skips
+from nandiag.observe.source import Source
 
 _EVALUATION_CALLS = 4  # Model calls or batches on one page, before the record lets go of them.
 _TRAINING_CALLS = 256
 _PAGE_BYTES = 512 << 20
-_FULL_SWEEP_EVERY = 64  # Updates, for the state that `watch` does not look at every time.
-_SAFE_GRADIENT = 1e15  # Below this norm, no float32 moment of torch's optimizers can overflow.
-
-
-class Source(Protocol):
-    """Makes the record: the tracer, or the cheap recorder that can rewind under one."""
-
-    traces: bool
-
-    def begin(self, page: Page, same_step: bool) -> None: ...
-    def backward(self, run: Run, roots: Sequence[Any]) -> Any: ...
-    def fetched(self, batch: Any) -> None: ...
-    def lets_update_pass(self, optimizer: Optimizer) -> bool: ...
-    def step_back_in(self) -> None: ...
-    def undo_update(self) -> None: ...
-    def closure_ended(self) -> None: ...
-    def updated(self) -> None: ...
-    def look_away(self) -> None:
-        """An optimizer or a DataLoader is about to run."""
-
-    def look_back(self) -> None: ...
-    def changed(self) -> bool:
-        """Whether state may have been harmed since this was last asked."""
-
-    def forget(self, tensors: list[Tensor]) -> None: ...
-    def wrote_parameters(self) -> bool: ...
-    def may_be_bad(self, tensor: Tensor) -> bool: ...
-    def found_in_state(self, held: Held, tensor: Tensor, kind: Kind, site: Site) -> None: ...
-    def confirm(self, harm: Harm) -> bool: ...
+_MOST_INPUTS = 64
 
 
 class Policy(Protocol):
@@ -117,19 +87,15 @@ class Supervisor:
         self._step_over = False  # The next work belongs on a new page.
         self._rng_before_data: Randomness | None = None
         self._surveyed = -1
-        self._scaled: list[Any] = []
-        self._gradients: probe.Reading | None = None
-        self._update: Site | None = None
-        self._unseen = False  # The tracer has let the running update pass.
 
     def note(self, text: str) -> None:
         if len(self.notes) < 50:
             self.notes[text] = None
 
-    def here(self, phase: Phase) -> Site:
+    def here(self, phase: Phase, optimizer: str | None = None) -> Site:
         pinned = self.position.thread.pinned
         moment = pinned.moment if pinned else self.clock.now
-        return Site(moment, phase, None, self.position.stack(sys._getframe(1)))
+        return Site(moment, phase, None, self.position.stack(sys._getframe(2)), optimizer=optimizer)
 
     # Pages.
 
@@ -160,7 +126,8 @@ class Supervisor:
             self.sweep()
             self._turn_page(page.trains and not heavy)
 
-    def _start(self, model: bool) -> None:
+    def start(self, model: bool) -> None:
+        """A model call, a backward pass or an update is about to begin."""
         if self.limit is not None and self.clock.reached(self.limit):
             if not self.clock.has_optimizer:
                 self.search()
@@ -172,32 +139,32 @@ class Supervisor:
         if self.page.rng is None:
             self.page.first_call, self.page.calls_before = self.clock.calls, self.calls_in_step
             self.page.rng = Randomness.now(self.device)
-        self._survey()
+        self.survey()
 
     def search(self) -> None:
         self.census.search()
         self.clock.has_optimizer |= bool(self.census.optimizers)
 
-    def _step_ended(self) -> None:
+    def step_ended(self) -> None:
         self._step_over = True
         self.policy.progress(self.clock.completed)
         self.stage.step_ended(self)
         self.calls_in_step = 0
         self._rng_before_data = Randomness.now(self.device)
 
-    def _saw_device(self, device: torch.device) -> None:
+    def saw_device(self, device: torch.device) -> None:
         if device.type != "meta":
             self.device = device
             self.devices[device] = None
 
     # Looking for harm.
 
-    def _inspect(self, measure: Callable[[], object], now: bool = True, update: Any = None) -> None:
+    def inspect(self, measure: Callable[[], object], now: bool = True, update: Any = None) -> None:
         with unobserved():
             measure()
             harms = self.judge.rule() if now else []
         if harms:
-            self.found(harms, lambda: self._inspect(measure), update)
+            self.found(harms, lambda: self.inspect(measure), update)
 
     def found(self, harms: list[Harm], look_again: Callable[[], None], update: Any = None) -> None:
         if not self.source.traces:
@@ -219,23 +186,22 @@ class Supervisor:
         ):
             self.policy.stop()
 
-    def _measure_state(self, state: Sequence[tuple[Held, Tensor]], everything: bool) -> None:
+    def measure_state(self, state: Sequence[tuple[Held, Tensor]], everything: bool) -> None:
         source = self.source
         if source.traces and not everything:
             state = [entry for entry in state if source.may_be_bad(entry[1])]
         if state:
-            trail = self._update or self.position.trailing
+            trail = self.position.update or self.position.trailing
             self.judge.state(state, trail or self.here("forward"), not source.traces)
 
     def sweep(self, everything: bool = False) -> None:
         """Look at the parameters, buffers and optimizer state, if they may have been harmed."""
         if self.position.preparing:
             return
-
-        def measure() -> None:
-            self._measure_state(self.inventory.everything(), everything)
-
-        self._inspect(measure if self.source.changed() or everything else _nothing)
+        if self.source.changed() or everything:
+            self.inspect(lambda: self.measure_state(self.inventory.everything(), everything))
+        elif self.judge.has_open:
+            self.inspect(nothing)
 
     def state_replaced(self) -> None:
         """A stage has written the state unseen, so nothing known about it holds."""
@@ -247,7 +213,7 @@ class Supervisor:
     def settle_down(self) -> None:
         """The script has ended, perhaps in the middle of something."""
         position = self.position
-        position.optimizer = position.backward = self._update = self.limit = None
+        position.update = position.backward = self.limit = None
         position.thread.layers.clear()
 
     def check_unapplied_gradients(self) -> None:
@@ -260,9 +226,9 @@ class Supervisor:
             parameters = [held.tensor for held in self.census.parameters()]
             self.judge.values("gradient", self.inventory.gradients(parameters)[0], site)
 
-        self._inspect(measure)
+        self.inspect(measure)
 
-    def _survey(self) -> None:
+    def survey(self) -> None:
         if self._surveyed == self.census.generation:
             return
         self._surveyed = self.census.generation
@@ -273,22 +239,28 @@ class Supervisor:
             for victim in victims:
                 assert victim.held
                 self.source.found_in_state(victim.held, victim.tensor, victim.kind, site)
-        self._check_state_in_use("buffer", site)
+        self.check_state_in_use("buffer", site)
 
-    # Models.
+    def check_state_in_use(self, role: Role, site: Site) -> None:
+        with unobserved():
+            harms = self.judge.in_use(role, site)
+        if harms:
+            self.found(harms, lambda: self.found(harms, nothing))
+
+    # Models and their data.
 
     def model_begins(self, module: nn.Module, model: Model, inputs: Any) -> None:
         if not self.active or not (model.parameters or model.buffers):
             return
         if not self.rewinding:
-            self.position.optimizer = self._update = None  # In case a `step` raised.
+            self.position.update = None  # In case a `step` raised.
             if not model.called:
                 self.census.note_called(model)
                 with unobserved():
                     for weight in itertools.islice(module.parameters(), 1):
-                        self._saw_device(weight.device)
+                        self.saw_device(weight.device)
             self._relieve()
-            self._start(True)
+            self.start(True)
             self.calls_in_step += 1
             self.position.trail(None)
             self.clock.model_begins()
@@ -299,12 +271,11 @@ class Supervisor:
         page.trains |= torch.is_grad_enabled() and (module.training or not model.trained)
         page.models[id(module)] = model.root()
         model.trained |= module.training
-        with unobserved():
-            for name, tensor in probe.tensors_in(inputs, "input"):
-                if not tensor.requires_grad and not inside_transform():
-                    page.bytes += tensor.numel() * tensor.element_size()
-                    if len(page.inputs) < 64:
-                        page.inputs.append((name, tensor))
+        for name, tensor in () if inside_transform() else probe.tensors_in(inputs, "input"):
+            if not tensor.requires_grad:
+                page.bytes += tensor.numel() * tensor.element_size()
+                if len(page.inputs) < _MOST_INPUTS:
+                    page.inputs.append((name, tensor))
 
     def model_ended(self, module: nn.Module, model: Model, output: Any) -> None:
         if not self.active or not (model.parameters or model.buffers):
@@ -321,11 +292,11 @@ class Supervisor:
             weight = next(module.parameters(), None)
             if weight is None:  # A metric or a loss.
                 return
-            self._saw_device(weight.device)
+            self.saw_device(weight.device)
             outputs = list(probe.floats_in(output, "output"))
         site = self.here("forward")
         wait = self.source.traces or (weight.is_cpu and not self.gauge.defer_on_cpu)
-        self._inspect(lambda: self.judge.values("output", outputs, site, "nan"), wait)
+        self.inspect(lambda: self.judge.values("output", outputs, site, "nan"), wait)
 
     def fetch(self, fetch: Fetch) -> Any:
         thread = self.position.thread
@@ -349,228 +320,11 @@ class Supervisor:
     def saving(self) -> None:
         """The script must not get to save ruined weights."""
         position = self.position
-        if self.active and not (self.rewinding or position.thread.layers or position.optimizer):
+        if self.active and not (self.rewinding or position.thread.layers or position.update):
             self.sweep()
             if self.harms:
                 self.policy.stop()
 
-    # Backward.
 
-    def loss_scaled(self, loss: Any) -> None:
-        self._scaled = [*self._scaled[-15:], loss]
-
-    def backward(self, run: Run, roots: Sequence[Any], accumulates: bool, last: bool) -> Any:
-        if not self.active:
-            return run()
-        position, clock = self.position, self.clock
-        stack = position.stack(sys._getframe(2))
-        if position.backward is not None:  # Reentrant checkpointing.
-            return self.source.backward(lambda: position.beneath(stack, run), roots)
-        if not self.rewinding:
-            self._find_trained_tensors(roots)
-            self._start(False)
-            if not clock.has_optimizer:
-                self.page.models[0] = self.census.loose()
-        pinned = position.thread.pinned
-        site = Site(pinned.moment if pinned else clock.now, "backward", None, stack)
-        self._check_loss(roots, accumulates, site)
-        position.backward = site
-        try:
-            result = self.source.backward(lambda: position.beneath(stack, run), roots)
-        finally:
-            position.backward = None
-        if self.judge.tolerated:
-            self._check_state_in_use("parameter", site)
-        if self.rewinding or not (accumulates or last):
-            return result
-        clock.backward_ended(accumulates)
-        if accumulates or not (clock.has_optimizer or clock.now.backwards):
-            position.trail(site)
-            if not clock.has_optimizer:
-                self._step_ended()
-        return result
-
-    def _find_trained_tensors(self, roots: Sequence[Any]) -> None:
-        count = self.clock.now.backwards + self.clock.now.grads + 1
-        if not self.clock.has_optimizer and count.bit_count() == 1 and not inside_transform():
-            if count <= 4:
-                self.search()
-            if not self.clock.has_optimizer:
-                with unobserved():
-                    self.census.add_loose(graph.leaves(roots))
-
-    def _check_loss(self, roots: Sequence[Any], accumulates: bool, site: Site) -> None:
-        """Under GradScaler the loss counts as it was before scaling."""
-        losses, self._scaled = self._scaled or list(roots), []
-
-        def measure() -> None:
-            tensors = [tensor for _, tensor in probe.tensors_in(losses)]
-            scalar = all(tensor.numel() == 1 for tensor in tensors)
-            if tensors and (scalar or accumulates):
-                self._saw_device(tensors[0].device)
-                named = [("loss", tensor) for _, tensor in probe.floats_in(losses)]
-                reading = self.judge.values("loss", named, site, None if scalar else "nan")
-                row = self.history.row
-                if scalar and not self.rewinding and (accumulates or row.loss is None):
-                    row.loss = reading
-
-        self._inspect(measure, self.source.traces)
-
-    def _check_state_in_use(self, role: Role, site: Site) -> None:
-        with unobserved():
-            harms = self.judge.in_use(role, site)
-        if harms:
-            self.found(harms, lambda: self.found(harms, _nothing))
-
-    # Updates.
-
-    def _enter_update(self, optimizer: Optimizer) -> Site:
-        self.census.wake(optimizer)
-        if self.census.add_optimizer(optimizer):
-            self.census.search_sparingly()
-        self.clock.update_begins(id(optimizer.param_groups))
-        if any(harm.has_nan for harm in self.harms):  # It was only waiting for its date.
-            self.policy.stop()
-        self._start(False)
-        self.stage.before_update(self, optimizer)
-        self._survey()
-        if optimizer.param_groups:
-            rate = optimizer.param_groups[0].get("lr")
-            self.history.row.learning_rate = history.learning_rate(rate, self.gauge)
-        return self.here("optimizer")
-
-    def update_begins(self, optimizer: Optimizer, has_closure: bool) -> None:
-        if not self.active or (self.rewinding and self._update):
-            return
-        if self.rewinding:  # The recorded call holds the whole step.
-            self._check_gradients(optimizer, self.here("optimizer"), None)
-            return
-        self.source.look_away()
-        site = self.skips.site or self._enter_update(optimizer)
-        self.skips.hook_fired = True
-        found_inf, _ = loop.fused_scaling(optimizer)
-        if not has_closure:
-            self._check_gradients(optimizer, site, found_inf)
-        self._update = site
-        self.position.optimizer = type(optimizer).__name__
-        self._unseen = not has_closure and self.source.lets_update_pass(optimizer)
-
-    def closure(self, run: Run, optimizer: Optimizer) -> Any:
-        site = self._update
-        if not self.active or site is None:
-            return run()
-        self.source.step_back_in()
-        with self._outside_update(optimizer, site):
-            loss = run()
-            self._check_gradients(optimizer, site, None)
-        self.source.closure_ended()
-        self._unseen = self.source.lets_update_pass(optimizer)
-        return loss
-
-    @contextmanager
-    def _outside_update(self, optimizer: Optimizer, site: Site) -> Iterator[None]:
-        self.position.optimizer = self._update = None
-        self.source.look_back()
-        try:
-            yield
-        finally:
-            self.source.look_away()
-            self.position.optimizer, self._update = type(optimizer).__name__, site
-
-    def _check_gradients(self, optimizer: Optimizer, site: Site, found_inf: Tensor | None) -> None:
-        def measure() -> None:
-            named, layers = self.inventory.gradients(parameters_of(optimizer))
-            _, scale = loop.fused_scaling(optimizer)
-            unscale = None if scale is None else self.gauge.scalars([scale.reshape(())])
-            if found_inf is None:
-                self._gradients = self.judge.values("gradient", named, site)
-            else:  # The kernel will skip the update by itself, and then nothing is applied.
-                skipped = self.gauge.scalars([found_inf.reshape(())])
-                self._gradients = self.judge.values("gradient", named, site, unless=skipped)
-                self.skips.flag = skipped
-            self.history.row.gradients = (layers, self._gradients, unscale)
-            if not self.source.traces:
-                self._measure_state(self.inventory.busy_buffers(), False)
-            elif self.source.changed():
-                self._measure_state(self.inventory.everything(), False)
-
-        if self.source.traces or not self.inventory.is_sharded(optimizer):
-            self._inspect(measure)
-        else:
-            with unobserved():
-                measure()
-                harms, anywhere = self.judge.rule_with_ranks(parameters_of(optimizer)[0].device)
-            if anywhere:  # A sharded model can only be rewound by all its ranks together.
-                self.found(harms, lambda: self._inspect(measure))
-
-    def update_ends(self, optimizer: Optimizer) -> None:
-        site = self._update
-        if not self.active or self.rewinding or site is None:
-            return
-        self.source.step_back_in()
-        if not self.source.traces:
-            self._inspect(lambda: self._measure_update(optimizer), update=optimizer)
-        elif not self._unseen:
-            self.sweep()
-        elif self._went_wrong(optimizer):
-            self.source.undo_update()
-            self.position.beneath(site.stack, optimizer.step)
-            self.sweep()
-        self.position.optimizer = self._update = None
-        if self.skips.site is None:
-            self._leave_update(optimizer, site)
-        self.source.look_back()
-
-    def _went_wrong(self, optimizer: Optimizer) -> bool:
-        with unobserved():
-            reading = self.gauge.norms([tensor for _, tensor in self._updated_state(optimizer)])
-            self.gauge.read()
-        return not reading.finite
-
-    def _measure_update(self, optimizer: Optimizer) -> None:
-        thorough = self.source.traces or self.clock.now.updates % _FULL_SWEEP_EVERY == 0
-        state = self.inventory.everything() if thorough else self._updated_state(optimizer)
-        self._measure_state(state, False)
-
-    def _updated_state(self, optimizer: Optimizer) -> list[tuple[Held, Tensor]]:
-        """Bad state shows in the weights at once, except for a second moment that overflows."""
-        norms = self._gradients.values if self._gradients else []
-        calm = max(norms, default=0.0) < _SAFE_GRADIENT and self.inventory.is_stock(optimizer)
-        return self.inventory.parameters(optimizer) + ([] if calm else self.inventory.optimizer_state())
-
-    def _leave_update(self, optimizer: Optimizer, site: Site) -> None:
-        if self.harms:
-            self.policy.stop()
-        self.clock.update_ended(id(optimizer.param_groups), self.inventory.optimizer_count)
-        self.position.trail(site)
-        self.source.updated()
-        self._step_ended()
-
-    def scaled_update(self, run: Run, scaler: GradScaler, optimizer: Optimizer) -> Any:
-        if not self.active or self.rewinding or self.skips.site is not None:
-            return run()
-        self.census.wake(scaler)
-        optimizer = loop.innermost(optimizer)
-        site = self._enter_update(optimizer)
-        with unobserved():
-            tensors = names.scaler_tensors(scaler)
-            scale = self.gauge.scalars([tensors["scale"].reshape(()).clone()] if tensors else [])
-        self.history.row.scale = scale
-        with self.skips.attempt(site):
-            result = run()
-        if self.skips.count(site, id(optimizer)):
-            self._inspect(_nothing)  # The loss may still be unread.
-            with unobserved():
-                self.gauge.read()
-            if sum(scale.values) * scaler.get_backoff_factor() < 1 and not self.harms:
-                self.skips.collapsed = True
-                self._check_gradients(optimizer, site, None)
-                self.skips.collapsed = bool(self.harms)
-            elif self.harms:
-                self._check_gradients(optimizer, site, None)
-        self._leave_update(optimizer, site)
-        return result
-
-
-def _nothing() -> None:
+def nothing() -> None:
     """No new measurement: only rule on those that are open."""

@@ -15,9 +15,11 @@ from nandiag.diagnosis import Diagnosis, Fault
 from nandiag.internals import compiling, loop
 from nandiag.internals.tensors import unobserved
 from nandiag.job import Answer, Job
+from nandiag.observe.backward import BackwardPasses
 from nandiag.observe.harm import Harm
 from nandiag.observe.ignoring import Ignore
 from nandiag.observe.supervisor import Stage, Supervisor
+from nandiag.observe.updates import Updates
 from nandiag.session import faults, summary
 from nandiag.session.faults import Case
 from nandiag.session.vouching import vouch
@@ -68,7 +70,7 @@ class Session:
         source = self.watcher or self._tracer
         assert source
         self.supervisor.source = source
-        loop.tap(undo, self.supervisor)
+        loop.tap(undo, self.supervisor, BackwardPasses(self.supervisor), Updates(self.supervisor))
         if not self.watcher:
             compiling.run_eagerly(undo, lambda: self.supervisor.note(_EAGER))
         source.install(undo)

@@ -32,6 +32,7 @@ from nandiag.observe.census import Held
 from nandiag.observe.harm import Harm
 from nandiag.observe.journal import Page
 from nandiag.observe.position import Site
+from nandiag.observe.source import Source
 from nandiag.observe.supervisor import Supervisor
 from nandiag.trace.births import bad_elements, first_true
 from nandiag.trace.chains import Birth, Chain, earliest, start
@@ -47,7 +48,7 @@ from nandiag.trace.slots import Slots
 _MOST_STATE_CHECKED = 64 << 20  # Bytes of harmed state that a tape follows; the rest is named.
 
 
-class Tracer:
+class Tracer(Source):
     traces = True
 
     def __init__(self, supervisor: Supervisor) -> None:
@@ -220,11 +221,6 @@ class Tracer:
     def undo_update(self) -> None:
         with unobserved():
             self._shortcut.undo()
-
-    def look_away(self) -> None:
-        """The tracer sees everything."""
-
-    look_back = closure_ended = look_away
 
     def updated(self) -> None:
         self._shortcut.finish()

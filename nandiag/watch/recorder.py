@@ -25,6 +25,7 @@ from nandiag.observe.supervisor import Supervisor
 from nandiag.watch.script import Call, Script, modes_now, rebuild, tensors_of
 
 _SMALL_BUFFER = 1 << 18  # Elements. Larger ones are tables and masks, as a rule.
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _LONGEST_SCRIPT = 50_000
 _DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu", "privateuseone")
 
@@ -77,7 +78,7 @@ class Recorder(FunctionMode):
         self.script = Script()
         self.on = True
         self.wrote = False  # A recorded call has written in place after a backward pass.
-        self.keep_everything = False  # Harm is on its way, so the copies are worth their cost.
+        self.changed = False  # A call may have changed a model's state.
         self.data: weakref.WeakSet[Any] = weakref.WeakSet()  # Storages that hold the script's data.
         self.thread = _Thread()
         self._supervisor, self._position = supervisor, supervisor.position
@@ -146,9 +147,13 @@ class Recorder(FunctionMode):
             call.rng = page.rng if just_taken else Randomness.of_torch(self._supervisor.device)
         if kind.writes or (kwargs and ("out" in kwargs or kwargs.get("inplace"))):
             self.wrote |= site.phase == "optimizer"
+            self.changed = True
             with unobserved():
                 target = kwargs.get("out", args[0] if args else kwargs.get("tensor"))
-                script.before_write(target, self.keep_everything)
+                script.before_write(target)
+        elif kind.has_effect and function == _SET_DATA:
+            self.wrote = self.changed = True
+            script.before_rebinding(args[0])
         script.calls.append(call)
         return script, call
 
@@ -185,7 +190,7 @@ class Recorder(FunctionMode):
     def is_idle(self) -> bool:
         """Whether a call that begins now is an outermost one."""
         position = self._position
-        return self.on and not (self.thread.busy or position.optimizer or position.thread.loading)
+        return self.on and not (self.thread.busy or position.update or position.thread.loading)
 
     def opaque(
         self, function: Any, args: Any, kwargs: dict[str, Any], compiled: bool = False
@@ -222,8 +227,15 @@ class Recorder(FunctionMode):
         if inside_transform():
             thread.busy = True
             return place, None, None, found[1]
-        script, call = self._note(without_collectives(module), args, kwargs, frame, _MODEL if found[1].parameters else _OPAQUE_RANDOM)
+        script, call = self._note(
+            without_collectives(module),
+            args,
+            kwargs,
+            frame,
+            _MODEL if found[1].parameters else _OPAQUE_RANDOM,
+        )
         call.training, call.compiled = module.training, compiling.is_compiled(module)
+        self.changed |= module.training and bool(found[1].buffers)
         thread.busy = True
         return place, script, len(script.calls) - 1, found[1]
 
@@ -237,7 +249,7 @@ class Recorder(FunctionMode):
                 script.note_outputs(index, output)
                 self._supervisor.model_ended(module, model, output)
         finally:
-            if place < 0 and not self._position.optimizer:  # A new thread, or a `step` that raised.
+            if place < 0 and not self._position.update:  # A new thread, or a `step` that raised.
                 place, thread.away = 0, -1
                 thread.joined = thread.joined or AtThreadExit(self.leave)
             self.come_back(place)

@@ -108,7 +108,8 @@ class Script:
         self.calls: list[Call] = []
         self.leaves: list[Tensor] = []
         self.buffers: list[tuple[dict[str, Any], str, Tensor, Tensor]] | None = None
-        self.incomplete = False  # Something was overwritten that could not be kept.
+        self.keeps_everything = False  # Harm is on its way, so copies are worth their cost.
+        self._rebound: list[tuple[Tensor, Tensor]] = []
         self._outputs: dict[int, tuple[weakref.ref[Tensor], Output]] = {}
         self._undo: list[tuple[Tensor, Tensor]] = []
         self._undo_bytes = 0
@@ -136,20 +137,24 @@ class Script:
                 self._outputs[id(tensor)] = (weakref.ref(tensor), Output(index, position))
         return position >= 0
 
-    def before_write(self, target: Any, unbounded: bool) -> None:
+    def before_write(self, target: Any) -> None:
         """Keep what an in-place call is about to overwrite, if it came from outside the step."""
         for leaf in self.leaves[self._leaves_indexed :]:
             self._leaf_storages.update(id(part.untyped_storage()) for part in dense_parts(leaf))
         self._leaves_indexed = len(self.leaves)
         for part in (part for tensor in tensors_of(target) for part in dense_parts(tensor)):
             if id(part.untyped_storage()) in self._leaf_storages:
-                if unbounded or self._undo_bytes + part.nbytes <= _UNDO_BUDGET:
+                if self.keeps_everything or self._undo_bytes + part.nbytes <= _UNDO_BUDGET:
                     self._undo_bytes += part.nbytes
                     self._undo.append((part, part.detach().clone()))
-                else:
-                    self.incomplete = True
+
+    def before_rebinding(self, tensor: Tensor) -> None:
+        """`tensor.data = ...` is about to run."""
+        self._rebound.append((tensor, tensor.data))
 
     def undo_writes(self) -> None:
+        for tensor, old in reversed(self._rebound):
+            tensor.data = old
         with torch.inference_mode():
             for target, old in reversed(self._undo):
                 target.copy_(old)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -21,6 +21,7 @@ from nandiag.observe.census import Held
 from nandiag.observe.harm import Harm
 from nandiag.observe.journal import Page, Randomness
 from nandiag.observe.position import Site
+from nandiag.observe.source import Source
 from nandiag.observe.supervisor import Supervisor
 from nandiag.trace import crash
 from nandiag.trace.births import bad_elements
@@ -29,9 +30,7 @@ from nandiag.watch.recorder import Recorder
 from nandiag.watch.script import Call, Script
 
 
-class Watcher:
-    traces = False
-
+class Watcher(Source):
     def __init__(self, supervisor: Supervisor) -> None:
         self.recorder = Recorder(supervisor)
         self.tracer: Tracer | None = None
@@ -43,7 +42,6 @@ class Watcher:
         self._supervisor, self._position = supervisor, supervisor.position
         self._tracing = ExitStack()
         self._spans_pages = False
-        self._swept = (None, 0)
         self._surveyed: list[tuple[Held, Tensor, Kind, Site]] = []
 
     def install(self, undo: ExitStack) -> None:
@@ -68,22 +66,11 @@ class Watcher:
     def updated(self) -> None:
         """What follows an update is recorded with the next step, where its harm would show."""
         self._new_script()
-        self._spans_pages = True
-
-    def lets_update_pass(self, optimizer: Optimizer) -> bool:
-        return False
-
-    def step_back_in(self) -> None:
-        """Only a tracer steps out."""
-
-    undo_update = step_back_in
+        self._spans_pages, self.recorder.changed = True, False
 
     def closure_ended(self) -> None:
         """L-BFGS moves the weights between its closure's calls."""
         self._new_script()
-
-    def backward(self, run: Callable[[], Any], roots: Sequence[Any]) -> Any:
-        return run()
 
     def fetched(self, batch: Any) -> None:
         self.recorder.trust(batch)
@@ -95,19 +82,16 @@ class Watcher:
 
     def look_back(self) -> None:
         thread = self.recorder.thread
-        if self._position.optimizer is None:
+        if self._position.update is None:
             self.recorder.come_back(thread.away)
             thread.away = -1
 
     def changed(self) -> bool:
-        script = self.recorder.script
-        before, self._swept = self._swept, (id(script), len(script.calls))  # type: ignore[assignment]
-        wrote = (
-            self.recorder.wrote
-            or self._supervisor.page.trains
-            or not self._supervisor.clock.has_optimizer
-        )
-        return bool(script.calls) and before != self._swept and wrote
+        changed, self.recorder.changed = self.recorder.changed, False
+        return changed
+
+    def expect_harm(self) -> None:
+        self.recorder.script.keeps_everything = True
 
     def forget(self, tensors: list[Tensor]) -> None:
         self._surveyed.clear()
@@ -115,14 +99,8 @@ class Watcher:
     def wrote_parameters(self) -> bool:
         return self.recorder.wrote
 
-    def may_be_bad(self, tensor: Tensor) -> bool:
-        return True
-
     def found_in_state(self, held: Held, tensor: Tensor, kind: Kind, site: Site) -> None:
         self._surveyed.append((held, tensor, kind, site))
-
-    def confirm(self, harm: Harm) -> bool:
-        raise AssertionError("only a tracer confirms harm")
 
     # Rewinding.
 
@@ -196,8 +174,8 @@ class Watcher:
         """The script's own prints have been seen once already."""
         supervisor, position = self._supervisor, self._position
         thread = position.thread
-        before = position.optimizer, position.backward, thread.layers
-        position.optimizer = position.backward = None
+        before = position.update, position.backward, thread.layers
+        position.update = position.backward = None
         thread.layers, supervisor.rewinding = [], True
         try:
             with contextlib.redirect_stdout(io.StringIO()):
@@ -206,7 +184,7 @@ class Watcher:
             self.obstacle = f"{type(error).__name__}: {error}".splitlines()[0][:200]
             self.error = error
         finally:
-            position.optimizer, position.backward, thread.layers = before
+            position.update, position.backward, thread.layers = before
             thread.pinned, supervisor.rewinding = None, False
 
     def _run_script(self) -> None:
@@ -258,7 +236,7 @@ class Watcher:
         site = harms[0].site
 
         def step() -> None:
-            self._position.optimizer = type(optimizer).__name__
+            self._position.update = site
             self._position.thread.pinned = site
             self._position.beneath(site.stack, optimizer.step)
 

@@ -1,0 +1,100 @@
+"""Backward passes: the loss is checked as one begins."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from nandiag.internals.loop import Run
+from nandiag.internals.tensors import inside_transform, unobserved
+from nandiag.observe import graph, probe
+from nandiag.observe.position import Site
+from nandiag.observe.supervisor import Supervisor
+
+_MOST_SCALED = 16
+
+
+class BackwardPasses:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._scaled: list[Any] = []
+
+    def loss_scaled(self, loss: Any) -> None:
+        self._scaled = [*self._scaled[-_MOST_SCALED:], loss]
+
+    def backward(self, run: Run, roots: Sequence[Any], accumulates: bool, last: bool) -> Any:
+        """`accumulates` is false for `autograd.grad`, and `last` if it builds a graph to go on with."""
+        supervisor = self._supervisor
+        if not supervisor.active:
+            return run()
+        position, clock = supervisor.position, supervisor.clock
+        outermost = position.backward is None  # Reentrant checkpointing runs a pass inside a pass.
+        if outermost and not supervisor.rewinding:
+            self._find_trained_tensors(roots)
+            supervisor.start(False)
+        site = supervisor.here("backward")
+        if not outermost:
+            return supervisor.source.backward(lambda: position.beneath(site.stack, run), roots)
+        self._check_loss(roots, accumulates, site)
+        position.backward = site
+        try:
+            result = supervisor.source.backward(lambda: position.beneath(site.stack, run), roots)
+        finally:
+            position.backward = None
+        if supervisor.judge.tolerated:
+            supervisor.check_state_in_use("parameter", site)
+        if supervisor.rewinding or not (accumulates or last):
+            return result
+        supervisor.page.trains = True
+        ends_step = not clock.has_optimizer and (accumulates or not clock.now.backwards)
+        if ends_step:
+            self._before_update_by_hand()
+        clock.backward_ended(accumulates)
+        if accumulates or ends_step:
+            position.trail(site)
+        if ends_step:
+            supervisor.step_ended()
+        return result
+
+    def _find_trained_tensors(self, roots: Sequence[Any]) -> None:
+        supervisor = self._supervisor
+        clock = supervisor.clock
+        count = clock.now.backwards + clock.now.grads + 1
+        if clock.has_optimizer or count.bit_count() != 1 or inside_transform():
+            return
+        if count <= 4:
+            supervisor.search()
+        if not clock.has_optimizer:
+            with unobserved():
+                supervisor.census.add_loose(graph.leaves(roots))
+
+    def _check_loss(self, roots: Sequence[Any], accumulates: bool, site: Site) -> None:
+        """Under GradScaler the loss counts as it was before scaling."""
+        supervisor = self._supervisor
+        losses, self._scaled = self._scaled or list(roots), []
+
+        def measure() -> None:
+            tensors = [tensor for _, tensor in probe.tensors_in(losses)]
+            scalar = all(tensor.numel() == 1 for tensor in tensors)
+            if tensors and (scalar or accumulates):
+                supervisor.saw_device(tensors[0].device)
+                named = [("loss", tensor) for _, tensor in probe.floats_in(tensors)]
+                reading = supervisor.judge.values("loss", named, site, None if scalar else "nan")
+                row = supervisor.history.row
+                if scalar and not supervisor.rewinding and (accumulates or row.loss is None):
+                    row.loss = reading
+
+        supervisor.inspect(measure, supervisor.source.traces)
+
+    def _before_update_by_hand(self) -> None:
+        """Bad gradients are no harm until the script applies them, which only its writes show."""
+        supervisor = self._supervisor
+        parameters = supervisor.page.models[0] = supervisor.census.parameters()
+        with unobserved():
+            named, layers = supervisor.inventory.gradients([held.tensor for held in parameters])
+            reading = supervisor.gauge.norms([tensor for _, tensor in named])
+            supervisor.gauge.read()
+        supervisor.history.row.gradients = (layers, reading, None)
+        if not reading.finite:
+            supervisor.source.expect_harm()
+        supervisor.sweep()

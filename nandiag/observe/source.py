@@ -1,0 +1,80 @@
+"""What the supervisor tells and asks of whatever makes the record."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from nandiag.diagnosis import Kind
+from nandiag.observe.census import Held
+from nandiag.observe.harm import Harm
+from nandiag.observe.journal import Page
+from nandiag.observe.position import Site
+
+
+class Source:
+    """The tracer, or the watcher that can rewind under one. Each overrides what concerns it."""
+
+    traces = False
+
+    # Events.
+
+    def begin(self, page: Page, same_step: bool) -> None:
+        """A new page begins. With `same_step`, the work before it is still needed."""
+
+    def backward(self, run: Callable[[], Any], roots: Sequence[Any]) -> Any:
+        return run()
+
+    def fetched(self, batch: Any) -> None:
+        """A DataLoader has given this batch."""
+
+    def look_away(self) -> None:
+        """An optimizer or a DataLoader is about to run."""
+
+    def look_back(self) -> None:
+        """The script's own code goes on."""
+
+    def closure_ended(self) -> None:
+        """An optimizer's closure has returned, with finite gradients."""
+
+    def updated(self) -> None:
+        """An update is done, or was skipped."""
+
+    def expect_harm(self) -> None:
+        """The gradients are non-finite, and the script may apply them by hand."""
+
+    def found_in_state(self, held: Held, tensor: Tensor, kind: Kind, site: Site) -> None:
+        """This tensor was non-finite when it was first seen."""
+
+    def forget(self, tensors: list[Tensor]) -> None:
+        """These tensors were replaced behind the source's back."""
+
+    # An update that a tracer lets pass unseen.
+
+    def lets_update_pass(self, optimizer: Optimizer) -> bool:
+        return False
+
+    def step_back_in(self) -> None:
+        """The update is over."""
+
+    def undo_update(self) -> None:
+        """It went wrong, and is going to be made again."""
+
+    # Questions.
+
+    def changed(self) -> bool:
+        """Whether state may have been harmed since this was last asked."""
+        return True
+
+    def may_be_bad(self, tensor: Tensor) -> bool:
+        return True
+
+    def wrote_parameters(self) -> bool:
+        return True
+
+    def confirm(self, harm: Harm) -> bool:
+        """Put the harm on the record. False if the values turn out to be intended."""
+        return True

@@ -1,0 +1,74 @@
+"""`replay --script`: an edited script, on the state that failed."""
+
+import pytest
+from running import diagnose, replay_script, write
+
+pytestmark = pytest.mark.usefixtures("scratch")
+
+# Unseeded: no later run meets these weights, this order or this dropout by itself.
+SCRIPT = """
+torch.seed()
+rows = torch.arange(64.0)[:, None].repeat(1, 4) / 64 + 1
+data = torch.utils.data.TensorDataset(rows)
+net = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5), nn.Linear(8, 1))
+opt = torch.optim.Adam(net.parameters(), lr={lr})
+loader = torch.utils.data.DataLoader(data, 4, shuffle={shuffle})
+next(iter(loader))
+for step, (x,) in enumerate(loader):
+    out = net(x)
+    print(step, out.sum().item(), opt.param_groups[0]["lr"])
+    loss = (out * ((x[:, :1] - rows[41, 0]).abs() + {eps}).log()).mean()
+    opt.zero_grad(); loss.backward(); opt.step()
+    print("after", net[0].weight.sum().item(), int(opt.state[net[0].weight]["step"]))
+"""
+
+
+def version(lr=0.01, eps=0, shuffle=False):
+    return SCRIPT.format(lr=lr, eps=eps, shuffle=shuffle)
+
+
+def test_state_is_restored_and_hyperparameters_are_not(capsys):
+    assert diagnose(version()).fault.step == 10
+    failing_output = capsys.readouterr().out.splitlines()[-1].split()[1]
+    found = replay_script(write(version(lr=0.5, eps=1e-3)))
+    lines = capsys.readouterr().out.splitlines()
+    assert (found.verdict, found.replay.batch_matched, found.steps_run) == ("clean", True, 11)
+    assert lines[-2].split() == ["10", failing_output, "0.5"]
+    assert lines[-1].endswith(" 11")
+
+
+def test_skip_ahead_runs_one_step_on_the_recorded_batch(capsys):
+    step = diagnose(version(shuffle=True)).fault.step
+    failing_output = capsys.readouterr().out.splitlines()[-1].split()[1]
+    again = replay_script(skip_ahead=True)
+    assert (again.replay.outcome, again.replay.batch_matched) == ("reproduced", True)
+    assert again.fault.origin.step == step
+    assert capsys.readouterr().out.split()[:2] == ["0", failing_output]
+    assert any("counters and schedules were not restored" in note for note in again.notes)
+    assert replay_script(write(version(eps=1e-3)), skip_ahead=True).verdict == "clean"
+
+
+def test_another_batch_is_reported():
+    diagnose(version())
+    found = replay_script(write(version(eps=1e-3).replace("/ 64", "/ 65")))
+    assert (found.verdict, found.replay.batch_matched) == ("clean", False)
+
+
+def test_a_script_that_ends_too_soon_proves_nothing():
+    diagnose(version())
+    found = replay_script(write(version().replace("enumerate(loader)", "zip(range(5), loader)")))
+    assert (found.verdict, found.replay.outcome) == ("inconclusive", "inconclusive")
+
+
+def test_skip_ahead_without_a_loader_is_inconclusive():
+    text = version().replace("enumerate(loader)", "enumerate(zip(rows.split(4)))")
+    diagnose(text)
+    found = replay_script(skip_ahead=True)
+    assert found.verdict == "inconclusive"
+    assert "could not be fed" in found.message
+
+
+def test_a_fix_that_fails_elsewhere_is_a_different_fault():
+    diagnose(version())
+    edited = version(eps=1e-3).replace("loss.backward()", "(loss / (step != 10)).backward()")
+    assert replay_script(write(edited)).replay.outcome == "different_fault"

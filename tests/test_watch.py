@@ -1,0 +1,158 @@
+"""What only `watch` promises."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from running import diagnose, inside, replay, replay_script, write
+from test_tracing import LOOP, MODEL, script
+
+import nandiag
+
+pytestmark = pytest.mark.usefixtures("scratch")
+
+BUSY = """
+import random, numpy as np
+random.seed(0); np.random.seed(0)
+net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 2))
+opt = torch.optim.AdamW(net.parameters()); scaler = torch.amp.GradScaler("cpu")
+data = torch.utils.data.TensorDataset(torch.randn(64, 4), torch.randint(2, (64,)))
+for step, (x, y) in enumerate(torch.utils.data.DataLoader(data, 8, shuffle=True)):
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        loss = F.cross_entropy(net(x * random.random() + np.random.rand()), y) + net(x).max()
+    scaler.scale(loss).backward(); scaler.unscale_(opt)
+    nn.utils.clip_grad_norm_(net.parameters(), 1.0)
+    scaler.step(opt); scaler.update(); opt.zero_grad()
+    print(loss.item().hex())
+print([p.tolist() for p in net.state_dict().values()], torch.rand(1), random.random())
+"""
+
+
+def test_a_healthy_run_is_bit_identical(command, capsys):
+    runpy.run_path(write(BUSY))
+    expected = capsys.readouterr().out
+    assert inside(command=command).verdict == "clean"
+    assert capsys.readouterr().out == expected
+
+
+def test_compiled_code_stays_compiled_and_a_nan_only_there_is_the_diagnosis():
+    torch.compiler.reset()
+    found = diagnose(
+        script("""
+        def careless(graph, inputs):
+            return lambda *args: [out / (args[-1].numel() * 0 if SPOIL else 1) * 0 if SPOIL else out for out in graph(*args)]
+        model = torch.compile(model, backend=careless, fullgraph=True)
+        for step in range(5):
+            SPOIL = step == 3
+            opt.zero_grad(); model(x).mean().backward(); opt.step()
+        """),  # noqa: E501
+        "watch",
+    )
+    origin = found.fault.origin
+    assert (origin.cause, origin.step, origin.op) == ("only_when_compiled", 3, None)
+
+
+def test_a_step_that_does_not_fail_again_gets_no_culprit():
+    found = diagnose(
+        script("""
+        calls = []
+        model.b.register_forward_hook(lambda m, i, out: calls.append(1) or out / (len(calls) != 3) * (len(calls) != 3))
+        """)  # noqa: E501
+        + LOOP.format(loss="model(x).mean()"),
+        "watch",
+    )
+    fault = found.fault
+    assert (found.verdict, fault.origin, fault.step, fault.harmed) == ("nonfinite", None, 2, ("loss",))
+    assert "stayed finite" in found.notes[0]
+
+
+@pytest.mark.parametrize(
+    "update",
+    ["opt.step()", "[p.data.sub_(p.grad) for p in model.parameters()]", "[setattr(p, 'data', p.data - p.grad) for p in model.parameters()]"],
+)
+def test_ruined_weights_are_never_saved(command, update):
+    found = diagnose(
+        script(f"""
+        if "opt" not in {update!r}: del opt
+        for step in range(5):
+            model.zero_grad(); (model(x) * (step != 2)).square().sum().sqrt().backward()
+            {update}
+            torch.save((step, model.state_dict()), "last.pt")
+        """),
+        command,
+    )
+    step, weights = torch.load("last.pt")
+    assert (found.fault.origin.step, found.fault.origin.grad_fn, step) == (2, "SqrtBackward0", 1)
+    assert all(weight.isfinite().all() for weight in weights.values())
+
+
+def test_the_checkpoint_of_watch_tests_a_fix():
+    diagnose(MODEL + LOOP.format(loss="F.dropout(model(torch.randn(8, 4), step == 4)).mean()"), "watch")
+    assert replay().replay.outcome == "reproduced"
+    again = replay_script().replay
+    assert (again.outcome, again.batch_matched) == ("reproduced", True)
+
+
+def waits_per_step(command, layers):
+    """How often nandiag's own code asks for a tensor's value, on the path for accelerators."""
+    own, waits = str(Path(nandiag.__file__).parent), []
+
+    def count(frame, event, function):
+        asks = event == "c_call" and function.__name__ in ("item", "tolist", "cpu")
+        if asks and isinstance(function.__self__, torch.Tensor):
+            waits.append(frame.f_code.co_filename.startswith(own))
+
+    sys.count_waits = count
+    try:
+        found = diagnose(
+            f"""
+            import sys
+            blocks = [m for _ in range({layers}) for m in (nn.Linear(4, 4), nn.BatchNorm1d(4))]
+            net = nn.Sequential(*blocks); opt = torch.optim.AdamW(net.parameters())
+            for step in range(13):
+                if step == 3: sys.setprofile(sys.count_waits)
+                for _ in range(2): net(torch.randn(8, 4)).square().mean().backward()
+                opt.step(); opt.zero_grad()
+            sys.setprofile(None)
+            """,
+            command,
+        )
+    finally:
+        sys.setprofile(None)
+        del sys.count_waits
+    assert found.verdict == "clean"
+    return sum(waits) / 10
+
+
+def test_waits_for_the_device_are_counted(monkeypatch):
+    assert waits_per_step("run", 2) > 20  # On the CPU every op is read at once.
+    monkeypatch.setenv("NANDIAG_DEFER_CHECKS", "1")
+    assert waits_per_step("watch", 2) == waits_per_step("watch", 20) == 2
+    assert waits_per_step("run", 2) == waits_per_step("run", 20) <= 8
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "opt.zero_grad(); model(batch).mean().backward(); opt.step(); metric = batch[0] * 0 / 0",
+        "with torch.no_grad(): model(batch)",
+        "model.train(step == 0)(batch)",
+    ],
+)
+def test_the_record_lets_go_of_old_batches(command, body):
+    found = diagnose(
+        script(f"""
+        import gc, weakref, numpy as np
+        alive = weakref.WeakSet()
+        for step in range(600):
+            batch = torch.from_numpy(np.ones((8, 4), "float32")); alive.add(batch.untyped_storage())
+            {body}
+        gc.collect()
+        assert len(alive) <= 16 or {"train" in body} and len(alive) <= 300, len(alive)
+        """),
+        command,
+    )
+    assert (found.verdict, found.message) == ("clean", None)
+    assert len(found.history.steps if found.history else ()) <= 400
