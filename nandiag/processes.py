@@ -19,6 +19,16 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def is_running(pid: int) -> bool:
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(pid, os.WNOHANG)  # An orphan that we adopted stays listed until then.
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
+
+
 def _parents() -> dict[int, int]:
     if sys.platform != "linux":
         table = subprocess.run(["ps", "-Ao", "pid=,ppid="], capture_output=True, text=True).stdout

@@ -1,11 +1,15 @@
 """The commands as a user runs them: the script's own behaviour, its endings, and bad input."""
 
+import fcntl
 import json
 import os
 import re
+import select
 import signal
+import struct
 import subprocess
 import sys
+import termios
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -232,6 +236,29 @@ def test_a_second_ctrl_c_ends_a_script_that_ignores_them(scratch):
         process.send_signal(signal.SIGINT)
     assert finish(process).code == 130
     assert survivors(scratch) == []
+
+
+def test_the_status_line_gives_the_terminal_back():
+    Path("train.py").write_text("input(); print('from the script')")
+    screen, terminal = os.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 10, 80, 0, 0))
+    process = start(
+        *("run", "train.py", "--steps", 5),
+        **dict.fromkeys(("stdin", "stdout", "stderr"), terminal),
+        env={"TERM": "xterm", "NO_COLOR": ""},
+        preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+    )
+    os.close(terminal)
+    shown = b""
+    with open(screen, "r+b", buffering=0) as stream:
+        for text in (b"nandiag run: 0 of 5 steps checked", b"Inconclusive"):
+            while text not in shown:
+                assert select.select([stream], [], [], 240)[0]
+                shown += stream.read(4096)
+            stream.write(b"\n")
+        assert finish(process).code == 4
+    order = [b"\x1b[1;9r", b"from the script", b"\x1b[r", b"Inconclusive"]  # Fence, and no fence.
+    assert sorted(order, key=shown.index) == order
 
 
 def test_a_fault_is_delivered_in_every_format_and_the_one_before_is_kept(scratch):

@@ -126,6 +126,22 @@ def test_ranks_that_the_script_starts(words, code, text):
     assert text in result.out.partition("The script failed")[2 if code == 3 else 0]
 
 
+def test_a_rank_that_outlives_the_script_is_followed_to_its_end():
+    write("""
+        import os, time, torch.distributed as dist
+        first = os.getpid()
+        rank = int(os.fork() == 0)
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+        model = nn.Linear(4, 1)
+        model(torch.ones(4)).backward()
+        dist.barrier()
+        while rank and os.getppid() == first:
+            time.sleep(0.01)
+        (model(torch.ones(4)).square() - 99 * rank).log().backward()
+    """)
+    assert nandiag("run", "train.py").out.startswith("NaN at step 1 on rank 1")
+
+
 def test_ranks_that_lightning_starts():
     write("""
         import lightning

@@ -24,6 +24,7 @@ def run(command: Literal["run", "watch"], options: Options, config: Path | None)
     launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
     if launched and options.nproc:
         raise UsageError("Under torchrun, leave out --nproc: the launcher has started the ranks.")
+    checks.remove_stale_reports(options)
     job = replace(_job(command, options), launched=launched)
     if options.device not in (None, "cpu"):
         outcome = launch_worker(job)
@@ -45,6 +46,7 @@ def replay(checkpoint: str, options: Options, trust_pickle: bool) -> int:
     if options.script and (options.dtype or options.pdb):
         raise UsageError("--dtype and --pdb work on the tape, so they can't be used with --script.")
     checks.check_outputs(options, path)
+    checks.remove_stale_reports(options)
     out = Path(options.out)
     if out.resolve() in (path.resolve().parent, path.resolve()):
         out /= "replay"  # The fault being replayed keeps its place and its name.
@@ -71,7 +73,6 @@ def _job(command: Literal["run", "watch", "replay"], options: Options) -> Job:
 def _run_script(
     job: Job, options: Options, out: Path, config: Path | None, kept: shelter.Shelter | None = None
 ) -> int:
-    checks.remove_stale_reports(options)
     job = replace(job, staging=files.staging_prefix(out))
     assert job.staging
     try:

@@ -137,10 +137,23 @@ def _wait(
 ) -> None:
     """After one signal the script may be saving, and takes its time. A second ends the wait."""
     relay = signals.Relay(child)
-    while child.poll() is None and not scratch.done.exists() and len(signals.interruptions()) < 2:
+    while (
+        _is_running(child, scratch)
+        and not scratch.done.exists()
+        and len(signals.interruptions()) < 2
+    ):
         relay.pass_on()
         status_line.update(lambda: _steps(scratch))
         mailbox.receive(_POLL)
+
+
+def _is_running(child: subprocess.Popen[bytes], scratch: Scratch) -> bool:
+    """A script that ends well may leave ranks at work, as Lightning's first rank does."""
+    if child.poll() is None:
+        return True
+    if child.returncode or signals.interruptions():
+        return False
+    return any(processes.is_running(int(path.stem)) for path in scratch.all("steps"))
 
 
 def _end_everything(child: subprocess.Popen[bytes]) -> None:

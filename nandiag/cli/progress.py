@@ -24,6 +24,7 @@ class StatusLine:
     def __enter__(self) -> StatusLine:
         if self._stream:
             signal.signal(signal.SIGTSTP, self._suspend)
+            signal.signal(signal.SIGWINCH, self._resized)
         return self
 
     def update(self, steps: Callable[[], int]) -> None:
@@ -52,6 +53,13 @@ class StatusLine:
         """Ctrl-Z gives the shell its whole screen back."""
         self._erase()
         os.kill(os.getpid(), signal.SIGSTOP)
+
+    def _resized(self, *_: object) -> None:
+        """The fence is gone, and the old line lies below the cursor, in the script's way."""
+        if self._rows:
+            with contextlib.suppress(OSError):
+                self._write(f"{_SAVE}\x1b[r{_RESTORE}\x1b[J")
+        self._rows = 0
 
     def _erase(self) -> None:
         if self._rows:
