@@ -88,10 +88,14 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.4, help="of plain steps per run")
     options = parser.parse_args()
     device = torch.device(options.device)
-    default = ["transformer", "conv", "mlp", "deep_mlp"] if device.type == "cpu" else ["gpt2", "mlp"]
+    default = (
+        ["transformer", "conv", "mlp", "deep_mlp"] if device.type == "cpu" else ["gpt2", "mlp"]
+    )
     warnings.simplefilter("ignore")
     print(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads\n")
-    print(f"| workload | plain | {' | '.join(options.tools)} |\n|{'---|' * (len(options.tools) + 2)}")
+    print(
+        f"| workload | plain | {' | '.join(options.tools)} |\n|{'---|' * (len(options.tools) + 2)}"
+    )
     for name in options.workloads or default:
         torch.manual_seed(0)
         workload = WORKLOADS[name](options.device)
@@ -106,7 +110,9 @@ def main() -> None:
             for tool in options.tools
         )
         cells = " | ".join(f"{ratio:.2f}×" for ratio in ratios)
-        print(f"| {name} | {statistics.median(times['plain']) * 1e3:.3g} ms | {cells} |", flush=True)
+        print(
+            f"| {name} | {statistics.median(times['plain']) * 1e3:.3g} ms | {cells} |", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -35,7 +35,9 @@ class Block(nn.Module):
         self.heads = heads
         self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         q, k, v = self.qkv(self.norm1(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
@@ -46,7 +48,9 @@ class Block(nn.Module):
 
 def _language_model(words: int, width: int, heads: int, blocks: int) -> nn.Module:
     layers = (Block(width, heads) for _ in range(blocks))
-    return nn.Sequential(nn.Embedding(words, width), *layers, nn.LayerNorm(width), nn.Linear(width, words))
+    return nn.Sequential(
+        nn.Embedding(words, width), *layers, nn.LayerNorm(width), nn.Linear(width, words)
+    )
 
 
 def transformer(device: str) -> Workload:

@@ -13,7 +13,12 @@ from torch import nn
 Built = tuple[nn.Module, Callable[[], torch.Tensor]]
 
 WORDS = 50
-SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+SIZES = {
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 32,
+}
 TEXT = {**SIZES, "vocab_size": WORDS}
 SEQ2SEQ = {
     f"{side}_{name}": size
@@ -29,7 +34,11 @@ def _tokens(length: int = 8) -> torch.Tensor:
 def _text() -> dict[str, Any]:
     tokens, mask = _tokens(), torch.ones(3, 8, dtype=torch.long)
     mask[0, 6:] = 0
-    return {"input_ids": tokens, "attention_mask": mask, "labels": tokens.masked_fill(mask == 0, -100)}
+    return {
+        "input_ids": tokens,
+        "attention_mask": mask,
+        "labels": tokens.masked_fill(mask == 0, -100),
+    }
 
 
 def _images() -> dict[str, Any]:
@@ -59,12 +68,19 @@ def _lstm() -> Built:
 def _wav2vec2() -> Built:
     convolutions = {"conv_dim": (8, 8), "conv_stride": (4, 4), "conv_kernel": (8, 4)}
     positions = {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
-    config = hf.Wav2Vec2Config(**TEXT, **convolutions, **positions, layerdrop=0.0, mask_time_length=2)
-    return _built(hf.Wav2Vec2ForCTC(config), lambda: {"input_values": torch.randn(3, 400), "labels": _tokens(4)})
+    config = hf.Wav2Vec2Config(
+        **TEXT, **convolutions, **positions, layerdrop=0.0, mask_time_length=2
+    )
+    return _built(
+        hf.Wav2Vec2ForCTC(config),
+        lambda: {"input_values": torch.randn(3, 400), "labels": _tokens(4)},
+    )
 
 
 def _whisper() -> Built:
-    special = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1)
+    special = dict.fromkeys(
+        ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1
+    )
     config = hf.WhisperConfig(**SEQ2SEQ, **special, num_mel_bins=8, max_source_positions=10)
     model = hf.WhisperForConditionalGeneration(config)
     return _built(model, lambda: {"input_features": torch.randn(3, 8, 20), "labels": _tokens(4)})
@@ -72,18 +88,28 @@ def _whisper() -> Built:
 
 def _t5() -> Built:
     config = hf.T5Config(
-        vocab_size=WORDS, d_model=16, d_kv=8, d_ff=32, num_layers=1, num_heads=2, decoder_start_token_id=0
+        vocab_size=WORDS,
+        d_model=16,
+        d_kv=8,
+        d_ff=32,
+        num_layers=1,
+        num_heads=2,
+        decoder_start_token_id=0,
     )
     return _built(hf.T5ForConditionalGeneration(config), _text)
 
 
 def _mixtral() -> Built:
-    config = hf.MixtralConfig(**TEXT, num_key_value_heads=1, num_local_experts=4, output_router_logits=True)
+    config = hf.MixtralConfig(
+        **TEXT, num_key_value_heads=1, num_local_experts=4, output_router_logits=True
+    )
     return _built(hf.MixtralForCausalLM(config), _text)
 
 
 def _resnet() -> Built:
-    config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic")
+    config = hf.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic"
+    )
     return _built(hf.ResNetForImageClassification(config), _images)
 
 

@@ -58,7 +58,9 @@ def layers_that_matter(model: nn.Module, loss_of: Callable[[], torch.Tensor]) ->
     def hook(name: str) -> Callable[..., None]:
         def note(module: nn.Module, inputs: Any, output: Any) -> None:
             if (tensor := first_tensor(output)) is not None:
-                tensor.register_hook(lambda g: found.update({name: None}) if g is not None and g.any() else None)
+                tensor.register_hook(
+                    lambda g: found.update({name: None}) if g is not None and g.any() else None
+                )
 
         return note
 
@@ -152,7 +154,9 @@ def sweep(names: list[str], trials: int, seed: int) -> collections.Counter[str]:
         torch.manual_seed(seed)
         if name == "distilgpt2":
             model, data = pretrained()
-            layers = layers_that_matter(model, lambda: model(**{k: v[None] for k, v in data[0].items()}).loss)  # noqa: B023
+            layers = layers_that_matter(
+                model, lambda: model(**{k: v[None] for k, v in data[0].items()}).loss
+            )  # noqa: B023
         else:
             layers = layers_that_matter(*ARCHITECTURES[name]())
         plants = [None, *(choose_plant(layers, draw) for _ in range(trials))]
@@ -161,10 +165,19 @@ def sweep(names: list[str], trials: int, seed: int) -> collections.Counter[str]:
                 found = diagnose(name, command, seed + index, plant)
                 origin = found.fault and found.fault.origin
                 answer = origin and (origin.step, origin.phase, origin.layer)
-                right = answer == (plant.step, plant.phase, plant.layer) if plant else found.verdict == "clean"
-                counts[f"{command}, {'planted' if plant else 'unplanted'}: {'right' if right else 'WRONG'}"] += 1
+                right = (
+                    answer == (plant.step, plant.phase, plant.layer)
+                    if plant
+                    else found.verdict == "clean"
+                )
+                counts[
+                    f"{command}, {'planted' if plant else 'unplanted'}: {'right' if right else 'WRONG'}"
+                ] += 1
                 if not right:
-                    print(f"{name} {command} {plant}: {found.verdict} {answer} {found.notes}", flush=True)
+                    print(
+                        f"{name} {command} {plant}: {found.verdict} {answer} {found.notes}",
+                        flush=True,
+                    )
         gc.collect()
     return counts
 

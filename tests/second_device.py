@@ -99,7 +99,11 @@ def download(tensor):
 
 def run(op, *args, **kwargs):
     with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
-        return view(op, *args, **kwargs) if op.is_view else compute(op, args, kwargs)
+        moves_no_data = op.is_view or op is aten.set_.source_Storage_storage_offset
+        if op is aten.set_.source_Storage:
+            length = args[1].nbytes() // args[0].element_size()
+            return view(aten.set_.source_Storage_storage_offset, *args, 0, (length,), (1,))
+        return view(op, *args, **kwargs) if moves_no_data else compute(op, args, kwargs)
 
 
 def compute(op, args, kwargs):

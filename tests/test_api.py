@@ -58,7 +58,11 @@ def state_of_torch():
     classes += [torch.UntypedStorage, torch.utils.data.dataloader._BaseDataLoaderIter]
     return (
         [
-            {k: dict(v) if "_global_" in k and "hooks" in k else id(v) for k, v in vars(owner).items() if callable(v) or "_global_" in k or isinstance(v, classmethod)}
+            {
+                k: dict(v) if "_global_" in k and "hooks" in k else id(v)
+                for k, v in vars(owner).items()
+                if callable(v) or "_global_" in k or isinstance(v, classmethod)
+            }
             for owner in modules + classes
         ],
         (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled(), torch.is_grad_enabled()),

@@ -119,7 +119,9 @@ def test_a_script_without_modules_or_optimizer(command):
 
 
 def test_a_lone_backward_pass_is_judged_by_its_gradients(command):
-    found = diagnose("w = torch.zeros(2, requires_grad=True)\n(w * w).sqrt().sum().backward()", command)
+    found = diagnose(
+        "w = torch.zeros(2, requires_grad=True)\n(w * w).sqrt().sum().backward()", command
+    )
     assert (found.fault.reached, found.fault.harmed) == ("gradient", ("gradient of w",))
 
 
@@ -158,7 +160,9 @@ def test_a_nan_weight_in_use_is_harm_even_if_no_loss_shows_it(command):
 
 
 def test_a_ruined_model_that_is_never_used_is_no_harm(command):
-    unused = "spare = nn.BatchNorm1d(2); spare.running_var.fill_(torch.nan); spare.weight.data /= 0\n"
+    unused = (
+        "spare = nn.BatchNorm1d(2); spare.running_var.fill_(torch.nan); spare.weight.data /= 0\n"
+    )
     found = diagnose(MODEL + unused + LOOP.format(loss="model(x).mean()"), command)
     assert clean(found) == 6
 
@@ -314,7 +318,9 @@ def test_skipped_updates(command, fused):
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_activation_checkpointing(command, reentrant, phase):
-    inner = "self.root(self.a(h), bad)" if phase == "forward" else "self.sqrt(self.a(h) * (not bad))"
+    inner = (
+        "self.root(self.a(h), bad)" if phase == "forward" else "self.sqrt(self.a(h) * (not bad))"
+    )
     found = diagnose(
         script(f"""
         from torch.utils.checkpoint import checkpoint
@@ -336,7 +342,9 @@ def test_activation_checkpointing(command, reentrant, phase):
 def test_a_script_that_switches_anomaly_mode(command, switch):
     text = MODEL + f"torch.autograd.set_detect_anomaly({switch})"
     try:
-        found = diagnose(text + LOOP.format(loss="(model(x) * (step != 2)).square().sqrt().sum()"), command)
+        found = diagnose(
+            text + LOOP.format(loss="(model(x) * (step != 2)).square().sqrt().sum()"), command
+        )
     finally:
         torch.autograd.set_detect_anomaly(False)
     assert (*where(found), found.fault.origin.line) == (2, "backward", None, line_of("loss ="))
@@ -393,7 +401,9 @@ def test_torch_compile(command, how):
     torch.compiler.reset()
     found = diagnose(MODEL + how + LOOP.format(loss="model(x, step == 3).mean()"), command)
     assert where(found) == (3, "forward", "root")
-    assert any("torch.compile was switched off" in note for note in found.notes) == (command == "run")
+    assert any("torch.compile was switched off" in note for note in found.notes) == (
+        command == "run"
+    )
 
 
 def test_higher_order_ops(command):

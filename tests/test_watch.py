@@ -64,13 +64,22 @@ def test_a_step_that_does_not_fail_again_gets_no_culprit():
         "watch",
     )
     fault = found.fault
-    assert (found.verdict, fault.origin, fault.step, fault.harmed) == ("nonfinite", None, 2, ("loss",))
+    assert (found.verdict, fault.origin, fault.step, fault.harmed) == (
+        "nonfinite",
+        None,
+        2,
+        ("loss",),
+    )
     assert "stayed finite" in found.notes[0]
 
 
 @pytest.mark.parametrize(
     "update",
-    ["opt.step()", "[p.data.sub_(p.grad) for p in model.parameters()]", "[setattr(p, 'data', p.data - p.grad) for p in model.parameters()]"],
+    [
+        "opt.step()",
+        "[p.data.sub_(p.grad) for p in model.parameters()]",
+        "[setattr(p, 'data', p.data - p.grad) for p in model.parameters()]",
+    ],
 )
 def test_ruined_weights_are_never_saved(command, update):
     found = diagnose(
@@ -89,7 +98,9 @@ def test_ruined_weights_are_never_saved(command, update):
 
 
 def test_the_checkpoint_of_watch_tests_a_fix():
-    diagnose(MODEL + LOOP.format(loss="F.dropout(model(torch.randn(8, 4), step == 4)).mean()"), "watch")
+    diagnose(
+        MODEL + LOOP.format(loss="F.dropout(model(torch.randn(8, 4), step == 4)).mean()"), "watch"
+    )
     assert replay().replay.outcome == "reproduced"
     again = replay_script().replay
     assert (again.outcome, again.batch_matched) == ("reproduced", True)

@@ -15,7 +15,7 @@ _NEEDED = (
     "_C._AutoDispatchBelowAutograd",
     "_C._DisableAutocast",
     "_C._DisableFuncTorch",
-    "_C._DisableTorchDispatch",
+    "_C._pop_torch_dispatch_stack",
     "_C._current_autograd_node",
     "_C._dispatch_has_kernel_for_dispatch_key",
     "_C._functorch.get_unwrapped",

@@ -15,7 +15,7 @@ PLAIN_TYPES = (Tensor, nn.Parameter)
 class unobserved:
     """Run nandiag's own arithmetic past every mode, transform, autocast and autograd."""
 
-    __slots__ = ("_autograd", "_guards")
+    __slots__ = ("_autograd", "_guards", "_modes")
 
     def __init__(self, autograd: bool = False) -> None:
         self._autograd = autograd
@@ -28,8 +28,10 @@ class unobserved:
         ]
         if c._len_torch_function_stack():
             guards.append(c.DisableTorchFunction())
-        if c._len_torch_dispatch_stack():
-            guards.append(c._DisableTorchDispatch())
+        # Taken off the stack, not just masked: kernels written in Python look at the stack itself.
+        self._modes = [
+            c._pop_torch_dispatch_stack(None) for _ in range(c._len_torch_dispatch_stack())
+        ]
         if _functorch.peek_interpreter_stack() is not None:
             guards.append(c._DisableFuncTorch())
         if c._is_any_autocast_enabled():
@@ -40,6 +42,8 @@ class unobserved:
     def __exit__(self, *_: object) -> None:
         for guard in reversed(self._guards):
             guard.__exit__(None, None, None)
+        for mode in reversed(self._modes):
+            torch._C._push_on_torch_dispatch_stack(mode)
 
 
 def intercepts(kind: type[Tensor]) -> bool:

@@ -86,11 +86,14 @@ class Page:
     calls_before: int = 0  # and in its step.
     calls: int = 0
     fetches: int = 0
-    bytes: int = 0  # Of the models' inputs.
+    ahead: int = (
+        0  # Of those, the ones since the latest model call. Trainer takes a step's all first.
+    )
+    bytes: int = 0  # Of the batches and the models' inputs.
     trains: bool = False  # A model was called with gradients on.
 
     def following(self, moment: Moment, rng_before_data: Randomness | None) -> Page:
         page = Page(moment, rng_before_data)
         if self.batches:
-            page.batches.extend(list(self.batches)[-2:])
+            page.batches.extend(list(self.batches)[-2 - self.ahead :])
         return page

@@ -120,10 +120,11 @@ class Supervisor:
     def _relieve(self) -> None:
         """A long evaluation or rollout has no update to end its page."""
         page = self.page
-        most = _TRAINING_CALLS if page.trains else _EVALUATION_CALLS
+        most = _TRAINING_CALLS if page.trains or not page.calls else _EVALUATION_CALLS
         heavy = page.bytes > _PAGE_BYTES
         if (heavy or max(page.calls, page.fetches) >= most) and not self._step_over:
             self.sweep()
+            page.ahead = 0
             self._turn_page(page.trains and not heavy)
 
     def start(self, model: bool) -> None:
@@ -267,13 +268,13 @@ class Supervisor:
         if self.source.traces:
             self.sweep()
         page = self.page
-        page.calls += 1
+        page.calls, page.ahead = page.calls + 1, 0
         page.trains |= torch.is_grad_enabled() and (module.training or not model.trained)
         page.models[id(module)] = model.root()
         model.trained |= module.training
         for name, tensor in () if inside_transform() else probe.tensors_in(inputs, "input"):
             if not tensor.requires_grad:
-                page.bytes += tensor.numel() * tensor.element_size()
+                page.bytes += _size(tensor)
                 if len(page.inputs) < _MOST_INPUTS:
                     page.inputs.append((name, tensor))
 
@@ -310,11 +311,13 @@ class Supervisor:
             content = self.stage.next_batch(fetch)
             with unobserved():
                 self.source.fetched(content)
+                self.page.bytes += sum(_size(tensor) for _, tensor in probe.tensors_in(content))
         finally:
             thread.loading -= 1
             self.source.look_back()
-        self.page.fetches += 1
-        self.page.batches.append(Batch(content, fetch.indices, fetch.again))
+        page = self.page
+        page.fetches, page.ahead = page.fetches + 1, page.ahead + 1
+        page.batches.append(Batch(content, fetch.indices, fetch.again))
         return content
 
     def saving(self) -> None:
@@ -324,6 +327,10 @@ class Supervisor:
             self.sweep()
             if self.harms:
                 self.policy.stop()
+
+
+def _size(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
 
 
 def nothing() -> None:

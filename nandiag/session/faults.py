@@ -12,7 +12,6 @@ from nandiag.observe.supervisor import Supervisor
 from nandiag.session.keeping import Keeper
 from nandiag.tape import capture
 from nandiag.tape.investigate import investigate
-from nandiag.tape.machine import Unrunnable
 from nandiag.tape.model import Tape
 from nandiag.tape.snapshot import Snapshot
 from nandiag.trace.chains import culprit
@@ -63,7 +62,7 @@ def solve(supervisor: Supervisor, tracer: Tracer, checks: list[Check], events: E
         findings = investigate(case.tape)
     except capture.LostLeaf:
         case.notes.append("The step overwrote too much to be recorded, so it can't be replayed.")
-    except (Unrunnable, RuntimeError, MemoryError) as error:
+    except Exception as error:  # Such as no memory left. The answer in hand must not be lost.
         case.notes.append(f"The recorded step could not be run again: {error}".splitlines()[0])
     else:
         if findings.fault:
@@ -77,10 +76,12 @@ def solve(supervisor: Supervisor, tracer: Tracer, checks: list[Check], events: E
     if not case.fault.confirmed and len(suspects) > 1:
         case.notes.append("Several births could explain the harm; the earliest is named.")
     assert case.fault.origin
-    with unobserved():
-        case.snapshot = keeper.snapshot(
-            step if supervisor.skips.collapsed else case.fault.origin.step, step
-        )
+    first = step if supervisor.skips.collapsed else case.fault.origin.step
+    try:
+        with unobserved():
+            case.snapshot = keeper.snapshot(first, step)
+    except Exception as error:
+        case.notes.append(f"No checkpoint was written: {error}".splitlines()[0])
     return case
 
 

@@ -1,0 +1,40 @@
+# Each target sets up its own environment in $(VENV). For another torch or Python:
+#   make test TORCH=2.11.0 PYTHON=python3.12 VENV=.venv-2.11
+PYTHON ?= python3
+TORCH ?= 2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-gpu lint sweeps benchmark
+
+demo: $(VENV)/.package
+	$(BIN)/nandiag run examples/distance_at_zero.py --steps 100 --device cpu; test $$? -eq 1
+
+test: $(VENV)/.tools
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+test-gpu: $(VENV)/.tools
+	$(BIN)/python -m pytest -q -m gpu
+
+lint: $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+sweeps: $(VENV)/.tools
+	$(BIN)/python -m sweeps.ops
+	$(BIN)/python -m sweeps.planted
+	$(BIN)/python -m sweeps.ranks --runs 20
+
+benchmark: $(VENV)/.tools
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/memory.py
+
+$(VENV)/.package: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet torch==$(TORCH) numpy --editable .
+	touch $@
+
+$(VENV)/.tools: $(VENV)/.package requirements-dev.txt
+	$(BIN)/python -m pip install --quiet torch==$(TORCH) --requirement requirements-dev.txt
+	touch $@

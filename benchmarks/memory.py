@@ -1,0 +1,104 @@
+"""Peak memory, its growth over a long run, and the cost of a capture, through the real command."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+# It reports on itself, so that the figures are the training process's own.
+PRELUDE = """
+import resource, sys, time, torch, torch._dynamo
+from torch import nn
+def resident(): return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
+imports = resident()
+"""
+LARGE = """
+model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(24)))  # 100.7M parameters.
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=sys.argv[2] == "fused")
+for step in range(4):
+    fails = sys.argv[1] if step == 3 else None
+    out = model(torch.randn(8, 2048)) * (fails != "backward")
+    loss = out.square().sum().sqrt()
+    optimizer.zero_grad()
+    print("began", time.time(), flush=True)
+    loss.backward()
+    if fails == "update": model[12].weight.grad.add_(1e25)
+    optimizer.step()
+print("figure", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - imports)
+"""
+LONG = """
+model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+steps, training = int(sys.argv[1]), sys.argv[2] == "training"
+for step in range(steps):
+    if step == steps // 10: early = resident()
+    with torch.set_grad_enabled(training):
+        loss = model(torch.randn(4, 8)).square().mean()
+    if training:
+        optimizer.zero_grad(); loss.backward(); optimizer.step()
+print("figure", resident() - early)
+"""
+STATE_BYTES = 3 * 4 * 24 * (2048 * 2048 + 2048) + 8 * 2048 * 4  # Weights, two moments, the batch.
+
+
+def run(folder: Path, tool: str, source: str, *args: str) -> dict[str, float]:
+    (folder / "train.py").write_text(PRELUDE + source)
+    start = ["train.py"] if tool == "python" else ["-m", "nandiag", tool, "train.py", "--"]
+    done = subprocess.run(
+        [sys.executable, *start, *args], cwd=folder, capture_output=True, text=True
+    )
+    lines = (line.split() for line in done.stdout.splitlines())
+    return {words[0]: float(words[1]) for words in lines if words[:1] in (["figure"], ["began"])}
+
+
+def peak(folder: Path) -> None:
+    for kind in ("default", "fused"):
+        plain, *others = (
+            run(folder, t, LARGE, "", kind)["figure"] for t in ("python", "run", "watch")
+        )
+        ratios = f"run {others[0] / plain:.2f}×, watch {others[1] / plain:.2f}×"
+        print(f"peak, {kind} AdamW: python {plain / 2**20:,.0f} MiB above the imports, {ratios}")
+
+
+def capture(folder: Path) -> None:
+    for place in ("backward", "update"):
+        began = run(folder, "run", LARGE, place, "default")["began"]
+        captured = time.time()
+        words = ["-m", "nandiag", "replay", "nandiag-out/checkpoint.pt", "--json", "replay.json"]
+        subprocess.run([sys.executable, *words], cwd=folder, capture_output=True)
+        replayed = time.time()
+        outcome = json.loads((folder / "replay.json").read_text())["replay"]["outcome"]
+        path = folder / "nandiag-out/checkpoint.pt"
+        print(
+            f"fault in {place}: {captured - began:.1f} s from backward() to the report, "
+            f"file {path.stat().st_size / STATE_BYTES:.2f}× the state and batch, "
+            f"replay {replayed - captured:.1f} s ({outcome})"
+        )
+        path.unlink()
+
+
+def growth(folder: Path, steps: int) -> None:
+    for kind in ("training", "evaluation"):
+        grown = {t: run(folder, t, LONG, str(steps), kind)["figure"] for t in ("run", "watch")}
+        figures = ", ".join(f"{tool} {size / 2**20:+.1f} MiB" for tool, size in grown.items())
+        print(f"growth over the last 90% of {steps:,} {kind} steps: {figures}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["peak", "capture", "growth"])
+    parser.add_argument("--steps", type=int, default=100_000)
+    options = parser.parse_args()
+    parts = {"peak": peak, "capture": capture, "growth": lambda path: growth(path, options.steps)}
+    for part in options.parts:
+        with tempfile.TemporaryDirectory() as folder:
+            parts[part](Path(folder))
+
+
+if __name__ == "__main__":
+    main()
