@@ -1,0 +1,394 @@
+"""Run torch's own op suite (OpInfo) under the tracer: `python -m sweeps.ops [--sample N]`.
+
+Each op is run forward and backward, in float32 and float16, and checked in three ways:
+
+    same    the tracer changes no result from finite to non-finite or back, and checks every op
+    replay  its tape, saved and loaded, computes the same values
+    blame   a non-finite value that it makes from finite inputs is blamed on its line and node
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import io
+import itertools
+import math
+import random
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from nandiag.internals.tensors import dense_parts, is_dense, unobserved
+from nandiag.job import Job
+from nandiag.observe import probe
+from nandiag.session import faults
+from nandiag.session.block import Block
+from nandiag.session.session import Session
+from nandiag.tape import capture
+from nandiag.tape import format as tape_format
+from nandiag.tape.investigate import undisturbed
+from nandiag.tape.machine import Machine
+from nandiag.tape.model import Mark, Tape
+from nandiag.trace.record import Check
+
+DTYPES = (torch.float32, torch.float16)
+SAMPLES = 4  # For each op and dtype. One of them is also run in place.
+CHECKS = ("same", "replay", "blame forward", "blame backward")
+
+_GARBAGE = "its result is uninitialised memory"
+_VARIES = "with the gelsy driver, plain torch gives other values from call to call"
+_ORDER = "with p=inf, an overflow passes for that constant, so the next op is blamed"
+# By op and check; "" stands for every check.
+EXCEPTIONS: dict[tuple[str, str], str] = {
+    **{
+        (name, ""): _GARBAGE
+        for name in (
+            *("empty", "empty_like", "empty_permuted", "empty_strided"),
+            *("new_empty", "new_empty_strided", "resize_", "resize_as_"),
+        )
+    },
+    ("linalg.lstsq", "replay"): _VARIES,
+    ("linalg.lstsq.grad_oriented", "replay"): _VARIES,
+    ("nn.functional.pdist", "blame forward"): _ORDER,
+    ("cdist", "blame forward"): _ORDER,
+}
+
+Poison = Callable[[Tensor], Tensor]
+MILD: tuple[Poison, ...] = (
+    torch.zeros_like,
+    lambda t: -t.abs() - 1,
+    torch.ones_like,
+    lambda t: t.sign() * (torch.finfo(t.dtype).tiny / 64),
+)
+HUGE: tuple[Poison, ...] = (
+    lambda t: torch.full_like(t, torch.finfo(t.dtype).max * 0.75),
+    lambda t: t.sign() * (torch.finfo(t.dtype).max * 0.75),
+)
+
+
+class Failure(Exception):
+    """nandiag gave a wrong answer."""
+
+
+def _inexact(value: Any) -> list[Tensor]:
+    return [t for t in tree_leaves(value) if isinstance(t, Tensor) and t.dtype in probe.INEXACT]
+
+
+def _is_bad(value: Any) -> bool:
+    with unobserved():
+        return any(probe.kind_of(part) for t in _inexact(value) for part in dense_parts(t))
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """With the same offset and strides, which some samples are there to test."""
+    if not is_dense(tensor):
+        return tensor.detach().clone()
+    place = tensor.storage_offset(), tensor.shape, tensor.stride()
+    return tensor.detach().new_empty(0).set_(tensor.untyped_storage().clone(), *place)
+
+
+@dataclass(frozen=True)
+class Example:
+    name: str
+    label: str
+    op: Callable[..., Any]
+    operands: tuple[list[Any], dict[str, Any]]
+    backward: bool
+    in_place: bool = False
+
+
+class Trial:
+    """One call of an op, on its own copy of the operands."""
+
+    def __init__(self, example: Example, poison: Poison | None = None) -> None:
+        def fresh(tensor: Tensor) -> Tensor:
+            spoil = poison and tensor.is_floating_point() and is_dense(tensor)
+            copy = poison(tensor.detach()) if poison and spoil else _copy(tensor)
+            return copy.requires_grad_(tensor.requires_grad)
+
+        self._example = example
+        self.args, self.kwargs = tree_map_only(Tensor, fresh, example.operands)
+        self.leaves = [t for t in _inexact([self.args, self.kwargs]) if t.requires_grad]
+        torch.default_generator.manual_seed(0)
+
+    def forward(self) -> Any:
+        first = self.args[0].clone() if self._example.in_place else self.args[0]
+        return self._example.op(first, *self.args[1:], **self.kwargs)
+
+    def loss(self, outputs: Any) -> Tensor:
+        """Summed in float64, so that it is non-finite only if an output is."""
+        loss = torch.zeros((), dtype=torch.float64, requires_grad=True)
+        for output in _inexact(outputs):
+            dense = output if output.layout is torch.strided else output.to_dense()
+            loss = loss + probe.real(dense).double().sum()
+        return loss
+
+    def results(self, backward: bool) -> list[Tensor]:
+        outputs = [t for t in tree_leaves(self.forward()) if isinstance(t, Tensor)]
+        if backward:
+            self.loss(outputs).backward()
+        return outputs + [leaf.grad for leaf in self.leaves if leaf.grad is not None]
+
+
+OP_LINE = Trial.forward.__code__.co_firstlineno + 2
+
+
+def _parts(tensors: list[Tensor]) -> list[Tensor]:
+    return [part.detach() for tensor in tensors for part in dense_parts(tensor)]
+
+
+def _traced(trial: Trial, backward: bool) -> tuple[list[Tensor], Tape]:
+    """The results, and a tape that leads to them although they may be harmless."""
+    session = Session(Job(), lambda: None)
+    supervisor, tracer = session.supervisor, session.tracer
+    assert tracer
+    with ExitStack() as undo:
+        session.install(undo)
+        supervisor.work_begins()
+        tracer.reel.held = True
+        results = trial.results(backward)
+    if unchecked := [note for note in supervisor.notes if "could not be checked" in note]:
+        raise Failure(unchecked[0])
+    parts = _parts(results)
+    check = Check("output", [("", tracer.slots.ref(t)) for t in parts], supervisor.here("forward"))
+    tracer.add(check)
+    events = faults.events_of(supervisor, tracer, Path.cwd(), 0)
+    return parts, capture.cut(
+        tracer.reel.segments, [check], events, capture.Exports(), lambda _: None
+    )
+
+
+def _replayed(tape: Tape) -> list[Tensor]:
+    file = io.BytesIO()
+    torch.save(tape_format.dump(tape), file)
+    file.seek(0)
+    tape = tape_format.load(torch.load(file, weights_only=True))
+    machine = Machine(tape)
+    with undisturbed(tape, None):
+        for index, entry in enumerate(tape.entries):
+            if isinstance(entry, Mark):
+                return [machine.tensor(view) for view in entry.reads]
+            machine.step(entry)
+            machine.release(index)
+    raise AssertionError("a loaded tape has a check")
+
+
+def _compare(ours: list[Tensor], theirs: list[Tensor], *tests: Callable[[Tensor], Tensor]) -> None:
+    if len(ours) != len(theirs):
+        raise Failure(f"{len(ours)} results instead of {len(theirs)}")
+    for index, (one, other) in enumerate(zip(ours, theirs)):
+        if not all(torch.equal(test(probe.real(one)), test(probe.real(other))) for test in tests):
+            raise Failure(f"result {index} differs")
+
+
+class _Births(TorchDispatchMode):
+    """The truth about forward, found without nandiag: whether anything in it is non-finite."""
+
+    any = False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        self.any |= "empty" not in str(op) and _is_bad(result)
+        return result
+
+
+def _guilty_nodes(loss: Tensor) -> set[str]:
+    """Runs backward. These nodes turned finite gradients into non-finite ones."""
+    guilty: set[str] = set()
+    todo, seen = [loss.grad_fn], {None}
+    while todo:
+        if (node := todo.pop()) not in seen:
+            seen.add(node)
+            todo += [following for following, _ in node.next_functions]
+
+            def look(made: Any, given: Any, name: str = node.name()) -> None:
+                if _is_bad(made) and not _is_bad(given):
+                    guilty.add(name)
+
+            node.register_hook(look)
+    loss.backward()
+    return guilty
+
+
+def _births(example: Example) -> Iterator[tuple[str, Poison, set[str]]]:
+    """Inputs on which plain torch fails in each phase, with the nodes that may be blamed."""
+    wanted = {"forward", "backward"} if example.backward else {"forward"}
+    # Torch's own kernels loop for minutes, or crash, on huge coordinates.
+    for poison in MILD if "grid_sample" in example.name else MILD + HUGE:
+        trial = Trial(example, poison)
+        if _is_bad([trial.args, trial.kwargs]):
+            continue
+        try:
+            outputs = trial.forward()
+            phase, nodes = "forward", set()
+            if not _is_bad(outputs):
+                if "backward" not in wanted:
+                    continue
+                phase, nodes = "backward", _guilty_nodes(trial.loss(outputs))
+                if not _is_bad([leaf.grad for leaf in trial.leaves]):
+                    continue
+        except Exception:  # The op refuses such inputs.
+            continue
+        if phase in wanted:
+            wanted.remove(phase)
+            yield phase, poison, nodes
+        if not wanted:
+            return
+
+
+def _blame(example: Example, phase: str, poison: Poison, nodes: set[str]) -> str:
+    """Returns the cause that was given."""
+    trial, block = Trial(example, poison), Block(Job())
+    with block:
+        torch.zeros((), requires_grad=True).neg()  # Training has begun: this is no data loading.
+        outputs = trial.forward()
+        if phase == "forward":  # Not every op has a backward.
+            outputs = tree_map_only(Tensor, Tensor.detach, outputs)
+        trial.loss(outputs).backward()
+    diagnosis = block.answer.diagnosis
+    origin = diagnosis.fault and diagnosis.fault.origin
+    if not origin or not diagnosis.fault:
+        raise Failure(f"the verdict is {diagnosis.verdict}")
+    found = f"{origin.phase} {origin.op} {origin.grad_fn} at line {origin.line}"
+    if origin.phase == "forward" and phase == "backward":  # An overflow that the output hid.
+        with _Births() as births:
+            Trial(example, poison).forward()
+        right = births.any
+    else:
+        right = origin.phase == phase and (not nodes or origin.grad_fn in nodes)
+    if not right or origin.line != OP_LINE or not origin.op:
+        raise Failure(f"blamed {found}, not {phase} {sorted(nodes)}")
+    if not diagnosis.fault.confirmed:
+        raise Failure(f"{found} is not confirmed: {diagnosis.notes}")
+    return origin.cause
+
+
+@dataclass
+class Tally:
+    passed: Counter[str] = field(default_factory=Counter)
+    excepted: list[tuple[str, str]] = field(default_factory=list)
+    explained: Counter[str] = field(default_factory=Counter)
+    failures: list[tuple[str, str]] = field(default_factory=list)
+    ops: set[str] = field(default_factory=set)
+
+    def attempt(self, check: str, example: Example, run: Callable[[], Any]) -> Any:
+        try:
+            result = run()
+        except Exception as error:
+            if {(example.name, check), (example.name, "")} & EXCEPTIONS.keys():
+                self.excepted.append((check, example.name))
+            else:
+                self.failures.append((check, f"{example.label}: {error!r:.240}"))
+            return None
+        self.passed[check] += 1
+        return result
+
+    def table(self) -> str:
+        failed = Counter(check for check, _ in self.failures)
+        excepted = Counter(check for check, _ in self.excepted)
+        rows = [("check", "passed", "excepted", "failed", "with a cause")] + [
+            (c, self.passed[c], excepted[c], failed[c], self.explained.get(c, "")) for c in CHECKS
+        ]
+        lines = ["{:<16}{:>8}{:>10}{:>8}{:>14}".format(*row).rstrip() for row in rows]
+        for check, name in dict.fromkeys(self.excepted):
+            lines.append(
+                f"{name}, {check}: {EXCEPTIONS.get((name, check)) or EXCEPTIONS[name, '']}"
+            )
+        return "\n".join([f"{len(self.ops)} ops, torch {torch.__version__}", *lines])
+
+
+def _same(example: Example, plain: list[Tensor]) -> tuple[list[Tensor], Tape]:
+    results, tape = _traced(Trial(example), example.backward)
+    _compare(results, _parts(plain), Tensor.isnan, Tensor.isinf)
+    return results, tape
+
+
+def _replay(results: list[Tensor], tape: Tape) -> None:
+    _compare(
+        _replayed(tape),
+        results,
+        Tensor.isnan,
+        lambda t: t.nan_to_num(0, math.inf, -math.inf) if t.is_floating_point() else t,
+    )
+
+
+def _examples(op: Any, dtype: torch.dtype, seed: int) -> Iterator[Example]:
+    name = ".".join(filter(None, (op.name, op.variant_test_name)))
+    backward = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    torch.manual_seed(seed)
+    samples = list(itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=backward), 40))
+    chosen = random.Random(f"{name}{seed}").sample(range(len(samples)), min(SAMPLES, len(samples)))
+    for index in chosen:
+        sample, label = samples[index], f"{name} {dtype} #{index}"
+        operands = [sample.input, *sample.args], dict(sample.kwargs)
+        yield Example(name, label, op.op, operands, backward)
+        if op.inplace_variant and index == chosen[0]:
+            yield Example(name, f"{label} in place", op.inplace_variant, operands, backward, True)
+
+
+def _check(example: Example, tally: Tally) -> None:
+    try:
+        plain = Trial(example).results(example.backward)
+    except Exception:  # Plain torch can't do this, or only its forward.
+        if example.backward:
+            _check(replace(example, backward=False), tally)
+        return
+    tally.ops.add(example.name)
+    traced = tally.attempt("same", example, partial(_same, example, plain))
+    if traced and traced[0]:
+        tally.attempt("replay", example, partial(_replay, *traced))
+    for phase, poison, nodes in _births(example):
+        check = f"blame {phase}"
+        cause = tally.attempt(check, example, partial(_blame, example, phase, poison, nodes))
+        tally.explained[check] += cause not in (None, "unknown")
+
+
+def sweep(sample: int | None = None, seed: int = 0, only: list[str] | None = None) -> Tally:
+    ops = [op for op in op_db if not only or op.name in only]
+    if sample:  # Drawn by name, so that a seed gives nearly the same ops on every torch.
+        ops = sorted(ops, key=lambda op: random.Random(f"{op.name}{seed}").random())[:sample]
+    tally = Tally()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for op in ops:
+                gc.collect()
+                gc.freeze()  # The search for models need not wade through the op suite.
+                for dtype in (dtype for dtype in DTYPES if op.supports_dtype(dtype, "cpu")):
+                    for example in _examples(op, dtype, seed):
+                        _check(example, tally)
+    finally:
+        gc.unfreeze()
+    return tally
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m sweeps.ops", description=__doc__)
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.add_argument("--sample", type=int, metavar="N", help="sweep N ops, chosen by the seed")
+    parser.add_argument("--seed", type=int, default=0, metavar="S")
+    parser.add_argument("--only", nargs="+", metavar="OP", help="sweep these ops")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    tally = sweep(options.sample, options.seed, options.only)
+    for check, text in tally.failures:
+        print(f"FAILED {check}: {text}")
+    print(tally.table())
+    return int(bool(tally.failures) or not tally.ops)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
