@@ -47,7 +47,7 @@ def verdict(outcome: Outcome, job: Job) -> tuple[Diagnosis, Answer | None]:
     diagnosis = speaker.diagnosis if speaker else Diagnosis("inconclusive", message=never)
     if not diagnosis.steps_run:  # Those who ran the steps may not have lived to answer.
         diagnosis = replace(diagnosis, steps_run=outcome.steps)
-    if outcome.interrupted:
+    if outcome.interrupted and not (job.launched and _is_agreed_failure(outcome)):
         by = "Ctrl-C" if outcome.interrupted == signal.SIGINT else _name(outcome.interrupted)
         return replace(diagnosis, verdict="interrupted", message=f"Stopped by {by}."), speaker
     # Where a rank vanished, the others' errors are only their collectives failing.
@@ -130,6 +130,13 @@ def _with_exit(answer: Answer) -> Answer:
     return replace(answer, diagnosis=diagnosis)
 
 
+def _is_agreed_failure(outcome: Outcome) -> bool:
+    """All ranks have heard of one's failure, so the launcher's SIGTERM is only its consequence."""
+    answers = [_with_exit(answer) for answer in _answers(outcome)]
+    failed = any(answer.diagnosis.verdict == "script_error" for answer in answers)
+    return failed and len({a.rank for a in answers}) == answers[0].diagnosis.checked.ranks > 1
+
+
 def _left_early(outcome: Outcome) -> bool:
     return any(reply.left and reply.answers[0].rank in reply.left for reply in outcome.replies)
 
@@ -173,7 +180,8 @@ def _where(outcome: Outcome) -> str:
 
 def is_our_turn(outcome: Outcome, speaker: Answer | None) -> bool:
     """Under a launcher every rank reaches the same verdict, and one of them reports it."""
-    if outcome.interrupted and not (speaker and speaker.diagnosis.fault):
+    settled = (speaker and speaker.diagnosis.fault) or _is_agreed_failure(outcome)
+    if outcome.interrupted and not settled:
         # The launcher signals every rank, also when one has died and reported its own death.
         return os.environ["RANK"] == "0" and not (
             speaker and speaker.diagnosis.verdict == "script_error"
