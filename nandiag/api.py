@@ -18,7 +18,7 @@ from nandiag.tape import replaying
 
 
 class NonFiniteError(FloatingPointError):
-    """A NaN or Inf did harm. The message is the report; `diagnosis` has the JSON report's fields."""
+    """A NaN or Inf did harm. The message is the report, and `diagnosis` has its fields."""
 
     def __init__(self, diagnosis: Diagnosis) -> None:
         super().__init__(diagnosis)

@@ -100,7 +100,7 @@ def readable(stack: Stack) -> tuple[Frame, ...]:
 
 
 def blamed(frames: tuple[Frame, ...]) -> Frame | None:
-    """The innermost frame of the user's code; for an installed script, the innermost not torch's."""
+    """The innermost frame of the user's code, or else the innermost that is not torch's."""
     outside_torch = (f for f in reversed(frames) if f"{os.sep}torch{os.sep}" not in f.file)
     return next((f for f in reversed(frames) if f.user), None) or next(outside_torch, None)
 

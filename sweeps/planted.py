@@ -26,7 +26,7 @@ from torch import nn
 from nandiag.diagnosis import Diagnosis
 from nandiag.job import Job
 from nandiag.session.block import Block
-from sweeps.architectures import ARCHITECTURES
+from sweeps.architectures import ARCHITECTURES, Built
 
 STEPS = 4
 
@@ -109,6 +109,11 @@ def pretrained() -> tuple[nn.Module, list[dict[str, torch.Tensor]]]:
     return model, [{"input_ids": row, "labels": row} for row in torch.randint(50000, (STEPS, 8))]
 
 
+def pretrained_with_loss() -> Built:
+    model, data = pretrained()
+    return model, lambda: model(**{key: row[None] for key, row in data[0].items()}).loss
+
+
 def train_under_trainer(name: str, seed: int, plant: Plant | None, block: Block) -> None:
     torch.manual_seed(seed)
     model, data = pretrained()
@@ -152,13 +157,7 @@ def sweep(names: list[str], trials: int, seed: int) -> collections.Counter[str]:
     for name in names:
         draw = random.Random(f"{seed} {name}")
         torch.manual_seed(seed)
-        if name == "distilgpt2":
-            model, data = pretrained()
-            layers = layers_that_matter(
-                model, lambda: model(**{k: v[None] for k, v in data[0].items()}).loss
-            )  # noqa: B023
-        else:
-            layers = layers_that_matter(*ARCHITECTURES[name]())
+        layers = layers_that_matter(*ARCHITECTURES.get(name, pretrained_with_loss)())
         plants = [None, *(choose_plant(layers, draw) for _ in range(trials))]
         for index, plant in enumerate(plants):
             for command in ("run", "watch"):
@@ -170,9 +169,8 @@ def sweep(names: list[str], trials: int, seed: int) -> collections.Counter[str]:
                     if plant
                     else found.verdict == "clean"
                 )
-                counts[
-                    f"{command}, {'planted' if plant else 'unplanted'}: {'right' if right else 'WRONG'}"
-                ] += 1
+                kind = "planted" if plant else "unplanted"
+                counts[f"{command}, {kind}: {'right' if right else 'WRONG'}"] += 1
                 if not right:
                     print(
                         f"{name} {command} {plant}: {found.verdict} {answer} {found.notes}",

@@ -38,7 +38,11 @@ def tap(undo: ExitStack, listener: Listener) -> None:
 
     on_compiled_functions(undo, functools.partial(as_one_call, compiled=True))
     # A function mode sees a custom Function's inner ops, but not the node that it makes.
-    apply = vars(torch.autograd.Function)["apply"].__func__
+    method = vars(torch.autograd.Function)["apply"]
+
+    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return method.__get__(None, cls)(*args, **kwargs)
+
     replace(undo, torch.autograd.Function, "apply", classmethod(as_one_call(apply)))
     # These loop over every parameter; recorded call by call they would cost milliseconds.
     for owner, name in (

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from nandiag.internals.patching import wrap
 
 current_node: Callable[[], Any] = torch._C._current_autograd_node
 
@@ -29,6 +31,23 @@ class DispatchMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         """Torch's guard costs microseconds per op; `compiling.uncompiled` does its job."""
         return False
+
+    def install(self, undo: ExitStack) -> None:
+        undo.enter_context(self)
+        if hasattr(TorchDispatchMode, "supports_higher_order_operators"):
+            return
+
+        def dispatch(original: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+            """An older torch wants a rule for each pair of a higher-order op and a mode."""
+            op.python_key_table[type(self)] = lambda _, *a, **k: self.__torch_dispatch__(
+                op, (), a, k
+            )
+            try:
+                return original(op, *args, **kwargs)
+            finally:
+                op.python_key_table.pop(type(self), None)
+
+        wrap(undo, torch._ops.HigherOrderOperator, "dispatch", dispatch)
 
     def push_here(self) -> None:
         """Join this thread's stack, without the process-wide flags that `with` sets."""

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 OLDEST_TORCH = (2, 6)
 
+_NEEDS_REVIVAL = hasattr(UntypedStorage, "_fix_weakref")
 _NEEDED = (
     "_C._AutoDispatchBelowAutograd",
     "_C._DisableAutocast",
@@ -53,6 +55,14 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 def is_built(module: nn.Module) -> bool:
     """False for a module whose `__init__` has not run, on which every method raises."""
     return "_modules" in vars(module)
+
+
+def revive(weak: weakref.ref[UntypedStorage]) -> UntypedStorage | None:
+    """Older torches free a storage under a Python object that came from a weak reference."""
+    storage = weak()
+    if storage is not None and _NEEDS_REVIVAL:
+        storage._fix_weakref()
+    return storage
 
 
 def version(tensor: Tensor) -> int:

@@ -23,7 +23,7 @@ class BackwardPasses:
         self._scaled = [*self._scaled[-_MOST_SCALED:], loss]
 
     def backward(self, run: Run, roots: Sequence[Any], accumulates: bool, last: bool) -> Any:
-        """`accumulates` is false for `autograd.grad`, and `last` if it builds a graph to go on with."""
+        """`accumulates` is false for `autograd.grad`, and `last` for `create_graph=True`."""
         supervisor = self._supervisor
         if not supervisor.active:
             return run()

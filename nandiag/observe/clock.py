@@ -11,7 +11,7 @@ Rule = Literal["optimizer updates", "backward passes", "model calls"]
 
 @dataclass(eq=False)
 class Round:
-    """The work that leads to one optimizer's update. Its step is settled when that update begins."""
+    """The work that leads to one optimizer's update. Its step is settled as that begins."""
 
     step: int
 

@@ -65,7 +65,7 @@ class Judge:
         only: Kind | None = None,
         unless: Reading | None = None,
     ) -> Reading:
-        """A loss that is differentiated, gradients about to be applied, or outputs in evaluation."""
+        """A differentiated loss, gradients about to be applied, or outputs in evaluation."""
         tensors = [tensor for _, tensor in named]
         if reached == "loss" and all(t.dim() == 0 and not t.is_complex() for t in tensors):
             reading = self._gauge.scalars([tensor.detach() for tensor in tensors])
@@ -91,7 +91,7 @@ class Judge:
         return reading
 
     def state(self, state: Sequence[tuple[Held, Tensor]], site: Site, by_look: bool) -> None:
-        """Harm is a change for the worse. With `by_look`, Inf that looks like a sentinel is none."""
+        """Harm is a change for the worse. With `by_look`, what looks like a sentinel is none."""
         reading = self._gauge.norms([tensor for _, tensor in state])
 
         def rule() -> list[Harm]:
@@ -159,7 +159,7 @@ class Judge:
         return [Harm(role, site, victims)] if victims else []
 
     def rule_with_ranks(self, device: torch.device) -> tuple[list[Harm], bool]:
-        """Also says whether any rank has found harm. On a healthy step that takes one collective."""
+        """Also says whether any rank found harm. On a healthy step that takes one collective."""
         unread = [s.to(device, torch.float32) for reading in self._values for s in reading.scalars]
         own = torch.stack(unread).sum() if unread else torch.zeros((), device=device)
         total = self._gauge.scalars([summed_over_ranks(own)])

@@ -52,7 +52,7 @@ class Inventory:
         for parameter in parameters:
             if (gradient := parameter.grad) is not None:
                 _, name, layer = self._name(parameter)
-                plain = type(gradient) is Tensor and not gradient.is_sparse
+                plain = type(gradient) is Tensor and gradient.layout is torch.strided
                 for part in (gradient,) if plain else dense_parts(gradient):
                     named.append((name, part))
                     layers.append(layer)

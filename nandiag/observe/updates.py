@@ -87,7 +87,7 @@ class Updates:
     def _check_gradients(
         self, optimizer: Optimizer, site: Site, found_inf: Tensor | None = None
     ) -> None:
-        """With `found_inf` set, a fused kernel skips the update by itself, and nothing is applied."""
+        """If `found_inf` is set, a fused kernel skips the update, and nothing is applied."""
         supervisor = self._supervisor
         inventory, gauge = supervisor.inventory, supervisor.gauge
 

@@ -212,7 +212,7 @@ class Resume(Stage):
                 f"The script ended after {diagnosis.steps_run} steps, before step {self.last_step}."
             )
         elif self._skip and not matched:
-            message = "The recorded batch could not be fed: it needs a DataLoader. Leave out --skip-ahead."
+            message = "The recorded batch could not be fed to a DataLoader. Drop --skip-ahead."
         if diagnosis.verdict != "clean":
             return replace(diagnosis, replay=replay)
         if message:

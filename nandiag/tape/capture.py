@@ -13,9 +13,10 @@ from torch import Tensor, UntypedStorage
 from nandiag.diagnosis import Sample
 from nandiag.observe import probe
 from nandiag.tape import model
-from nandiag.tape.model import Carried, Mark, Op, Tape, View, substitute
+from nandiag.tape.model import Carried, Mark, Op, Tape, View
 from nandiag.trace.chains import Chain, earliest
 from nandiag.trace.events import Events
+from nandiag.trace.ops import substitute
 from nandiag.trace.record import Call, Check, Leaf, Ref, Segment, Slot, extent
 
 Key = tuple[Slot, int]

@@ -22,7 +22,7 @@ from nandiag.tape.owners import Owners
 from nandiag.trace import ops
 from nandiag.trace.births import bad_elements
 from nandiag.trace.chains import Birth, Chain, earliest, start
-from nandiag.trace.ledger import is_data, is_written
+from nandiag.trace.ledger import is_data, is_written, takes_data_in
 
 _BENIGN = 0.37  # Inside every function's domain, and no root of a common denominator.
 _MOST_RIVALS = 8
@@ -146,6 +146,8 @@ class Follower:
         constant = not incoming and (literal or ops.has_nonfinite_scalar(op.args, op.kwargs))
         meant = constant and is_written(facts_named(op.name), kind, op.optimizer)
         birth = Birth(2 * index, op.site, kind, "written" if meant else "made", op.name)
+        if self._floods(index, op, incoming, tainted, outputs, birth):
+            return
         trials = _Trials(machine, owners, op, tainted, before, outputs)
         for position, (view, output) in enumerate(zip(op.outputs, outputs)):
             if kinds[position]:
@@ -153,6 +155,30 @@ class Follower:
                 self._extend_trails(index, op, position, output, chains, incoming)
                 if any(chain.origin is birth for chain in chains):
                     self._births[index] = birth
+
+    def _floods(
+        self,
+        index: int,
+        op: Op,
+        incoming: list[Chain],
+        tainted: dict[View, Tensor],
+        outputs: list[Tensor],
+        birth: Birth,
+    ) -> bool:
+        """Downstream of a NaN, whole tensors are soon that one birth's, and nothing is in doubt."""
+        if len(incoming) != 1 or not incoming[0].first_nan or len(outputs) != 1:
+            return False
+        (view,), (output,) = op.outputs, outputs
+        if not any(owner.all() for owner in tainted.values()) or not output.isnan().all():
+            return False
+        chain = _passed(incoming[0], op, birth)
+        self._owners.assign(view, output, None, chain)
+        before = self._trails_of(op.reads).get(chain.origin)
+        met = before.met if before else frozenset({chain.origin})
+        rows = tuple(range(len(output))) if view.size[:1] == (self._tape.batch_size,) else None
+        trail = Trail(index, 0, "nan", output.numel(), view.size, rows, met, before)
+        self._trails.setdefault(view.storage, {})[chain.origin] = trail
+        return True
 
     def _is_bad_literal(self, view: View) -> bool:
         leaf = self._tape.leaves.get(view.storage)
@@ -245,7 +271,9 @@ class Follower:
             kind = probe.kind_of(tensor)
             if kind and mark.only in (None, kind):
                 owner = self._owners.of(view, tensor)
-                chains += self._owners.chains(owner * bad_elements(tensor, mark.only))
+                chains += self._owners.chains(
+                    owner * bad_elements(tensor, "nan") if mark.only else owner
+                )
                 names.append(name)
                 views.append(view)
         if names:
@@ -257,7 +285,7 @@ def _passed(chain: Chain, op: Op, birth: Birth) -> Chain:
     if chain.intended:
         spends = not chain.spent and chain.origin is not birth and not facts_named(op.name).carries
         return replace(chain, spent=birth) if spends else chain
-    if chain.entered is None and op.site.layer is not None and is_data(chain.origin):
+    if chain.entered is None and takes_data_in(op.site) and is_data(chain.origin):
         return replace(chain, entered=op.site.step)
     return chain
 

@@ -13,10 +13,10 @@ from nandiag.internals import schemas
 from nandiag.internals.tensors import with_bits
 from nandiag.observe import journal
 from nandiag.observe.probe import HALF, INEXACT, WIDE
-from nandiag.tape.model import Op, Tape, View, substitute
+from nandiag.tape.model import Op, Tape, View
 from nandiag.tape.portable import EQUIVALENTS
 from nandiag.trace import ops
-from nandiag.trace.ops import Facts, facts_of
+from nandiag.trace.ops import Facts, facts_of, substitute
 
 Operands = tuple[list[Any], dict[str, Any]]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -115,14 +115,3 @@ class Tape:
     def last_use(self) -> dict[int, int]:
         pairs = enumerate(self.entries)
         return {view.storage: i for i, entry in pairs for view in entry.reads + entry.outputs}
-
-
-def substitute(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """An op's arguments, with every `kind` among them changed."""
-    if isinstance(value, kind):
-        return change(value)
-    if type(value) is list:
-        return [substitute(item, kind, change) for item in value]
-    if type(value) is dict:
-        return {key: substitute(item, kind, change) for key, item in value.items()}
-    return value

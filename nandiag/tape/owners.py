@@ -54,11 +54,15 @@ class Owners:
         if self.has(view.storage) and view.dtype in INEXACT:
             self.once(view, self._window(view, tensor)).zero_()
 
-    def assign(self, view: View, tensor: Tensor, mask: Tensor, chain: Chain) -> None:
+    def assign(self, view: View, tensor: Tensor, mask: Tensor | None, chain: Chain) -> None:
+        """Without a mask, every element."""
         if chain not in self._numbers:
             self._chains.append(chain)
             self._numbers[chain] = len(self._chains)
         window = self.once(view, self._window(view, tensor))
+        if mask is None:
+            window.fill_(self._numbers[chain])
+            return
         window.masked_fill_(self.once(view, mask).unsqueeze(-1), self._numbers[chain])
 
     def chains(self, owner: Tensor) -> list[Chain]:

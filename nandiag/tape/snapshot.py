@@ -58,7 +58,9 @@ def dump_rng(state: Randomness | None) -> dict[str, Any]:
 def load_rng(data: dict[str, Any]) -> Randomness | None:
     if not data:
         return None
-    return Randomness(data["torch"], data["python"], numpy_rng.as_bytes(data["numpy"]) if data["numpy"] else None)
+    return Randomness(
+        data["torch"], data["python"], numpy_rng.as_bytes(data["numpy"]) if data["numpy"] else None
+    )
 
 
 def as_plain(value: Any, export: Callable[[Tensor], Tensor | None], depth: int = 6) -> Any:

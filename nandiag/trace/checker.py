@@ -60,7 +60,11 @@ class Checker:
             self._unread.append((call, [ref for ref, _ in outputs], reading))
             for ref in call.reads:  # What no op made and no tape holds may have to be looked at.
                 slot = ref.slot
-                if slot.site is None and slot.leaf is None and (storage := slot.storage()) is not None:
+                if (
+                    slot.site is None
+                    and slot.leaf is None
+                    and (storage := slot.storage()) is not None
+                ):
                     self._sources.append(storage)
                     self._source_bytes += 0 if call.facts.gathers else storage.nbytes()
             if len(self._unread) > _MOST_UNREAD or self._source_bytes > COPY_BUDGET:

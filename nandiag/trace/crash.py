@@ -6,7 +6,6 @@ import ast
 import linecache
 import re
 from collections.abc import Iterator
-
 from typing import Any
 
 from torch import Tensor
@@ -14,8 +13,8 @@ from torch import Tensor
 from nandiag import frames
 from nandiag.diagnosis import Frame
 from nandiag.observe.probe import INEXACT
-from nandiag.tape.model import substitute
 from nandiag.trace.chains import Chain, earliest
+from nandiag.trace.ops import substitute
 from nandiag.trace.record import Call, Check, Ref
 from nandiag.trace.tracer import Tracer
 
@@ -25,7 +24,7 @@ _LOOK_BACK = 200  # Ops. Printing a tensor in an error message takes dozens.
 
 
 def examine(tracer: Tracer, error: BaseException | None, exit_stack: frames.Stack) -> Check | None:
-    """`exit_stack` is where the script called `sys.exit`. With neither, it may have left its loop."""
+    """`exit_stack` is where the script called `sys.exit`. It may also just have left its loop."""
     tracer.checker.flush()
     failure = tracer.recorder.failure
     if failure and any(failure[1] is link for link in _causes(error)):
@@ -36,9 +35,7 @@ def examine(tracer: Tracer, error: BaseException | None, exit_stack: frames.Stac
     tests = [call for call in calls if not any(r.dtype in INEXACT for r in _outputs(call))]
     told = told or bool(not stack and calls and gives_up(calls[-1].site.stack))
     for call in reversed(tests):
-        if (told or _is_guarded(stack, call)) and (
-            check := _check(tracer, call, call.reads)
-        ):
+        if (told or _is_guarded(stack, call)) and (check := _check(tracer, call, call.reads)):
             return check
     for call in reversed(calls if told else []):  # It left through NumPy, where no op shows it.
         alive = [ref for ref in _outputs(call) if ref.slot.storage() is not None]

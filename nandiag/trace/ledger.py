@@ -9,7 +9,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from nandiag.diagnosis import Kind
 from nandiag.observe.position import Site
@@ -89,7 +89,7 @@ class Ledger:
             chains = [chain.turned(birth) for chain in real or incoming[:1]]
         if not call.facts.carries:
             chains = [replace(c, spent=birth) if c.intended and not c.spent else c for c in chains]
-        if call.site.layer is not None:
+        if takes_data_in(call.site):
             chains = [_entered(chain, call.site) for chain in chains]
         return tuple(earliest(chains)[:_MOST_CHAINS])
 
@@ -165,6 +165,11 @@ def _unread(call: Call) -> list[Ref]:
 def is_written(facts: ops.Facts, kind: Kind, optimizer: str | None) -> bool:
     """Whether an op's result is still the constant that it was given. A learning rate is not."""
     return facts.fills or (kind == "inf" and not optimizer)
+
+
+def takes_data_in(site: Any) -> bool:
+    """Whether an op here is past the point where a batch is still being fetched or moved."""
+    return site.layer is not None or site.phase == "backward"
 
 
 def is_data(birth: Birth) -> bool:

@@ -103,6 +103,17 @@ def flatten(values: Any) -> Iterator[Any]:
             yield value
 
 
+def substitute(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """An op's arguments, with every `kind` among them changed."""
+    if isinstance(value, kind):
+        return change(value)
+    if type(value) is list:
+        return [substitute(item, kind, change) for item in value]
+    if type(value) is dict:
+        return {key: substitute(item, kind, change) for key, item in value.items()}
+    return value
+
+
 def results(value: Any) -> list[Any]:
     """What an op returned, as a flat list."""
     if isinstance(value, list | tuple):

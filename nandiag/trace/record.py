@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from nandiag.diagnosis import Kind, Reached
+from nandiag.internals import names
 from nandiag.observe.journal import Page
 from nandiag.observe.position import Site
 from nandiag.trace.ops import Facts
@@ -23,6 +24,7 @@ class Slot:
 
     __slots__ = (
         "__weakref__",
+        "_storage",
         "born",
         "clean",
         "device",
@@ -31,12 +33,11 @@ class Slot:
         "nature",
         "segment",
         "site",
-        "storage",
         "taints",
     )
 
     def __init__(self, storage: weakref.ref[UntypedStorage], device: torch.device) -> None:
-        self.storage, self.device = storage, device
+        self._storage, self.device = storage, device
         self.born = -1  # The segment whose op made it.
         self.segment = -1  # The latest segment that knows its content.
         self.generation = 0  # Grows at each write that is on no tape.
@@ -45,6 +46,9 @@ class Slot:
         self.clean = False  # Every value in it is known to be finite.
         self.nature: Literal["literal", "blank", "received"] | None = None
         self.taints: tuple[Taint, ...] = ()
+
+    def storage(self) -> UntypedStorage | None:
+        return names.revive(self._storage)
 
 
 class Ref(NamedTuple):

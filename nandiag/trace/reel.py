@@ -68,7 +68,9 @@ class Reel:
             whole.to("cpu", copy=True) if self.held else whole.clone()
         ).untyped_storage()
 
-    def hand_over(self, slots: list[Slot], copies: list[Tensor], size: int) -> list[weakref.ref[Leaf]]:
+    def hand_over(
+        self, slots: list[Slot], copies: list[Tensor], size: int
+    ) -> list[weakref.ref[Leaf]]:
         """Like `disown`, for storages of which the caller has made the copies."""
         segment, given = self.current, []
         segment.copied += size

@@ -56,7 +56,7 @@ class Shortcut:
         tensors = []
         for parameter in parameters_of(optimizer):
             if (gradient := parameter.grad) is not None:
-                if type(parameter) not in PLAIN_TYPES or gradient.is_sparse:
+                if type(parameter) not in PLAIN_TYPES or gradient.layout is not torch.strided:
                     return False
                 state = optimizer.state.get(parameter)
                 if not state and not isinstance(optimizer, torch.optim.SGD):
@@ -76,7 +76,11 @@ class Shortcut:
     def _backup(self, optimizer: Optimizer, tensors: list[Tensor]) -> _Backup | None:
         addresses = [tensor.data_ptr() for tensor in tensors]
         backup = self._backups.get(optimizer)
-        if backup and backup.addresses == addresses and all(s.storage() is not None for s in backup.slots):
+        if (
+            backup
+            and backup.addresses == addresses
+            and all(s.storage() is not None for s in backup.slots)
+        ):
             if any(leaf() for leaf in backup.leaves):  # An earlier step's tape still has them.
                 backup.copies = [torch.empty_like(tensor) for tensor in tensors]
             return backup

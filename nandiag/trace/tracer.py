@@ -75,7 +75,7 @@ class Tracer(Source):
         undo.callback(register_module_forward_hook(leave, always_call=True).remove)
         undo.callback(register_module_buffer_registration_hook(self._buffer_replaced).remove)
         wrap(undo, torch.UntypedStorage, "resize_", self._resize)
-        undo.enter_context(self.dispatcher)
+        self.dispatcher.install(undo)
         undo.callback(self.dispatcher.retire)
         undo.callback(self.step_back_in)
         self._threads.joined = True

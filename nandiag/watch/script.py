@@ -143,10 +143,10 @@ class Script:
             self._leaf_storages.update(id(part.untyped_storage()) for part in dense_parts(leaf))
         self._leaves_indexed = len(self.leaves)
         for part in (part for tensor in tensors_of(target) for part in dense_parts(tensor)):
-            if id(part.untyped_storage()) in self._leaf_storages:
-                if self.keeps_everything or self._undo_bytes + part.nbytes <= _UNDO_BUDGET:
-                    self._undo_bytes += part.nbytes
-                    self._undo.append((part, part.detach().clone()))
+            fits = self.keeps_everything or self._undo_bytes + part.nbytes <= _UNDO_BUDGET
+            if fits and id(part.untyped_storage()) in self._leaf_storages:
+                self._undo_bytes += part.nbytes
+                self._undo.append((part, part.detach().clone()))
 
     def before_rebinding(self, tensor: Tensor) -> None:
         """`tensor.data = ...` is about to run."""
@@ -167,7 +167,7 @@ class Script:
         """`run` is given each call and a function that makes it."""
         needed = {}
         for index, call in enumerate(self.calls):
-            rebuild((call.args, call.kwargs), lambda v, i=index: needed.update({id_of(v): i}))  # type: ignore[misc]
+            rebuild((call.args, call.kwargs), lambda v, i=index: needed.update({_as_key(v): i}))  # type: ignore[misc]
         results: dict[Output, Tensor] = {}
         first_nodes: list[int] = []
 
@@ -187,7 +187,7 @@ class Script:
             results = {key: tensor for key, tensor in results.items() if needed.get(key, 0) > index}
 
 
-def id_of(value: Any) -> Any:
+def _as_key(value: Any) -> Any:
     return value if type(value) is Output else None
 
 
