@@ -18,10 +18,13 @@ class Workload:
 
 def _training(model: nn.Module, x: torch.Tensor, y: torch.Tensor, device: str) -> Workload:
     model, x, y = model.to(device), x.to(device), y.to(device)
+    tokens = y.dim() == 2
+    y = y.flatten()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 
     def step() -> None:
-        loss = F.cross_entropy(model(x).flatten(0, -2).float(), y.flatten())
+        logits = model(x)
+        loss = F.cross_entropy(logits.flatten(0, 1).float() if tokens else logits, y)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

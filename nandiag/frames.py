@@ -48,11 +48,11 @@ def calls(stack: Stack) -> Iterator[tuple[CodeType, int]]:
 
 def comes_after(stack: Stack, other: Stack) -> bool:
     """Whether `stack` lies further down the source, so that no loop has wrapped since `other`."""
-    for (code, offset), (other_code, other_offset) in zip(calls(stack), calls(other)):
-        if code is not other_code:
+    for index in range(-1, -min(len(stack), len(other)), -2):
+        if stack[index - 1] is not other[index - 1]:
             return False
-        if offset != other_offset:
-            return offset > other_offset
+        if stack[index] != other[index]:
+            return bool(stack[index] > other[index])
     return False
 
 

@@ -11,7 +11,8 @@ from nandiag.tape import checkpoint
 from nandiag.tape import format as tape_format
 from nandiag.tape.investigate import undisturbed
 from nandiag.tape.machine import Machine
-from nandiag.tape.model import Leaf, Mark, Op, Tape, View, substitute
+from nandiag.tape.model import Leaf, Mark, Op, Tape, View
+from nandiag.trace.ops import substitute
 from nandiag.trace.ops import facts_of
 
 SITE = Event(0, "forward", "nan", file="train.py", line=1)

@@ -142,7 +142,7 @@ def test_a_rank_that_outlives_the_script_is_followed_to_its_end():
     assert nandiag("run", "train.py").out.startswith("NaN at step 1 on rank 1")
 
 
-def test_ranks_that_lightning_starts():
+def test_ranks_that_lightning_starts(command):
     write("""
         import lightning
 
@@ -161,7 +161,7 @@ def test_ranks_that_lightning_starts():
         trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", barebones=True)
         trainer.fit(Model(), torch.utils.data.DataLoader(torch.rand(40, 4), 4))
     """)
-    result = nandiag("run", "train.py")
+    result = nandiag(command, "train.py")
     origin = result.report["fault"]["origin"]
     assert (result.code, origin["rank"], origin["step"]) == (1, 1, 2)
     assert origin["op"] == "aten.sqrt.default"

@@ -121,7 +121,7 @@ def waits_per_step(command, layers):
             f"""
             import sys
             blocks = [m for _ in range({layers}) for m in (nn.Linear(4, 4), nn.BatchNorm1d(4))]
-            net = nn.Sequential(*blocks); opt = torch.optim.AdamW(net.parameters())
+            net = nn.Sequential(*blocks); opt = torch.optim.RMSprop(net.parameters())
             for step in range(13):
                 if step == 3: sys.setprofile(sys.count_waits)
                 for _ in range(2): net(torch.randn(8, 4)).square().mean().backward()

@@ -76,6 +76,9 @@ class FunctionMode(TorchFunctionMode):
 
     def leave(self) -> int:
         """Returns the number of modes that were above it, or -1 if it was not on the stack."""
+        if _c._len_torch_function_stack() == 1 and _c._get_function_stack_at(0) is self:
+            _c._pop_torch_function_stack()
+            return 0
         above = []
         found = False
         while _c._len_torch_function_stack() and not found:
@@ -88,7 +91,9 @@ class FunctionMode(TorchFunctionMode):
         return len(above) if found else -1
 
     def come_back(self, beneath: int) -> None:
-        if beneath < 0:
+        if beneath == 0:
+            _c._push_on_torch_function_stack(self)
+        if beneath <= 0:
             return
         count = min(beneath, _c._len_torch_function_stack())
         above = [_c._pop_torch_function_stack() for _ in range(count)]

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import struct
 import sys
+from typing import Any
 
 _LAYOUT = struct.Struct("624Ii")  # The Mersenne Twister's key, then its position.
 
@@ -12,9 +14,15 @@ _LAYOUT = struct.Struct("624Ii")  # The Mersenne Twister's key, then its positio
 def read() -> bytes | None:
     module = sys.modules.get("numpy.random")
     generator = module and module.mtrand._rand._bit_generator
-    if generator is None or type(generator).__name__ != "MT19937":
+    memory = generator and _memory_of(generator)
+    return memory and memory.raw
+
+
+@functools.lru_cache(maxsize=1)
+def _memory_of(generator: Any) -> Any:
+    if type(generator).__name__ != "MT19937":
         return None
-    return ctypes.string_at(generator.ctypes.state_address, _LAYOUT.size)
+    return (ctypes.c_char * _LAYOUT.size).from_address(generator.ctypes.state_address)
 
 
 def as_numbers(state: bytes) -> list[int]:

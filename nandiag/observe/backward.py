@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from nandiag.internals.loop import Run
-from nandiag.internals.tensors import inside_transform, unobserved
+from nandiag.internals.tensors import dense_parts, inside_transform, unobserved
 from nandiag.observe import graph, probe
 from nandiag.observe.position import Site
 from nandiag.observe.supervisor import Supervisor
@@ -73,18 +76,33 @@ class BackwardPasses:
         supervisor = self._supervisor
         losses, self._scaled = self._scaled or list(roots), []
 
+        if len(losses) == 1 and accumulates and (value := self._at_a_glance(losses[0])) is not None:
+            supervisor.history.row.loss = value
+            return
+
         def measure() -> None:
             tensors = [tensor for _, tensor in probe.tensors_in(losses)]
             scalar = all(tensor.numel() == 1 for tensor in tensors)
             if tensors and (scalar or accumulates):
                 supervisor.saw_device(tensors[0].device)
-                named = [("loss", tensor) for _, tensor in probe.floats_in(tensors)]
+                named = [("loss", part) for tensor in tensors for part in dense_parts(tensor)]
                 reading = supervisor.judge.values("loss", named, site, None if scalar else "nan")
                 row = supervisor.history.row
                 if scalar and not supervisor.rewinding and (accumulates or row.loss is None):
                     row.loss = reading
 
         supervisor.inspect(measure, supervisor.source.traces)
+
+    def _at_a_glance(self, loss: Any) -> float | None:
+        """The usual loss on the CPU, one finite number, needs no more than reading."""
+        supervisor = self._supervisor
+        if type(loss) is not Tensor or supervisor.rewinding or inside_transform():
+            return None
+        if loss.dim() or supervisor.gauge.is_remote(loss) or loss.is_complex():
+            return None
+        supervisor.saw_device(loss.device)
+        value = loss.item()
+        return value if math.isfinite(value) else None
 
     def _before_update_by_hand(self) -> None:
         """Bad gradients are no harm until the script applies them, which only its writes show."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Rule = Literal["optimizer updates", "backward passes", "model calls"]
 
@@ -16,8 +16,7 @@ class Round:
     step: int
 
 
-@dataclass(frozen=True, slots=True)
-class Moment:
+class Moment(NamedTuple):
     """A point in the run, counted by every rule, since only the whole run tells which applies."""
 
     round: Round

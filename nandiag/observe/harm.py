@@ -121,6 +121,10 @@ class Judge:
         self._seen.clear()
         self.tolerated.clear()
 
+    @property
+    def tolerates_more_than_buffers(self) -> bool:
+        return bool(self.tolerated) and any(h.role != "buffer" for h, _ in self.tolerated.values())
+
     def is_tolerated(self, held: Held) -> bool:
         return _key(held) in self.tolerated
 

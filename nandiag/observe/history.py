@@ -21,10 +21,10 @@ _NEAR_LIMIT = 0.25
 _LIMITS = {dtype: torch.finfo(dtype).max for dtype in WIDE | HALF}
 
 
-@dataclass
+@dataclass(slots=True)
 class Row:
     moment: Moment
-    loss: Reading | None = None
+    loss: float | Reading | None = None
     learning_rate: float | Reading | None = None
     scale: Reading | None = None
     gradients: tuple[Sequence[Layer | None], Reading, Reading | None] | None = None
@@ -119,4 +119,4 @@ def learning_rate(value: Any, gauge: Gauge) -> float | Reading | None:
     if isinstance(value, Tensor):
         with unobserved():
             return gauge.scalars([value.reshape(-1)[0].clone()])
-    return float(value) if isinstance(value, float | int) else None
+    return float(value) if isinstance(value, (float, int)) else None

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -16,6 +18,13 @@ from nandiag.observe.probe import WIDE
 
 _ROOMY = WIDE | {torch.bfloat16}
 _SMALL_BUFFER = 1 << 16  # Elements.
+_UNNAMED = ("parameter", "gradient of a parameter", None)
+
+
+@dataclass(frozen=True)
+class Traits:
+    stock: bool  # One of torch's own, on weights with at least float32's range.
+    sharded: bool
 
 
 class Inventory:
@@ -23,8 +32,10 @@ class Inventory:
         self._census = census
         self._generation = -1
         self._names: dict[int, tuple[str, str, Layer | None]] = {}  # By the parameter's id.
+        self._traits: weakref.WeakKeyDictionary[Optimizer, Traits] = weakref.WeakKeyDictionary()
         self._versions: dict[str, tuple[int, int]] = {}
         self._optimizers = 0
+        self._has_buffers = False
 
     def _refresh(self) -> None:
         census = self._census
@@ -34,24 +45,32 @@ class Inventory:
                 id(held.tensor): (held.name, f"gradient of {census.label(held)}", held.layer)
                 for held in census.parameters()
             }
+            self._traits.clear()
             self._optimizers = len(census.optimizers)
+            self._has_buffers = any(model.buffers for model in census.stateful)
 
     @property
     def optimizer_count(self) -> int:
-        self._refresh()
         if self._optimizers > 1:  # One may have been replaced since.
             self._optimizers = len(self._census.optimizers)
         return self._optimizers
 
-    def _name(self, parameter: Tensor) -> tuple[str, str, Layer | None]:
-        return self._names.get(id(parameter)) or ("parameter", "gradient of a parameter", None)
+    def traits(self, optimizer: Optimizer) -> Traits:
+        self._refresh()
+        traits = self._traits.get(optimizer)
+        if traits is None:
+            own = parameters_of(optimizer)
+            torchs = type(optimizer).__module__.startswith("torch.optim.")
+            stock = torchs and all(parameter.dtype in _ROOMY for parameter in own)
+            traits = self._traits[optimizer] = Traits(stock, any(map(is_sharded, own)))
+        return traits
 
     def gradients(self, parameters: list[Tensor]) -> tuple[list[Named], Sequence[Layer | None]]:
         self._refresh()
-        named, layers = [], []
+        named, layers, known = [], [], self._names
         for parameter in parameters:
             if (gradient := parameter.grad) is not None:
-                _, name, layer = self._name(parameter)
+                _, name, layer = known.get(id(parameter), _UNNAMED)
                 plain = type(gradient) is Tensor and gradient.layout is torch.strided
                 for part in (gradient,) if plain else dense_parts(gradient):
                     named.append((name, part))
@@ -59,21 +78,20 @@ class Inventory:
         return named, layers
 
     def parameters(self, optimizer: Optimizer) -> list[tuple[Held, Tensor]]:
-        self._refresh()
+        """Those that it has just updated."""
         found = []
         for parameter in parameters_of(optimizer):
             if parameter.grad is not None:
-                name, _, layer = self._name(parameter)
+                name, _, layer = self._names.get(id(parameter), _UNNAMED)
                 held = Held("parameter", name, layer, parameter)
-                found += (
-                    [(held, parameter)] if type(parameter) in PLAIN_TYPES else floats_of([held])
-                )
+                plain = type(parameter) in PLAIN_TYPES and parameter.layout is torch.strided
+                found += [(held, parameter)] if plain else floats_of([held])
         return found
 
     def busy_buffers(self) -> list[tuple[Held, Tensor]]:
         """The buffers, without the large ones that have not been written: masks and tables."""
         found = []
-        for held, tensor in floats_of(self._census.buffers()):
+        for held, tensor in floats_of(self._census.buffers()) if self._has_buffers else ():
             if tensor.numel() > _SMALL_BUFFER:
                 state = (id(tensor), names.version(tensor))
                 if self._versions.get(held.name) == state:
@@ -87,15 +105,3 @@ class Inventory:
 
     def everything(self) -> list[tuple[Held, Tensor]]:
         return floats_of(self._census.everything())
-
-    @staticmethod
-    def is_sharded(optimizer: Optimizer) -> bool:
-        groups = (group["params"] for group in optimizer.param_groups)
-        return any(type(p[0]) not in PLAIN_TYPES and is_sharded(p[0]) for p in groups if p)
-
-    @staticmethod
-    def is_stock(optimizer: Optimizer) -> bool:
-        """Whether it is one of torch's own, on weights with at least float32's range."""
-        return type(optimizer).__module__.startswith("torch.optim.") and all(
-            parameter.dtype in _ROOMY for parameter in parameters_of(optimizer)
-        )

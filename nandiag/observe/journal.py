@@ -6,7 +6,7 @@ import random
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,10 +15,10 @@ from nandiag.internals import numpy_rng
 from nandiag.observe.clock import Moment
 
 _MOST_BATCHES = 256
+_CPU = torch.device("cpu")
 
 
-@dataclass(frozen=True)
-class Randomness:
+class Randomness(NamedTuple):
     """The state of every global random number generator."""
 
     devices: dict[str, Tensor]  # Torch's.
@@ -27,15 +27,11 @@ class Randomness:
 
     @staticmethod
     def of_torch(device: torch.device | None) -> Randomness:
-        states = {"cpu": torch.get_rng_state()}
-        if device is not None and device.type != "cpu" and (state := rng_state(device)) is not None:
-            states[str(device)] = state
-        return Randomness(states, None, None)
+        return Randomness(_torch_states(device), None, None)
 
     @staticmethod
     def now(device: torch.device | None) -> Randomness:
-        states = Randomness.of_torch(device).devices
-        return Randomness(states, random.getstate(), numpy_rng.read())
+        return Randomness(_torch_states(device), random.getstate(), numpy_rng.read())
 
     def restore(self) -> None:
         for device, state in self.devices.items():
@@ -44,6 +40,13 @@ class Randomness:
             random.setstate(self.python)
         if self.numpy:
             numpy_rng.write(self.numpy)
+
+
+def _torch_states(device: torch.device | None) -> dict[str, Tensor]:
+    states = {"cpu": torch.default_generator.get_state()}
+    if device is not None and device != _CPU and (state := rng_state(device)) is not None:
+        states[str(device)] = state
+    return states
 
 
 def rng_state(device: torch.device) -> Tensor | None:
@@ -70,7 +73,7 @@ class Batch:
     reload: Callable[[], Any] | None = None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Page:
     """The notes of one step, or of the part of it that leads to one optimizer's update."""
 

@@ -105,7 +105,9 @@ class Position:
         return Site(moment, "optimizer" if updating else "forward", None, stack)
 
     def _in_backward(self, node: Any, frame: FrameType) -> Site:
-        inner = frames.capture(frame, _ANCHOR)[:-2]  # The outermost is the engine's entry.
+        caller = frame.f_back  # The frame that `_anchor` calls is the engine's entry.
+        bare = caller is None or caller.f_code is _ANCHOR
+        inner = () if bare else frames.capture(frame, _ANCHOR)[:-2]
         if node is not self._node or self._node_site is None:
             made: Site | None = place_of(node)
             call = self.backward or Site(self._clock.now, "backward", None, self.thread.base)

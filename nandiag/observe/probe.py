@@ -78,8 +78,9 @@ def tensors_in(value: Any, prefix: str = "", depth: int = 4) -> Iterator[tuple[s
 
 def read_together(scalars: Sequence[Tensor], defer_on_cpu: bool) -> list[float]:
     """The values of 0-dimensional tensors, for one wait per device."""
-    if all(scalar.is_cpu for scalar in scalars) and not defer_on_cpu:
-        return [scalar.item() for scalar in scalars]
+    on_cpu = [scalar.item() for scalar in scalars if scalar.is_cpu] if not defer_on_cpu else []
+    if len(on_cpu) == len(scalars):
+        return on_cpu
     groups: dict[torch.device, dict[torch.dtype, list[int]]] = {}
     for index, scalar in enumerate(scalars):
         groups.setdefault(scalar.device, {}).setdefault(scalar.dtype, []).append(index)

@@ -40,6 +40,9 @@ class Source:
     def closure_ended(self) -> None:
         """An optimizer's closure has returned, with finite gradients."""
 
+    def update_checked(self, checked: bool) -> None:
+        """Whether the update's results were looked at, or only known to be bounded."""
+
     def updated(self) -> None:
         """An update is done, or was skipped."""
 
@@ -70,6 +73,10 @@ class Source:
         return True
 
     def may_be_bad(self, tensor: Tensor) -> bool:
+        return True
+
+    def wrote_in_place(self) -> bool:
+        """Whether the script itself has written into a tensor from outside this step."""
         return True
 
     def wrote_parameters(self) -> bool:

@@ -154,7 +154,7 @@ class Supervisor:
         self._rng_before_data = Randomness.now(self.device)
 
     def saw_device(self, device: torch.device) -> None:
-        if device.type != "meta":
+        if device != self.device and device.type != "meta":
             self.device = device
             self.devices[device] = None
 

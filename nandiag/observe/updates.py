@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import weakref
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
@@ -25,13 +29,17 @@ class Updates:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor, self._position = supervisor, supervisor.position
         self._gradients = Reading([])
+        self._latest: Callable[[], Optimizer | None] = lambda: None
+        self._states: dict[int, int] = {}
         self._unseen = False  # The tracer has let the running update pass.
 
     def _enter(self, optimizer: Optimizer) -> Site:
         supervisor = self._supervisor
-        if supervisor.census.add_optimizer(optimizer):
-            supervisor.census.search_sparingly()
-        supervisor.census.wake(optimizer)
+        if self._latest() is not optimizer:
+            self._latest = weakref.ref(optimizer)
+            if supervisor.census.add_optimizer(optimizer):
+                supervisor.census.search_sparingly()
+            supervisor.census.wake(optimizer)
         supervisor.clock.update_begins(id(optimizer.param_groups))
         if supervisor.harms and any(harm.has_nan for harm in supervisor.harms):
             supervisor.policy.stop()  # It was only waiting for its date.
@@ -100,11 +108,12 @@ class Updates:
             supervisor.skips.flag = skipped
             supervisor.history.row.gradients = (layers, self._gradients, unscale)
             if not supervisor.source.traces:
-                supervisor.measure_state(inventory.busy_buffers(), False)
+                if buffers := inventory.busy_buffers():
+                    supervisor.measure_state(buffers, False)
             elif supervisor.source.changed():
                 supervisor.measure_state(inventory.everything(), False)
 
-        if supervisor.source.traces or not inventory.is_sharded(optimizer):
+        if not inventory.traits(optimizer).sharded or supervisor.source.traces:
             supervisor.inspect(measure)
             return
         with unobserved():
@@ -119,7 +128,10 @@ class Updates:
             return
         supervisor.source.step_back_in()
         if not supervisor.source.traces:
-            supervisor.inspect(lambda: self._measure_update(optimizer), update=optimizer)
+            unchecked = self._is_bounded(optimizer)
+            supervisor.source.update_checked(not unchecked)
+            if not unchecked:
+                supervisor.inspect(lambda: self._measure_update(optimizer), update=optimizer)
         elif not self._unseen:
             supervisor.sweep()
         elif self._went_wrong(optimizer):
@@ -130,6 +142,21 @@ class Updates:
         if supervisor.skips.site is None:
             self._leave(optimizer, site)
         supervisor.source.look_back()
+
+    def _is_bounded(self, optimizer: Optimizer) -> bool:
+        """Whether this was Adam with ordinary settings: from calm gradients it stays finite."""
+        supervisor = self._supervisor
+        state, self._states[id(optimizer)] = self._states.get(id(optimizer)), id(optimizer.state)
+        return (
+            type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+            and state == id(optimizer.state)  # Loading a state dict replaces it.
+            and supervisor.clock.now.updates % _FULL_SWEEP_EVERY != 0
+            and not supervisor.judge.tolerates_more_than_buffers
+            and max(self._gradients.values, default=0.0) < _SAFE_GRADIENT
+            and all(map(_is_ordinary, optimizer.param_groups))
+            and supervisor.inventory.traits(optimizer).stock
+            and not supervisor.source.wrote_in_place()
+        )
 
     def _went_wrong(self, optimizer: Optimizer) -> bool:
         gauge = self._supervisor.gauge
@@ -149,7 +176,7 @@ class Updates:
         """Bad state shows in the weights at once, except for a second moment that overflows."""
         inventory = self._supervisor.inventory
         calm = max(self._gradients.values, default=0.0) < _SAFE_GRADIENT
-        if calm and inventory.is_stock(optimizer):
+        if calm and inventory.traits(optimizer).stock:
             return inventory.parameters(optimizer)
         return inventory.parameters(optimizer) + inventory.optimizer_state()
 
@@ -178,3 +205,9 @@ class Updates:
             skips.collapsed &= bool(supervisor.harms)
         self._leave(optimizer, site)
         return result
+
+
+def _is_ordinary(group: dict[str, Any]) -> bool:
+    numbers = (group["lr"], group["weight_decay"], group["eps"], *group["betas"])
+    plain = set(map(type, numbers)) <= {float, int} and math.isfinite(sum(numbers))
+    return plain and bool(min(numbers) >= 0 and max(numbers) < 1 and group["eps"] >= 1e-20)

@@ -152,8 +152,7 @@ class Session:
 
     def _checks(self, tracer: Tracer, cut_short: bool) -> tuple[list[Check], bool]:
         """The harms to explain. A value that went through a collective is followed up to there."""
-        with unobserved():
-            tracer.checker.flush()
+        tracer.checker.flush()
         checks, sent = tracer.checks, tracer.dispatcher.sent
         sent = [check for check in sent if check.site.phase == "backward"] or sent[-1:]
         if not checks:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from torch import Tensor, UntypedStorage
 
 from nandiag.diagnosis import Kind
+from nandiag.internals.tensors import unobserved
 from nandiag.observe import probe
 from nandiag.observe.history import History
 from nandiag.observe.probe import INEXACT, Gauge, Reading
@@ -82,8 +83,11 @@ class Checker:
             action()
 
     def flush(self) -> None:
-        if not self._unread:
-            return
+        if self._unread:
+            with unobserved():
+                self._catch_up()
+
+    def _catch_up(self) -> None:
         unread, self._unread = self._unread, []
         self._gauge.read()
         sources, self._sources, self._source_bytes = self._sources, [], 0

@@ -24,6 +24,7 @@ from nandiag.trace.recording import Recorder
 from nandiag.trace.reel import COPY_BUDGET, Reel
 from nandiag.trace.slots import Slots
 
+_ONLY_TENSOR = (Tensor,)
 _NODE = facts_of(torch.ops.aten.mul.Tensor)  # What the observer-sensitive nodes come down to.
 
 
@@ -52,7 +53,8 @@ class Dispatcher(DispatchMode):
             facts = self._facts[id(op)] = facts_of(op)
         if kwargs is None:
             kwargs = {}
-        if types and any(map(intercepts, types)) and not facts.name.startswith("higher_order"):
+        foreign = types and types != _ONLY_TENSOR and any(map(intercepts, types))
+        if foreign and not facts.name.startswith("higher_order"):
             if any(map(is_fake, types)):
                 return op(*args, **kwargs)
             return NotImplemented  # The subclass runs it, and we see the plain ops that it calls.

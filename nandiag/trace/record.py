@@ -47,6 +47,9 @@ class Slot:
         self.nature: Literal["literal", "blank", "received"] | None = None
         self.taints: tuple[Taint, ...] = ()
 
+    def is_alive(self) -> bool:
+        return self._storage() is not None
+
     def storage(self) -> UntypedStorage | None:
         return names.revive(self._storage)
 
@@ -129,5 +132,7 @@ class Segment:
     page: Page
     entries: list[Call | Check] = field(default_factory=list)
     leaves: dict[tuple[Slot, int], Leaf] = field(default_factory=dict)
+    # What an update overwrote without an op on the tape.
+    backups: list[tuple[list[Slot], list[Tensor]]] = field(default_factory=list)
     copied: int = 0  # Bytes.
     midway: bool = False  # It begins inside an update, part of which is done and forgotten.

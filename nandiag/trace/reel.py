@@ -68,22 +68,16 @@ class Reel:
             whole.to("cpu", copy=True) if self.held else whole.clone()
         ).untyped_storage()
 
-    def hand_over(
-        self, slots: list[Slot], copies: list[Tensor], size: int
-    ) -> list[weakref.ref[Leaf]]:
+    def hand_over(self, slots: list[Slot], copies: list[Tensor], size: int) -> None:
         """Like `disown`, for storages of which the caller has made the copies."""
-        segment, given = self.current, []
-        segment.copied += size
+        self.current.copied += size
+        self.current.backups.append((slots, copies))
         for slot, copy in zip(slots, copies):
-            if slot.segment != segment.number:
-                self.touch(slot)
             if slot.leaf and (leaf := slot.leaf()):
                 leaf.storage, leaf.taints = copy.untyped_storage(), ()
-                given.append(slot.leaf)
             slot.leaf = None
             slot.generation += 1
             slot.born = slot.segment = -1
-        return given
 
     def disown(self, slot: Slot, changes: bool = True) -> None:
         """From here on the storage is a new leaf: an op that is on no tape writes it."""
@@ -104,6 +98,9 @@ def value_before(ref: Ref, segments: Iterable[Segment]) -> Tensor | None:
             leaf = segment.leaves.get((ref.slot, generation))
             if leaf and leaf.storage is not None:
                 return ref.on(leaf.storage)
+        for slots, copies in segment.backups:
+            if ref.slot in slots:
+                return ref.on(copies[slots.index(ref.slot)].untyped_storage())
         if ref.slot.born == segment.number:
             return None
     storage = ref.slot.storage()

@@ -7,17 +7,18 @@ which are checked; only if those went bad is the update undone and made again, o
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from nandiag.internals import loop, names
-from nandiag.internals.tensors import PLAIN_TYPES, is_dense
+from nandiag.internals.tensors import PLAIN_TYPES, is_dense, unobserved
 from nandiag.observe.census import parameters_of
 from nandiag.trace.checker import is_whole
-from nandiag.trace.record import Leaf, Slot
+from nandiag.trace.record import Segment, Slot
 from nandiag.trace.reel import COPY_BUDGET, Reel
 from nandiag.trace.slots import Slots
 
@@ -28,7 +29,7 @@ class _Backup:
     slots: list[Slot]
     copies: list[Tensor]
     size: int
-    leaves: list[weakref.ref[Leaf]] = field(default_factory=list)  # That were given the copies.
+    lent_to: Callable[[], Segment | None] = lambda: None
 
 
 def is_repeatable(optimizer: Optimizer) -> bool:
@@ -68,8 +69,10 @@ class Shortcut:
         backup = self._backup(optimizer, tensors)
         if backup is None or any(slot.taints for slot in backup.slots):
             return False
-        names.copy_all(backup.copies, tensors)
-        backup.leaves = self._reel.hand_over(backup.slots, backup.copies, backup.size)
+        with unobserved():
+            names.copy_all(backup.copies, tensors)
+        self._reel.hand_over(backup.slots, backup.copies, backup.size)
+        backup.lent_to = weakref.ref(self._reel.current)
         self._taken = tensors, backup
         return True
 
@@ -79,9 +82,9 @@ class Shortcut:
         if (
             backup
             and backup.addresses == addresses
-            and all(s.storage() is not None for s in backup.slots)
+            and all(slot.is_alive() for slot in backup.slots)
         ):
-            if any(leaf() for leaf in backup.leaves):  # An earlier step's tape still has them.
+            if backup.lent_to() is not None:  # An earlier step's tape still has them.
                 backup.copies = [torch.empty_like(tensor) for tensor in tensors]
             return backup
         size = sum(tensor.nbytes for tensor in tensors)

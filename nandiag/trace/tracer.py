@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import (
     register_module_buffer_registration_hook,
     register_module_forward_hook,
@@ -65,6 +66,7 @@ class Tracer(Source):
         self.checks: list[Check] = []  # The harms found, in order.
         self._shortcut = Shortcut(self.slots, self.reel)
         self._stepped_out = False
+        self._line = ""
         self._threads = threading.local()
         self._step_began = 0  # The serial of the present step's first op.
 
@@ -85,7 +87,7 @@ class Tracer(Source):
         thread, census = position.thread, supervisor.census
 
         def enter(module: nn.Module, args: Any) -> None:
-            if torch.compiler.is_compiling():
+            if is_dynamo_compiling():
                 return
             layers = thread.layers
             found = census.find(module, not layers)
@@ -96,7 +98,7 @@ class Tracer(Source):
             layers.append(found[0] if found else layers[-1])
 
         def leave(module: nn.Module, args: Any, output: Any) -> None:
-            if torch.compiler.is_compiling() or not thread.layers:
+            if is_dynamo_compiling() or not thread.layers:
                 return
             thread.layers.pop()
             if thread.layers or thread.loading or output is None or current_node() is not None:
@@ -132,10 +134,11 @@ class Tracer(Source):
         if position.preparing and not position.thread.loading and not frames.is_constructing(frame):
             self._supervisor.work_begins()
         made = self.recorder.node_site  # One op makes a node for each new leaf too.
-        same_op = made is not None and made[0] is frame and made[1] == frame.f_lasti
-        site = made[2] if made and same_op else position.site(frame, _never)
-        self.recorder.node_site = (frame, frame.f_lasti, site)
-        return site, _line_for_torch(site.stack)
+        if made is None or made[0] is not frame or made[1] != frame.f_lasti:
+            site = position.site(frame, _never)
+            self.recorder.node_site = made = (frame, frame.f_lasti, site)
+            self._line = _line_for_torch(site.stack)
+        return made[2], self._line
 
     def _complain(self, op: str, error: Exception) -> None:
         """A check that fails must never be the script's crash."""
@@ -147,8 +150,7 @@ class Tracer(Source):
         self._cut(self._supervisor.page, None, midway)
 
     def _cut(self, page: Page, keep_from: int | None, midway: bool = False) -> None:
-        with unobserved():
-            self.checker.flush()
+        self.checker.flush()
         oldest = self.reel.segments[0].first_serial
         births = (chain.origin for chain in self.ledger.living() if not chain.intended)
         living = [b.serial for b in births if b.nature == "made" and b.serial > oldest]
@@ -207,8 +209,7 @@ class Tracer(Source):
     def lets_update_pass(self, optimizer: Optimizer) -> bool:
         if self._supervisor.rewinding or not self.dispatcher.pop_here():
             return False
-        with unobserved():
-            self._stepped_out = self._shortcut.take(optimizer)
+        self._stepped_out = self._shortcut.take(optimizer)
         if not self._stepped_out:
             self.dispatcher.push_here()
         return self._stepped_out
@@ -226,8 +227,7 @@ class Tracer(Source):
         self._shortcut.finish()
 
     def changed(self) -> bool:
-        with unobserved():
-            self.checker.flush()
+        self.checker.flush()
         dirty, self.ledger.dirty = self.ledger.dirty, False
         return dirty
 
@@ -309,9 +309,11 @@ def _inputs(args: Any, frame: FrameType) -> Any:
 
 
 def _line_for_torch(stack: frames.Stack) -> str:
+    """What torch prints as the forward call if a node raises."""
     for index in range(0, len(stack), 2):
-        if frames.is_user_file(stack[index].co_filename):
-            return _format_line(stack[index].co_filename, stack[index], stack[index + 1])
+        code = stack[index]
+        if frames.is_user_file(code.co_filename):
+            return _format_line(code.co_filename, code, stack[index + 1])
     return "  (no line of the script's own)\n"
 
 

@@ -38,10 +38,7 @@ class Stray(NamedTuple):
     tensor: Tensor
 
 
-class Modes(NamedTuple):
-    grad: bool
-    inference: bool
-    autocast: tuple[tuple[str, torch.dtype], ...]
+Modes = tuple[bool, bool, tuple[tuple[str, torch.dtype], ...]]  # Grad, inference, autocast.
 
 
 @dataclass(slots=True)
@@ -73,28 +70,25 @@ def tensors_of(value: Any, depth: int = 4) -> Iterator[Tensor]:
 def rebuild(value: Any, change: Callable[[Any], Any], depth: int = 5) -> Any:
     """A copy of the containers in `value`, with `change` applied to each tensor or stand-in."""
     kind = type(value)
-    if kind in _ATOMS:
-        return value
-    if isinstance(value, Tensor) or kind is Output or kind is Stray:
+    if kind is Output or kind is Stray or isinstance(value, Tensor):
         return change(value)
     if not depth:
         return value
     if kind is tuple or kind is list:
-        return kind([rebuild(item, change, depth - 1) for item in value])
+        return kind([v if type(v) in _ATOMS else rebuild(v, change, depth - 1) for v in value])
     if kind is dict:
-        return {key: rebuild(item, change, depth - 1) for key, item in value.items()}
+        items = value.items()
+        return {k: v if type(v) in _ATOMS else rebuild(v, change, depth - 1) for k, v in items}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return tuple.__new__(kind, [rebuild(item, change, depth - 1) for item in value])
+    if isinstance(value, nn.Module | torch.optim.Optimizer):
+        return value
     if isinstance(value, MutableMapping):
         twin = copy.copy(value)
         for key, item in list(value.items()):
             twin[key] = rebuild(item, change, depth - 1)
         return twin
-    if (
-        dataclasses.is_dataclass(kind)
-        and hasattr(value, "__dict__")
-        and not isinstance(value, nn.Module)
-    ):
+    if dataclasses.is_dataclass(kind) and hasattr(value, "__dict__"):
         twin = copy.copy(value)
         vars(twin).update(rebuild(vars(value), change, depth - 1))
         return twin
@@ -108,6 +102,7 @@ class Script:
         self.calls: list[Call] = []
         self.leaves: list[Tensor] = []
         self.buffers: list[tuple[dict[str, Any], str, Tensor, Tensor]] | None = None
+        self.overwrote = False  # An in-place call wrote something from outside.
         self.keeps_everything = False  # Harm is on its way, so copies are worth their cost.
         self._rebound: list[tuple[Tensor, Tensor]] = []
         self._outputs: dict[int, tuple[weakref.ref[Tensor], Output]] = {}
@@ -131,6 +126,8 @@ class Script:
     def note_outputs(self, index: int, value: Any) -> bool:
         """Returns whether there were any."""
         position = -1
+        if value is None:
+            return False
         for position, tensor in enumerate((value,) if type(value) is Tensor else tensors_of(value)):
             known = self._outputs.get(id(tensor))
             if known is None or known[0]() is not tensor:
@@ -144,12 +141,15 @@ class Script:
         self._leaves_indexed = len(self.leaves)
         for part in (part for tensor in tensors_of(target) for part in dense_parts(tensor)):
             fits = self.keeps_everything or self._undo_bytes + part.nbytes <= _UNDO_BUDGET
-            if fits and id(part.untyped_storage()) in self._leaf_storages:
+            outside = id(part.untyped_storage()) in self._leaf_storages
+            self.overwrote |= outside
+            if fits and outside:
                 self._undo_bytes += part.nbytes
                 self._undo.append((part, part.detach().clone()))
 
     def before_rebinding(self, tensor: Tensor) -> None:
         """`tensor.data = ...` is about to run."""
+        self.overwrote = True
         self._rebound.append((tensor, tensor.data))
 
     def undo_writes(self) -> None:
@@ -207,13 +207,14 @@ def modes_now(device_types: tuple[str, ...]) -> Modes:
     if names.any_autocast():
         enabled = (kind for kind in device_types if torch.is_autocast_enabled(kind))
         autocast = tuple((kind, torch.get_autocast_dtype(kind)) for kind in enabled)
-    return Modes(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast
 
 
 def _enter(call: Call, scope: ExitStack) -> None:
-    scope.enter_context(torch.inference_mode(call.modes.inference))
-    scope.enter_context(torch.set_grad_enabled(call.modes.grad))
-    wanted = dict(call.modes.autocast)
+    grad, inference, autocast = call.modes
+    scope.enter_context(torch.inference_mode(inference))
+    scope.enter_context(torch.set_grad_enabled(grad))
+    wanted = dict(autocast)
     for kind in {"cpu", "cuda", *wanted}:
         scope.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
         scope.callback(torch.set_autocast_dtype, kind, torch.get_autocast_dtype(kind))

@@ -66,7 +66,13 @@ class Watcher(Source):
     def updated(self) -> None:
         """What follows an update is recorded with the next step, where its harm would show."""
         self._new_script()
-        self._spans_pages, self.recorder.changed = True, False
+        self._spans_pages = True
+
+    def update_checked(self, checked: bool) -> None:
+        self.recorder.changed = not checked  # Then it is looked at before it is saved.
+
+    def wrote_in_place(self) -> bool:
+        return self.recorder.script.overwrote
 
     def closure_ended(self) -> None:
         """L-BFGS moves the weights between its closure's calls."""
