@@ -305,7 +305,7 @@ SLOPES = [
             Step(lambda x: tensor([-2.0]) ** x, [2]),
             f=lambda x: tensor([-2.0]).clamp(min=1e-8) ** x),
     Example("inverse_trig_gradient_at_edge", "The input of acos at [0] is -1", "1 - 1e-6).acos()",
-            Step(lambda x: x.clamp(-1, 1).acos(), [-1]),
+            Step(torch.acos, [-1]),
             f=lambda x: x.clamp(-1 + 1e-6, 1 - 1e-6).acos()),
     Example("norm_gradient_at_zero", "hypot has no slope at 0: the backward pass computes 0 / 0",
             "adding 1e-8", Step(lambda x: x.hypot(x), [0]), f=lambda x: (x + 1e-8).hypot(x)),

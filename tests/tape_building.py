@@ -12,8 +12,7 @@ from nandiag.tape import format as tape_format
 from nandiag.tape.investigate import undisturbed
 from nandiag.tape.machine import Machine
 from nandiag.tape.model import Leaf, Mark, Op, Tape, View
-from nandiag.trace.ops import substitute
-from nandiag.trace.ops import facts_of
+from nandiag.trace.ops import facts_of, substitute
 
 SITE = Event(0, "forward", "nan", file="train.py", line=1)
 FIXTURE = Path(__file__).parent / "fixtures" / "format-1"

@@ -226,7 +226,7 @@ def test_gradients_that_the_script_cleans_or_skips(command):
 
 
 def test_a_mask_that_reaches_the_loss_as_inf(command):
-    loss = "F.cross_entropy(model(x).repeat(1, 2).masked_fill(x[:, :2] > -9, -torch.inf).index_fill(1, torch.tensor(1), 0), torch.zeros(8).long())"  # noqa: E501
+    loss = "F.cross_entropy(model(x).repeat(1, 2).masked_fill(x[:, :2] > -9, -torch.inf).index_fill(1, torch.tensor(1), 0), torch.zeros(8).long())"
     origin = diagnose(MODEL + LOOP.format(loss=loss), command).fault.origin
     assert (origin.op, origin.kind) == ("aten.nll_loss_forward.default", "inf")
 
@@ -541,13 +541,14 @@ def test_a_value_that_outlives_its_tape_keeps_its_origin():
     assert "not run again" in replay().notes[0]
 
 
-def test_data_prepared_before_the_loop_is_dated_by_its_batch():
+def test_data_prepared_before_the_loop_is_dated_by_its_batch(command):
     found = diagnose(
         script("""
         data = torch.rand(6, 8, 4); data[4, 5, 1] = -1
         data = data.log()
         """)
-        + LOOP.format(loss="model(data[step]).mean()")
+        + LOOP.format(loss="model(data[step]).mean()"),
+        command,
     )
     assert (*where(found), found.fault.origin.line) == (4, "input", None, line_of("data.log()"))
     assert found.fault.sample.rows == (5,)

@@ -61,8 +61,13 @@ def revive(weak: weakref.ref[UntypedStorage]) -> UntypedStorage | None:
     """Older torches free a storage under a Python object that came from a weak reference."""
     storage = weak()
     if storage is not None and _NEEDS_REVIVAL:
-        storage._fix_weakref()
+        storage._fix_weakref()  # type: ignore[attr-defined]
     return storage
+
+
+def is_base(tensor: Tensor) -> bool:
+    """Asking a view about its autograd node can raise, if its base has been written."""
+    return tensor._base is None
 
 
 def version(tensor: Tensor) -> int:

@@ -15,7 +15,7 @@ def read() -> bytes | None:
     module = sys.modules.get("numpy.random")
     generator = module and module.mtrand._rand._bit_generator
     memory = generator and _memory_of(generator)
-    return memory and memory.raw
+    return bytes(memory) if memory else None
 
 
 @functools.lru_cache(maxsize=1)

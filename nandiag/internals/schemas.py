@@ -18,9 +18,7 @@ class Argument:
     type: str
     written: bool
     is_out: bool
-    keyword_only: bool
     default: Any
-    has_default: bool
 
 
 def arguments(op: Any) -> tuple[Argument, ...]:
@@ -33,9 +31,7 @@ def arguments(op: Any) -> tuple[Argument, ...]:
             str(argument.type),
             argument.alias_info is not None and argument.alias_info.is_write,
             argument.is_out,
-            argument.kwarg_only,
             argument.default_value,
-            argument.has_default_value(),
         )
         for argument in op._schema.arguments
     )

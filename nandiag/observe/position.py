@@ -52,6 +52,7 @@ class Position:
         self.preparing = True  # No model has been called yet.
         self.update: Site | None = None  # The running `optimizer.step`, outside its closure.
         self.backward: Site | None = None  # The outermost running call of `backward`.
+        self.alarmed_node: Any = None  # A rewind that starts inside a node is no part of it.
         self._clock = clock
         self._on_new_step = on_new_step
         self.trailing: Site | None = None
@@ -79,7 +80,7 @@ class Position:
         """`updates` tells whether the op touches gradients or parameters."""
         node = current_node()
         thread = self.thread
-        if node is not None and self.update is None:
+        if node is not None and self.update is None and node is not self.alarmed_node:
             return self._in_backward(node, frame)
         stack = frames.capture(frame, _ANCHOR) + thread.base
         pinned = thread.pinned
@@ -126,6 +127,10 @@ class Position:
         return Site(
             site.moment, "backward", site.layer, site.stack, site.grad_fn, None, inner, site.outputs
         )
+
+    def in_node(self) -> bool:
+        node = current_node()
+        return node is not None and node is not self.alarmed_node
 
     def site_of_node(self) -> Site | None:
         """The site of the running autograd node, if it has run an op."""

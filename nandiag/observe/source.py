@@ -75,9 +75,9 @@ class Source:
     def may_be_bad(self, tensor: Tensor) -> bool:
         return True
 
-    def wrote_in_place(self) -> bool:
-        """Whether the script itself has written into a tensor from outside this step."""
-        return True
+    def written(self) -> list[Tensor]:
+        """The older tensors that the script has written unchecked, such as averaged weights."""
+        return []
 
     def wrote_parameters(self) -> bool:
         return True

@@ -28,7 +28,7 @@ _SAFE_GRADIENT = 1e15  # Below this norm, no float32 moment of torch's optimizer
 class Updates:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor, self._position = supervisor, supervisor.position
-        self._gradients = Reading([])
+        self._gradients = self._written = Reading([])
         self._latest: Callable[[], Optimizer | None] = lambda: None
         self._states: dict[int, int] = {}
         self._unseen = False  # The tracer has let the running update pass.
@@ -108,6 +108,7 @@ class Updates:
             supervisor.skips.flag = skipped
             supervisor.history.row.gradients = (layers, self._gradients, unscale)
             if not supervisor.source.traces:
+                self._written = gauge.norms(supervisor.source.written())
                 if buffers := inventory.busy_buffers():
                     supervisor.measure_state(buffers, False)
             elif supervisor.source.changed():
@@ -115,6 +116,8 @@ class Updates:
 
         if not inventory.traits(optimizer).sharded or supervisor.source.traces:
             supervisor.inspect(measure)
+            if not supervisor.source.traces and not self._written.finite:
+                supervisor.sweep(everything=True)
             return
         with unobserved():
             measure()
@@ -155,7 +158,7 @@ class Updates:
             and max(self._gradients.values, default=0.0) < _SAFE_GRADIENT
             and all(map(_is_ordinary, optimizer.param_groups))
             and supervisor.inventory.traits(optimizer).stock
-            and not supervisor.source.wrote_in_place()
+            and not supervisor.source.written()
         )
 
     def _went_wrong(self, optimizer: Optimizer) -> bool:

@@ -31,7 +31,11 @@ def vouch(
     origin = case.fault.origin
     assert origin and watcher.tracer
     chain = culprit([check.chains for check in watcher.tracer.checks])
-    if origin.op is not None or chain is None or chain.origin.nature in ("state", "received"):
+    if origin.op is not None or chain is None or chain.origin.nature == "received":
+        return case
+    # State is vouched for if it came so, or if this step copied it in from elsewhere.
+    copied_in = chain.origin.ref and not events.is_state(chain.origin.ref.slot)
+    if origin.phase == "state" and (copied_in or watcher.came_nonfinite(origin.tensor)):
         return case
     storage = chain.origin.ref and chain.origin.ref.slot.storage()
     if origin.phase == "input" and (storage is not None and watcher.recorder.is_data(storage)):

@@ -96,9 +96,6 @@ class Machine:
             return device
         return self._target
 
-    def is_loaded(self, storage: int) -> bool:
-        return storage in self._memory
-
     def tensor(self, view: View) -> Tensor:
         memory = self._memory.get(view.storage)
         if memory is None:

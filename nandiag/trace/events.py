@@ -71,6 +71,9 @@ class Events:
             event = replace(self.at(birth.site, birth.kind), op=birth.op, **birth.details)
         return event if event.op else explained(event)
 
+    def is_state(self, slot: Slot) -> bool:
+        return slot in self._state
+
     def is_undated(self, chain: Chain) -> bool:
         origin = chain.origin
         in_state = origin.op is None and origin.ref and origin.ref.slot in self._state

@@ -138,11 +138,11 @@ class Ledger:
             self.dirty = self.dirty or not all(chain.intended for chain in chains)
         slot.taints = tuple(kept[-_MOST_REGIONS:])
 
-    def living(self) -> Iterable[Chain]:
-        """The chains whose values are still in memory."""
+    def taints(self) -> Iterable[Taint]:
+        """Those of the storages that are still in memory."""
         for slot in list(self._tainted):
             if slot.taints and slot.storage() is not None:
-                yield from (chain for taint in slot.taints for chain in taint.chains)
+                yield from slot.taints
             else:
                 self._tainted.discard(slot)
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nandiag.internals import names
 from nandiag.internals.modes import faking
 from nandiag.observe import journal
 from nandiag.observe.position import Position, Site
@@ -253,8 +254,16 @@ def _is_update(reads: list[Ref], args: Sequence[Any]) -> bool:
     """Whether an op touches a gradient, a parameter, or something computed from them."""
     if any(ref.slot.site and ref.slot.site.phase in ("backward", "optimizer") for ref in reads):
         return True
-    first = args[0] if args else None
-    return isinstance(first, Tensor) and first.requires_grad and not torch.is_grad_enabled()
+    values = ops.flatten(args)
+    return not torch.is_grad_enabled() and any(
+        isinstance(v, nn.Parameter) or _is_trained(v) for v in values
+    )
+
+
+def _is_trained(value: Any) -> bool:
+    return (
+        isinstance(value, Tensor) and value.requires_grad and names.is_base(value) and value.is_leaf
+    )
 
 
 def _rng_state(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:

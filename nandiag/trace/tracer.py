@@ -25,7 +25,7 @@ from nandiag import causes, frames
 from nandiag.diagnosis import Kind
 from nandiag.internals import anomaly
 from nandiag.internals.compiling import uncompiled
-from nandiag.internals.modes import AtThreadExit, current_node, faking
+from nandiag.internals.modes import AtThreadExit, faking
 from nandiag.internals.patching import wrap
 from nandiag.internals.tensors import unobserved
 from nandiag.observe import graph, probe
@@ -82,6 +82,16 @@ class Tracer(Source):
         undo.callback(self.step_back_in)
         self._threads.joined = True
 
+    def inherit(self, earlier: Tracer) -> None:
+        """Take over the births whose values an earlier tracer left in memory."""
+        self.recorder.serial = earlier.recorder.serial
+        with unobserved():
+            for taint in earlier.ledger.taints():
+                storage = taint.ref.slot.storage()
+                known = tuple(chain for chain in taint.chains if chain.origin.op)
+                if known and storage is not None and storage.nbytes() >= taint.ref.span[1]:
+                    self.ledger.mark(self.slots.ref(taint.ref.on(storage)), known)
+
     def _hooks(self) -> tuple[Callable[..., None], Callable[..., None]]:
         supervisor, position = self._supervisor, self._position
         thread, census = position.thread, supervisor.census
@@ -91,7 +101,7 @@ class Tracer(Source):
                 return
             layers = thread.layers
             found = census.find(module, not layers)
-            if not layers and found and not thread.loading and current_node() is None:
+            if not layers and found and not thread.loading and not position.in_node():
                 self._join_thread()
                 self.step_back_in()  # In case a `step` raised.
                 supervisor.model_begins(module, found[1], _inputs(args, sys._getframe(1)))
@@ -101,7 +111,7 @@ class Tracer(Source):
             if is_dynamo_compiling() or not thread.layers:
                 return
             thread.layers.pop()
-            if thread.layers or thread.loading or output is None or current_node() is not None:
+            if thread.layers or thread.loading or output is None or position.in_node():
                 return
             if found := census.find(module, True):
                 supervisor.model_ended(module, found[1], output)
@@ -152,7 +162,7 @@ class Tracer(Source):
     def _cut(self, page: Page, keep_from: int | None, midway: bool = False) -> None:
         self.checker.flush()
         oldest = self.reel.segments[0].first_serial
-        births = (chain.origin for chain in self.ledger.living() if not chain.intended)
+        births = (chain.origin for taint in self.ledger.taints() for chain in taint.chains)
         living = [b.serial for b in births if b.nature == "made" and b.serial > oldest]
         wanted = living if keep_from is None else [*living, keep_from]
         first = None if midway else min(wanted, default=None)

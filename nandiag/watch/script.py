@@ -102,7 +102,7 @@ class Script:
         self.calls: list[Call] = []
         self.leaves: list[Tensor] = []
         self.buffers: list[tuple[dict[str, Any], str, Tensor, Tensor]] | None = None
-        self.overwrote = False  # An in-place call wrote something from outside.
+        self.written: dict[object, Tensor] = {}  # What in-place calls wrote outside the step.
         self.keeps_everything = False  # Harm is on its way, so copies are worth their cost.
         self._rebound: list[tuple[Tensor, Tensor]] = []
         self._outputs: dict[int, tuple[weakref.ref[Tensor], Output]] = {}
@@ -142,14 +142,15 @@ class Script:
         for part in (part for tensor in tensors_of(target) for part in dense_parts(tensor)):
             fits = self.keeps_everything or self._undo_bytes + part.nbytes <= _UNDO_BUDGET
             outside = id(part.untyped_storage()) in self._leaf_storages
-            self.overwrote |= outside
+            if outside and part.is_floating_point() and (part.dim() or part.requires_grad):
+                self.written[part.data_ptr(), part.shape] = part
             if fits and outside:
                 self._undo_bytes += part.nbytes
                 self._undo.append((part, part.detach().clone()))
 
     def before_rebinding(self, tensor: Tensor) -> None:
         """`tensor.data = ...` is about to run."""
-        self.overwrote = True
+        self.written[id(tensor)] = tensor
         self._rebound.append((tensor, tensor.data))
 
     def undo_writes(self) -> None:

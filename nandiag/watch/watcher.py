@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from nandiag.diagnosis import Kind
 from nandiag.internals import calls, compiling
+from nandiag.internals.modes import current_node
 from nandiag.internals.tensors import dense_parts, unobserved
 from nandiag.observe import probe
 from nandiag.observe.census import Held
@@ -41,21 +42,36 @@ class Watcher(Source):
         self.reconstructed = False
         self._supervisor, self._position = supervisor, supervisor.position
         self._tracing = ExitStack()
+        # No rewind reaches back to data preparation, so that alone is traced as it runs.
+        self._preparation = Tracer(supervisor)
+        self._preparing = True
         self._spans_pages = False
         self._surveyed: list[tuple[Held, Tensor, Kind, Site]] = []
 
     def install(self, undo: ExitStack) -> None:
         calls.tap(undo, self.recorder)
+        self._preparation.dispatcher.push_here()
+        undo.callback(self._end_preparation)
         self.recorder.come_back(0)
         undo.callback(self.recorder.leave)
         undo.callback(self._tracing.close)
 
     def retire(self) -> None:
         self.recorder.on = False
+        self._preparation.dispatcher.retire()
+
+    def _end_preparation(self) -> None:
+        self._preparing = False
+        self._preparation.dispatcher.retire()
+        self._preparation.dispatcher.pop_here()
+        self._preparation.checker.flush()
+        self._preparation.reel.cut(self._supervisor.page, 0, None)
 
     # What the supervisor asks of a source.
 
     def begin(self, page: Page, same_step: bool) -> None:
+        if self._preparing:
+            self._end_preparation()
         if not self._spans_pages and not (same_step and len(self.recorder.script.leaves) < 4096):
             self._new_script()
         self._spans_pages = False
@@ -71,8 +87,11 @@ class Watcher(Source):
     def update_checked(self, checked: bool) -> None:
         self.recorder.changed = not checked  # Then it is looked at before it is saved.
 
-    def wrote_in_place(self) -> bool:
-        return self.recorder.script.overwrote
+    def written(self) -> list[Tensor]:
+        return list(self.recorder.script.written.values())
+
+    def came_nonfinite(self, name: str | None) -> bool:
+        return any(held.name == name for held, *_ in self._surveyed)
 
     def closure_ended(self) -> None:
         """L-BFGS moves the weights between its closure's calls."""
@@ -147,6 +166,7 @@ class Watcher(Source):
         self.recorder.on = False
         self.recorder.leave()
         self.tracer = supervisor.source = tracer = Tracer(supervisor)
+        tracer.inherit(self._preparation)
         compiling.force_eager(self._tracing)
         tracer.install(self._tracing)
         with unobserved():
@@ -182,7 +202,7 @@ class Watcher(Source):
         thread = position.thread
         before = position.update, position.backward, thread.layers
         position.update = position.backward = None
-        thread.layers, supervisor.rewinding = [], True
+        thread.layers, supervisor.rewinding, position.alarmed_node = [], True, current_node()
         try:
             with contextlib.redirect_stdout(io.StringIO()):
                 run()
@@ -191,7 +211,7 @@ class Watcher(Source):
             self.error = error
         finally:
             position.update, position.backward, thread.layers = before
-            thread.pinned, supervisor.rewinding = None, False
+            thread.pinned, supervisor.rewinding, position.alarmed_node = None, False, None
 
     def _run_script(self) -> None:
         page = self._supervisor.page
