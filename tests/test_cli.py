@@ -91,13 +91,14 @@ def test_steps_stop_the_script_without_unwinding_it(scratch):
     write("""
         import atexit, subprocess
         atexit.register(open, "saved", "w")
+        log = open("log", "w")
         subprocess.Popen(["sleep", "600"], start_new_session=True)
         model = nn.Linear(2, 1)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         for step, x in enumerate(torch.utils.data.DataLoader(torch.rand(99, 2), num_workers=1)):
             try:
                 model(x).sum().backward()
-                print("step", step)
+                print("step", step); log.write(str(step))
                 optimizer.step()
             except:
                 open("saved", "w")
@@ -108,7 +109,8 @@ def test_steps_stop_the_script_without_unwinding_it(scratch):
     result = nandiag("run", "train.py", "--steps", 3)
     assert (result.code, result.err, result.report["steps_run"]) == (0, "", 3)
     assert result.out.startswith("step 0\nstep 1\nstep 2\nClean: ")
-    assert sorted(os.listdir()) == ["result.json", "train.py"]
+    assert sorted(os.listdir()) == ["log", "result.json", "train.py"]
+    assert (scratch / "log").read_text() == "012"
     assert survivors(scratch) == []
 
 

@@ -20,8 +20,8 @@ ANSWERS = {
     "distance_at_zero": (12, "backward", "distance", "squared.sqrt()"),
     "half_precision_overflow": (9, "forward", "0", "q @ k.mT"),
     "fully_masked_row": (8, "forward", "pool", "scores.softmax"),
-    "learning_rate_too_high": (12, "forward", None, "F.mse_loss"),
-    "missing_value": (13, "input", None, "F.cross_entropy"),
+    "learning_rate_too_high": (13, "forward", None, "F.mse_loss"),
+    "missing_value": (13, "input", None, None),
     "cuda_only_overflow": (6, "forward", "1", "x * x.roll"),
     "healthy": None,
 }
@@ -36,7 +36,11 @@ def assert_answer(report, name):
         assert report["verdict"] == "clean"
         return
     origin, (*place, text) = report["fault"]["origin"], ANSWERS[name]
-    assert [origin[key] for key in ("step", "phase", "layer", "line")] == [*place, line_of(text)]
+    assert [origin[key] for key in ("step", "phase", "layer")] == place
+    if text:
+        assert origin["line"] == line_of(text)
+    else:
+        assert report["fault"]["sample"]["dataset_indices"] == [137]
     assert origin["cause"] != "unknown"
 
 

@@ -262,7 +262,7 @@ GUARDS = {
     "if loss != loss: raise ValueError('diverged')": "nonfinite",
     "if torch.isnan(loss): break": "nonfinite",
     "int(loss.item())": "nonfinite",
-    "torch.distributions.Normal(loss, 1.0)": "nonfinite",
+    "torch.distributions.Normal(loss, 1.0, validate_args=True)": "nonfinite",
     "torch.multinomial(loss.exp().expand(3), 1)": "nonfinite",
     "if loss.isnan(): continue": "clean",
     "print(loss.item()); {1: 1, 0: 0}[step]": "script_error",

@@ -227,9 +227,7 @@ class Resident:
 
     def _leave(self) -> NoReturn:
         """The command ends all processes at once, so that none reacts to this one's end."""
-        for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-            with contextlib.suppress(Exception):
-                stream.flush()  # type: ignore[union-attr]
+        tidy.flush_files()
         tidy.release_semaphores()
         with contextlib.suppress(OSError):
             self._scratch.done.touch()

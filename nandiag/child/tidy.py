@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import io
 import multiprocessing.util
 import sys
 import threading
@@ -76,6 +78,15 @@ def on_thread_error(undo: ExitStack, errors: list[BaseException]) -> None:
         original(details)
 
     wrap(undo, threading, "excepthook", note)
+
+
+def flush_files() -> None:
+    """What the script has written to its logs must not die with it in a buffer."""
+    logs = [thing for thing in gc.get_objects() if type(thing) is io.TextIOWrapper]
+    for stream in (sys.stdout, sys.stderr, *logs):
+        with contextlib.suppress(Exception):  # Closed, or on a full disk.
+            if stream in (sys.stdout, sys.stderr) or stream.writable():
+                stream.flush()
 
 
 def release_semaphores() -> None:
