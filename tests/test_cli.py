@@ -95,7 +95,8 @@ def test_steps_stop_the_script_without_unwinding_it(scratch):
         subprocess.Popen(["sleep", "600"], start_new_session=True)
         model = nn.Linear(2, 1)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for step, x in enumerate(torch.utils.data.DataLoader(torch.rand(99, 2), num_workers=1)):
+        workers = {"num_workers": 1, "multiprocessing_context": "fork"}
+        for step, x in enumerate(torch.utils.data.DataLoader(torch.rand(99, 2), **workers)):
             try:
                 model(x).sum().backward()
                 print("step", step); log.write(str(step))
