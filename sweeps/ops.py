@@ -50,7 +50,6 @@ CHECKS = ("same", "replay", "blame forward", "blame backward")
 
 _GARBAGE = "its result is uninitialised memory"
 _VARIES = "with the gelsy driver, plain torch gives other values from call to call"
-_ORDER = "with p=inf, an overflow passes for that constant, so the next op is blamed"
 # By op and check; "" stands for every check.
 EXCEPTIONS: dict[tuple[str, str], str] = {
     **{
@@ -62,8 +61,6 @@ EXCEPTIONS: dict[tuple[str, str], str] = {
     },
     ("linalg.lstsq", "replay"): _VARIES,
     ("linalg.lstsq.grad_oriented", "replay"): _VARIES,
-    ("nn.functional.pdist", "blame forward"): _ORDER,
-    ("cdist", "blame forward"): _ORDER,
 }
 
 Poison = Callable[[Tensor], Tensor]
@@ -164,7 +161,7 @@ def _traced(trial: Trial, backward: bool) -> tuple[list[Tensor], Tape]:
         raise Failure(unchecked[0])
     parts = _parts(results)
     check = Check("output", [("", tracer.slots.ref(t)) for t in parts], supervisor.here("forward"))
-    tracer.add(check)
+    tracer.harms.add(check)
     events = faults.events_of(supervisor, tracer, Path.cwd(), 0)
     return parts, capture.cut(
         tracer.reel.segments, [check], events, capture.Exports(), lambda _: None

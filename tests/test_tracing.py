@@ -231,6 +231,13 @@ def test_a_mask_that_reaches_the_loss_as_inf(command):
     assert (origin.op, origin.kind) == ("aten.nll_loss_forward.default", "inf")
 
 
+def test_an_infinite_order_of_a_norm_is_no_written_constant(command):
+    far = "torch.pdist(torch.tensor([[3e38], [-3e38]]), p=torch.inf)"
+    loss = f"(model(x) * 0 * {far}).mean()"
+    origin = diagnose(MODEL + LOOP.format(loss=loss), command).fault.origin
+    assert (origin.op, origin.kind) == ("aten._pdist_forward.default", "inf")
+
+
 def test_uninitialised_memory_that_is_read():
     found = diagnose(
         "torch.use_deterministic_algorithms(True)"

@@ -1,11 +1,9 @@
-"""Taps on the training loop: backward, optimizers, GradScaler, DataLoader and saving."""
+"""Taps on the training loop: backward, optimizers, GradScaler and saving."""
 
 from __future__ import annotations
 
-import collections
 import functools
 import sys
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from types import FrameType
@@ -19,36 +17,11 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
-from torch.utils.data import IterableDataset
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from nandiag.internals.compiling import uncompiled
 from nandiag.internals.patching import replace, wrap
 
 Run = Callable[[], Any]
-
-
-class Fetch:
-    """One `next()` on a DataLoader."""
-
-    def __init__(self, iterator: Any, run: Run, indices: collections.deque[Any]) -> None:
-        self._iterator, self._run, self._indices = iterator, run, indices
-        self.dataset_id = id(iterator._dataset)
-        self.is_first = iterator._num_yielded == 0
-        self.indices: Any = None  # The sampler's keys for this batch, where they are known.
-        self.again: Run | None = None  # Loads the same samples once more, in this process.
-
-    def run(self) -> Any:
-        try:
-            return self._run()
-        finally:
-            iterator = self._iterator
-            dataset = iterator._dataset
-            ordered = getattr(iterator, "_in_order", True)
-            if self._indices and ordered and not isinstance(dataset, IterableDataset):
-                self.indices = self._indices.popleft()
-                fetcher = getattr(iterator, "_dataset_fetcher", None)
-                self.again = fetcher and functools.partial(fetcher.fetch, self.indices)
 
 
 # In these listeners, a method that takes `run` must call it and return its result.
@@ -66,19 +39,10 @@ class UpdateListener(Protocol):
     def scaled_update(self, run: Run, scaler: GradScaler, optimizer: Optimizer) -> Any: ...
 
 
-class DataListener(Protocol):
-    def fetch(self, fetch: Fetch) -> Any: ...
-    def saving(self) -> None: ...
-
-
-def tap(
-    undo: ExitStack, data: DataListener, passes: BackwardListener, updates: UpdateListener
-) -> None:
+def tap(undo: ExitStack, passes: BackwardListener, updates: UpdateListener) -> None:
     _tap_backward(undo, passes)
     _tap_optimizers(undo, updates)
     _tap_scaler(undo, passes, updates)
-    _tap_loaders(undo, data)
-    _tap_saving(undo, data)
 
 
 def _tap_backward(undo: ExitStack, listener: BackwardListener) -> None:
@@ -161,41 +125,16 @@ def fused_scaling(optimizer: Optimizer) -> tuple[Tensor | None, Tensor | None]:
     return getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
 
 
-def _tap_loaders(undo: ExitStack, listener: DataListener) -> None:
-    """Workers are sent their indices ahead of time, and their batches come back in that order."""
-    queues: weakref.WeakKeyDictionary[Any, collections.deque[Any]] = weakref.WeakKeyDictionary()
-
-    def queue(iterator: Any) -> collections.deque[Any]:
-        return queues.setdefault(iterator, collections.deque(maxlen=4096))
-
-    def next_index(original: Any, iterator: Any) -> Any:
-        index = original(iterator)
-        queue(iterator).append(index)
-        return index
-
-    def reset(original: Any, iterator: Any, *args: Any, **kwargs: Any) -> Any:
-        queue(iterator).clear()
-        return original(iterator, *args, **kwargs)
-
-    def next_batch(original: Any, iterator: Any) -> Any:
-        run = functools.partial(original, iterator)
-        return listener.fetch(Fetch(iterator, run, queue(iterator)))
-
-    wrap(undo, _BaseDataLoaderIter, "_next_index", next_index)
-    wrap(undo, _BaseDataLoaderIter, "_reset", reset)
-    wrap(undo, _BaseDataLoaderIter, "__next__", next_batch)
-
-
-def _tap_saving(undo: ExitStack, listener: DataListener) -> None:
+def before_saving(undo: ExitStack, saving: Callable[[], None]) -> None:
     """Every way of saving a model starts with one of these two."""
 
     def save(original: Any, *args: Any, **kwargs: Any) -> Any:
-        listener.saving()
+        saving()
         return original(*args, **kwargs)
 
     def state_dict(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not args and kwargs.get("destination") is None:
-            listener.saving()
+            saving()
         return original(module, *args, **kwargs)
 
     wrap(undo, torch, "save", save)

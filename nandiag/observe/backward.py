@@ -54,7 +54,7 @@ class BackwardPasses:
             self._before_update_by_hand()
         clock.backward_ended(accumulates)
         if accumulates or ends_step:
-            position.trail(site)
+            position.trailing = site
         if ends_step:
             supervisor.step_ended()
         return result

@@ -89,9 +89,7 @@ class Page:
     calls_before: int = 0  # and in its step.
     calls: int = 0
     fetches: int = 0
-    ahead: int = (
-        0  # Of those, the ones since the latest model call. Trainer takes a step's all first.
-    )
+    ahead: int = 0  # Fetches since the latest model call. Trainer takes a step's all first.
     bytes: int = 0  # Of the batches and the models' inputs.
     trains: bool = False  # A model was called with gradients on.
 

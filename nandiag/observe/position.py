@@ -55,6 +55,7 @@ class Position:
         self.alarmed_node: Any = None  # A rewind that starts inside a node is no part of it.
         self._clock = clock
         self._on_new_step = on_new_step
+        # What follows this backward pass or update in the same turn of the loop is its step's.
         self.trailing: Site | None = None
         self._node: Any = None
         self._node_site: Site | None = None
@@ -71,10 +72,6 @@ class Position:
 
     def stack(self, frame: FrameType | None) -> frames.Stack:
         return frames.capture(frame, _ANCHOR) + self.thread.base
-
-    def trail(self, site: Site | None) -> None:
-        """What follows this backward pass or update in the same turn of the loop is its step's."""
-        self.trailing = site
 
     def site(self, frame: FrameType, updates: Callable[[], bool] | None = None) -> Site:
         """`updates` tells whether the op touches gradients or parameters."""

@@ -56,6 +56,11 @@ def is_sentinel(tensor: Tensor) -> bool:
     return bool(((values == 0) | (values == -math.inf)).all() or values.isinf().all())
 
 
+def size_of(tensor: Tensor) -> int:
+    """In bytes. `nbytes` refuses sparse tensors."""
+    return tensor.numel() * tensor.element_size()
+
+
 def floats_in(value: Any, prefix: str = "", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
     """The dense floating-point tensors in a batch or a model's output, each with its path."""
     for name, tensor in tensors_in(value, prefix, depth):

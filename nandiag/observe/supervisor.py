@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import itertools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from nandiag.diagnosis import Diagnosis, Phase
-from nandiag.internals.loop import Fetch
-from nandiag.internals.tensors import inside_transform, unobserved
-from nandiag.observe import probe
-from nandiag.observe.census import Census, Held, Model, Role
+from nandiag.internals.loaders import Fetch
+from nandiag.internals.tensors import unobserved
+from nandiag.observe.census import Census, Held, Role
 from nandiag.observe.clock import Clock
 from nandiag.observe.harm import Harm, Judge
 from nandiag.observe.history import History
 from nandiag.observe.ignoring import Ignore
 from nandiag.observe.inventory import Inventory
-from nandiag.observe.journal import Batch, Page, Randomness
+from nandiag.observe.journal import Page, Randomness
 from nandiag.observe.position import Position, Site
 from nandiag.observe.probe import Gauge
 from nandiag.observe.scaling import Skips
@@ -30,7 +28,6 @@ from nandiag.observe.source import Source
 _EVALUATION_CALLS = 4  # Model calls or batches on one page, before the record lets go of them.
 _TRAINING_CALLS = 256
 _PAGE_BYTES = 512 << 20
-_MOST_INPUTS = 64
 
 
 class Policy(Protocol):
@@ -110,14 +107,14 @@ class Supervisor:
                 self.sweep()
             if self.harms:
                 self.policy.stop()
-            self.position.trail(None)
+            self.position.trailing = None
             self._turn_page(self.clock.unsettled)
 
     def _turn_page(self, same_step: bool) -> None:
         self.page = self.page.following(self.clock.now, self._rng_before_data)
         self.source.begin(self.page, same_step)
 
-    def _relieve(self) -> None:
+    def relieve(self) -> None:
         """A long evaluation or rollout has no update to end its page."""
         page = self.page
         most = _TRAINING_CALLS if page.trains or not page.calls else _EVALUATION_CALLS
@@ -204,6 +201,14 @@ class Supervisor:
         elif self.judge.has_open:
             self.inspect(nothing)
 
+    def saving(self) -> None:
+        """The script must not get to save ruined weights."""
+        position = self.position
+        if self.active and not (self.rewinding or position.thread.layers or position.update):
+            self.sweep()
+            if self.harms:
+                self.policy.stop()
+
     def state_replaced(self) -> None:
         """A stage has written the state unseen, so nothing known about it holds."""
         self.judge.forget()
@@ -247,90 +252,6 @@ class Supervisor:
             harms = self.judge.in_use(role, site)
         if harms:
             self.found(harms, lambda: self.found(harms, nothing))
-
-    # Models and their data.
-
-    def model_begins(self, module: nn.Module, model: Model, inputs: Any) -> None:
-        if not self.active or not (model.parameters or model.buffers):
-            return
-        if not self.rewinding:
-            self.position.update = None  # In case a `step` raised.
-            if not model.called:
-                self.census.note_called(model)
-                with unobserved():
-                    for weight in itertools.islice(module.parameters(), 1):
-                        self.saw_device(weight.device)
-            self._relieve()
-            self.start(True)
-            self.calls_in_step += 1
-            self.position.trail(None)
-            self.clock.model_begins()
-        if self.source.traces:
-            self.sweep()
-        page = self.page
-        page.calls, page.ahead = page.calls + 1, 0
-        page.trains |= torch.is_grad_enabled() and (module.training or not model.trained)
-        page.models[id(module)] = model.root()
-        model.trained |= module.training
-        for name, tensor in () if inside_transform() else probe.tensors_in(inputs, "input"):
-            if not tensor.requires_grad:
-                page.bytes += _size(tensor)
-                if len(page.inputs) < _MOST_INPUTS:
-                    page.inputs.append((name, tensor))
-
-    def model_ended(self, module: nn.Module, model: Model, output: Any) -> None:
-        if not self.active or not (model.parameters or model.buffers):
-            return
-        if not self.rewinding:
-            self.clock.model_ended()
-            if self.clock.rule == "model calls":
-                self.policy.progress(self.clock.completed)
-        # A model that has never been in training mode may be trained as it is.
-        forgot_no_grad = not module.training and (model.trained or not self.clock.has_optimizer)
-        if torch.is_grad_enabled() and not forgot_no_grad:
-            return
-        with unobserved():
-            weight = next(module.parameters(), None)
-            if weight is None:  # A metric or a loss.
-                return
-            self.saw_device(weight.device)
-            outputs = list(probe.floats_in(output, "output"))
-        site = self.here("forward")
-        wait = self.source.traces or (weight.is_cpu and not self.gauge.defer_on_cpu)
-        self.inspect(lambda: self.judge.values("output", outputs, site, "nan"), wait)
-
-    def fetch(self, fetch: Fetch) -> Any:
-        thread = self.position.thread
-        if not self.active or thread.loading:
-            return fetch.run()
-        if not thread.layers:
-            self._relieve()
-        thread.loading += 1
-        self.source.look_away()
-        try:
-            content = self.stage.next_batch(fetch)
-            with unobserved():
-                self.source.fetched(content)
-                self.page.bytes += sum(_size(tensor) for _, tensor in probe.tensors_in(content))
-        finally:
-            thread.loading -= 1
-            self.source.look_back()
-        page = self.page
-        page.fetches, page.ahead = page.fetches + 1, page.ahead + 1
-        page.batches.append(Batch(content, fetch.indices, fetch.again))
-        return content
-
-    def saving(self) -> None:
-        """The script must not get to save ruined weights."""
-        position = self.position
-        if self.active and not (self.rewinding or position.thread.layers or position.update):
-            self.sweep()
-            if self.harms:
-                self.policy.stop()
-
-
-def _size(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
 
 
 def nothing() -> None:

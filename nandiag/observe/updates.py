@@ -56,7 +56,7 @@ class Updates:
             supervisor.policy.stop()
         count = supervisor.inventory.optimizer_count
         supervisor.clock.update_ended(id(optimizer.param_groups), count)
-        self._position.trail(site)
+        self._position.trailing = site
         supervisor.source.updated()
         supervisor.step_ended()
 

@@ -16,7 +16,7 @@ from nandiag import saved
 from nandiag.diagnosis import Diagnosis, Replay
 from nandiag.errors import UsageError
 from nandiag.internals import names
-from nandiag.internals.loop import Fetch
+from nandiag.internals.loaders import Fetch
 from nandiag.internals.tensors import dense_parts, unobserved
 from nandiag.observe import probe
 from nandiag.observe.census import Held, parameters_of

@@ -10,6 +10,7 @@ from nandiag.observe.supervisor import Supervisor
 from nandiag.session.faults import Case
 from nandiag.trace.chains import culprit
 from nandiag.trace.events import Events
+from nandiag.watch.rewind import Rewind
 from nandiag.watch.watcher import Watcher
 
 _RECONSTRUCTED = (
@@ -21,16 +22,18 @@ _RECONSTRUCTED = (
 def vouch(
     supervisor: Supervisor, watcher: Watcher, case: Case | None, events: Events
 ) -> Case | None:
-    seen = watcher.seen
+    rewind = watcher.rewind
+    assert rewind
+    seen = rewind.seen
     if case is None:
-        return _unreproduced(supervisor, watcher, seen, events) if seen else None
-    if watcher.reconstructed:
+        return _unreproduced(supervisor, rewind, seen, events) if seen else None
+    if rewind.reconstructed:
         case.notes.append(_RECONSTRUCTED)
         if case.snapshot:
             case.snapshot.complete = False
     origin = case.fault.origin
-    assert origin and watcher.tracer
-    chain = culprit([check.chains for check in watcher.tracer.checks])
+    assert origin
+    chain = culprit([check.chains for check in rewind.tracer.harms.checks])
     if origin.op is not None or chain is None or chain.origin.nature == "received":
         return case
     # State is vouched for if it came so, or if this step copied it in from elsewhere.
@@ -52,21 +55,21 @@ def vouch(
     return case
 
 
-def _unreproduced(supervisor: Supervisor, watcher: Watcher, seen: Harm, events: Events) -> Case:
+def _unreproduced(supervisor: Supervisor, rewind: Rewind, seen: Harm, events: Events) -> Case:
     skips = supervisor.skips
     moment = skips.since if skips.collapsed and skips.since else seen.site.moment
     names = tuple(dict.fromkeys(victim.name for victim in seen.victims))
     fault = Fault(supervisor.clock.step(moment), seen.reached, None, None, names)
-    if watcher.only_compiled:
+    if rewind.only_compiled:
         origin = replace(
-            events.at(watcher.only_compiled, "nan" if seen.has_nan else "inf"),
+            events.at(rewind.only_compiled, "nan" if seen.has_nan else "inf"),
             cause="only_when_compiled",
             why="Run again, this step fails under torch.compile and stays finite without it.",
             remedy="Try backend='aot_eager' to tell tracing from code generation, or leave the "
             "sensitive part out with torch.compiler.disable.",
         )
         return Case(replace(fault, origin=origin, first_nan=origin if seen.has_nan else None))
-    outcome = f"failed ({watcher.obstacle})" if watcher.obstacle else "stayed finite"
+    outcome = f"failed ({rewind.obstacle})" if rewind.obstacle else "stayed finite"
     return Case(
         fault, notes=[f"Run again, the step {outcome}, so `watch` could not pin the origin."]
     )

@@ -7,10 +7,9 @@ with all but one of them patched to a finite value.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from nandiag.diagnosis import Event, Kind
@@ -19,12 +18,10 @@ from nandiag.observe.probe import INEXACT
 from nandiag.tape.machine import Machine, Unrunnable, facts_named
 from nandiag.tape.model import Carried, Leaf, Mark, Op, Tape, View
 from nandiag.tape.owners import Owners
-from nandiag.trace import ops
+from nandiag.tape.trials import Trials
 from nandiag.trace.births import bad_elements
-from nandiag.trace.chains import Birth, Chain, earliest, start
-from nandiag.trace.ledger import is_data, is_written, takes_data_in
+from nandiag.trace.chains import Birth, Chain, earliest, nature_of, start
 
-_BENIGN = 0.37  # Inside every function's domain, and no root of a common denominator.
 _MOST_RIVALS = 8
 _SECONDS = 20.0  # After this, the earliest birth is blamed without proof.
 
@@ -143,12 +140,13 @@ class Follower:
         incoming = earliest(chain for owner in tainted.values() for chain in owners.chains(owner))
         kind: Kind = "nan" if "nan" in kinds else "inf"
         literal = any(self._is_bad_literal(view) for view in op.reads)
-        constant = not incoming and (literal or ops.has_nonfinite_scalar(op.args, op.kwargs))
-        meant = constant and is_written(facts_named(op.name), kind, op.optimizer)
-        birth = Birth(2 * index, op.site, kind, "written" if meant else "made", op.name)
+        facts = facts_named(op.name)
+        constant = not incoming and (literal or facts.has_nonfinite_scalar(op.args, op.kwargs))
+        nature = nature_of(facts, kind, constant, op.optimizer)
+        birth = Birth(2 * index, op.site, kind, nature, op.name)
         if self._floods(index, op, incoming, tainted, outputs, birth):
             return
-        trials = _Trials(machine, owners, op, tainted, before, outputs)
+        trials = Trials(machine, owners, op, tainted, before, outputs)
         for position, (view, output) in enumerate(zip(op.outputs, outputs)):
             if kinds[position]:
                 chains = self._divide(op, birth, incoming, trials, position, view, output)
@@ -189,7 +187,7 @@ class Follower:
         op: Op,
         birth: Birth,
         incoming: list[Chain],
-        trials: _Trials,
+        trials: Trials,
         position: int,
         view: View,
         output: Tensor,
@@ -282,69 +280,4 @@ class Follower:
 
 
 def _passed(chain: Chain, op: Op, birth: Birth) -> Chain:
-    if chain.intended:
-        spends = not chain.spent and chain.origin is not birth and not facts_named(op.name).carries
-        return replace(chain, spent=birth) if spends else chain
-    if chain.entered is None and takes_data_in(op.site) and is_data(chain.origin):
-        return replace(chain, entered=op.site.step)
-    return chain
-
-
-class _Trials:
-    """One op, run again on patched copies of its operands."""
-
-    def __init__(
-        self,
-        machine: Machine,
-        owners: Owners,
-        op: Op,
-        tainted: dict[View, Tensor],
-        before: dict[View, Tensor],
-        outputs: list[Tensor],
-    ) -> None:
-        self._machine, self._owners, self._op = machine, owners, op
-        self._tainted, self._before, self._outputs = tainted, before, outputs
-        self._done: dict[object, list[Tensor]] = {}
-
-    def keeping(self, chains: Iterable[Chain]) -> list[Tensor]:
-        """With the non-finite values of all other chains made finite."""
-        kept = tuple(chains)
-
-        def patch(view: View, tensor: Tensor) -> Tensor:
-            owner = self._tainted.get(view)
-            if owner is None:
-                return tensor
-            return tensor.masked_fill((owner != 0) & ~self._owners.among(owner, kept), _BENIGN)
-
-        return self._run(kept, patch)
-
-    def only_bad(self, chains: Iterable[Chain]) -> list[Tensor]:
-        """With every other number harmless: what is bad then depends on these chains."""
-        kept = tuple(chains)
-
-        def patch(view: View, tensor: Tensor) -> Tensor:
-            if view.dtype not in INEXACT:
-                return tensor
-            owner = self._tainted.get(view)
-            harmless = torch.full_like(tensor, _BENIGN)
-            return (
-                harmless
-                if owner is None
-                else tensor.where(self._owners.among(owner, kept), harmless)
-            )
-
-        return self._run(("only", kept), patch)
-
-    def _run(self, key: object, patch: Callable[[View, Tensor], Tensor]) -> list[Tensor]:
-        def operand(view: View) -> Tensor:
-            if view in self._before:
-                return patch(view, self._before[view].clone())
-            return patch(view, self._machine.tensor(view))
-
-        if key not in self._done:
-            results = self._machine.call(self._op, *self._machine.operands(self._op, operand))
-            self._done[key] = [
-                torch.zeros_like(real) if result is None else result.to(real.device)
-                for result, real in zip(results, self._outputs)
-            ]
-        return self._done[key]
+    return chain.through(birth, facts_named(op.name), op.site.step)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from nandiag.diagnosis import Kind
+from nandiag.trace.ops import Facts
 
 Nature = Literal[
     "made",  # An op computed it.
@@ -28,6 +29,18 @@ class Birth:
     ref: Any = None  # For a value that no op made: where it was found.
     details: dict[str, Any] = field(default_factory=dict)  # Fields for its Event.
 
+    @property
+    def is_data(self) -> bool:
+        """Whether it belongs to the step whose batch carries it in, whenever it was made."""
+        phase = self.site.phase
+        return bool(phase == "input" or (self.nature == "arrived" and phase != "state"))
+
+
+def nature_of(facts: Facts, kind: Kind, from_constant: bool, optimizer: str | None) -> Nature:
+    """Whether an op's result is still the constant that it was given. A learning rate is not."""
+    kept = facts.fills or (kind == "inf" and not optimizer)
+    return "written" if from_constant and kept else "made"
+
 
 @dataclass(frozen=True)
 class Chain:
@@ -47,6 +60,17 @@ class Chain:
         if self.first_nan:
             return self
         return start(birth) if self.intended else replace(self, first_nan=birth)
+
+    def through(self, birth: Birth, facts: Facts, now: Any) -> Chain:
+        """This chain after it passed the op that `birth` stands for, at the moment `now`."""
+        if self.intended:
+            spends = not self.spent and self.origin is not birth and not facts.carries
+            return replace(self, spent=birth) if spends else self
+        # Outside any layer, the batch may still be being fetched or moved.
+        taken_in = birth.site.layer is not None or birth.site.phase == "backward"
+        if taken_in and self.entered is None and self.origin.is_data:
+            return replace(self, entered=now)
+        return self
 
 
 def start(birth: Birth) -> Chain:

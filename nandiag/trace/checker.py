@@ -12,7 +12,6 @@ from nandiag.internals.tensors import unobserved
 from nandiag.observe import probe
 from nandiag.observe.history import History
 from nandiag.observe.probe import INEXACT, Gauge, Reading
-from nandiag.trace import ops
 from nandiag.trace.chains import Birth
 from nandiag.trace.ledger import Ledger, Look, Sight
 from nandiag.trace.record import Call, Ref
@@ -149,4 +148,4 @@ def _from_finite_values(call: Call) -> bool:
     for ref in call.reads:
         if not ref.slot.clean and ref.dtype in INEXACT:
             return False
-    return not ops.has_nonfinite_scalar(call.args, call.kwargs)
+    return not call.facts.has_nonfinite_scalar(call.args, call.kwargs)

@@ -12,7 +12,6 @@ from nandiag.observe.census import Held
 from nandiag.observe.clock import Clock
 from nandiag.observe.position import Site
 from nandiag.trace.chains import Birth, Chain
-from nandiag.trace.ledger import is_data
 from nandiag.trace.record import Slot
 
 
@@ -77,7 +76,7 @@ class Events:
     def is_undated(self, chain: Chain) -> bool:
         origin = chain.origin
         in_state = origin.op is None and origin.ref and origin.ref.slot in self._state
-        return chain.entered is None and is_data(origin) and not in_state
+        return chain.entered is None and origin.is_data and not in_state
 
     def of_chain(self, chain: Chain, harm_step: int) -> tuple[Event, Event | None]:
         origin = self.of(chain.origin)

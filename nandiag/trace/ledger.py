@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 from nandiag.diagnosis import Kind
 from nandiag.observe.position import Site
 from nandiag.trace import ops
-from nandiag.trace.chains import Birth, Chain, Nature, earliest, start
+from nandiag.trace.chains import Birth, Chain, Nature, earliest, nature_of, start
 from nandiag.trace.record import Call, Ref, Slot, Taint
 
 # What a tensor held before the op ran. "mask" is an Inf that looks intended.
@@ -67,13 +67,11 @@ class Ledger:
 
     def _birth(self, call: Call, kind: Kind, incoming: list[Chain], look: Look) -> Birth:
         constant = not incoming and (
-            ops.has_nonfinite_scalar(call.args, call.kwargs)
+            call.facts.has_nonfinite_scalar(call.args, call.kwargs)
             or any(ref.slot.nature == "literal" and look(ref) != "finite" for ref in call.reads)
         )
-        written = constant and is_written(call.facts, kind, call.site.optimizer)
-        return Birth(
-            call.serial, call.site, kind, "written" if written else "made", call.facts.name
-        )
+        nature = nature_of(call.facts, kind, constant, call.site.optimizer)
+        return Birth(call.serial, call.site, kind, nature, call.facts.name)
 
     def _descend(
         self, call: Call, kind: Kind, incoming: list[Chain], birth: Birth
@@ -87,10 +85,7 @@ class Ledger:
         else:
             real = [chain for chain in incoming if not chain.intended]
             chains = [chain.turned(birth) for chain in real or incoming[:1]]
-        if not call.facts.carries:
-            chains = [replace(c, spent=birth) if c.intended and not c.spent else c for c in chains]
-        if takes_data_in(call.site):
-            chains = [_entered(chain, call.site) for chain in chains]
+        chains = [chain.through(birth, call.facts, call.site.moment) for chain in chains]
         return tuple(earliest(chains)[:_MOST_CHAINS])
 
     def _chains_in(self, ref: Ref, call: Call, sight: Sight) -> list[Chain]:
@@ -160,28 +155,6 @@ def _unread(call: Call) -> list[Ref]:
     names = [(index, name) for index, name in facts.writes if name in facts.unread]
     values = [call.args[i] if i < len(call.args) else call.kwargs.get(name) for i, name in names]
     return list(ops.flatten(values))
-
-
-def is_written(facts: ops.Facts, kind: Kind, optimizer: str | None) -> bool:
-    """Whether an op's result is still the constant that it was given. A learning rate is not."""
-    return facts.fills or (kind == "inf" and not optimizer)
-
-
-def takes_data_in(site: Any) -> bool:
-    """Whether an op here is past the point where a batch is still being fetched or moved."""
-    return site.layer is not None or site.phase == "backward"
-
-
-def is_data(birth: Birth) -> bool:
-    """Whether it belongs to the step whose batch carries it in, whenever it was made."""
-    phase = birth.site.phase
-    return phase == "input" or (birth.nature == "arrived" and phase != "state")
-
-
-def _entered(chain: Chain, site: Site) -> Chain:
-    if chain.entered is None and not chain.intended and is_data(chain.origin):
-        return replace(chain, entered=site.moment)
-    return chain
 
 
 def _covers(outer: Ref, inner: Ref) -> bool:

@@ -47,6 +47,7 @@ _HIDDEN_WRITERS = _names("""
     instance_norm batch_norm_update_stats batch_norm_gather_stats
     batch_norm_gather_stats_with_counts
 """)
+_ORDERS = _names("p ord")
 _ASSERTERS = _names("bernoulli binary_cross_entropy multinomial poisson")
 # They reach outside their operands: files, the terminal, or memory beyond a tensor's bounds.
 _REFUSED = re.compile(
@@ -67,6 +68,7 @@ class Facts:
     composite: bool
     writes: tuple[tuple[int, str], ...]  # The arguments that it writes, by position and name.
     unread: frozenset[str]  # Those of them whose old values it ignores.
+    orders: frozenset[int | str]  # Its norm's order, by position and name. Inf there means "max".
     moves: bool
     fills: bool
     carries: bool
@@ -89,6 +91,15 @@ class Facts:
             elif value is not None:
                 found.append(value)
         return found
+
+    def has_nonfinite_scalar(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Whether a call is given a NaN or an Inf as a number to compute with."""
+        for key, value in (*enumerate(args), *kwargs.items()):
+            if key not in self.orders:
+                for item in flatten(value) if type(value) is list else (value,):
+                    if isinstance(item, float) and not math.isfinite(item):
+                        return True
+        return False
 
 
 def is_refused(packet: str) -> bool:
@@ -119,11 +130,6 @@ def results(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):
         return [item for part in value for item in results(part)]
     return [value]
-
-
-def has_nonfinite_scalar(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    values = flatten([*args, *kwargs.values()])
-    return any(isinstance(value, float) and not math.isfinite(value) for value in values)
 
 
 @functools.cache
@@ -157,6 +163,9 @@ def facts_of(op: Any) -> Facts:
         composite=composite,
         writes=writes,
         unread=frozenset(unread),
+        orders=frozenset(
+            key for i, a in enumerate(arguments) if a.name in _ORDERS for key in (i, a.name)
+        ),
         moves=base in _MOVERS,
         fills=base in _FILLERS,
         carries=base in _CARRIERS,

@@ -3,25 +3,17 @@
 from __future__ import annotations
 
 import functools
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
-from torch.nn.modules.module import (
-    register_module_buffer_registration_hook,
-    register_module_forward_hook,
-    register_module_forward_pre_hook,
-)
+from torch import Tensor
 from torch.optim import Optimizer
 
-from nandiag import causes, frames
+from nandiag import frames
 from nandiag.diagnosis import Kind
 from nandiag.internals import anomaly
 from nandiag.internals.compiling import uncompiled
@@ -35,18 +27,16 @@ from nandiag.observe.journal import Page
 from nandiag.observe.position import Site
 from nandiag.observe.source import Source
 from nandiag.observe.supervisor import Supervisor
-from nandiag.trace.births import bad_elements, first_true
-from nandiag.trace.chains import Birth, Chain, earliest, start
+from nandiag.trace import layers
 from nandiag.trace.checker import Checker
 from nandiag.trace.dispatch import Dispatcher
-from nandiag.trace.ledger import Ledger, is_data
-from nandiag.trace.record import Check, Ref
+from nandiag.trace.harms import Harms
+from nandiag.trace.ledger import Ledger
+from nandiag.trace.record import Ref
 from nandiag.trace.recording import Recorder
 from nandiag.trace.reel import Reel
 from nandiag.trace.shortcut import Shortcut
 from nandiag.trace.slots import Slots
-
-_MOST_STATE_CHECKED = 64 << 20  # Bytes of harmed state that a tape follows; the rest is named.
 
 
 class Tracer(Source):
@@ -60,10 +50,9 @@ class Tracer(Source):
         self.recorder = Recorder(
             self._position, self.slots, self.reel, self.checker, self._relieve, self._complain
         )
-        self.dispatcher = Dispatcher(
-            self.recorder, self.slots, self.checker, self.ledger, self.reel
-        )
-        self.checks: list[Check] = []  # The harms found, in order.
+        parts = self.recorder, self.slots, self.checker, self.ledger, self.reel
+        self.dispatcher = Dispatcher(*parts)
+        self.harms = Harms(*parts, supervisor.ignore)
         self._shortcut = Shortcut(self.slots, self.reel)
         self._stepped_out = False
         self._line = ""
@@ -72,10 +61,7 @@ class Tracer(Source):
 
     def install(self, undo: ExitStack) -> None:
         anomaly.hold_on(undo, self._locate)
-        enter, leave = self._hooks()
-        undo.callback(register_module_forward_pre_hook(enter).remove)
-        undo.callback(register_module_forward_hook(leave, always_call=True).remove)
-        undo.callback(register_module_buffer_registration_hook(self._buffer_replaced).remove)
+        layers.follow(undo, self._supervisor, self._before_model)
         wrap(undo, torch.UntypedStorage, "resize_", self._resize)
         self.dispatcher.install(undo)
         undo.callback(self.dispatcher.retire)
@@ -92,31 +78,9 @@ class Tracer(Source):
                 if known and storage is not None and storage.nbytes() >= taint.ref.span[1]:
                     self.ledger.mark(self.slots.ref(taint.ref.on(storage)), known)
 
-    def _hooks(self) -> tuple[Callable[..., None], Callable[..., None]]:
-        supervisor, position = self._supervisor, self._position
-        thread, census = position.thread, supervisor.census
-
-        def enter(module: nn.Module, args: Any) -> None:
-            if is_dynamo_compiling():
-                return
-            layers = thread.layers
-            found = census.find(module, not layers)
-            if not layers and found and not thread.loading and not position.in_node():
-                self._join_thread()
-                self.step_back_in()  # In case a `step` raised.
-                supervisor.model_begins(module, found[1], _inputs(args, sys._getframe(1)))
-            layers.append(found[0] if found else layers[-1])
-
-        def leave(module: nn.Module, args: Any, output: Any) -> None:
-            if is_dynamo_compiling() or not thread.layers:
-                return
-            thread.layers.pop()
-            if thread.layers or thread.loading or output is None or position.in_node():
-                return
-            if found := census.find(module, True):
-                supervisor.model_ended(module, found[1], output)
-
-        return enter, leave
+    def _before_model(self) -> None:
+        self._join_thread()
+        self.step_back_in()  # In case a `step` raised.
 
     def _join_thread(self) -> None:
         """Threads don't inherit the mode. One that calls a model is training, so it gets it."""
@@ -124,12 +88,6 @@ class Tracer(Source):
             self.dispatcher.pop_here()  # Autograd's own threads already have it.
             self.dispatcher.push_here()
             self._threads.joined = AtThreadExit(self.dispatcher.pop_here)
-
-    def _buffer_replaced(self, module: nn.Module, name: str, new: Tensor | None) -> None:
-        old = getattr(module, name, None)
-        if isinstance(old, Tensor) and new is not old and not self._position.preparing:
-            replaced = self._supervisor.page.replaced
-            replaced[id(new)] = replaced.pop(id(old), old)
 
     def _resize(self, original: Any, storage: torch.UntypedStorage, size: int) -> Any:
         """FSDP frees a gathered weight by shrinking its storage, which no op shows."""
@@ -257,65 +215,14 @@ class Tracer(Source):
         return slot is not None and bool(slot.taints)
 
     def found_in_state(self, held: Held, tensor: Tensor, kind: Kind, site: Site) -> None:
-        """Values that were loaded or set into a model are its state's, no longer data."""
-        self.checker.flush()
-        ref = self.slots.ref(tensor)
-        chains = self.ledger.chains(ref)
-        if not chains:
-            sight = "mask" if kind == "inf" and probe.is_sentinel(tensor) else kind
-            chains = [self.ledger.arrive(ref, sight, site, self.recorder.serial + 1, counts=False)]
-        renamed = [_as_state(chain, held, tensor, kind, site) for chain in chains]
-        if renamed != chains:
-            self.reel.disown(ref.slot)
-        self.ledger.mark(ref, tuple(renamed))
+        self.harms.found_in_state(held, tensor, kind, site)
 
     def confirm(self, harm: Harm) -> bool:
-        """Put the harm on the record. False if the values turn out to be intended."""
-        self.checker.flush()
-        refs: list[tuple[str, Ref]] = []
-        chains: list[Chain] = []
-        size = 0
-        for victim in list(harm.victims):
-            if victim.held:
-                self.found_in_state(victim.held, victim.tensor, victim.kind, harm.site)
-            ref = self.slots.ref(victim.tensor)
-            own = self.ledger.chains(ref) or [
-                self.ledger.arrive(ref, victim.kind, harm.site, self.recorder.serial + 1)
-            ]
-            if all(self._is_meant(chain, harm, victim.held) for chain in own):
-                harm.victims.remove(victim)
-            elif not victim.held or size < _MOST_STATE_CHECKED:
-                size += victim.tensor.nbytes
-                refs.append((victim.name, ref))
-                chains += own
-        if refs:
-            refs += [(name, self.slots.ref(tensor)) for name, tensor in harm.beside]
-            self.add(Check(harm.reached, refs, harm.site, harm.only, tuple(earliest(chains))))
-        return bool(refs)
-
-    def _is_meant(self, chain: Chain, harm: Harm, held: Held | None) -> bool:
-        """Sentinels and unused memory are no harm. A NaN written into weights or statistics is."""
-        origin = chain.origin
-        if held and chain.intended:
-            return True
-        if held and origin.nature in ("written", "blank") and not held.must_be_finite:
-            return True
-        layer = origin.site.layer if harm.reached in ("output", "buffer") else None
-        return self._supervisor.ignore.matches(layer and layer.path)
-
-    def add(self, check: Check) -> None:
-        self.reel.add_check(check)
-        self.reel.held = True
-        self.checks.append(check)
+        return self.harms.confirm(harm)
 
 
 def _never() -> bool:
     return False
-
-
-def _inputs(args: Any, frame: FrameType) -> Any:
-    """Global hooks are not given the keyword arguments, but the frame that calls them has them."""
-    return args or frame.f_locals.get("kwargs", ())
 
 
 def _line_for_torch(stack: frames.Stack) -> str:
@@ -331,19 +238,3 @@ def _line_for_torch(stack: frames.Stack) -> str:
 def _format_line(filename: str, code: Any, offset: int) -> str:
     (frame,) = frames.readable((code, offset))
     return f'  File "{filename}", line {frame.line}, in {frame.function}\n    {frame.code}\n'
-
-
-def _as_state(chain: Chain, held: Held, tensor: Tensor, kind: Kind, site: Site) -> Chain:
-    origin = chain.origin
-    unnamed = origin.site.phase == "state" and "tensor" not in origin.details
-    if chain.intended or chain.entered is not None or not (unnamed or is_data(origin)):
-        return chain
-    stack = origin.site.stack if origin.op else ()
-    found = {
-        "output": causes.summarise(held.name, tensor),
-        "element": first_true(bad_elements(tensor)),
-    }
-    details = {**found, **origin.details, "tensor": held.name}
-    site = replace(site, phase="state", layer=held.layer, stack=stack, optimizer=None)
-    nature = "state" if origin.nature in ("made", "arrived") else origin.nature
-    return start(Birth(origin.serial, site, kind, nature, origin.op, origin.ref, details))

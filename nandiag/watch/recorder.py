@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import re
 import sys
 import threading
 import weakref
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,50 +19,16 @@ from nandiag.internals.compiling import uncompiled
 from nandiag.internals.modes import AtThreadExit, FunctionMode
 from nandiag.internals.ranks import without_collectives
 from nandiag.internals.tensors import dense_parts, inside_transform, unobserved
+from nandiag.observe.forward import ModelCalls
 from nandiag.observe.journal import Randomness
 from nandiag.observe.supervisor import Supervisor
+from nandiag.watch.functions import MODEL, OPAQUE, OPAQUE_RANDOM, Traits, traits_of
 from nandiag.watch.script import Call, Script, modes_now, rebuild, tensors_of
 
 _SMALL_BUFFER = 1 << 18  # Elements. Larger ones are tables and masks, as a rule.
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _LONGEST_SCRIPT = 50_000
 _DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu", "privateuseone")
-
-_RANDOM = re.compile(
-    "rand|normal|bernoulli|drop|multinomial|uniform|poisson|gumbel|exponential|rrelu|attention|gamma|dirichlet"
-)
-_MOVES = re.compile(
-    "^(__getitem__|to|cuda|cpu|float|half|double|clone|contiguous|index_select|cat|stack|reshape|tensor|as_tensor|pin_memory)$"
-)
-_WRITES = re.compile(
-    r"[^_]_$|^__(setitem|i(add|sub|mul|truediv|div|pow|mod|floordiv|and|or|xor))__$"
-)
-_EFFECTS = re.compile(
-    "^(backward|__set__|item|__bool__|__float__|__int__|register_hook|retain_grad)$"
-)
-_IDLE = re.compile(
-    "^(_set_grad_enabled|_record_function.*|size|dim|numel|stride|__len__|__hash__|element_size|"
-    "is_floating_point|is_complex|is_contiguous|data_ptr|__format__|__repr__|tolist|numpy|device)$"
-)
-
-
-class _Kind(NamedTuple):
-    idle: bool  # It neither makes a tensor nor changes one.
-    writes: bool
-    has_effect: bool
-    random: bool
-    moves: bool
-
-
-@functools.cache
-def _kind(name: str) -> _Kind:
-    name = name.partition(".")[0]  # An operator's name ends in its overload's.
-    return _Kind(*(bool(rule.search(name)) for rule in (_IDLE, _WRITES, _EFFECTS, _RANDOM, _MOVES)))
-
-
-_OPAQUE = _Kind(False, False, True, False, False)
-_OPAQUE_RANDOM = _OPAQUE._replace(random=True)
-_MODEL = _OPAQUE._replace(random=True)
 
 
 class _Thread(threading.local):
@@ -82,6 +47,7 @@ class Recorder(FunctionMode):
         self.data: weakref.WeakSet[Any] = weakref.WeakSet()  # Storages that hold the script's data.
         self.thread = _Thread()
         self._supervisor, self._position = supervisor, supervisor.position
+        self._calls = ModelCalls(supervisor)
         self._device_types = tuple(filter(_has_autocast, _DEVICE_TYPES))
 
     @uncompiled
@@ -94,11 +60,13 @@ class Recorder(FunctionMode):
             value = function(*args)
             if not isinstance(value, Tensor) or not self.on or self.thread.busy:
                 return value
-            return self.record(function, args, kwargs, sys._getframe(1), _kind(name), lambda: value)
-        kind = _kind(name)
-        if kind.idle or not self.on or self.thread.busy:
+            return self.record(
+                function, args, kwargs, sys._getframe(1), traits_of(name), lambda: value
+            )
+        traits = traits_of(name)
+        if traits.idle or not self.on or self.thread.busy:
             return function(*args, **kwargs)
-        return self.record(function, args, kwargs, sys._getframe(1), kind)
+        return self.record(function, args, kwargs, sys._getframe(1), traits)
 
     def record(
         self,
@@ -106,7 +74,7 @@ class Recorder(FunctionMode):
         args: Any,
         kwargs: dict[str, Any],
         frame: FrameType,
-        kind: _Kind,
+        traits: Traits,
         run: Callable[[], Any] | None = None,
     ) -> Any:
         thread = self.thread
@@ -117,20 +85,20 @@ class Recorder(FunctionMode):
                 if not self._ends_preparation(value, frame):
                     return value
                 run = lambda: value  # noqa: E731
-            script, call = self._note(function, args, kwargs, frame, kind)
+            script, call = self._note(function, args, kwargs, frame, traits)
             index = len(script.calls) - 1
             value = run() if run else function(*args, **kwargs)
-            useful = kind.writes or script.note_outputs(index, value) or kind.has_effect
+            useful = traits.writes or script.note_outputs(index, value) or traits.has_effect
             if not useful and script.calls[-1] is call:
                 script.calls.pop()
-            if kind.moves:
+            if traits.moves:
                 self._pass_on_data(args, value)
             return value
         finally:
             thread.busy = False
 
     def _note(
-        self, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType, kind: _Kind
+        self, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType, traits: Traits
     ) -> tuple[Script, Call]:
         site = self._position.site(frame)  # This may start a new step, and so a new script.
         if len(self.script.calls) > _LONGEST_SCRIPT:
@@ -141,17 +109,17 @@ class Recorder(FunctionMode):
         kept = rebuild(args, script.stand_in)
         named = rebuild(kwargs, script.stand_in) if kwargs else kwargs
         call = Call(function, kept, named, site, modes, names.next_node_number())
-        if kind.random:
+        if traits.random:
             page = self._supervisor.page
-            just_taken = kind is _MODEL and page.calls == 1
+            just_taken = traits is MODEL and page.calls == 1
             call.rng = page.rng if just_taken else Randomness.of_torch(self._supervisor.device)
-        if kind.writes or (kwargs and ("out" in kwargs or kwargs.get("inplace"))):
+        if traits.writes or (kwargs and ("out" in kwargs or kwargs.get("inplace"))):
             self.wrote |= site.phase == "optimizer"
             self.changed = True
             with unobserved():
                 target = kwargs.get("out", args[0] if args else kwargs.get("tensor"))
                 script.before_write(target)
-        elif kind.has_effect and function == _SET_DATA:
+        elif traits.has_effect and function == _SET_DATA:
             self.wrote = self.changed = True
             script.before_rebinding(args[0])
         script.calls.append(call)
@@ -203,9 +171,9 @@ class Recorder(FunctionMode):
             if compiled:
                 self._supervisor.work_begins()
                 self._keep_buffers()
-            kind = _OPAQUE_RANDOM if compiled else _OPAQUE
+            traits = OPAQUE_RANDOM if compiled else OPAQUE
             run = functools.partial(self._run_marked, function, args, kwargs) if compiled else None
-            return self.record(function, args, kwargs, sys._getframe(1), kind, run)
+            return self.record(function, args, kwargs, sys._getframe(1), traits, run)
         finally:
             self.come_back(place)
 
@@ -220,7 +188,7 @@ class Recorder(FunctionMode):
         place = self.leave()
         found = supervisor.census.find(module, True)
         assert found
-        supervisor.model_begins(module, found[1], args or kwargs)
+        self._calls.begin(module, found[1], args or kwargs)
         if self._position.preparing or not self.on:
             return place, None, None, found[1]
         self._keep_buffers()
@@ -232,7 +200,7 @@ class Recorder(FunctionMode):
             args,
             kwargs,
             frame,
-            _MODEL if found[1].parameters else _OPAQUE_RANDOM,
+            MODEL if found[1].parameters else OPAQUE_RANDOM,
         )
         call.training, call.compiled = module.training, compiling.is_compiled(module)
         self.changed |= module.training and bool(found[1].buffers)
@@ -247,7 +215,7 @@ class Recorder(FunctionMode):
         try:
             if script is not None and not failed:
                 script.note_outputs(index, output)
-                self._supervisor.model_ended(module, model, output)
+                self._calls.end(module, model, output)
         finally:
             if place < 0 and not self._position.update:  # A new thread, or a `step` that raised.
                 place, thread.away = 0, -1

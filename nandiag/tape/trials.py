@@ -1,0 +1,74 @@
+"""Run one op again on patched copies of its operands, to see which of them make it bad."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from nandiag.observe.probe import INEXACT
+from nandiag.tape.machine import Machine
+from nandiag.tape.model import Op, View
+from nandiag.tape.owners import Owners
+from nandiag.trace.chains import Chain
+
+_BENIGN = 0.37  # Inside every function's domain, and no root of a common denominator.
+
+
+class Trials:
+    def __init__(
+        self,
+        machine: Machine,
+        owners: Owners,
+        op: Op,
+        tainted: dict[View, Tensor],
+        before: dict[View, Tensor],
+        outputs: list[Tensor],
+    ) -> None:
+        self._machine, self._owners, self._op = machine, owners, op
+        self._tainted, self._before, self._outputs = tainted, before, outputs
+        self._done: dict[object, list[Tensor]] = {}
+
+    def keeping(self, chains: Iterable[Chain]) -> list[Tensor]:
+        """With the non-finite values of all other chains made finite."""
+        kept = tuple(chains)
+
+        def patch(view: View, tensor: Tensor) -> Tensor:
+            owner = self._tainted.get(view)
+            if owner is None:
+                return tensor
+            return tensor.masked_fill((owner != 0) & ~self._owners.among(owner, kept), _BENIGN)
+
+        return self._run(kept, patch)
+
+    def only_bad(self, chains: Iterable[Chain]) -> list[Tensor]:
+        """With every other number harmless: what is bad then depends on these chains."""
+        kept = tuple(chains)
+
+        def patch(view: View, tensor: Tensor) -> Tensor:
+            if view.dtype not in INEXACT:
+                return tensor
+            owner = self._tainted.get(view)
+            harmless = torch.full_like(tensor, _BENIGN)
+            return (
+                harmless
+                if owner is None
+                else tensor.where(self._owners.among(owner, kept), harmless)
+            )
+
+        return self._run(("only", kept), patch)
+
+    def _run(self, key: object, patch: Callable[[View, Tensor], Tensor]) -> list[Tensor]:
+        def operand(view: View) -> Tensor:
+            if view in self._before:
+                return patch(view, self._before[view].clone())
+            return patch(view, self._machine.tensor(view))
+
+        if key not in self._done:
+            results = self._machine.call(self._op, *self._machine.operands(self._op, operand))
+            self._done[key] = [
+                torch.zeros_like(real) if result is None else result.to(real.device)
+                for result, real in zip(results, self._outputs)
+            ]
+        return self._done[key]

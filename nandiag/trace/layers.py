@@ -1,0 +1,59 @@
+"""Global hooks on every module, which keep track of the innermost running layer."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_forward_hook,
+    register_module_forward_pre_hook,
+)
+
+from nandiag.observe.forward import ModelCalls
+from nandiag.observe.supervisor import Supervisor
+
+
+def follow(undo: ExitStack, supervisor: Supervisor, before_model: Callable[[], None]) -> None:
+    position, census, calls = supervisor.position, supervisor.census, ModelCalls(supervisor)
+    thread = position.thread
+
+    def enter(module: nn.Module, args: Any) -> None:
+        if is_dynamo_compiling():
+            return
+        layers = thread.layers
+        found = census.find(module, not layers)
+        if not layers and found and not thread.loading and not position.in_node():
+            before_model()
+            calls.begin(module, found[1], _inputs(args, sys._getframe(1)))
+        layers.append(found[0] if found else layers[-1])
+
+    def leave(module: nn.Module, args: Any, output: Any) -> None:
+        if is_dynamo_compiling() or not thread.layers:
+            return
+        thread.layers.pop()
+        if thread.layers or thread.loading or output is None or position.in_node():
+            return
+        if found := census.find(module, True):
+            calls.end(module, found[1], output)
+
+    def buffer_replaced(module: nn.Module, name: str, new: Tensor | None) -> None:
+        old = getattr(module, name, None)
+        if isinstance(old, Tensor) and new is not old and not position.preparing:
+            replaced = supervisor.page.replaced
+            replaced[id(new)] = replaced.pop(id(old), old)
+
+    undo.callback(register_module_forward_pre_hook(enter).remove)
+    undo.callback(register_module_forward_hook(leave, always_call=True).remove)
+    undo.callback(register_module_buffer_registration_hook(buffer_replaced).remove)
+
+
+def _inputs(args: Any, frame: FrameType) -> Any:
+    """Global hooks are not given the keyword arguments, but the frame that calls them has them."""
+    return args or frame.f_locals.get("kwargs", ())

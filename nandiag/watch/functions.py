@@ -1,0 +1,44 @@
+"""What the name of a torch function says about recording it."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import NamedTuple
+
+
+class Traits(NamedTuple):
+    idle: bool = False  # It neither makes a tensor nor changes one.
+    writes: bool = False
+    has_effect: bool = False  # It must run again, even if it returns no tensor.
+    random: bool = False
+    moves: bool = False  # What it makes of the script's data is still that data.
+
+
+OPAQUE = Traits(has_effect=True)
+OPAQUE_RANDOM = Traits(has_effect=True, random=True)
+MODEL = Traits(has_effect=True, random=True)  # Told from the last by identity.
+
+_NAMES = {
+    "idle": """
+        _set_grad_enabled _record_function.* size dim numel stride __len__ __hash__ element_size
+        is_floating_point is_complex is_contiguous data_ptr __format__ __repr__ tolist numpy device
+    """,
+    "writes": ".*[^_]_ __setitem__ __i(add|sub|mul|truediv|div|pow|mod|floordiv|and|or|xor)__",
+    "has_effect": "backward __set__ item __bool__ __float__ __int__ register_hook retain_grad",
+    "random": """
+        .*(rand|normal|bernoulli|drop|multinomial|uniform|poisson|gumbel|exponential).*
+        .*(rrelu|attention|gamma|dirichlet).*
+    """,
+    "moves": """
+        __getitem__ to cuda cpu float half double clone contiguous index_select cat stack reshape
+        tensor as_tensor pin_memory
+    """,
+}
+
+
+@functools.cache
+def traits_of(name: str) -> Traits:
+    name = name.partition(".")[0]  # An operator's name ends in its overload's.
+    patterns = {trait: "|".join(text.split()) for trait, text in _NAMES.items()}
+    return Traits(**{trait: bool(re.fullmatch(own, name)) for trait, own in patterns.items()})
