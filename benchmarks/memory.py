@@ -18,7 +18,7 @@ def resident(): return int(open("/proc/self/statm").read().split()[1]) * resourc
 imports = resident()
 """
 LARGE = """
-model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(24)))  # 100.7M parameters.
+model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(int(sys.argv[3]))))
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=sys.argv[2] == "fused")
 for step in range(4):
     fails = sys.argv[1] if step == 3 else None
@@ -27,7 +27,7 @@ for step in range(4):
     optimizer.zero_grad()
     print("began", time.time(), flush=True)
     loss.backward()
-    if fails == "update": model[12].weight.grad.add_(1e25)
+    if fails == "update": model[len(model) // 2].weight.grad.add_(1e25)
     optimizer.step()
 print("figure", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - imports)
 """
@@ -43,7 +43,8 @@ for step in range(steps):
         optimizer.zero_grad(); loss.backward(); optimizer.step()
 print("figure", resident() - early)
 """
-STATE_BYTES = 3 * 4 * 24 * (2048 * 2048 + 2048) + 8 * 2048 * 4  # Weights, two moments, the batch.
+LAYER_BYTES = 3 * 4 * (2048 * 2048 + 2048)  # Weights and two moments.
+BATCH_BYTES = 8 * 2048 * 4
 
 
 def run(folder: Path, tool: str, source: str, *args: str) -> dict[str, float]:
@@ -56,27 +57,29 @@ def run(folder: Path, tool: str, source: str, *args: str) -> dict[str, float]:
     return {words[0]: float(words[1]) for words in lines if words[:1] in (["figure"], ["began"])}
 
 
-def peak(folder: Path) -> None:
+def peak(folder: Path, layers: int) -> None:
     for kind in ("default", "fused"):
         plain, *others = (
-            run(folder, t, LARGE, "", kind)["figure"] for t in ("python", "run", "watch")
+            run(folder, t, LARGE, "", kind, str(layers))["figure"]
+            for t in ("python", "run", "watch")
         )
         ratios = f"run {others[0] / plain:.2f}×, watch {others[1] / plain:.2f}×"
         print(f"peak, {kind} AdamW: python {plain / 2**20:,.0f} MiB above the imports, {ratios}")
 
 
-def capture(folder: Path) -> None:
+def capture(folder: Path, layers: int) -> None:
     for place in ("backward", "update"):
-        began = run(folder, "run", LARGE, place, "default")["began"]
+        began = run(folder, "run", LARGE, place, "default", str(layers))["began"]
         captured = time.time()
         words = ["-m", "nandiag", "replay", "nandiag-out/checkpoint.pt", "--json", "replay.json"]
         subprocess.run([sys.executable, *words], cwd=folder, capture_output=True)
         replayed = time.time()
         outcome = json.loads((folder / "replay.json").read_text())["replay"]["outcome"]
         path = folder / "nandiag-out/checkpoint.pt"
+        share = path.stat().st_size / (layers * LAYER_BYTES + BATCH_BYTES)
         print(
             f"fault in {place}: {captured - began:.1f} s from backward() to the report, "
-            f"file {path.stat().st_size / STATE_BYTES:.2f}× the state and batch, "
+            f"file {share:.2f}× the state and batch, "
             f"replay {replayed - captured:.1f} s ({outcome})"
         )
         path.unlink()
@@ -93,11 +96,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["peak", "capture", "growth"])
     parser.add_argument("--steps", type=int, default=100_000)
+    parser.add_argument("--layers", type=int, default=24, help="24 make 100.7M parameters")
     options = parser.parse_args()
-    parts = {"peak": peak, "capture": capture, "growth": lambda path: growth(path, options.steps)}
+    parts = {"peak": peak, "capture": capture, "growth": growth}
     for part in options.parts:
         with tempfile.TemporaryDirectory() as folder:
-            parts[part](Path(folder))
+            parts[part](Path(folder), options.steps if part == "growth" else options.layers)
 
 
 if __name__ == "__main__":

@@ -1,118 +1,94 @@
-"""Time whole training steps under each tool, in alternating runs, as ratios to plain PyTorch."""
+"""Time whole training steps under each tool, as ratios to plain `python`.
+
+Each tool has a process of its own, started as a user would start it. They take short turns in a
+shuffled order, so that whatever else slows the machine falls on all of them alike.
+"""
 
 from __future__ import annotations
 
 import argparse
-import contextlib
-import gc
 import random
 import statistics
-import time
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+import subprocess
+import sys
+from pathlib import Path
 
-import torch
-from torch import nn
-from workloads import WORKLOADS, Workload
-
-from nandiag.job import Job
-from nandiag.session.block import Block
-
-Tool = Callable[[nn.Module], AbstractContextManager[object]]
+TRAINEE = str(Path(__file__).with_name("trainee.py"))
+DEBUGGERS = ("anomaly", "recipe", "DebugUnderflowOverflow")
+COMMANDS = ("run", "watch")
+TOOLS = ("plain again", *DEBUGGERS, *COMMANDS)  # The first shows the noise.
+TURN_SECONDS = 0.1
+WARM_UP_STEPS = 5
 
 
-@contextlib.contextmanager
-def recipe(model: nn.Module) -> Iterator[None]:
-    """What people write today: anomaly mode, and a NaN hook on every module."""
+class Trainee:
+    def __init__(self, tool: str, workload: str, device: str) -> None:
+        start = ["-m", "nandiag", tool, TRAINEE, "--"] if tool in COMMANDS else [TRAINEE]
+        words = [sys.executable, *start, workload, device, *([tool] if tool in DEBUGGERS else [])]
+        self._process = subprocess.Popen(
+            words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1
+        )
 
-    def hook(module: nn.Module, inputs: object, output: object) -> None:
-        if isinstance(output, torch.Tensor) and torch.isnan(output).any():
-            raise RuntimeError(f"NaN in {module}")
+    def answer(self) -> str:
+        return self._process.stdout.readline().strip()
 
-    with contextlib.ExitStack() as undo, torch.autograd.detect_anomaly():
-        for module in model.modules():
-            undo.enter_context(module.register_forward_hook(hook))
-        yield
+    def seconds_per_step(self, steps: int) -> float:
+        print(steps, file=self._process.stdin)
+        return float(self.answer())
 
-
-@contextlib.contextmanager
-def underflow_overflow(model: nn.Module) -> Iterator[None]:
-    from transformers.debug_utils import DebugUnderflowOverflow
-
-    DebugUnderflowOverflow(model)
-    yield
-    for module in model.modules():  # It keeps no handles to remove its hooks by.
-        module._forward_hooks.clear()
+    def finish(self) -> None:
+        """nandiag exits with 0 only if it saw the steps, and found them clean."""
+        rest, _ = self._process.communicate()
+        if self._process.returncode:
+            raise SystemExit(f"{self._process.args} failed:\n{rest}")
 
 
-@contextlib.contextmanager
-def nandiag(command: str) -> Iterator[None]:
-    """The session that the command runs, with its capture and history on."""
-    with Block(Job(command)) as block:  # type: ignore[arg-type]
-        yield
-    assert block.answer.diagnosis.verdict == "clean", block.answer.diagnosis
+def launch(
+    tools: list[str], workload: str, device: str, turns: int, order: random.Random
+) -> tuple[str, dict[str, list[float]]]:
+    """What the processes ran on, and each tool's seconds per step in every turn."""
+    trainees = {tool: Trainee(tool, workload, device) for tool in ["plain", *tools]}
+    (setting,) = {trainee.answer() for trainee in trainees.values()}
+    for trainee in trainees.values():
+        trainee.seconds_per_step(WARM_UP_STEPS)
+    steps = max(1, round(TURN_SECONDS / trainees["plain"].seconds_per_step(WARM_UP_STEPS)))
+    times: dict[str, list[float]] = {tool: [] for tool in trainees}
+    for _ in range(turns):
+        for tool in order.sample(list(trainees), len(trainees)):
+            times[tool].append(trainees[tool].seconds_per_step(steps))
+    for trainee in trainees.values():
+        trainee.finish()
+    return setting, times
 
 
-TOOLS: dict[str, Tool] = {
-    "plain": lambda model: contextlib.nullcontext(),
-    "plain again": lambda model: contextlib.nullcontext(),  # Shows the noise.
-    "anomaly": lambda model: torch.autograd.detect_anomaly(),
-    "recipe": recipe,
-    "DebugUnderflowOverflow": underflow_overflow,
-    "run": lambda model: nandiag("run"),
-    "watch": lambda model: nandiag("watch"),
-}
-
-
-def time_steps(workload: Workload, tool: Tool, steps: int, device: torch.device) -> float:
-    """Mean seconds per step, so that work done only now and then is paid for too."""
-    wait = (lambda: None) if device.type == "cpu" else getattr(torch, device.type).synchronize
-    with tool(workload.model):
-        for _ in range(2):
-            workload.step()
-        wait()
-        start = time.perf_counter()
-        for _ in range(steps):
-            workload.step()
-        wait()
-        return (time.perf_counter() - start) / steps
+def cell(tool: str, launches: list[dict[str, list[float]]]) -> str:
+    """The median over all turns, then the lowest and highest of the launches' own medians."""
+    ratios = [[own / plain for own, plain in zip(t[tool], t["plain"])] for t in launches]
+    medians = list(map(statistics.median, ratios))
+    spread = f" ({min(medians):.2f}–{max(medians):.2f})" if len(medians) > 1 else ""
+    return f"{statistics.median(ratio for own in ratios for ratio in own):.2f}×{spread}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS)
-    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS)[1:])
-    parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--seconds", type=float, default=0.4, help="of plain steps per run")
+    parser.add_argument("--workloads", nargs="+", help="names from workloads.py")
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
+    parser.add_argument("--launches", type=int, default=3, help="each lays out memory anew")
+    parser.add_argument("--turns", type=int, default=20, help="per launch")
     options = parser.parse_args()
-    device = torch.device(options.device)
-    default = (
-        ["transformer", "conv", "mlp", "deep_mlp"] if device.type == "cpu" else ["gpt2", "mlp"]
-    )
-    warnings.simplefilter("ignore")
-    print(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads\n")
-    print(
-        f"| workload | plain | {' | '.join(options.tools)} |\n|{'---|' * (len(options.tools) + 2)}"
-    )
-    for name in options.workloads or default:
-        torch.manual_seed(0)
-        workload = WORKLOADS[name](options.device)
-        steps = max(3, int(options.seconds / time_steps(workload, TOOLS["plain"], 3, device)))
-        times: dict[str, list[float]] = {tool: [] for tool in ["plain", *options.tools]}
-        for index in range(options.rounds):
-            for tool in random.Random(index).sample(list(times), len(times)):
-                gc.collect()
-                times[tool].append(time_steps(workload, TOOLS[tool], steps, device))
-        ratios = (
-            statistics.median(own / plain for own, plain in zip(times[tool], times["plain"]))
-            for tool in options.tools
-        )
-        cells = " | ".join(f"{ratio:.2f}×" for ratio in ratios)
-        print(
-            f"| {name} | {statistics.median(times['plain']) * 1e3:.3g} ms | {cells} |", flush=True
-        )
+    usual = ["transformer", "conv", "mlp", "deep_mlp"] if options.device == "cpu" else ["gpt2"]
+    order, columns = random.Random(0), ["workload", "plain", *options.tools]
+    print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
+    for workload in options.workloads or usual:
+        launches = []
+        for _ in range(options.launches):
+            setting, times = launch(options.tools, workload, options.device, options.turns, order)
+            launches.append(times)
+        plain = statistics.median(seconds for times in launches for seconds in times["plain"])
+        cells = " | ".join(cell(tool, launches) for tool in options.tools)
+        print(f"| {workload} | {plain * 1e3:.3g} ms | {cells} |", flush=True)
+    print(f"\n{setting}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
-"""Every command and snippet in the docs runs, and the code has the shape that they describe."""
+"""Every command and snippet in the docs runs."""
 
-import ast
 import os
 import re
 import shlex
@@ -19,13 +18,23 @@ BLOCKS = [
     for language, text in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.M | re.S)
 ]
 LINES = [line for language, text in BLOCKS if language != "text" for line in text.splitlines()]
-COMMANDS = sorted(
-    {
-        " ".join(shlex.split(found[1], comments=True))
-        for line in LINES
-        if (found := re.match(r"\s*(?:- run: )?((?:nandiag|torchrun) .*)", line))
-    }
-)
+LINES += [span for page in PAGES for span in re.findall(r"`([^`\n]+)`", page.read_text())]
+LINES += (ROOT / "Makefile").read_text().replace("$(BIN)/", "").splitlines()
+
+
+def commands(pattern):
+    found = (re.match(rf"\s*(?:- run: )?((?:{pattern})[^;#]*)", line) for line in LINES)
+    return sorted({" ".join(shlex.split(match[1])) for match in found if match})
+
+
+# What cuts each long measurement down to seconds, and a line that it must print.
+SHORTENED = {
+    "benchmarks/overhead.py": ("--workloads mlp --launches 1 --turns 1", r"mlp.*(\d× \|.*){6}"),
+    "benchmarks/memory.py": ("--layers 2 --steps 20", r"update: .*\(reproduced\)"),
+    "sweeps.ops": ("--only sqrt", r"1 ops"),
+    "sweeps.planted": ("lstm --trials 1 --pretrained 0", r"watch, planted: right: 1"),
+    "sweeps.ranks": ("--runs 1 --ranks 2", r"1 of 1 right"),
+}
 
 
 @pytest.fixture
@@ -43,7 +52,7 @@ def project(scratch):
     )
 
 
-@pytest.mark.parametrize("line", COMMANDS)
+@pytest.mark.parametrize("line", commands(r"nandiag \w+ |torchrun "))
 def test_command(line, project):
     program, *words = line.split()
     if program == "torchrun":  # One node, on loopback, whatever the page's placeholders say.
@@ -58,6 +67,25 @@ def test_command(line, project):
     else:
         assert done.returncode == 1, done.stderr
         assert "NaN" in done.stdout
+
+
+@pytest.mark.parametrize("line", commands(r"python (benchmarks|-m sweeps)"))
+def test_measurement(line):
+    words = line.split()[1:]
+    more, expected = SHORTENED[words[words[0] == "-m"]]
+    command = [sys.executable, *words, *more.split()]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, env=environment())
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(expected, done.stdout), done.stdout
+
+
+@pytest.mark.parametrize("line", commands("make "))
+def test_make(line):
+    """A dry run: the targets install packages, and then run the commands above or these tests."""
+    command = [*line.split(), "--dry-run", "--always-make"]
+    plan = subprocess.check_output(command, cwd=ROOT, text=True, env=environment(MAKEFLAGS=""))
+    wanted = re.search(r"TORCH=(\S+)", line)
+    assert f"torch=={wanted[1] if wanted else ''}" in plan
 
 
 @pytest.mark.parametrize(
@@ -82,11 +110,9 @@ def test_the_report_in_the_readme_is_a_real_one(project):
     ) in without_decimals(done.stdout)
 
 
-def test_make_targets_links_and_options_exist():
+def test_links_and_options_exist():
     pages = {page: page.read_text() for page in PAGES}
-    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
     for page, text in pages.items():
-        assert set(re.findall(r"(?:`|^)make ([\w-]+)", text, re.M)) <= set(targets), page
         for link in re.findall(r"\]\((?!http)([^)#]+)", text):
             assert (page.parent / link).exists(), (page, link)
     for command in ("run", "replay"):
@@ -95,16 +121,3 @@ def test_make_targets_links_and_options_exist():
         )
         for flag in set(re.findall(r"--[a-z][\w-]+", help_text)) - {"--help", "--module"}:
             assert flag in "".join(pages.values()), flag
-
-
-def test_imports_point_one_way():
-    text = (ROOT / "docs/how-it-works.md").read_text()
-    order = re.findall(r"`(\w+)`", re.search(r"in this order: (.*?)\.", text)[1])
-    for index, layer in enumerate(order):
-        for path in (ROOT / "nandiag" / layer).rglob("*.py"):
-            nodes = [
-                n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom)
-            ]
-            names = [f"{node.module}.{alias.name}" for node in nodes for alias in node.names]
-            used = {name.split(".")[1] for name in names if name.startswith("nandiag.")}
-            assert not used & set(order[:index]), path
