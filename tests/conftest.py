@@ -1,7 +1,11 @@
+import signal
+
 import pytest
 import torch
 
 torch.set_num_threads(1)
+# A shell's background job ignores Ctrl-C, and so would the commands that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
