@@ -33,7 +33,7 @@ print("figure", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - impo
 """
 LONG = """
 model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1))
-optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+optimizer = torch.optim.AdamW(model.parameters())
 steps, training = int(sys.argv[1]), sys.argv[2] == "training"
 for step in range(steps):
     if step == steps // 10: early = resident()

@@ -1,9 +1,12 @@
+import multiprocessing
 import signal
 
 import pytest
 import torch
 
 torch.set_num_threads(1)
+# Scripts run inside this process, and a fork server would keep the first one's code.
+multiprocessing.set_start_method("fork")
 # A shell's background job ignores Ctrl-C, and so would the commands that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

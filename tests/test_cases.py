@@ -115,6 +115,8 @@ def test_divergence_is_told_from_a_sudden_fault(command):
 
 @pytest.mark.parametrize("name", DISTRIBUTED)
 def test_two_ranks(name, command):
+    if "fsdp" in name and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch can't run FSDP2 on the CPU")
     use(name)
     result = nandiag(command, "train.py", "--nproc", 2, "--device", "cpu")
     assert_answer(result.report, name)

@@ -53,7 +53,7 @@ if __name__ == "__main__":
 
 @pytest.mark.parametrize(
     ("command", "target", "workers"),
-    [("run", ["app/probe.py"], "fork spawn"), ("watch", ["-m", "app.probe"], "fork")],
+    [("run", ["app/probe.py"], "fork spawn"), ("watch", ["-m", "app.probe"], "fork forkserver")],
 )
 def test_the_script_behaves_as_under_python(command, target, workers):
     for name, text in {
@@ -83,7 +83,7 @@ def test_the_script_behaves_as_under_python(command, target, workers):
     )
     assert re.sub(hooked, "", result.err) == re.sub(hooked, "", plain.stderr)
     assert result.code == 3
-    assert result.report["message"].startswith("RuntimeError: mat1 and mat2")
+    assert result.report["message"].startswith(plain.stderr.splitlines()[-1])
     assert result.report["message"].endswith("(probe.py:11)")
 
 
