@@ -149,19 +149,6 @@ def test_custom_functions_get_their_inputs_cast(placement):
         assert Square.apply(torch.full((1, 1), 300.0).half()).item() == 90_000
 
 
-def test_casting_can_be_entered_again(placement):
-    x = torch.ones(1, 1, requires_grad=True)
-    with torch.autocast("cuda"):
-        casting = placement.casting()
-    for value in (2.0, 3.0):
-        x.detach().fill_(value)
-        with casting():
-            assert (x @ x).dtype == torch.float16
-            assert (x @ x).item() == value**2
-            assert x.half().exp().dtype == torch.float32
-    assert (x @ x).dtype == torch.float32
-
-
 @pytest.mark.parametrize(
     "make",
     [torch.amp.GradScaler, torch.cuda.amp.GradScaler, lambda: torch.GradScaler(device="cuda")],

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 
 import torch
 
 from nandiag.devices.obstacles import obstacle
 from nandiag.devices.substitutions import Substitutions
 from nandiag.devices.target import Target
-from nandiag.internals import cuda_runtime, device_arguments, device_distributed, device_moving
-from nandiag.internals.device_autocast import Autocast
+from nandiag.internals import (
+    cuda_runtime,
+    device_arguments,
+    device_autocast,
+    device_distributed,
+    device_moving,
+)
 
 
 class Placement:
-    def __init__(self, target: Target, substitutions: Substitutions, autocast: Autocast) -> None:
+    def __init__(self, target: Target, substitutions: Substitutions) -> None:
         self._target = target
         self._substitutions = substitutions
-        self._autocast = autocast
 
     @property
     def substitutions(self) -> tuple[str, ...]:
@@ -28,10 +31,6 @@ class Placement:
     def obstacle(self, error: BaseException) -> str | None:
         """Where and why the script could not be moved, if that is what `error` means."""
         return obstacle(error, self._target)
-
-    def casting(self) -> Callable[[], AbstractContextManager[None]]:
-        """A snapshot of the substituted autocast state, to enter later and as often as needed."""
-        return self._autocast.snapshot()
 
 
 def place(device: torch.device, undo: ExitStack) -> Placement:
@@ -46,4 +45,5 @@ def place(device: torch.device, undo: ExitStack) -> Placement:
         device_arguments.hide_accelerators(undo)
     else:
         device_moving.install(target, undo)
-    return Placement(target, substitutions, Autocast(target, undo))
+    device_autocast.install(target, undo)
+    return Placement(target, substitutions)

@@ -5,11 +5,8 @@ Left alone, torch switches both off, and the half-precision bug vanishes with th
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,7 +21,17 @@ if TYPE_CHECKING:
 _State = list[tuple[str, bool, torch.dtype]]
 
 
-class Autocast:
+def install(target: Target, undo: ExitStack) -> None:
+    autocast = _Autocast(target, undo)
+    wrap(undo, torch.autocast, "__init__", autocast.create)
+    wrap(undo, torch.autocast, "__enter__", autocast.enter)
+    wrap(undo, torch.autocast, "__exit__", autocast.exit)
+    # `custom_fwd(cast_inputs=...)` casts only the tensors that are on the device it names.
+    wrap(undo, autocast_mode, "_cast", autocast.cast_inputs)
+    wrap(undo, torch.amp.GradScaler, "__init__", autocast.create_scaler)
+
+
+class _Autocast:
     """Once a script enables autocast for a device type, that type and the target switch together.
 
     Both are needed: the target's state casts the ops, and the named type's answers
@@ -37,24 +44,13 @@ class Autocast:
         self._linked: tuple[str, ...] = ()
         self._linking = threading.Lock()
         self._rules = undo.enter_context(ExitStack())
-        wrap(undo, torch.autocast, "__init__", self._create)
-        wrap(undo, torch.autocast, "__enter__", self._enter)
-        wrap(undo, torch.autocast, "__exit__", self._exit)
-        # `custom_fwd(cast_inputs=...)` casts only the tensors that are on the device it names.
-        wrap(undo, autocast_mode, "_cast", self._cast_inputs)
-        wrap(undo, torch.amp.GradScaler, "__init__", self._create_scaler)
-
-    def snapshot(self) -> Callable[[], AbstractContextManager[None]]:
-        if not self._linked:
-            return contextlib.nullcontext
-        return functools.partial(_restored, _read(self._linked))
 
     def _meant(self, named: str) -> str:
         """In `autocast(x.device.type)`, a script gets the target but means its own choice."""
         kind = named.partition(":")[0]
         return (self._target.believed or kind) if kind == self._target.type else kind
 
-    def _create(
+    def create(
         self, init: Any, region: Any, device_type: Any, dtype: Any = None, *args: Any, **kwargs: Any
     ) -> None:
         if not isinstance(device_type, str) or not torch.amp.is_autocast_available(device_type):
@@ -64,7 +60,7 @@ class Autocast:
         init(region, self._target.type, dtype, *args, **kwargs)
         region.device = device_type
 
-    def _enter(self, enter: Any, region: Any) -> Any:
+    def enter(self, enter: Any, region: Any) -> Any:
         kind, target = self._meant(region.device), self._target
         if region._enabled and kind != target.type:
             self._link(kind)
@@ -78,7 +74,7 @@ class Autocast:
         _write([(linked, region._enabled, region.fast_dtype) for linked in self._linked])
         return entered
 
-    def _exit(self, leave: Any, region: Any, *args: Any, **kwargs: Any) -> Any:
+    def exit(self, leave: Any, region: Any, *args: Any, **kwargs: Any) -> Any:
         result = leave(region, *args, **kwargs)
         _write(vars(region).pop("linked_before", []))
         return result
@@ -89,10 +85,10 @@ class Autocast:
                 cuda_casting.install(self._rules)
             self._linked = tuple({*self._linked, self._target.type, kind})
 
-    def _cast_inputs(self, cast: Any, value: Any, device_type: str, dtype: torch.dtype) -> Any:
+    def cast_inputs(self, cast: Any, value: Any, device_type: str, dtype: torch.dtype) -> Any:
         return cast(value, self._target.type if device_type in self._linked else device_type, dtype)
 
-    def _create_scaler(
+    def create_scaler(
         self, init: Any, scaler: Any, device: Any = "cuda", *args: Any, **kwargs: Any
     ) -> None:
         init(scaler, self._target.type, *args, **kwargs)
@@ -109,16 +105,3 @@ def _write(state: _State) -> None:
     for kind, enabled, dtype in state:
         torch.set_autocast_enabled(kind, enabled)
         torch.set_autocast_dtype(kind, dtype)
-
-
-@contextlib.contextmanager
-def _restored(state: _State) -> Iterator[None]:
-    before = _read(tuple(kind for kind, _, _ in state))
-    _write(state)
-    torch.autocast_increment_nesting()
-    try:
-        yield
-    finally:
-        if torch.autocast_decrement_nesting() == 0:
-            torch.clear_autocast_cache()  # Its copies of the weights go stale at the next update.
-        _write(before)
