@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from nandiag.errors import UsageError
-from nandiag.internals.device_arguments import accelerator_types
+from nandiag.internals.devices.target import accelerator_types, device_count
 
 
 def resolve(name: str) -> torch.device:
@@ -18,13 +18,10 @@ def resolve(name: str) -> torch.device:
         if device.type == "cpu":
             return torch.device("cpu")
         # torch keeps the index in one byte, so it reads cuda:256 as cuda:0.
-        if str(device) == name and (device.index or 0) < count(device.type):
+        if str(device) == name and (device.index or 0) < device_count(device.type):
             return device
         problem = "is not available"
-    present = [f"{kind}:{index}" for kind in accelerator_types() for index in range(count(kind))]
+    present = [
+        f"{kind}:{index}" for kind in accelerator_types() for index in range(device_count(kind))
+    ]
     raise UsageError(f"--device {name} {problem}. Devices here: {', '.join(['cpu', *present])}.")
-
-
-def count(kind: str) -> int:
-    module = getattr(torch, kind, None) if kind in accelerator_types() else None
-    return int(module.device_count()) if module and module.is_available() else 0

@@ -8,14 +8,8 @@ import torch
 
 from nandiag.devices.obstacles import obstacle
 from nandiag.devices.substitutions import Substitutions
-from nandiag.devices.target import Target
-from nandiag.internals import (
-    cuda_runtime,
-    device_arguments,
-    device_autocast,
-    device_distributed,
-    device_moving,
-)
+from nandiag.internals.devices import arguments, autocast, cuda_runtime, distributed, moving
+from nandiag.internals.devices.target import Target
 
 
 class Placement:
@@ -36,14 +30,14 @@ class Placement:
 def place(device: torch.device, undo: ExitStack) -> Placement:
     """Keep the script on `device` until `undo` closes."""
     substitutions = Substitutions()
-    target = Target(device, substitutions)
-    device_arguments.install(target, undo)
-    device_distributed.install(target, undo)
+    target = Target(device, substitutions.add)
+    arguments.install(target, undo)
+    distributed.install(target, undo)
     if device.type != "cuda":
         cuda_runtime.install(target, undo)
     if device.type == "cpu":
-        device_arguments.hide_accelerators(undo)
+        arguments.hide_accelerators(undo)
     else:
-        device_moving.install(target, undo)
-    device_autocast.install(target, undo)
+        moving.install(target, undo)
+    autocast.install(target, undo)
     return Placement(target, substitutions)

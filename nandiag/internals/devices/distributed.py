@@ -5,15 +5,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from nandiag.internals.devices.target import Target
 from nandiag.internals.patching import wrap
-
-if TYPE_CHECKING:
-    from nandiag.devices.target import Target
 
 _Edit = Callable[[dict[str, Any]], None]
 

@@ -12,16 +12,14 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
+from nandiag.internals.devices.target import Target
 from nandiag.internals.patching import wrap
-
-if TYPE_CHECKING:
-    from nandiag.devices.target import Target
 
 # These take tensors on two devices by design, or must see the very tensors that they were given.
 _AS_GIVEN = """__get__ to cpu cuda copy_ type_as backward grad is_set_to __deepcopy__ __reduce_ex__

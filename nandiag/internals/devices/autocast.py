@@ -7,16 +7,14 @@ from __future__ import annotations
 
 import threading
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.amp import autocast_mode
 
-from nandiag.internals import cuda_casting
+from nandiag.internals.devices import cuda_casting
+from nandiag.internals.devices.target import Target
 from nandiag.internals.patching import wrap
-
-if TYPE_CHECKING:
-    from nandiag.devices.target import Target
 
 _State = list[tuple[str, bool, torch.dtype]]
 

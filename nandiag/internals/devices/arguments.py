@@ -9,25 +9,18 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils import _device
 
-from nandiag.internals.device_stand_ins import replace_callable, replace_class, wrap_callable
+from nandiag.internals.devices.stand_ins import replace_callable, replace_class, wrap_callable
+from nandiag.internals.devices.target import Target
 from nandiag.internals.patching import replace, wrap
-
-if TYPE_CHECKING:
-    from nandiag.devices.target import Target
 
 _LIKE = ("empty", "zeros", "ones", "full", "rand", "randn", "randint")
 _NEW = ("new", "new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full", "new_tensor")
 _LEGACY = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
-
-
-def accelerator_types() -> tuple[str, ...]:
-    # An out-of-tree backend's name has no public getter.
-    return ("cuda", "mps", "xpu", torch._C._get_privateuse1_backend_name())
 
 
 def hide_accelerators(undo: ExitStack) -> None:

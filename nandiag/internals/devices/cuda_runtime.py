@@ -10,15 +10,13 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType, SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from nandiag.frames import is_own_file, is_user_file
+from nandiag.internals.devices.target import Target
 from nandiag.internals.patching import replace, wrap
-
-if TYPE_CHECKING:
-    from nandiag.devices.target import Target
 
 _DO_NOTHING = """init set_device synchronize set_stream set_rng_state ipc_collect
     reset_peak_memory_stats reset_accumulated_memory_stats reset_max_memory_allocated

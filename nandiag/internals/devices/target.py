@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from nandiag.devices.available import count
-from nandiag.devices.substitutions import Substitutions
+
+def accelerator_types() -> tuple[str, ...]:
+    # An out-of-tree backend's name has no public getter.
+    return ("cuda", "mps", "xpu", torch._C._get_privateuse1_backend_name())
+
+
+def device_count(kind: str) -> int:
+    module = getattr(torch, kind, None) if kind in accelerator_types() else None
+    return int(module.device_count()) if module and module.is_available() else 0
 
 
 class Target:
-    def __init__(self, device: torch.device, substitutions: Substitutions) -> None:
+    def __init__(self, device: torch.device, note: Callable[[str], None]) -> None:
         self.type = device.type
         self.index: int | None = device.index
-        self.note = substitutions.add
+        self.note = note  # Records a substitution.
         # The type of accelerator that the script believes its tensors are on, if it is wrong.
         self.believed: str | None = None
         self._asked = device
-        self._count = count(device.type)
+        self._count = device_count(device.type)
 
     def __str__(self) -> str:
         return str(self._asked)

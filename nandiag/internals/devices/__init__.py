@@ -1,0 +1,1 @@
+"""The patches behind `--device`. `nandiag.devices` chooses which of them to install."""
