@@ -171,6 +171,14 @@ def test_odd_tensors(scanned, trust):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dtype", [torch.complex32, torch.complex64, torch.complex128])
+def test_a_complex_number_counts_once(scanned, dtype):
+    weight = torch.tensor([complex(NAN, NAN), complex(INF, -INF), 3 + 4j]).to(dtype)
+    (found,) = scanned({"weight": weight}).scan.nonfinite
+    assert (found.nan, found.inf, found.largest) == (1, 1, 5)
+
+
+@pytest.mark.filterwarnings("ignore")
 def test_quantized_tensors(tmp_path):
     values, scales = torch.tensor([[1.0], [2.0]]), torch.tensor([0.5, 0.25])
     content = [

@@ -14,7 +14,8 @@ from nandiag.causes.products import FACTORS, bias, row_and_column
 from nandiag.causes.registry import Family, Finding
 from nandiag.causes.rerun import rerun
 from nandiag.causes.site import Site
-from nandiag.causes.summary import pieces, summarise
+from nandiag.causes.summary import summarise
+from nandiag.tally import pieces
 
 rule = Family()
 
