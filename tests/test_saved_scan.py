@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from nandiag.diagnosis import TensorSummary
+from nandiag.render import terminal
 from nandiag.saved import open_saved, scan
 
 NAN, INF = float("nan"), float("inf")
@@ -45,6 +46,11 @@ def test_bad_weight_is_named_and_counted(scanned):
     assert (fault.step, fault.reached, fault.harmed) == (7, "parameter", ("2.weight",))
     assert (origin.step, origin.phase, origin.kind) == (7, "state", "nan")
     assert (origin.layer, origin.tensor, origin.cause) == ("2", "2.weight", "nonfinite_state")
+
+
+def test_the_report_of_a_scan_claims_no_tracing(scanned):
+    text = terminal.text(scanned({"weight": torch.tensor([NAN, 1.0])}))
+    assert "already held NaN" in text and "Traced" not in text
 
 
 def test_running_statistics_are_a_buffer(scanned):

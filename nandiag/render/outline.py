@@ -153,7 +153,7 @@ def _fault(fault: Fault, diagnosis: Diagnosis, verbose: bool) -> Iterator[Sectio
         yield Section("Ranks", (f"Rank{'s' if len(ranks) > 1 else ''} {names} only received it.",))
     if fault.trend:
         yield Section("Trend", (fault.trend.summary,))
-    if event:
+    if event and not diagnosis.scan:  # A scan runs no op.
         yield Section("Proof", (wording.proof(fault),))
         if verbose:
             calls = list(map(_frame, event.stack))
