@@ -31,8 +31,10 @@ def is_running(pid: int) -> bool:
 
 def _parents() -> dict[int, int]:
     if sys.platform != "linux":
-        table = subprocess.run(["ps", "-Ao", "pid=,ppid="], capture_output=True, text=True).stdout
-        return {int(pid): int(parent) for pid, parent in map(str.split, table.splitlines())}
+        with subprocess.Popen(["ps", "-Ao", "pid=,ppid="], stdout=subprocess.PIPE) as ps:
+            rows = [line.split() for line in ps.communicate()[0].splitlines()]
+        # `ps` lists itself, as a child of ours.
+        return {int(pid): int(parent) for pid, parent in rows if int(pid) != ps.pid}
     parents = {}
     for entry in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError, IndexError):

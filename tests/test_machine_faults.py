@@ -4,7 +4,9 @@ import json
 import os
 import random
 import resource
+import shutil
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -70,6 +72,13 @@ def test_workers_do_not_outlive_a_killed_command(scratch):
 
 def limit_files_to(size):
     return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+@pytest.mark.skipif(not shutil.which("ps"), reason="no ps")
+def test_where_ps_lists_the_descendants_it_is_not_one_of_them():
+    source = "import sys; from nandiag import processes; sys.platform = 'darwin'; "
+    command = [sys.executable, "-c", source + "print(processes.descendants())"]
+    assert subprocess.check_output(command, text=True, env=environment()) == "[]\n"
 
 
 def test_a_disk_too_full_for_the_checkpoint():
