@@ -122,3 +122,7 @@ def test_the_manual_lists_every_key():
     table = (ROOT / "docs/config.md").read_text().partition("## Keys")[2].partition("##")[0]
     listed = re.findall(r"^\| `([a-z-]+)` \|", table, re.MULTILINE)
     assert sorted(listed) == sorted(field.name.replace("_", "-") for field in fields(Options))
+
+
+def test_every_option_is_a_key():
+    assert read("".join(f"{field.name}:\n" for field in fields(Options))) == Options()
