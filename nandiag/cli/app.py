@@ -5,7 +5,7 @@ import os
 import sys
 import traceback
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -51,7 +51,7 @@ Config = Annotated[Path | None, _option("Read options from a YAML file. Flags wi
 Verbose = Annotated[bool, _option("Show every frame, name and note.", None, "--verbose")]
 
 
-def _script_command(name: str, help: str) -> None:
+def _script_command(name: Literal["run", "watch"], help: str) -> None:
     @app.command(name, help=help, epilog=_AFTER, context_settings=_LENIENT)
     def command(
         context: typer.Context,
@@ -69,7 +69,7 @@ def _script_command(name: str, help: str) -> None:
     ) -> None:
         _refuse_strays(context, script)
         options = combine(config, **_flags(context))
-        raise typer.Exit(commands.run("watch" if name == "watch" else "run", options, config))
+        raise typer.Exit(commands.run(name, options, config))
 
 
 _script_command("run", "Check every op of a script, and name the first NaN that does harm.")

@@ -13,6 +13,7 @@ from nandiag import files
 from nandiag.cli import checks, delivery, merging, shelter
 from nandiag.cli.launching import launch_script, launch_worker
 from nandiag.cli.options import Options
+from nandiag.cli.signals import Signals
 from nandiag.diagnosis import EXIT_CODES, Diagnosis
 from nandiag.errors import UsageError
 from nandiag.job import Job
@@ -26,12 +27,13 @@ def run(command: Literal["run", "watch"], options: Options, config: Path | None)
         raise UsageError("Under torchrun, leave out --nproc: the launcher has started the ranks.")
     checks.remove_stale_reports(options)
     job = replace(_job(command, options), launched=launched)
+    signals = Signals()
     if options.device not in (None, "cpu"):
-        outcome = launch_worker(job)
+        outcome = launch_worker(job, signals)
         merging.raise_errors(outcome)
         if outcome.interrupted:
             return EXIT_CODES["interrupted"]
-    return _run_script(job, options, Path(options.out), config)
+    return _run_script(job, signals, options, Path(options.out), config)
 
 
 def replay(checkpoint: str, options: Options, trust_pickle: bool) -> int:
@@ -51,7 +53,8 @@ def replay(checkpoint: str, options: Options, trust_pickle: bool) -> int:
     if out.resolve() in (path.resolve().parent, path.resolve()):
         out /= "replay"  # The fault being replayed keeps its place and its name.
     job = replace(_job("replay", options), checkpoint=checkpoint, trust_pickle=trust_pickle)
-    outcome = launch_worker(job)
+    signals = Signals()
+    outcome = launch_worker(job, signals)
     merging.raise_errors(outcome)
     if not options.script or outcome.interrupted:
         diagnosis, _ = merging.verdict(outcome, job)
@@ -62,7 +65,8 @@ def replay(checkpoint: str, options: Options, trust_pickle: bool) -> int:
     if options.args is None and outcome.replies:
         job = replace(job, args=outcome.replies[0].recorded_args)
     with shelter.sheltered(path) as kept:
-        return _run_script(replace(job, checkpoint=str(kept.copy)), options, out, None, kept)
+        job = replace(job, checkpoint=str(kept.copy))
+        return _run_script(job, signals, options, out, None, kept)
 
 
 def _job(command: Literal["run", "watch", "replay"], options: Options) -> Job:
@@ -71,12 +75,17 @@ def _job(command: Literal["run", "watch", "replay"], options: Options) -> Job:
 
 
 def _run_script(
-    job: Job, options: Options, out: Path, config: Path | None, kept: shelter.Shelter | None = None
+    job: Job,
+    signals: Signals,
+    options: Options,
+    out: Path,
+    config: Path | None,
+    kept: shelter.Shelter | None = None,
 ) -> int:
     job = replace(job, staging=files.staging_prefix(out))
     assert job.staging
     try:
-        outcome = launch_script(job)
+        outcome = launch_script(job, signals)
         merging.raise_errors(outcome)
         diagnosis, speaker = merging.verdict(outcome, job)
         notes = diagnosis.notes

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nandiag import files, processes
-from nandiag.cli import signals
 from nandiag.cli.mailbox import Mailbox
 from nandiag.cli.progress import StatusLine
+from nandiag.cli.signals import Relay, Signals
 from nandiag.errors import UsageError
 from nandiag.job import JOB_VARIABLE, OWNER_VARIABLE, Job, Reply, Scratch
 
@@ -34,7 +34,7 @@ class Outcome:
     interrupted: int | None  # The signal that asked us to stop.
 
 
-def launch_script(job: Job) -> Outcome:
+def launch_script(job: Job, signals: Signals) -> Outcome:
     target = ["-m", job.module] if job.module else [str(job.script)]
     launcher = []
     if job.nproc:
@@ -50,12 +50,11 @@ def launch_script(job: Job) -> Outcome:
             [*_python(), *launcher, *target, *(job.args or ())], env=environment
         )
 
-    return _launch(
-        job, start, StatusLine(sys.stderr, job.command, job.steps, shown=not job.launched)
-    )
+    status_line = StatusLine(sys.stderr, job.command, job.steps, shown=not job.launched)
+    return _launch(job, start, status_line, signals)
 
 
-def launch_worker(job: Job) -> Outcome:
+def launch_worker(job: Job, signals: Signals) -> Outcome:
     """For what needs torch but no script."""
 
     def start(scratch: Scratch) -> subprocess.Popen[bytes]:
@@ -65,7 +64,7 @@ def launch_worker(job: Job) -> Outcome:
             env=_environment(job, None),
         )
 
-    return _launch(job, start, StatusLine(sys.stderr, job.command, None, shown=False))
+    return _launch(job, start, StatusLine(sys.stderr, job.command, None, shown=False), signals)
 
 
 _WORKER = (
@@ -91,14 +90,16 @@ def _environment(job: Job, boot: Path | None) -> dict[str, str]:
 
 
 def _launch(
-    job: Job, start: Callable[[Scratch], subprocess.Popen[bytes]], status_line: StatusLine
+    job: Job,
+    start: Callable[[Scratch], subprocess.Popen[bytes]],
+    status_line: StatusLine,
+    signals: Signals,
 ) -> Outcome:
     processes.adopt_orphans()
-    signals.start_noting()
     with _scratch(job) as (scratch, mailbox), status_line:
         child = start(scratch)
         try:
-            _wait(child, scratch, mailbox, status_line)
+            _wait(child, scratch, mailbox, status_line, signals)
             status = child.poll()
         finally:
             _end_everything(child)
@@ -112,7 +113,7 @@ def _launch(
                 for path in scratch.all("steps")
             ),
             crash="".join(path.read_text(errors="replace") for path in scratch.all("crash")),
-            interrupted=next(iter(signals.interruptions()), None),
+            interrupted=next(iter(signals.interruptions), None),
         )
 
 
@@ -133,25 +134,29 @@ def _scratch(job: Job) -> Iterator[tuple[Scratch, Mailbox]]:
 
 
 def _wait(
-    child: subprocess.Popen[bytes], scratch: Scratch, mailbox: Mailbox, status_line: StatusLine
+    child: subprocess.Popen[bytes],
+    scratch: Scratch,
+    mailbox: Mailbox,
+    status_line: StatusLine,
+    signals: Signals,
 ) -> None:
     """After one signal the script may be saving, and takes its time. A second ends the wait."""
-    relay = signals.Relay(child)
+    relay = Relay(child)
     while (
-        _is_running(child, scratch)
+        _is_running(child, scratch, signals)
         and not scratch.done.exists()
-        and len(signals.interruptions()) < 2
+        and len(signals.interruptions) < 2
     ):
-        relay.pass_on()
+        relay.pass_on(signals.take_due())
         status_line.update(lambda: _steps(scratch))
         mailbox.receive(_POLL)
 
 
-def _is_running(child: subprocess.Popen[bytes], scratch: Scratch) -> bool:
+def _is_running(child: subprocess.Popen[bytes], scratch: Scratch, signals: Signals) -> bool:
     """A script that ends well may leave ranks at work, as Lightning's first rank does."""
     if child.poll() is None:
         return True
-    if child.returncode or signals.interruptions():
+    if child.returncode or signals.interruptions:
         return False
     return any(processes.is_running(int(path.stem)) for path in scratch.all("steps"))
 

@@ -16,27 +16,36 @@ _ECHO = 0.25  # Seconds. `timeout` signals us and then our group, which is one s
 class _Received:
     number: int
     time: float
-    settled: bool = False
+    taken: bool = False
 
 
-_received: list[_Received] = []
+class Signals:
+    """Those that the command receives from now on.
 
+    They are noted, not raised, so that a verdict already reached is still delivered.
+    """
 
-def start_noting() -> None:
-    """Signals are noted, not raised, so that a verdict already reached is still delivered."""
-    for number in (*_ENDING, *_REQUESTS):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, _note)
+    def __init__(self) -> None:
+        self._received: list[_Received] = []
+        for number in (*_ENDING, *_REQUESTS):
+            if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+                signal.signal(number, self._note)
 
+    def _note(self, number: int, _: object) -> None:
+        now = time.monotonic()
+        if not any(old.number == number and now - old.time < _ECHO for old in self._received):
+            self._received.append(_Received(number, now))
 
-def _note(number: int, _: object) -> None:
-    now = time.monotonic()
-    if not any(old.number == number and now - old.time < _ECHO for old in _received):
-        _received.append(_Received(number, now))
+    @property
+    def interruptions(self) -> list[int]:
+        return [received.number for received in self._received if received.number in _ENDING]
 
-
-def interruptions() -> list[int]:
-    return [received.number for received in _received if received.number in _ENDING]
+    def take_due(self) -> list[int]:
+        """Each signal once, when no echo of it can follow."""
+        due = [r for r in self._received if not r.taken and time.monotonic() - r.time > _ECHO]
+        for received in due:
+            received.taken = True
+        return [received.number for received in due]
 
 
 class Relay:
@@ -49,12 +58,10 @@ class Relay:
     def __init__(self, child: subprocess.Popen[bytes]) -> None:
         self._child, self._witness = child, _witness()
 
-    def pass_on(self) -> None:
-        due = [r for r in _received if not r.settled and time.monotonic() - r.time > _ECHO]
-        for received in due:
-            received.settled = True
-            if self._witness.poll() != -received.number:
-                self._child.send_signal(received.number)
+    def pass_on(self, due: list[int]) -> None:
+        for number in due:
+            if self._witness.poll() != -number:
+                self._child.send_signal(number)
         if due and self._witness.poll() is not None:
             self._witness = _witness()
 
