@@ -41,16 +41,17 @@ def _load(kind: Any, data: Any) -> Any:
             raise ValueError(f"{data!r} is not one of {parts}")
         return data
     if origin is tuple:
-        return tuple(_load(parts[0], item) for item in _expect(data, list))
+        return tuple(_load(parts[0], item) for item in expect(data, list))
     if origin is dict:
-        return {_expect(k, str): _load(parts[1], v) for k, v in _expect(data, dict).items()}
+        return {expect(k, str): _load(parts[1], v) for k, v in expect(data, dict).items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         hints = _hints(kind)
-        return kind(**{k: _load(hints[k], v) for k, v in _expect(data, dict).items() if k in hints})
-    return float(data) if kind is float else _expect(data, kind)
+        return kind(**{k: _load(hints[k], v) for k, v in expect(data, dict).items() if k in hints})
+    return float(data) if kind is float else expect(data, kind)
 
 
-def _expect(data: Any, kind: type) -> Any:
+def expect(data: Any, kind: Any) -> Any:
+    """`data`, if it is of that class or union of classes."""
     if not isinstance(data, kind):
-        raise TypeError(f"expected {kind.__name__}, found {type(data).__name__}")
+        raise TypeError(f"expected {getattr(kind, '__name__', kind)}, found {type(data).__name__}")
     return data

@@ -20,7 +20,7 @@ from nandiag.internals import names
 from nandiag.job import Answer, Job, Reply
 from nandiag.tape import checkpoint, replaying
 from nandiag.tape.checkpoint import Checkpoint
-from nandiag.tape.format import peak_bytes
+from nandiag.tape.guard import peak_bytes
 
 _HEADROOM = 4 << 30
 

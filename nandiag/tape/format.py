@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import os
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, get_args
@@ -14,19 +11,14 @@ from torch import Tensor
 
 from nandiag import plain
 from nandiag.diagnosis import Event, Frame, Kind, Reached, Sample
-from nandiag.errors import UsageError
-from nandiag.internals import schemas
 from nandiag.internals.tensors import is_dense
 from nandiag.observe.probe import INEXACT
+from nandiag.plain import expect
+from nandiag.tape import guard
 from nandiag.tape.model import Carried, Leaf, Mark, Op, Tape, View
 from nandiag.trace.chains import Nature
-from nandiag.trace.ops import facts_of, is_refused
 
-_MOST_ELEMENTS = 1 << 33  # In one tensor. A view with stride 0 needs no memory, but takes time.
-_FREE_ELEMENTS = 1 << 28  # An op may ask for this many without a tensor of that order to show.
 _DEEPEST = 3  # Lists within lists. A file can make one list stand for very many.
-_SIZE_ARGUMENTS = ("size", "repeats", "output_size", "input_sizes", "shape")
-_ATEN_NAME = re.compile(r"aten\.(?!__)\w{1,100}\.(?!__)\w{1,100}", re.ASCII)
 _EXACT = ("torch.bool", "torch.int", "torch.uint", "torch.float")  # With the packed floats.
 _NAMED: dict[str, type] = {
     "dtype": torch.dtype,
@@ -136,22 +128,16 @@ def load(data: Any) -> Tape:
         raise ValueError("the tape checks nothing")
     if len(tape.dataset_indices) not in (0, tape.batch_size):
         raise ValueError("the dataset indices do not fit the batch")
-    _check_memory(tape)
+    guard.check_memory(tape)
     return tape
 
 
 def _device(name: Any) -> torch.device:
     """A device type that this torch has never heard of is as absent as any other."""
     try:
-        return torch.device(_typed(name, str))
+        return torch.device(expect(name, str))
     except RuntimeError:
         return torch.device("cuda")
-
-
-def _typed(value: Any, kind: Any) -> Any:
-    if not isinstance(value, kind):
-        raise TypeError(f"found {type(value).__name__} where another type belongs")
-    return value
 
 
 def _count(value: Any) -> int:
@@ -174,11 +160,8 @@ def _view(data: Any) -> View:
     size, stride = (tuple(map(_count, data[key])) for key in ("size", "stride"))
     if len(size) != len(stride) or len(size) > 64:
         raise ValueError("a view's sizes and strides do not match")
-    if math.prod(size) > _MOST_ELEMENTS:
-        raise UsageError(
-            f"the tape holds a tensor of {math.prod(size):,} elements, which is absurd"
-        )
-    dtype = _typed(vars(torch).get(data["dtype"]), torch.dtype)
+    guard.check_size(size)
+    dtype = expect(vars(torch).get(data["dtype"]), torch.dtype)
     if dtype not in INEXACT and not str(dtype).startswith(_EXACT):
         raise ValueError(f"{dtype} is not a type of plain tensors")
     bits = _optional(lambda pair: (bool(pair[0]) and dtype.is_complex, bool(pair[1])), data["bits"])
@@ -191,61 +174,40 @@ def _value(data: Any, depth: int = 0) -> Any:
             raise ValueError("an op's arguments are nested too deeply")
         return [_value(item, depth + 1) for item in data]
     if not isinstance(data, dict):
-        return _typed(data, bool | int | float | str | None)
+        return expect(data, bool | int | float | str | None)
     if "storage" in data:
         return _view(data)
     ((key, value),) = data.items()
     if key == "device":
         return _device(value)
-    return complex(*value) if key == "complex" else _typed(vars(torch).get(value), _NAMED[key])
+    return complex(*value) if key == "complex" else expect(vars(torch).get(value), _NAMED[key])
 
 
 def _entry(data: Any, sites: list[Event], index: int) -> Op | Mark:
     site = sites[data["site"]]
     if "check" in data:
-        tensors = [(_typed(name, str), _view(view)) for name, view in data["tensors"]]
+        tensors = [(expect(name, str), _view(view)) for name, view in data["tensors"]]
         only = _optional(lambda kind: _choice(kind, Kind), data["only"])
         return Mark(_choice(data["check"], Reached), tensors, site, only)
     forward = data["forward"]
     op = Op(
-        _typed(data["op"], str),
-        _value(_typed(data["args"], list)),
-        {_typed(name, str): _value(value) for name, value in data["kwargs"].items()},
+        expect(data["op"], str),
+        _value(expect(data["args"], list)),
+        {expect(name, str): _value(value) for name, value in data["kwargs"].items()},
         [_view(view) for view in data["written"]],
         [_optional(_view, view) for view in data["results"]],
         site,
-        _typed(data["rng"], Tensor | None),
+        expect(data["rng"], Tensor | None),
         forward if forward is not None and _count(forward) < index else None,
-        _typed(data["optimizer"], str | None),
+        expect(data["optimizer"], str | None),
         bool(data["garbage"]),
     )
-    _check_op(op)
+    guard.check_op(op)
     return op
 
 
-def _check_op(op: Op) -> None:
-    found = schemas.lookup(op.name)
-    if found is None and _ATEN_NAME.fullmatch(op.name) and not is_refused(op.name.split(".")[1]):
-        return  # Another version of torch has it. Running the tape will say so.
-    if found is None or not schemas.has_kernel(found) or not facts_of(found).replayable:
-        raise UsageError(
-            f"the tape calls {op.name!r:.80}, which is not an ATen op that only computes"
-        )
-    # Writing to any other storage would change the checkpoint's own tensors.
-    targets = [_typed(view, View).storage for view in facts_of(found).written(op.args, op.kwargs)]
-    if len(targets) != len(op.written) or not set(targets) <= {v.storage for v in op.written}:
-        raise ValueError(f"{op.name} does not write what the tape says")
-    named = schemas.by_name(found, op.args, op.kwargs)
-    largest = max((math.prod(view.size) for view in op.reads + op.outputs), default=0)
-    most = min(_MOST_ELEMENTS, max(_FREE_ELEMENTS, 1024 * largest))
-    for name in _SIZE_ARGUMENTS:
-        sizes = named.get(name)
-        if isinstance(sizes, list) and math.prod(_typed(s, int) for s in sizes[:64]) > most:
-            raise UsageError(f"the tape asks {op.name} for size {sizes!s:.80}, which is absurd")
-
-
 def _leaf(data: Any, sites: list[Event]) -> Leaf:
-    tensor = _typed(data["data"], Tensor)
+    tensor = expect(data["data"], Tensor)
     if not (is_dense(tensor) and tensor.is_cpu and tensor.is_contiguous()):
         raise ValueError("a leaf is not a plain tensor")
     carried = [
@@ -263,35 +225,3 @@ def _leaf(data: Any, sites: list[Event]) -> Leaf:
     sample = _optional(lambda fields: plain.load(Sample, fields), data["sample"])
     flat = tensor.detach().resolve_conj().resolve_neg().view(-1)
     return Leaf(flat, sites[data["arrival"]], bool(data["literal"]), carried, sample)
-
-
-def peak_bytes(tape: Tape) -> int:
-    """The most memory that the tape's tensors take at one time."""
-    sizes: dict[int, int] = {}
-    for view in tape.views():
-        sizes[view.storage] = max(sizes.get(view.storage, 0), view.end * view.dtype.itemsize)
-    alive: set[int] = set()
-    now = peak = 0
-    for index, entry in enumerate(tape.entries):
-        used = {view.storage for view in entry.reads + entry.outputs}
-        now += sum(sizes[storage] for storage in used - alive)
-        alive |= used
-        peak = max(peak, now)
-        now -= sum(sizes[storage] for storage in used if tape.last_use[storage] == index)
-    return peak
-
-
-def _check_memory(tape: Tape) -> None:
-    for view in tape.views():
-        if view.storage not in tape.devices:
-            raise ValueError("a view is of a storage that does not exist")
-        leaf = tape.leaves.get(view.storage)
-        if leaf and view.end * view.dtype.itemsize > leaf.data.nbytes:
-            raise UsageError("the tape holds a view that reaches outside its tensor")
-    # A capture from a large accelerator may go back to one, so allow a few times this machine.
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    on_cpu = set(tape.devices.values()) <= {"cpu"}
-    if (needed := peak_bytes(tape)) > (memory if on_cpu else 8 * memory):
-        raise UsageError(
-            f"the tape needs {needed / 2**30:,.0f} GiB, and this machine has {memory / 2**30:.0f}"
-        )

@@ -1,0 +1,78 @@
+"""Refuse a loaded tape that would do more than compute, or exhaust the machine. No sandbox."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+
+from nandiag.errors import UsageError
+from nandiag.internals import schemas
+from nandiag.plain import expect
+from nandiag.tape.model import Op, Tape, View
+from nandiag.trace.ops import facts_of, is_refused
+
+_MOST_ELEMENTS = 1 << 33  # In one tensor. A view with stride 0 needs no memory, but takes time.
+_FREE_ELEMENTS = 1 << 28  # An op may ask for this many without a tensor of that order to show.
+_SIZE_ARGUMENTS = ("size", "repeats", "output_size", "input_sizes", "shape")
+_ATEN_NAME = re.compile(r"aten\.(?!__)\w{1,100}\.(?!__)\w{1,100}", re.ASCII)
+
+
+def check_size(size: tuple[int, ...]) -> None:
+    if math.prod(size) > _MOST_ELEMENTS:
+        raise UsageError(
+            f"the tape holds a tensor of {math.prod(size):,} elements, which is absurd"
+        )
+
+
+def check_op(op: Op) -> None:
+    found = schemas.lookup(op.name)
+    if found is None and _ATEN_NAME.fullmatch(op.name) and not is_refused(op.name.split(".")[1]):
+        return  # Another version of torch has it. Running the tape will say so.
+    if found is None or not schemas.has_kernel(found) or not facts_of(found).replayable:
+        raise UsageError(
+            f"the tape calls {op.name!r:.80}, which is not an ATen op that only computes"
+        )
+    # Writing to any other storage would change the checkpoint's own tensors.
+    targets = [expect(view, View).storage for view in facts_of(found).written(op.args, op.kwargs)]
+    if len(targets) != len(op.written) or not set(targets) <= {v.storage for v in op.written}:
+        raise ValueError(f"{op.name} does not write what the tape says")
+    named = schemas.by_name(found, op.args, op.kwargs)
+    largest = max((math.prod(view.size) for view in op.reads + op.outputs), default=0)
+    most = min(_MOST_ELEMENTS, max(_FREE_ELEMENTS, 1024 * largest))
+    for name in _SIZE_ARGUMENTS:
+        sizes = named.get(name)
+        if isinstance(sizes, list) and math.prod(expect(s, int) for s in sizes[:64]) > most:
+            raise UsageError(f"the tape asks {op.name} for size {sizes!s:.80}, which is absurd")
+
+
+def peak_bytes(tape: Tape) -> int:
+    """The most memory that the tape's tensors take at one time."""
+    sizes: dict[int, int] = {}
+    for view in tape.views():
+        sizes[view.storage] = max(sizes.get(view.storage, 0), view.end * view.dtype.itemsize)
+    alive: set[int] = set()
+    now = peak = 0
+    for index, entry in enumerate(tape.entries):
+        used = {view.storage for view in entry.reads + entry.outputs}
+        now += sum(sizes[storage] for storage in used - alive)
+        alive |= used
+        peak = max(peak, now)
+        now -= sum(sizes[storage] for storage in used if tape.last_use[storage] == index)
+    return peak
+
+
+def check_memory(tape: Tape) -> None:
+    for view in tape.views():
+        if view.storage not in tape.devices:
+            raise ValueError("a view is of a storage that does not exist")
+        leaf = tape.leaves.get(view.storage)
+        if leaf and view.end * view.dtype.itemsize > leaf.data.nbytes:
+            raise UsageError("the tape holds a view that reaches outside its tensor")
+    # A capture from a large accelerator may go back to one, so allow a few times this machine.
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    on_cpu = set(tape.devices.values()) <= {"cpu"}
+    if (needed := peak_bytes(tape)) > (memory if on_cpu else 8 * memory):
+        raise UsageError(
+            f"the tape needs {needed / 2**30:,.0f} GiB, and this machine has {memory / 2**30:.0f}"
+        )
