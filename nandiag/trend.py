@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 
+from nandiag import words
 from nandiag.diagnosis import History, Trend
 
 Curve = Sequence[float | None]
@@ -39,7 +40,7 @@ def judge(history: History, step: int) -> Trend:
 
     what, climb = _divergence(loss, norm)
     if climb:
-        first = "" if layer is None else f", first in {_name(layer)}"
+        first = "" if layer is None else f", first in {words.layer(layer)}"
         summary = f"Divergence since step {climb.since}{first}: the {what} grew {climb}."
         rates = _Series(steps, history.learning_rate).after(climb.since - 1)
         rate = f" (it was {max(rates):.3g})" if rates else ""
@@ -47,7 +48,7 @@ def judge(history: History, step: int) -> Trend:
         return Trend("divergence", summary, climb.since, layer, remedy)
 
     if layer is not None and layer_climb:
-        what = f"the {'largest output' if output else 'gradient norm'} of {_name(layer)}"
+        what = f"the {'largest output' if output else 'gradient norm'} of {words.layer(layer)}"
         summary = f"Growth since step {layer_climb.since}: {what} rose {layer_climb}."
         return Trend("growth", summary, layer_climb.since, layer)
     if climb := norm.climb(30):
@@ -89,10 +90,6 @@ def _first_to_climb(
         if climb := series.climb(2 if at_limit else factor, _LAYER_FLOOR):
             found.append((layer, climb))
     return min(found, key=lambda pair: pair[1].since, default=None)
-
-
-def _name(layer: str) -> str:
-    return f"layer {layer}" if layer else "the root module"
 
 
 class _Series:

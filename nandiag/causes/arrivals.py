@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 
+from nandiag import words
 from nandiag.causes.phrases import index
 from nandiag.causes.scene import Explanation
 from nandiag.diagnosis import Event
 
 
 def explain_arrival(event: Event) -> Explanation:
-    kind = "NaN" if event.kind == "nan" else "Inf"
+    kind = words.kind(event.kind)
     held = kind + _amount(event)
     if event.phase == "input":
         subject = f"The data in {event.tensor}" if event.tensor else "The data"

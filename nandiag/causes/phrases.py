@@ -30,10 +30,6 @@ def operand(value: complex) -> str:
     return f"({text})" if text.startswith("-") else text
 
 
-def count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
-
-
 def index(element: Sequence[int | slice]) -> str:
     return f"[{', '.join(':' if isinstance(i, slice) else str(i) for i in element)}]"
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from html import escape
 from importlib import resources
 
+from nandiag import words
 from nandiag.diagnosis import Diagnosis, Fault
 from nandiag.render import charts, wording
 from nandiag.render.curves import curves
@@ -65,13 +66,13 @@ def _source(source: Excerpt | None) -> str:
 
 def _fault(fault: Fault) -> Iterator[str]:
     if (origin := earlier_origin(fault)) and origin.file:
-        yield f"<h2>Where the {wording.kind(origin.kind)} was born</h2>{_source(excerpt(origin))}"
+        yield f"<h2>Where the {words.kind(origin.kind)} was born</h2>{_source(excerpt(origin))}"
     if fault.path:
         yield '<h2>From origin to harm</h2><div class="wide"><table>'
         yield _row("th", ("Function", "Phase", "Layer", "Line", "Bad values"))
         for hop in fault.path:
             layer = "(root)" if hop.layer == "" else hop.layer or ""
-            bad = f"{hop.bad:,} {wording.kind(hop.kind)} of {hop.size:,}"
+            bad = f"{hop.bad:,} {words.kind(hop.kind)} of {hop.size:,}"
             yield _row(
                 "td", (wording.function(hop) or "", hop.phase, layer, wording.place(hop), bad)
             )

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
+from nandiag import words
 from nandiag.diagnosis import Diagnosis, Event, Fault, Frame, Replay, SourceLine
 from nandiag.render import wording
 from nandiag.render.wording import printable
@@ -149,7 +150,7 @@ def _fault(fault: Fault, diagnosis: Diagnosis, verbose: bool) -> Iterator[Sectio
     if fault.sample:
         yield Section("Sample", (wording.sample(fault.sample, None if verbose else 3),))
     if ranks := fault.received_by:
-        names = wording.listing(ranks, None if verbose else 8)
+        names = words.listing(ranks, None if verbose else 8)
         yield Section("Ranks", (f"Rank{'s' if len(ranks) > 1 else ''} {names} only received it.",))
     if fault.trend:
         yield Section("Trend", (fault.trend.summary,))

@@ -3,28 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from nandiag.diagnosis import Absorbed, Diagnosis, Event, Fault, Hop, Sample, TensorSummary
+from nandiag.words import count, kind, layer, listing
 
 
 def printable(text: str) -> str:
     """Spell out line breaks, control codes and lone surrogates, which no format can hold."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def listing(items: Sequence[object], limit: int | None = None) -> str:
-    shown = ", ".join(map(str, items[:limit]))
-    hidden = len(items) - len(items[:limit])
-    return f"{shown} and {hidden:,} more" if hidden else shown
-
-
-def kind(value: str) -> str:
-    return "NaN" if value == "nan" else "Inf"
 
 
 def culprit(diagnosis: Diagnosis) -> Event | None:
@@ -91,10 +77,6 @@ def happening(event: Event, diagnosis: Diagnosis) -> str:
     return f"{text} ({event.phase})"
 
 
-def layer(name: str) -> str:
-    return f"layer {name}" if name else "the root module"
-
-
 def function(event: Event | Hop) -> str | None:
     return (event.grad_fn if event.phase == "backward" else None) or event.op
 
@@ -107,8 +89,6 @@ def place(at: Event | Hop | Absorbed) -> str:
 
 def location(event: Event) -> str:
     """The heading of an event's source lines."""
-    if event.file is None:
-        return ""
     inside = f" in {event.function}" if event.function else ""
     note = f", the forward call of {event.grad_fn}" if event.grad_fn else ""
     return f"{place(event)}{inside}{note}"
@@ -147,7 +127,7 @@ def values(summary: TensorSummary) -> str:
 
 
 def _typed(summary: TensorSummary) -> str:
-    return f"{summary.dtype.removeprefix('torch.')}{list(summary.shape)}"
+    return f"{summary.dtype}{list(summary.shape)}"
 
 
 def _counts(summary: TensorSummary) -> str:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from nandiag.words import listing
+
 
 def listed(names: Iterable[str], limit: int = 5) -> str:
-    unique = list(dict.fromkeys(names))
-    more = f" and {len(unique) - limit} more" if len(unique) > limit else ""
-    return ", ".join(map(one_line, unique[:limit])) + more
+    return listing([one_line(name) for name in dict.fromkeys(names)], limit)
 
 
 def one_line(text: object, limit: int = 160) -> str:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from nandiag.causes.lineage import came_from
-from nandiag.causes.phrases import count, index, limit, mask_value, number
+from nandiag.causes.phrases import index, limit, mask_value, number
 from nandiag.causes.registry import Family, Finding
 from nandiag.causes.site import Site
+from nandiag.words import count
 
 rule = Family()
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import cmath
 
-from nandiag.causes.phrases import count, number
+from nandiag.causes.phrases import number
 from nandiag.causes.registry import Family, Finding
 from nandiag.causes.site import Site
 from nandiag.causes.summary import summarise
+from nandiag.words import count
 
 rule = Family()
 

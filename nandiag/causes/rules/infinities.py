@@ -9,13 +9,14 @@ import torch
 
 from nandiag.causes.formula import formula
 from nandiag.causes.lineage import came_from, mask_behind, on_line
-from nandiag.causes.phrases import count, mask_value, number
+from nandiag.causes.phrases import mask_value, number
 from nandiag.causes.products import FACTORS, bias, row_and_column
 from nandiag.causes.registry import Family, Finding
 from nandiag.causes.rerun import rerun
 from nandiag.causes.site import Site
 from nandiag.causes.summary import summarise
 from nandiag.tally import pieces
+from nandiag.words import count
 
 rule = Family()
 

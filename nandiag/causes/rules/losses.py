@@ -8,9 +8,10 @@ import torch
 
 from nandiag.causes.formula import formula
 from nandiag.causes.lineage import maker, mask_behind, on_line
-from nandiag.causes.phrases import count, index
+from nandiag.causes.phrases import index
 from nandiag.causes.registry import Family, Finding
 from nandiag.causes.site import Call, Site
+from nandiag.words import count
 
 rule = Family()
 

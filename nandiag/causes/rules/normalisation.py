@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from nandiag.causes.lineage import came_from
-from nandiag.causes.phrases import count, index, is_narrow, limit, number
+from nandiag.causes.phrases import index, is_narrow, limit, number
 from nandiag.causes.registry import Family, Finding
 from nandiag.causes.site import Site
 from nandiag.causes.summary import is_finite, largest, summarise, total
+from nandiag.words import count
 
 rule = Family()
 

@@ -9,12 +9,13 @@ import torch
 
 from nandiag.causes.formula import formula
 from nandiag.causes.lineage import blame, came_from
-from nandiag.causes.phrases import count, dtype_name, epsilon, is_narrow, limit, number, operand
+from nandiag.causes.phrases import dtype_name, epsilon, is_narrow, limit, number, operand
 from nandiag.causes.products import FACTORS, bias, row_and_column
 from nandiag.causes.registry import Family, Finding
 from nandiag.causes.rerun import rerun
 from nandiag.causes.site import Site
 from nandiag.causes.summary import is_finite, largest, total
+from nandiag.words import count
 
 rule = Family()
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from nandiag.causes.lineage import came_from, maker
-from nandiag.causes.phrases import count, number
+from nandiag.causes.phrases import number
 from nandiag.causes.registry import Family, Finding
 from nandiag.causes.site import Site
 from nandiag.causes.summary import is_finite
+from nandiag.words import count
 
 rule = Family()
 

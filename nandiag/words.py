@@ -1,0 +1,24 @@
+"""The few phrases that messages in every package are made of."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listing(items: Sequence[object], limit: int | None = None) -> str:
+    """Such as "a, b and 3 more"."""
+    shown = ", ".join(map(str, items[:limit]))
+    hidden = len(items) - len(items[:limit])
+    return f"{shown} and {hidden:,} more" if hidden else shown
+
+
+def kind(value: str) -> str:
+    return "NaN" if value == "nan" else "Inf"
+
+
+def layer(name: str) -> str:
+    return f"layer {name}" if name else "the root module"
