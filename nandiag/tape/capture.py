@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from nandiag.tape.model import Carried, Mark, Op, Tape, View
 from nandiag.trace.chains import Chain, earliest
 from nandiag.trace.events import Events
 from nandiag.trace.ops import substitute
-from nandiag.trace.record import Call, Check, Leaf, Ref, Segment, Slot, extent
+from nandiag.trace.record import Call, Check, Leaf, Ref, Segment, Slot, Taint, extent
 
 Key = tuple[Slot, int]
 
@@ -74,7 +74,9 @@ def _needed(segments: Sequence[Segment], checks: Sequence[Check]) -> list[Call |
     return kept[::-1]
 
 
-class _Cutter:
+class _Plan:
+    """The entries that go on the tape, and how they use each storage."""
+
     def __init__(self, segments: Sequence[Segment], checks: Sequence[Check]) -> None:
         self.entries = _needed(segments, checks)
         self.leaves: dict[Key, Leaf] = {}
@@ -106,7 +108,7 @@ def cut(
     exports: Exports,
     sample_of: Callable[[Tensor], Sample | None],
 ) -> Tape:
-    plan = _Cutter(segments, checks)
+    plan = _Plan(segments, checks)
     tape = Tape([], {}, {})
     views: dict[Ref, View] = {}
     for key, refs in plan.refs.items():
@@ -135,13 +137,20 @@ def cut(
                 for ref, view in own.items():
                     if chains := _overlapping(ref, taints):
                         stored.carried.append(_carried(view, chains, events, plan.numbers))
-    sites = {e.site: i for i, e in reversed(list(enumerate(plan.entries))) if isinstance(e, Call)}
+    tape.entries += _entries(plan.entries, checks, views, events)
+    return tape
+
+
+def _entries(
+    entries: list[Call | Check], checks: Sequence[Check], views: dict[Ref, View], events: Events
+) -> Iterator[Op | Mark]:
+    sites = {e.site: i for i, e in reversed(list(enumerate(entries))) if isinstance(e, Call)}
     blank = {c.origin.site for k in checks for c in k.chains if c.origin.nature == "blank"}
-    for entry in plan.entries:
+    for entry in entries:
         site = events.at(entry.site)
         if isinstance(entry, Check):
             named = [(name, views[ref]) for name, ref in entry.refs]
-            tape.entries.append(Mark(entry.reached, named, site, entry.only))
+            yield Mark(entry.reached, named, site, entry.only)
             continue
         args, kwargs, written, results = substitute(
             [entry.args, entry.kwargs, entry.written, entry.results], Ref, views.__getitem__
@@ -150,9 +159,7 @@ def cut(
         forward = sites.get(entry.site.forward) if entry.site.forward else None
         garbage = entry.facts.blank and entry.site in blank
         name, optimizer = entry.facts.name, entry.site.optimizer
-        op = Op(name, args, kwargs, written, results, site, entry.rng, forward, optimizer, garbage)
-        tape.entries.append(op)
-    return tape
+        yield Op(name, args, kwargs, written, results, site, entry.rng, forward, optimizer, garbage)
 
 
 def _nothing(_: Any) -> None:
@@ -192,7 +199,7 @@ def _unexpanded(ref: Ref) -> tuple[int, ...]:
     return tuple(count if step else min(count, 1) for count, step in zip(ref.size, ref.stride))
 
 
-def _overlapping(ref: Ref, taints: Sequence[Any]) -> list[Chain]:
+def _overlapping(ref: Ref, taints: Sequence[Taint]) -> list[Chain]:
     """If some writes were to just this view, they alone speak for it."""
     low, high = ref.span
     near = [taint for taint in taints if taint.ref.span[0] < high and low < taint.ref.span[1]]

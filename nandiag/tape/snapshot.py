@@ -13,6 +13,8 @@ from torch import Tensor
 from nandiag.internals import numpy_rng
 from nandiag.observe.journal import Randomness
 
+_POSITION = ("step", "last_step", "updates", "backwards", "grads", "calls", "call", "trains")
+
 
 @dataclass
 class Snapshot:
@@ -33,18 +35,8 @@ class Snapshot:
         for name, kind in typing.get_type_hints(Snapshot).items():
             if not isinstance(getattr(snapshot, name), typing.get_origin(kind) or kind):
                 raise TypeError(f"its {name} has the wrong type")
-        for key in (
-            "step",
-            "last_step",
-            "updates",
-            "backwards",
-            "grads",
-            "calls",
-            "call",
-            "trains",
-        ):
-            if not isinstance(snapshot.position[key], int):
-                raise TypeError("its position has the wrong type")
+        if not all(isinstance(snapshot.position[key], int) for key in _POSITION):
+            raise TypeError("its position has the wrong type")
         return snapshot
 
 
