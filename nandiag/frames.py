@@ -105,6 +105,27 @@ def blamed(frames: tuple[Frame, ...]) -> Frame | None:
     return next((f for f in reversed(frames) if f.user), None) or next(outside_torch, None)
 
 
+def summary_of(error: BaseException) -> str:
+    """Its type and the first line of its message."""
+    text = error.msg if isinstance(error, SyntaxError) else str(error)
+    return ": ".join(
+        [type(error).__name__, *(line[:300] for line in (text or "").strip().splitlines()[:1])]
+    )
+
+
+def place_of(error: BaseException) -> str | None:
+    """Such as "train.py:12"."""
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{os.path.basename(error.filename)}:{error.lineno}"
+    frame = blamed(readable(of_traceback(error.__traceback__)))
+    return f"{os.path.basename(frame.file)}:{frame.line}" if frame else None
+
+
+def describe(error: BaseException) -> str:
+    place = place_of(error)
+    return f"{summary_of(error)} ({place})" if place else summary_of(error)
+
+
 def context(frame: Frame, around: int = 2) -> tuple[SourceLine, ...]:
     lines = linecache.getlines(frame.file)
     numbers = range(max(1, frame.line - around), min(len(lines), frame.line + around) + 1)

@@ -34,7 +34,9 @@ def faulty_cases() -> list[str]:
 
 
 def record(folder: Path, names: list[str]) -> None:
-    multiprocessing.set_start_method("fork")  # Other workers would import this module as the script.
+    multiprocessing.set_start_method(
+        "fork"
+    )  # Other workers would import this module as the script.
     for name in names:
         sys.argv = [str(CASES / name / "train.py")]
         out = folder / torch.__version__ / name
@@ -57,7 +59,9 @@ def replay(folder: Path, names: list[str]) -> bool:
             if found.replay and found.replay.outcome == "reproduced":
                 right += 1
             else:
-                print(f"{name} from {version.name}: {found.verdict}, {found.message or found.notes}")
+                print(
+                    f"{name} from {version.name}: {found.verdict}, {found.message or found.notes}"
+                )
         cells.append(f"{right} of {len(names)} from {version.name}")
         complete &= right == len(names)
     print(f"torch {torch.__version__} reproduced {', '.join(cells)}")

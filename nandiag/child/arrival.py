@@ -44,7 +44,7 @@ def arrive() -> None:
     def end_without_torch() -> None:
         error = getattr(sys, "last_value", None)
         if is_script and isinstance(error, Exception) and pid == str(os.getpid()):
-            diagnosis = Diagnosis("script_error", message=_describe(error))
+            diagnosis = Diagnosis("script_error", message=frames.describe(error))
             scratch.send(Reply((Answer(diagnosis, explains_exit=True, time=time.time()),)))
 
     def attach() -> None:
@@ -58,15 +58,6 @@ def arrive() -> None:
         attach()
     else:
         sys.meta_path.insert(0, _AfterImport("torch", attach))
-
-
-def _describe(error: Exception) -> str:
-    text, where = str(error).strip().partition("\n")[0][:300], ""
-    if isinstance(error, SyntaxError) and error.filename:
-        text, where = error.msg, f" ({os.path.basename(error.filename)}:{error.lineno})"
-    elif frame := frames.blamed(frames.readable(frames.of_traceback(error.__traceback__))):
-        where = f" ({os.path.basename(frame.file)}:{frame.line})"
-    return ": ".join(filter(None, (type(error).__name__, text))) + where
 
 
 def _report_deaths(scratch: Scratch) -> None:

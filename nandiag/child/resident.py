@@ -48,7 +48,7 @@ class Resident:
         self._peers: Peers | None = None
         self._ending = threading.RLock()  # Whoever holds it speaks for the process.
         self._answered = self._script_over = self._is_bystander = False
-        self._exit_stack: frames.Stack = ()
+        self._exit_frames: frames.Stack = ()
         self._exit_status = 0
         self._thread_errors: list[BaseException] = []
 
@@ -81,7 +81,7 @@ class Resident:
             steps = os.open(self._scratch.of(os.getpid(), "steps"), os.O_CREAT | os.O_WRONLY)
 
             def progress(count: int) -> None:
-                self._exit_stack, self._exit_status = (), 0  # That exit was caught.
+                self._exit_frames, self._exit_status = (), 0  # That exit was caught.
                 with contextlib.suppress(OSError):
                     os.pwrite(steps, b"%-20d" % count, 0)
 
@@ -157,7 +157,7 @@ class Resident:
 
     def _exiting(self, status: object) -> None:
         self._exit_status = status % 256 if isinstance(status, int) else int(status is not None)
-        self._exit_stack = frames.capture(sys._getframe(1)) if self._exit_status else ()
+        self._exit_frames = frames.capture(sys._getframe(1)) if self._exit_status else ()
 
     def _at_exit(self) -> None:
         self._finish(getattr(sys, "last_value", None) or next(iter(self._thread_errors), None))
@@ -194,7 +194,7 @@ class Resident:
                 warnings.catch_warnings(),
             ):
                 warnings.simplefilter("ignore")  # A rewind would give them a second time.
-                self._session.look_once_more(error, self._exit_stack)
+                self._session.look_once_more(error, self._exit_frames)
             self._answer(error, stopped)
 
     def _answer(self, error: BaseException | None, stopped: bool) -> None:
@@ -202,7 +202,7 @@ class Resident:
         assert session
         self._answered = True
         # Ranks that end well leave in their own time, unless only they can gather the answers.
-        urgent = bool(stopped or error or self._exit_stack or session.has_harm)
+        urgent = bool(stopped or error or self._exit_frames or session.has_harm)
         with self._answering_for_errors():
             if peers and urgent:
                 peers.sound_alarm()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 
 from nandiag import frames
@@ -21,7 +20,6 @@ _NOT_MOVED = re.compile(
 
 def obstacle(error: BaseException, target: Target) -> str | None:
     chain = frames.readable(frames.of_traceback(error.__traceback__))
-    frame = frames.blamed(chain)
     lines = str(error).strip().splitlines() or [""]
     message = lines[0]
     if "TorchScript" in message:  # Its own traceback comes first.
@@ -34,7 +32,7 @@ def obstacle(error: BaseException, target: Target) -> str | None:
         evidence += f" {chain[-1].code}"
     if not _caused_by_device(evidence, target):
         return None
-    where = f" at {os.path.basename(frame.file)}:{frame.line}" if frame else ""
+    where = f" at {place}" if (place := frames.place_of(error)) else ""
     what = f"{type(error).__name__}: {message or evidence.strip()}"
     return f"The script could not be moved to {target}{where} ({what})."
 

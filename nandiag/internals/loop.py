@@ -116,6 +116,10 @@ def innermost(optimizer: Any) -> Any:
     return innermost(inner) if isinstance(inner, Optimizer) else optimizer
 
 
+def pre_hooks(optimizer: Optimizer) -> list[Any]:
+    return list(getattr(optimizer, "_optimizer_step_pre_hooks", {}).values())
+
+
 def has_own_hooks(optimizer: Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 

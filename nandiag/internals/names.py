@@ -52,6 +52,12 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def module_tables(modules: list[nn.Module]) -> list[dict[str, Any]]:
+    """`functional_call` swaps parameters in the second kind. TorchScript's are no dicts."""
+    attributes = list(map(vars, modules))
+    return attributes + [t for own in attributes if type(t := own["_parameters"]) is dict and t]
+
+
 def is_built(module: nn.Module) -> bool:
     """False for a module whose `__init__` has not run, on which every method raises."""
     return "_modules" in vars(module)

@@ -20,17 +20,7 @@ def without_collectives(module: nn.Module) -> Callable[..., Any]:
     """A rank rewinds alone, so it must go around DDP, which would wait for the others."""
     if not isinstance(module, DistributedDataParallel):
         return module
-    inner = module.module
-    run = module._run_ddp_forward if module.device_ids else inner
-    redirection = vars(inner).get("forward")  # Lightning's way to `training_step`, for one call.
-    if redirection is None:
-        return run
-
-    def redirected(*args: Any, **kwargs: Any) -> Any:
-        vars(inner)["forward"] = redirection
-        return run(*args, **kwargs)
-
-    return redirected
+    return module._run_ddp_forward if module.device_ids else module.module
 
 
 def summed_over_ranks(value: torch.Tensor) -> torch.Tensor:

@@ -8,10 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
+from nandiag.diagnosis import Kind
 from nandiag.internals.loop import Run
 from nandiag.internals.tensors import dense_parts, inside_transform, unobserved
 from nandiag.observe import graph, probe
 from nandiag.observe.position import Site
+from nandiag.observe.probe import Reading
 from nandiag.observe.supervisor import Supervisor
 
 _MOST_SCALED = 16
@@ -21,6 +23,7 @@ class BackwardPasses:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
         self._scaled: list[Any] = []
+        self._overflowed: Reading | None = None
 
     def loss_scaled(self, loss: Any) -> None:
         self._scaled = [*self._scaled[-_MOST_SCALED:], loss]
@@ -38,12 +41,17 @@ class BackwardPasses:
         site = supervisor.here("backward")
         if not outermost:
             return supervisor.source.backward(lambda: position.beneath(site.stack, run), roots)
+        scaled = bool(self._scaled)
         self._check_loss(roots, accumulates, site)
         position.backward = site
         try:
             result = supervisor.source.backward(lambda: position.beneath(site.stack, run), roots)
         finally:
             position.backward = None
+        if accumulates:
+            self._overflowed = None
+        elif scaled and not last:
+            self._note_overflow(result)
         if supervisor.judge.tolerated:
             supervisor.check_state_in_use("parameter", site)
         if supervisor.rewinding or not (accumulates or last):
@@ -58,6 +66,12 @@ class BackwardPasses:
         if ends_step:
             supervisor.step_ended()
         return result
+
+    def _note_overflow(self, gradients: Sequence[Tensor | None]) -> None:
+        """A gradient penalty puts scaled gradients into the loss: their overflow is no harm."""
+        with unobserved():
+            flags = [~tensor.isfinite().all() for _, tensor in probe.floats_in(gradients)]
+            self._overflowed = self._supervisor.gauge.scalars([flag.float() for flag in flags])
 
     def _find_trained_tensors(self, roots: Sequence[Any]) -> None:
         supervisor = self._supervisor
@@ -80,13 +94,16 @@ class BackwardPasses:
             supervisor.history.row.loss = value
             return
 
+        overflowed = self._overflowed
+
         def measure() -> None:
             tensors = [tensor for _, tensor in probe.tensors_in(losses)]
             scalar = all(tensor.numel() == 1 for tensor in tensors)
             if tensors and (scalar or accumulates):
                 supervisor.saw_device(tensors[0].device)
                 named = [("loss", part) for tensor in tensors for part in dense_parts(tensor)]
-                reading = supervisor.judge.values("loss", named, site, None if scalar else "nan")
+                only: Kind | None = None if scalar else "nan"
+                reading = supervisor.judge.values("loss", named, site, only, overflowed)
                 row = supervisor.history.row
                 if scalar and not supervisor.rewinding and (accumulates or row.loss is None):
                     row.loss = reading

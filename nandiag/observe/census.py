@@ -56,6 +56,7 @@ class Model:
     buffers: list[tuple[str, Layer, dict[str, Any], str]] = field(default_factory=list)
     called: bool = False
     trained: bool = False  # It has been called in training mode.
+    writes_inputs: bool | None = None  # In place. None until `watch` has seen a call.
 
 
 def plain_path(path: str) -> str:
@@ -93,6 +94,7 @@ class Census:
         self.models: dict[int, Model] = {}
         self.generation = 0  # Grows whenever the answer to "which tensors are there" changes.
         self._layers: dict[int, tuple[weakref.ref[nn.Module], Layer, Model]] = {}
+        self._families: dict[int, list[weakref.ref[nn.Module]]] = {}
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._scalers: list[weakref.ref[GradScaler]] = []
         self._loose: dict[str, weakref.ref[Tensor]] = {}
@@ -121,6 +123,13 @@ class Census:
                 known = self._layers[id(module)]
         return known[1], known[2]
 
+    def tables(self, module: nn.Module) -> list[dict[str, Any]]:
+        """The live attributes and parameters of a module and of all those inside it."""
+        family = self._families.get(id(module))
+        if family is None or family[0]() is not module:
+            family = self._families[id(module)] = list(map(weakref.ref, module.modules()))
+        return names.module_tables([own for known in family if (own := known()) is not None])
+
     def search_sparingly(self) -> None:
         """A search takes tens of milliseconds, and some scripts copy their model every step."""
         self._strangers += 1
@@ -133,6 +142,7 @@ class Census:
         children = {id(child) for module in modules for child in module.children()}
         roots = [module for module in modules if id(module) not in children]
         variables = _variables()
+        self._families.clear()
         before, self.models, self._layers = self.models, {}, {}
         # A module that is in two models goes by the name that it has in the larger.
         for root in sorted(
@@ -183,6 +193,7 @@ class Census:
         for member in model.members if model else ():
             if member in self._layers and self._layers[member][2] is model:
                 del self._layers[member]
+                self._families.pop(member, None)
 
     def add_optimizer(self, optimizer: Optimizer) -> bool:
         """Returns whether it is new."""

@@ -72,6 +72,9 @@ class ModelCalls:
                 return
             supervisor.saw_device(weight.device)
             outputs = list(probe.floats_in(output, "output"))
+        if len(outputs) > 1:  # A model may hand the batch back, missing labels and all.
+            given = {id(tensor) for _, tensor in supervisor.page.inputs}
+            outputs = [output for output in outputs if id(output[1]) not in given]
         site = supervisor.here("forward")
         wait = supervisor.source.traces or not supervisor.gauge.is_remote(weight)
         supervisor.inspect(lambda: supervisor.judge.values("output", outputs, site, "nan"), wait)

@@ -90,6 +90,22 @@ class Judge:
         self._values.append(reading)
         return reading
 
+    def await_reading(self, reading: Reading) -> None:
+        """Have it read with the next ruling, although nothing in it is harm."""
+        self._open.append((reading, list))
+
+    def tolerate_starting_values(self, state: Sequence[tuple[Held, Tensor]]) -> None:
+        """An Inf in new optimizer state, made from calm gradients, is where a minimum starts."""
+        reading = self._gauge.norms([tensor for _, tensor in state])
+
+        def rule() -> list[Harm]:
+            for (held, tensor), norm in zip(state, reading.values):
+                if tensor.dtype in probe.WIDE and _kind(tensor, norm) == "inf":
+                    self.tolerate(held, "inf")
+            return []
+
+        self._open.append((reading, rule))
+
     def state(self, state: Sequence[tuple[Held, Tensor]], site: Site, by_look: bool) -> None:
         """Harm is a change for the worse. With `by_look`, what looks like a sentinel is none."""
         reading = self._gauge.norms([tensor for _, tensor in state])
@@ -102,7 +118,7 @@ class Judge:
                     continue
                 kind = _kind(tensor, norm)
                 self.tolerated.pop(_key(held), None)
-                meant = kind == "inf" and by_look and _looks_meant(held, tensor)
+                meant = kind == "inf" and _looks_meant(held, tensor, by_look)
                 if kind and (meant or self._is_ignored(held)):
                     self.tolerate(held, kind)
                 elif kind:
@@ -117,9 +133,10 @@ class Judge:
             held.layer and held.layer.path
         )
 
-    def forget(self) -> None:
-        self._seen.clear()
-        self.tolerated.clear()
+    def forget(self, state: Iterable[Held]) -> None:
+        for key in map(_key, state):
+            self._seen.discard(key)
+            self.tolerated.pop(key, None)
 
     @property
     def tolerates_more_than_buffers(self) -> bool:
@@ -200,5 +217,8 @@ def _kind(tensor: Tensor, norm: float) -> Kind | None:
     return "nan" if norm != norm else probe.kind_of(tensor)
 
 
-def _looks_meant(held: Held, tensor: Tensor) -> bool:
-    return held.role == "buffer" and not held.must_be_finite and probe.is_sentinel(tensor)
+def _looks_meant(held: Held, tensor: Tensor, by_look: bool) -> bool:
+    """A mask of 0 and -inf is meant however it was made, as by the log of a triangle of ones."""
+    if held.role != "buffer" or held.must_be_finite or not probe.is_sentinel(tensor):
+        return False
+    return by_look or (tensor.dim() > 1 and bool((probe.real(tensor) == 0).any()))

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from types import CodeType
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from nandiag.internals import names
+from nandiag.internals import loop, names
 from nandiag.internals.tensors import PLAIN_TYPES, dense_parts, is_sharded
 from nandiag.observe.census import Census, Held, Layer, parameters_of
 from nandiag.observe.harm import Named, floats_of
@@ -18,6 +20,7 @@ from nandiag.observe.probe import WIDE
 
 _ROOMY = WIDE | {torch.bfloat16}
 _SMALL_BUFFER = 1 << 16  # Elements.
+_NAN_TESTS = frozenset({"isnan", "isfinite", "nan_to_num", "nan_to_num_"})
 _UNNAMED = ("parameter", "gradient of a parameter", None)
 
 
@@ -25,6 +28,7 @@ _UNNAMED = ("parameter", "gradient of a parameter", None)
 class Traits:
     stock: bool  # One of torch's own, on weights with at least float32's range.
     sharded: bool
+    guards_itself: bool  # Its `step` looks for non-finite values, so may not apply them.
 
 
 class Inventory:
@@ -51,6 +55,7 @@ class Inventory:
 
     @property
     def optimizer_count(self) -> int:
+        self._refresh()
         if self._optimizers > 1:  # One may have been replaced since.
             self._optimizers = len(self._census.optimizers)
         return self._optimizers
@@ -62,7 +67,8 @@ class Inventory:
             own = parameters_of(optimizer)
             torchs = type(optimizer).__module__.startswith("torch.optim.")
             stock = torchs and all(parameter.dtype in _ROOMY for parameter in own)
-            traits = self._traits[optimizer] = Traits(stock, any(map(is_sharded, own)))
+            guards = any(map(_looks_for_nan, _own_code(optimizer)))
+            traits = self._traits[optimizer] = Traits(stock, any(map(is_sharded, own)), guards)
         return traits
 
     def gradients(self, parameters: list[Tensor]) -> tuple[list[Named], Sequence[Layer | None]]:
@@ -105,3 +111,21 @@ class Inventory:
 
     def everything(self) -> list[tuple[Held, Tensor]]:
         return floats_of(self._census.everything())
+
+
+def _own_code(optimizer: Optimizer) -> Iterator[CodeType]:
+    """That of its hooks, and of the methods that are not torch's."""
+    classes = (kind for kind in type(optimizer).__mro__ if not kind.__module__.startswith("torch."))
+    for function in (
+        *loop.pre_hooks(optimizer),
+        *(v for kind in classes for v in vars(kind).values()),
+    ):
+        if inspect.isroutine(function) and (
+            code := getattr(inspect.unwrap(function), "__code__", None)
+        ):
+            yield code
+
+
+def _looks_for_nan(code: CodeType) -> bool:
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return not _NAN_TESTS.isdisjoint(code.co_names) or any(map(_looks_for_nan, inner))

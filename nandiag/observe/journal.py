@@ -15,6 +15,7 @@ from nandiag.internals import numpy_rng
 from nandiag.observe.clock import Moment
 
 _MOST_BATCHES = 256
+_PAGE_BYTES = 512 << 20
 _CPU = torch.device("cpu")
 
 
@@ -92,6 +93,10 @@ class Page:
     ahead: int = 0  # Fetches since the latest model call. Trainer takes a step's all first.
     bytes: int = 0  # Of the batches and the models' inputs.
     trains: bool = False  # A model was called with gradients on.
+
+    @property
+    def is_heavy(self) -> bool:
+        return self.bytes > _PAGE_BYTES
 
     def following(self, moment: Moment, rng_before_data: Randomness | None) -> Page:
         page = Page(moment, rng_before_data)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ HALF = frozenset({torch.float16, torch.bfloat16})
 COMPLEX = frozenset({torch.complex32, torch.complex64, torch.complex128})
 _FLOAT8 = frozenset(getattr(torch, name) for name in dir(torch) if name.startswith("float8_"))
 INEXACT = WIDE | HALF | COMPLEX | _FLOAT8  # The types that can hold a NaN.
+_RECORDS = (torch.distributions.Distribution, SimpleNamespace, Namespace)
 
 
 def real(tensor: Tensor) -> Tensor:
@@ -76,7 +79,7 @@ def tensors_in(value: Any, prefix: str = "", depth: int = 4) -> Iterator[tuple[s
     elif depth and isinstance(value, list | tuple):
         for index, item in enumerate(value):
             yield from tensors_in(item, f"{prefix}[{index}]", depth - 1)
-    elif depth and hasattr(type(value), "__dataclass_fields__"):
+    elif depth and (isinstance(value, _RECORDS) or hasattr(type(value), "__dataclass_fields__")):
         for key, item in getattr(value, "__dict__", {}).items():
             yield from tensors_in(item, f"{prefix}.{key}", depth - 1)
 

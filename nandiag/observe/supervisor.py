@@ -27,7 +27,6 @@ from nandiag.observe.source import Source
 
 _EVALUATION_CALLS = 4  # Model calls or batches on one page, before the record lets go of them.
 _TRAINING_CALLS = 256
-_PAGE_BYTES = 512 << 20
 
 
 class Policy(Protocol):
@@ -118,7 +117,7 @@ class Supervisor:
         """A long evaluation or rollout has no update to end its page."""
         page = self.page
         most = _TRAINING_CALLS if page.trains or not page.calls else _EVALUATION_CALLS
-        heavy = page.bytes > _PAGE_BYTES
+        heavy = page.is_heavy
         if (heavy or max(page.calls, page.fetches) >= most) and not self._step_over:
             self.sweep()
             page.ahead = 0
@@ -209,12 +208,12 @@ class Supervisor:
             if self.harms:
                 self.policy.stop()
 
-    def state_replaced(self) -> None:
-        """A stage has written the state unseen, so nothing known about it holds."""
-        self.judge.forget()
+    def state_replaced(self, state: list[Held]) -> None:
+        """A stage has written this state unseen, so nothing known about it holds."""
+        self.judge.forget(state)
         self._surveyed = -1
         with unobserved():
-            self.source.forget([tensor for _, tensor in self.inventory.everything()])
+            self.source.forget([held.tensor for held in state])
 
     def settle_down(self) -> None:
         """The script has ended, perhaps in the middle of something."""

@@ -30,6 +30,8 @@ class Updates:
         self._supervisor, self._position = supervisor, supervisor.position
         self._gradients = self._written = Reading([])
         self._latest: Callable[[], Optimizer | None] = lambda: None
+        self._partners: set[int] = set()  # The optimizers that there were at the last update.
+        self._generation = -1
         self._states: dict[int, int] = {}
         self._unseen = False  # The tracer has let the running update pass.
 
@@ -40,6 +42,7 @@ class Updates:
             if supervisor.census.add_optimizer(optimizer):
                 supervisor.census.search_sparingly()
             supervisor.census.wake(optimizer)
+            self._meet(optimizer)
         supervisor.clock.update_begins(id(optimizer.param_groups))
         if supervisor.harms and any(harm.has_nan for harm in supervisor.harms):
             supervisor.policy.stop()  # It was only waiting for its date.
@@ -49,6 +52,15 @@ class Updates:
         rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
         supervisor.history.row.learning_rate = history.learning_rate(rate, supervisor.gauge)
         return supervisor.here("optimizer", type(optimizer).__name__)
+
+    def _meet(self, optimizer: Optimizer) -> None:
+        """An optimizer made since the last update, as for a new fold, is no partner of that one."""
+        census = self._supervisor.census
+        if id(optimizer.param_groups) not in self._partners:
+            self._supervisor.clock.close_step()
+        if self._generation != census.generation:
+            self._generation = census.generation
+            self._partners = {id(other.param_groups) for other in census.optimizers}
 
     def _leave(self, optimizer: Optimizer, site: Site) -> None:
         supervisor = self._supervisor
@@ -104,7 +116,11 @@ class Updates:
             _, scale = loop.fused_scaling(optimizer)
             unscale = None if scale is None else gauge.scalars([scale.reshape(())])
             skipped = None if found_inf is None else gauge.scalars([found_inf.reshape(())])
-            self._gradients = supervisor.judge.values("gradient", named, site, unless=skipped)
+            if inventory.traits(optimizer).guards_itself and not supervisor.skips.collapsed:
+                self._gradients = gauge.norms([tensor for _, tensor in named])
+                supervisor.judge.await_reading(self._gradients)
+            else:
+                self._gradients = supervisor.judge.values("gradient", named, site, unless=skipped)
             supervisor.skips.flag = skipped
             supervisor.history.row.gradients = (layers, self._gradients, unscale)
             if not supervisor.source.traces:
@@ -131,8 +147,15 @@ class Updates:
             return
         supervisor.source.step_back_in()
         if not supervisor.source.traces:
-            unchecked = self._is_bounded(optimizer)
+            fresh = self._states.get(id(optimizer)) != id(optimizer.state)  # Loading replaces it.
+            self._states[id(optimizer)] = id(optimizer.state)
+            unchecked = not fresh and self._is_bounded(optimizer)
             supervisor.source.update_checked(not unchecked)
+            if fresh and self._were_calm and not supervisor.inventory.traits(optimizer).stock:
+                with unobserved():
+                    supervisor.judge.tolerate_starting_values(
+                        supervisor.inventory.optimizer_state()
+                    )
             if not unchecked:
                 supervisor.inspect(lambda: self._measure_update(optimizer), update=optimizer)
         elif not self._unseen:
@@ -146,16 +169,18 @@ class Updates:
             self._leave(optimizer, site)
         supervisor.source.look_back()
 
+    @property
+    def _were_calm(self) -> bool:
+        return sum(self._gradients.values) < _SAFE_GRADIENT
+
     def _is_bounded(self, optimizer: Optimizer) -> bool:
         """Whether this was Adam with ordinary settings: from calm gradients it stays finite."""
         supervisor = self._supervisor
-        state, self._states[id(optimizer)] = self._states.get(id(optimizer)), id(optimizer.state)
         return (
             type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
-            and state == id(optimizer.state)  # Loading a state dict replaces it.
             and supervisor.clock.now.updates % _FULL_SWEEP_EVERY != 0
             and not supervisor.judge.tolerates_more_than_buffers
-            and max(self._gradients.values, default=0.0) < _SAFE_GRADIENT
+            and self._were_calm
             and all(map(_is_ordinary, optimizer.param_groups))
             and supervisor.inventory.traits(optimizer).stock
             and not supervisor.source.written()
@@ -178,8 +203,7 @@ class Updates:
     def _updated_state(self, optimizer: Optimizer) -> list[tuple[Held, Tensor]]:
         """Bad state shows in the weights at once, except for a second moment that overflows."""
         inventory = self._supervisor.inventory
-        calm = max(self._gradients.values, default=0.0) < _SAFE_GRADIENT
-        if calm and inventory.traits(optimizer).stock:
+        if self._were_calm and inventory.traits(optimizer).stock:
             return inventory.parameters(optimizer)
         return inventory.parameters(optimizer) + inventory.optimizer_state()
 

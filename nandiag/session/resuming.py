@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from nandiag import saved
+from nandiag import saved, words
 from nandiag.diagnosis import Diagnosis, Replay
 from nandiag.errors import UsageError
 from nandiag.internals import names
@@ -27,6 +27,8 @@ from nandiag.session.keeping import LOOSE, same_values
 from nandiag.tape.checkpoint import Checkpoint
 from nandiag.tape.replaying import compare
 from nandiag.tape.snapshot import load_rng
+
+_MOST_PAGES = 64  # In which the recorded batch is looked for.
 
 Refuse = Callable[[UsageError], None]  # Ends the run; an exception might be caught by the script.
 
@@ -51,7 +53,7 @@ class LoadSaved(Stage):
             self._refuse(error)
         for note in (*self._file.notes, *notes):
             supervisor.note(note)
-        supervisor.state_replaced()
+        supervisor.state_replaced(supervisor.census.everything())
 
 
 class Resume(Stage):
@@ -101,7 +103,7 @@ class Resume(Stage):
             self._supervisor = supervisor
             supervisor.search()
             self._restore(supervisor)
-        if len(self._pages) < 64:
+        if len(self._pages) < _MOST_PAGES:
             self._pages[supervisor.page] = None
         # An evaluation may come first in the step; the random numbers are the failing call's.
         if self._skip:
@@ -138,7 +140,7 @@ class Resume(Stage):
             for scaler, state in zip(census.scalers, self._state.scalers):
                 if state:
                     names.restore_scaler(scaler, state)
-        shown = ", ".join(missed[:5]) + (f" and {len(missed) - 5} more" if len(missed) > 5 else "")
+        shown = words.listing(missed, 5)
         if missed and not self._owners:
             self._refuse(
                 UsageError(f"The script's model has none of the recorded tensors: {shown}.")
@@ -147,7 +149,7 @@ class Resume(Stage):
             supervisor.note(f"Not restored, since the script has no such tensor: {shown}.")
         if not self._state.complete:
             supervisor.note("Part of the restored state had already taken the failing update.")
-        supervisor.state_replaced()
+        supervisor.state_replaced(supervisor.census.everything())
 
     def before_update(self, supervisor: Supervisor, optimizer: Optimizer) -> None:
         if self._supervisor is None or id(optimizer) in self._optimizers:
@@ -169,7 +171,7 @@ class Resume(Stage):
                 state = recorded.get(self._owners.get(id(parameter), ("", "")))
                 if state is not None:
                     optimizer.state[parameter] = _fitted(state, parameter, optimizer)
-        supervisor.state_replaced()
+        supervisor.state_replaced(supervisor.census.optimizer_state())
 
     def next_batch(self, fetch: Fetch) -> Any:
         live = fetch.run()

@@ -21,7 +21,6 @@ from nandiag.observe.ignoring import Ignore
 from nandiag.observe.supervisor import Stage, Supervisor
 from nandiag.observe.updates import Updates
 from nandiag.session import faults, verdict
-from nandiag.trace import crash
 from nandiag.trace.tracer import Tracer
 from nandiag.watch.rewind import Rewind
 from nandiag.watch.watcher import Watcher
@@ -93,7 +92,7 @@ class Session:
         assert self.watcher
         self.watcher.alarm(harms, look_again, update)
 
-    def look_once_more(self, error: BaseException | None, exit_stack: frames.Stack) -> None:
+    def look_once_more(self, error: BaseException | None, exit_frames: frames.Stack) -> None:
         """The script has ended. Harm may lie in what it did last, or be what it died of."""
         supervisor = self.supervisor
         supervisor.settle_down()
@@ -104,14 +103,14 @@ class Session:
         if supervisor.harms or isinstance(error, KeyboardInterrupt):
             return
         if self.watcher:
-            self.watcher.rewind_after_end(bool(error or exit_stack))
+            self.watcher.rewind_after_end(bool(error or exit_frames))
             rewind = self._rewind  # If it failed the same way, its tracer saw how.
             if rewind and rewind.tracer.recorder.failure and str(rewind.error) == str(error):
                 error = rewind.error
         if self.tracer and not supervisor.harms:
             with unobserved():
-                if check := crash.examine(self.tracer, error, exit_stack):
-                    self.tracer.harms.add(check)
+                if check := self.tracer.coroner.examine(error, exit_frames):
+                    self.tracer.harms.checks.append(check)
 
     def conclude(self, error: BaseException | None = None, bystander: bool = False) -> Answer:
         """`bystander` says that another rank has ended the run."""

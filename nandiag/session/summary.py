@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from nandiag import trend
+from nandiag import trend, words
 from nandiag.diagnosis import Absorbed, Checked, Diagnosis, Fault, Verdict
 from nandiag.job import Job
 from nandiag.observe.census import Layer
@@ -82,8 +82,7 @@ def _tolerated(supervisor: Supervisor) -> list[str]:
     names = [held.name for held, kind in found if kind == "nan" or held.role == "optimizer_state"]
     if not names:
         return []
-    shown = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-    return [f"Non-finite values lay in {shown}, and reached nothing."]
+    return [f"Non-finite values lay in {words.listing(names, 3)}, and reached nothing."]
 
 
 def absorbed(tracer: Tracer, events: Events) -> tuple[Absorbed, ...]:

@@ -55,7 +55,7 @@ def find(
         names = tuple(dict.fromkeys(victim.name for victim in supervisor.harms[0].victims))
         case.fault = replace(case.fault, harmed=names, reached=supervisor.harms[0].reached)
     elif case and case.fault.reached == "crash":
-        text = _first_line(error) if error else "the script's own check, which ended it"
+        text = frames.summary_of(error) if error else "the script's own check, which ended it"
         case.fault = replace(case.fault, harmed=(text,))
     if watcher:
         case = vouch(supervisor, watcher, case, events)
@@ -118,17 +118,8 @@ def store(job: Job, answer: Answer, case: Case | None) -> Answer:
     return replace(answer, diagnosis=diagnosis, staged=str(path))
 
 
-def _first_line(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
-
-
 def _died(diagnosis: Diagnosis, error: BaseException, keep_fault: bool) -> Diagnosis:
     fault: Fault | None = diagnosis.fault if keep_fault else None
     if isinstance(error, KeyboardInterrupt):
         return replace(diagnosis, verdict="interrupted", message="Ctrl-C.", fault=fault)
-    frame = frames.blamed(frames.readable(frames.of_traceback(error.__traceback__)))
-    where = f" ({os.path.basename(frame.file)}:{frame.line})" if frame else ""
-    return replace(
-        diagnosis, verdict="script_error", message=_first_line(error) + where, fault=fault
-    )
+    return replace(diagnosis, verdict="script_error", message=frames.describe(error), fault=fault)

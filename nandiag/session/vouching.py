@@ -14,8 +14,12 @@ from nandiag.watch.rewind import Rewind
 from nandiag.watch.watcher import Watcher
 
 _RECONSTRUCTED = (
-    "The update was run again on reconstructed state: the entries that it had ruined were reset "
-    "to 0, and the rest had already taken the step."
+    "The update was run again on reconstructed state: the entries that it had ruined were made "
+    "finite, and the rest had already taken the step."
+)
+_ACROSS_UPDATE = (
+    "The step was run again after one of its optimizers had updated, so the values shown may "
+    "differ a little from the first run's."
 )
 
 
@@ -25,8 +29,10 @@ def vouch(
     rewind = watcher.rewind
     assert rewind
     seen = rewind.seen
-    if case is None:
+    if case is None or (seen and rewind.obstacle and not rewind.error):
         return _unreproduced(supervisor, rewind, seen, events) if seen else None
+    if rewind.crosses_update:
+        case.notes.append(_ACROSS_UPDATE)
     if rewind.reconstructed:
         case.notes.append(_RECONSTRUCTED)
         if case.snapshot:
@@ -36,12 +42,13 @@ def vouch(
     chain = culprit([check.chains for check in rewind.tracer.harms.checks])
     if origin.op is not None or chain is None or chain.origin.nature == "received":
         return case
-    # State is vouched for if it came so, or if this step copied it in from elsewhere.
-    copied_in = chain.origin.ref and not events.is_state(chain.origin.ref.slot)
+    # State is vouched for if it came so, or if this step copied it in from a file or from NumPy.
+    storage = chain.origin.ref and chain.origin.ref.slot.storage()
+    is_data = storage is not None and watcher.recorder.is_data(storage)
+    copied_in = is_data and not events.is_state(chain.origin.ref.slot)
     if origin.phase == "state" and (copied_in or watcher.came_nonfinite(origin.tensor)):
         return case
-    storage = chain.origin.ref and chain.origin.ref.slot.storage()
-    if origin.phase == "input" and (storage is not None and watcher.recorder.is_data(storage)):
+    if origin.phase == "input" and is_data:
         return case
     holder = origin.tensor or "a tensor"
     where = f" when {origin.file}:{origin.line} read it" if origin.file else ""
@@ -69,7 +76,7 @@ def _unreproduced(supervisor: Supervisor, rewind: Rewind, seen: Harm, events: Ev
             "sensitive part out with torch.compiler.disable.",
         )
         return Case(replace(fault, origin=origin, first_nan=origin if seen.has_nan else None))
-    outcome = f"failed ({rewind.obstacle})" if rewind.obstacle else "stayed finite"
+    outcome = rewind.obstacle or "stayed finite"
     return Case(
         fault, notes=[f"Run again, the step {outcome}, so `watch` could not pin the origin."]
     )

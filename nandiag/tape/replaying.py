@@ -94,8 +94,6 @@ def _limits(findings: Findings, dtype_name: str | None) -> list[str]:
         )
     if findings.redrawn:
         notes.append("Another device draws other random numbers, so dropout differs.")
-    if dtype_name and findings.fault is None:
-        notes.append("Only this step was run again: a diverging run would overflow a little later.")
     return notes
 
 

@@ -17,6 +17,7 @@ from nandiag.internals.tensors import intercepts, is_dense, is_fake, unobserved
 from nandiag.trace import ops
 from nandiag.trace.chains import earliest
 from nandiag.trace.checker import Checker
+from nandiag.trace.crash import Coroner
 from nandiag.trace.ledger import Ledger
 from nandiag.trace.ops import Facts, facts_of
 from nandiag.trace.record import Call, Check
@@ -30,12 +31,18 @@ _NODE = facts_of(torch.ops.aten.mul.Tensor)  # What the observer-sensitive nodes
 
 class Dispatcher(DispatchMode):
     def __init__(
-        self, recorder: Recorder, slots: Slots, checker: Checker, ledger: Ledger, reel: Reel
+        self,
+        recorder: Recorder,
+        slots: Slots,
+        checker: Checker,
+        ledger: Ledger,
+        reel: Reel,
+        coroner: Coroner,
     ) -> None:
         super().__init__()
         self.sent: list[Check] = []  # Non-finite values that this step gave to other ranks.
         self._recorder, self._slots, self._checker = recorder, slots, checker
-        self._ledger, self._reel = ledger, reel
+        self._ledger, self._reel, self._coroner = ledger, reel, coroner
         self._facts: dict[int, Facts] = {}  # By id: an operator's hash is computed in Python.
         self._retired = False
         self._outside: Call | None = None
@@ -84,6 +91,10 @@ class Dispatcher(DispatchMode):
                 return schemas.decompose(facts.op, args, kwargs)
         if not facts.replayable:
             return recorder.run_untaped(facts, args, kwargs, frame)
+        if facts.base == "_local_scalar_dense":
+            number = recorder.run(facts, args, kwargs, frame)
+            self._coroner.number_was_read()
+            return number
         if facts.base == "zero":
             for tensor in tensors:
                 recorder.spare_copy_of_gradient(tensor)

@@ -176,5 +176,8 @@ def facts_of(op: Any) -> Facts:
         replayable=replayable,
         asserts=base in _ASSERTERS,
         per_tensor=per_tensor,
-        special=not replayable or composite or per_tensor or base in _ASSERTERS | {"zero"},
+        special=not replayable
+        or composite
+        or per_tensor
+        or base in _ASSERTERS | {"zero", "_local_scalar_dense"},
     )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from nandiag.observe.journal import Page
+from nandiag.observe.position import Site
 from nandiag.trace.record import Check, Leaf, Ref, Segment, Slot
 
 COPY_BUDGET = 128 << 20  # Bytes of overwritten state to keep before forgetting the earlier ops.
@@ -68,14 +69,16 @@ class Reel:
             whole.to("cpu", copy=True) if self.held else whole.clone()
         ).untyped_storage()
 
-    def hand_over(self, slots: list[Slot], copies: list[Tensor], size: int) -> None:
+    def hand_over(
+        self, slots: list[Slot], copies: list[Tensor], size: int, site: Site | None
+    ) -> None:
         """Like `disown`, for storages of which the caller has made the copies."""
         self.current.copied += size
         self.current.backups.append((slots, copies))
         for slot, copy in zip(slots, copies):
             if slot.leaf and (leaf := slot.leaf()):
                 leaf.storage, leaf.taints = copy.untyped_storage(), ()
-            slot.leaf = None
+            slot.leaf, slot.site = None, site
             slot.generation += 1
             slot.born = slot.segment = -1
 

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from nandiag.internals import loop, names
 from nandiag.internals.tensors import PLAIN_TYPES, is_dense, unobserved
 from nandiag.observe.census import parameters_of
+from nandiag.observe.position import Site
 from nandiag.trace.checker import is_whole
 from nandiag.trace.record import Segment, Slot
 from nandiag.trace.reel import COPY_BUDGET, Reel
@@ -49,7 +50,7 @@ class Shortcut:
         self._backups: weakref.WeakKeyDictionary[Optimizer, _Backup] = weakref.WeakKeyDictionary()
         self._taken: tuple[list[Tensor], _Backup] | None = None
 
-    def take(self, optimizer: Optimizer) -> bool:
+    def take(self, optimizer: Optimizer, site: Site | None) -> bool:
         """Copy what the update will overwrite. False if it has to be traced op by op."""
         self._taken = None
         if self._reel.held or not is_repeatable(optimizer):
@@ -71,7 +72,7 @@ class Shortcut:
             return False
         with unobserved():
             names.copy_all(backup.copies, tensors)
-        self._reel.hand_over(backup.slots, backup.copies, backup.size)
+        self._reel.hand_over(backup.slots, backup.copies, backup.size, site)
         backup.lent_to = weakref.ref(self._reel.current)
         self._taken = tensors, backup
         return True

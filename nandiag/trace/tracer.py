@@ -29,6 +29,7 @@ from nandiag.observe.source import Source
 from nandiag.observe.supervisor import Supervisor
 from nandiag.trace import layers
 from nandiag.trace.checker import Checker
+from nandiag.trace.crash import Coroner
 from nandiag.trace.dispatch import Dispatcher
 from nandiag.trace.harms import Harms
 from nandiag.trace.ledger import Ledger
@@ -51,7 +52,8 @@ class Tracer(Source):
             self._position, self.slots, self.reel, self.checker, self._relieve, self._complain
         )
         parts = self.recorder, self.slots, self.checker, self.ledger, self.reel
-        self.dispatcher = Dispatcher(*parts)
+        self.coroner = Coroner(self.recorder, self.checker, self.ledger, self.reel)
+        self.dispatcher = Dispatcher(*parts, self.coroner)
         self.harms = Harms(*parts, supervisor.ignore)
         self._shortcut = Shortcut(self.slots, self.reel)
         self._stepped_out = False
@@ -136,6 +138,7 @@ class Tracer(Source):
 
     def backward(self, run: Callable[[], Any], roots: Sequence[Any]) -> Any:
         self._join_thread()
+        self.coroner.training_goes_on()
         handles = []
         for node, outputs in graph.nodes(roots):
             if outputs > 1:
@@ -177,7 +180,7 @@ class Tracer(Source):
     def lets_update_pass(self, optimizer: Optimizer) -> bool:
         if self._supervisor.rewinding or not self.dispatcher.pop_here():
             return False
-        self._stepped_out = self._shortcut.take(optimizer)
+        self._stepped_out = self._shortcut.take(optimizer, self._position.update)
         if not self._stepped_out:
             self.dispatcher.push_here()
         return self._stepped_out
@@ -192,6 +195,7 @@ class Tracer(Source):
             self._shortcut.undo()
 
     def updated(self) -> None:
+        self.coroner.training_goes_on()
         self._shortcut.finish()
 
     def changed(self) -> bool:

@@ -13,11 +13,11 @@ class Traits(NamedTuple):
     has_effect: bool = False  # It must run again, even if it returns no tensor.
     random: bool = False
     moves: bool = False  # What it makes of the script's data is still that data.
+    reads_number: bool = False
 
 
 OPAQUE = Traits(has_effect=True)
 OPAQUE_RANDOM = Traits(has_effect=True, random=True)
-MODEL = Traits(has_effect=True, random=True)  # Told from the last by identity.
 
 _NAMES = {
     "idle": """
@@ -32,8 +32,9 @@ _NAMES = {
     """,
     "moves": """
         __getitem__ to cuda cpu float half double clone contiguous index_select cat stack reshape
-        tensor as_tensor pin_memory
+        tensor as_tensor pin_memory __setitem__ copy_ set_
     """,
+    "reads_number": "item __bool__ __float__",
 }
 
 

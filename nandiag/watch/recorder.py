@@ -19,16 +19,23 @@ from nandiag.internals.compiling import uncompiled
 from nandiag.internals.modes import AtThreadExit, FunctionMode
 from nandiag.internals.ranks import without_collectives
 from nandiag.internals.tensors import dense_parts, inside_transform, unobserved
+from nandiag.observe.census import Model
 from nandiag.observe.forward import ModelCalls
 from nandiag.observe.journal import Randomness
 from nandiag.observe.supervisor import Supervisor
-from nandiag.watch.functions import MODEL, OPAQUE, OPAQUE_RANDOM, Traits, traits_of
-from nandiag.watch.script import Call, Script, modes_now, rebuild, tensors_of
+from nandiag.trace import guards
+from nandiag.watch.functions import OPAQUE, OPAQUE_RANDOM, Traits, traits_of
+from nandiag.watch.script import Call, Script, is_plain_object, modes_now, rebuild, tensors_of
+from nandiag.watch.undo import Attributes
 
-_SMALL_BUFFER = 1 << 18  # Elements. Larger ones are tables and masks, as a rule.
+_SMALL_BUFFER, _LARGEST_BUFFER = 1 << 18, 1 << 24  # Elements.
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _LONGEST_SCRIPT = 50_000
 _DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu", "privateuseone")
+
+# What `end_model` needs: the mode's place, the model, and if the call was recorded, its script,
+# its index there, the attributes, and each input with its version and whether it was copied.
+Begun = tuple[int, Model, tuple[Script, int, Attributes, list[tuple[Tensor, int, bool]]] | None]
 
 
 class _Thread(threading.local):
@@ -41,12 +48,14 @@ class Recorder(FunctionMode):
     def __init__(self, supervisor: Supervisor) -> None:
         super().__init__()
         self.script = Script()
+        self.guarded: Script | None = None  # It has a test for NaN, and no training has followed.
         self.on = True
         self.wrote = False  # A recorded call has written in place after a backward pass.
         self.changed = False  # A call may have changed a model's state.
         self.data: weakref.WeakSet[Any] = weakref.WeakSet()  # Storages that hold the script's data.
         self.thread = _Thread()
         self._supervisor, self._position = supervisor, supervisor.position
+        self._versions: dict[str, int] = {}
         self._calls = ModelCalls(supervisor)
         self._device_types = tuple(filter(_has_autocast, _DEVICE_TYPES))
 
@@ -91,8 +100,8 @@ class Recorder(FunctionMode):
             useful = traits.writes or script.note_outputs(index, value) or traits.has_effect
             if not useful and script.calls[-1] is call:
                 script.calls.pop()
-            if traits.moves:
-                self._pass_on_data(args, value)
+            if traits.moves and (not traits.writes or function is Tensor.set_):
+                self._pass_on_data(args[1:] if traits.writes else args[:1], value)
             return value
         finally:
             thread.busy = False
@@ -103,22 +112,22 @@ class Recorder(FunctionMode):
         site = self._position.site(frame)  # This may start a new step, and so a new script.
         if len(self.script.calls) > _LONGEST_SCRIPT:
             self._supervisor.sweep()
-            self.script = Script()
+            self.turn()
         script = self.script
         modes = modes_now(self._device_types)
         kept = rebuild(args, script.stand_in)
         named = rebuild(kwargs, script.stand_in) if kwargs else kwargs
         call = Call(function, kept, named, site, modes, names.next_node_number())
         if traits.random:
-            page = self._supervisor.page
-            just_taken = traits is MODEL and page.calls == 1
-            call.rng = page.rng if just_taken else Randomness.of_torch(self._supervisor.device)
+            call.rng = Randomness.of_torch(self._supervisor.device)
+        if traits.reads_number and guards.of_reading(site.stack):
+            self.guarded = script
         if traits.writes or (kwargs and ("out" in kwargs or kwargs.get("inplace"))):
             self.wrote |= site.phase == "optimizer"
             self.changed = True
             with unobserved():
                 target = kwargs.get("out", args[0] if args else kwargs.get("tensor"))
-                script.before_write(target)
+                script.before_write(target, not (traits.moves and self._holds_data(args[1:])))
         elif traits.has_effect and function == _SET_DATA:
             self.wrote = self.changed = True
             script.before_rebinding(args[0])
@@ -145,15 +154,22 @@ class Recorder(FunctionMode):
         """Memory that torch can't resize is NumPy's or a file's."""
         return storage in self.data or not storage.resizable()
 
-    def _pass_on_data(self, args: Any, value: Any) -> None:
-        if type(value) is Tensor and not value.requires_grad and value.is_floating_point():
-            sources = (
-                part
-                for tensor in tensors_of(args[0] if args else ())
-                for part in dense_parts(tensor)
-            )
-            if all(self.is_data(part.untyped_storage()) for part in sources):
-                self.data.update(part.untyped_storage() for part in dense_parts(value))
+    def _holds_data(self, values: Any) -> bool:
+        parts = (part for tensor in tensors_of(values) for part in dense_parts(tensor))
+        return all(self.is_data(p.untyped_storage()) for p in parts if p.is_floating_point())
+
+    def _pass_on_data(self, sources: Any, value: Any) -> None:
+        plain = type(value) is Tensor and not value.requires_grad and value.is_floating_point()
+        if plain and self._holds_data(sources):
+            self.data.update(part.untyped_storage() for part in dense_parts(value))
+
+    def turn(self, earlier: Script | None = None, after_update: bool = False) -> None:
+        """Begin a new script. No rewind undoes what the old one computed into the script's data."""
+        if self.script.computed:
+            with unobserved():
+                self.data -= {tensor.untyped_storage() for tensor in self.script.computed}
+        self.script = Script(earlier, after_update)
+        self.script.page = self._supervisor.page
 
     def is_idle(self) -> bool:
         """Whether a call that begins now is an outermost one."""
@@ -182,39 +198,52 @@ class Recorder(FunctionMode):
         return function(*args, **kwargs)
 
     @uncompiled
-    def begin_model(self, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> Any:
-        """Returns what `end_model` needs."""
-        supervisor, thread = self._supervisor, self.thread
+    def begin_model(self, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> Begun:
+        supervisor = self._supervisor
         place = self.leave()
         found = supervisor.census.find(module, True)
         assert found
-        self._calls.begin(module, found[1], args or kwargs)
+        model = found[1]
+        self._calls.begin(module, model, args or kwargs)
         if self._position.preparing or not self.on:
-            return place, None, None, found[1]
+            return place, model, None
         self._keep_buffers()
+        self.thread.busy = True
         if inside_transform():
-            thread.busy = True
-            return place, None, None, found[1]
-        script, call = self._note(
-            without_collectives(module),
-            args,
-            kwargs,
-            frame,
-            MODEL if found[1].parameters else OPAQUE_RANDOM,
-        )
-        call.training, call.compiled = module.training, compiling.is_compiled(module)
-        self.changed |= module.training and bool(found[1].buffers)
-        thread.busy = True
-        return place, script, len(script.calls) - 1, found[1]
+            return place, model, None
+        script, call = self._note(without_collectives(module), args, kwargs, frame, OPAQUE)
+        page = supervisor.page
+        first = page.calls == 1 and model.parameters  # Then the page has just taken the state.
+        call.rng = page.rng if first else Randomness.of_torch(supervisor.device)
+        call.compiled = compiling.is_compiled(module)
+        tables, inputs = supervisor.census.tables(module), []
+        for value in (*args, *kwargs.values()):
+            if not isinstance(value, Tensor) and is_plain_object(value):
+                tables.append(vars(value))
+            for tensor in (value,) if type(value) is Tensor else tensors_of(value, 2):
+                if not tensor.requires_grad:
+                    kept = model.writes_inputs is not False and _keep(script, tensor)
+                    inputs.append((tensor, names.version(tensor), kept))
+        call.attributes = Attributes(tables)
+        self.changed |= module.training and bool(model.buffers)
+        return place, model, (script, len(script.calls) - 1, call.attributes, inputs)
 
     @uncompiled
-    def end_model(self, module: nn.Module, output: Any, begun: Any, failed: bool) -> None:
-        place, script, index, model = begun
+    def end_model(self, module: nn.Module, output: Any, begun: Begun, failed: bool) -> None:
+        place, model, recorded = begun
         thread = self.thread
         thread.busy = False
         try:
-            if script is not None and not failed:
+            if recorded:
+                script, index, attributes, inputs = recorded
+                attributes.close()
+                model.writes_inputs = bool(model.writes_inputs)
+                for tensor, version, kept in inputs:
+                    if names.version(tensor) != version:
+                        model.writes_inputs = True
+                        script.flaw = script.flaw if kept else "a model wrote into its input"
                 script.note_outputs(index, output)
+            if not failed and self.on and not self._position.preparing:
                 self._calls.end(module, model, output)
         finally:
             if place < 0 and not self._position.update:  # A new thread, or a `step` that raised.
@@ -223,17 +252,30 @@ class Recorder(FunctionMode):
             self.come_back(place)
 
     def _keep_buffers(self) -> None:
-        script = self.script
-        if script.buffers is not None:
+        overwritten = self.script.overwritten
+        if overwritten.buffers is not None:
             return
-        script.buffers = []
+        overwritten.buffers = []
         listed = [entry for model in self._supervisor.census.stateful for entry in model.buffers]
         if listed:
             with unobserved():
-                for _, _, table, key in listed:
+                for name, _, table, key in listed:
                     buffer = table.get(key)
-                    if type(buffer) is Tensor and buffer.numel() <= _SMALL_BUFFER:
-                        script.buffers.append((table, key, buffer, buffer.clone()))
+                    if type(buffer) is Tensor and self._is_worth_a_copy(name, buffer):
+                        overwritten.buffers.append((table, key, buffer, buffer.clone()))
+
+    def _is_worth_a_copy(self, name: str, buffer: Tensor) -> bool:
+        """A large buffer is a table or a mask, unless the last step wrote it, as into a queue."""
+        if buffer.numel() <= _SMALL_BUFFER:
+            return True
+        version = names.version(buffer)
+        before, self._versions[name] = self._versions.get(name, version), version
+        return before != version and buffer.numel() <= _LARGEST_BUFFER
+
+
+def _keep(script: Script, tensor: Tensor) -> bool:
+    with unobserved():
+        return all(map(script.overwritten.keep, dense_parts(tensor)))
 
 
 def _has_autocast(device_type: str) -> bool:

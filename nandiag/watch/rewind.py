@@ -12,18 +12,22 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from nandiag import frames
 from nandiag.internals import compiling
 from nandiag.internals.modes import current_node
 from nandiag.internals.tensors import dense_parts, unobserved
 from nandiag.observe import probe
 from nandiag.observe.harm import Harm
-from nandiag.observe.journal import Page
+from nandiag.observe.journal import Page, Randomness
 from nandiag.observe.position import Site
 from nandiag.observe.supervisor import Supervisor
 from nandiag.trace.births import bad_elements
 from nandiag.trace.tracer import Tracer
 from nandiag.watch.recorder import Recorder
 from nandiag.watch.script import Call
+from nandiag.watch.undo import put_back_on_exit, refill
+
+_BENIGN = 0.37  # For a ruined weight. Zeros would make a 0 / 0 of their own in a trust ratio.
 
 
 class Rewind:
@@ -31,25 +35,45 @@ class Rewind:
         self,
         supervisor: Supervisor,
         recorder: Recorder,
-        seen: Harm | None,
+        harms: list[Harm],
         brief: Callable[[Tracer], None],
     ) -> None:
-        self.seen = seen  # What raised the alarm.
+        """`harms` raised the alarm. There are none after a crash, or if another rank saw them."""
+        self.seen = next(iter(harms), None)
         self.tracer = Tracer(supervisor)
         self.error: Exception | None = None  # What the second run raised.
         self.only_compiled: Site | None = None
         self.reconstructed = False
         self._supervisor, self._position = supervisor, supervisor.position
         self._recorder, self._brief = recorder, brief
+        self._reached = {harm.reached for harm in harms}
+        self._script = recorder.script
         self._tracing = ExitStack()
+        # Values in state or in outputs may be intended. Then training goes on as if unwatched.
+        self._may_resume = bool(harms) and self._reached.isdisjoint(("loss", "gradient"))
+        self._present = ExitStack()
+        with unobserved():
+            self._present.callback(Randomness.now(supervisor.device).restore)
+
+    @property
+    def crosses_update(self) -> bool:
+        """Whether the second run had weights that one of the step's optimizers had since moved."""
+        return self._script is not self._recorder.script and self._recorder.script.after_update
 
     @property
     def obstacle(self) -> str | None:
-        """Why the step did not run again as it had."""
-        error = self.error
-        return None if error is None else f"{type(error).__name__}: {error}".splitlines()[0][:200]
+        """Why the second run can't speak for the first."""
+        if self.error:
+            return f"failed ({frames.summary_of(self.error)})"
+        if self._script.flaw:
+            return f"could not start from the same values ({self._script.flaw})"
+        if self._reached and (harm := next(iter(self._supervisor.harms), None)):
+            new = harm.reached in ("loss", "output") and harm.reached not in self._reached
+            if new or (harm.reached == "gradient" and "loss" in self._reached):
+                return "went wrong in another way"
+        return None
 
-    def start_tracing(self) -> None:
+    def _start_tracing(self) -> None:
         supervisor = self._supervisor
         self._recorder.on = False
         self._recorder.leave()
@@ -62,35 +86,68 @@ class Rewind:
     def stop_tracing(self) -> None:
         self._tracing.close()
 
-    def redo_step(self) -> None:
-        self._go_back()
-        self.start_tracing()
-        self._again(self._run_script)
+    def return_to_the_present(self) -> None:
+        self.stop_tracing()
+        with unobserved():
+            self._present.close()
 
-    def redo_update(self, optimizer: Optimizer) -> None:
-        """No copy of the state was kept, so the ruined entries start again from zero."""
+    def redo_step(self, look_again: Callable[[], None]) -> None:
+        supervisor = self._supervisor
+        if self.seen and self.seen.site.phase == "state":
+            self._start_tracing()
+        else:
+            with unobserved(autograd=True):
+                self._script = self._script.whole("gradient" in self._reached)
+            self._go_back()
+            self._start_tracing()
+            self._again(self._run_script)
+        if self.error is None:
+            look_again()
+            if self._may_resume and not supervisor.harms and not supervisor.excused:
+                supervisor.sweep(everything=True)  # A tracer does not look at what it holds meant.
+
+    def redo_update(self, optimizer: Optimizer, look_again: Callable[[], None]) -> None:
+        """No copy of the state was kept, so the ruined entries are made finite."""
+        supervisor = self._supervisor
         self.reconstructed = True
-        with unobserved(), torch.no_grad():
-            for held, tensor in self._supervisor.inventory.everything():
-                if held.role != "buffer" and not self._supervisor.judge.is_tolerated(held):
-                    tensor.detach().nan_to_num_(0.0, 0.0, 0.0)
-            for state in optimizer.state.values():
-                if isinstance(state, dict) and "step" in state and state["step"] > 0:
-                    state["step"] -= 1
-        self.start_tracing()
+        states = [state for state in optimizer.state.values() if isinstance(state, dict)]
+        with unobserved():
+            state = [
+                entry for entry in supervisor.inventory.everything() if entry[0].role != "buffer"
+            ]
+            if not supervisor.inventory.traits(optimizer).stock:  # Torch's own intend no Inf.
+                put_back_on_exit(self._present, (tensor for _, tensor in state))
+                for own in states:
+                    self._present.callback(refill, own, dict(own))
+            ruined = [
+                (held, tensor, ~tensor.isfinite())
+                for held, tensor in state
+                if not supervisor.judge.is_tolerated(held) and probe.kind_of(tensor)
+            ]
+        self._start_tracing()
+        for weight in (_BENIGN, 0.0):  # The fault may need weights of 0, as in a bias's norm.
+            with unobserved():
+                for held, tensor, bad in ruined:
+                    self.tracer.forget([tensor])
+                    tensor.detach().masked_fill_(bad, weight if held.role == "parameter" else 0)
+                for own in states:
+                    if "step" in own and own["step"] > 0:
+                        own["step"] -= 1
+            self._again(lambda: self._run_update(optimizer))
+            if self.error is None:
+                look_again()
+            if self.error or supervisor.harms or supervisor.excused:
+                return
+            self.tracer.begin(supervisor.page, same_step=False)
+
+    def _run_update(self, optimizer: Optimizer) -> None:
         assert self.seen
-        site = self.seen.site
-
-        def step() -> None:
-            self._position.update = site
-            self._position.thread.pinned = site
-            self._position.beneath(site.stack, optimizer.step)
-
-        self._again(step)
+        site = self._position.update = self._position.thread.pinned = self.seen.site
+        self._position.beneath(site.stack, optimizer.step)
 
     def try_compiled(self) -> None:
         """The step was finite when run eagerly. See whether it fails again as it was."""
-        script, supervisor = self._recorder.script, self._supervisor
+        script, supervisor = self._script, self._supervisor
         compiled = next((call for call in script.calls if call.compiled), None)
         if compiled is None or self.obstacle or self.reconstructed:
             return
@@ -115,13 +172,17 @@ class Rewind:
                 )
 
     def _go_back(self) -> None:
+        weights = [held.tensor for held in self._supervisor.census.parameters()]
         with unobserved():
-            self._recorder.script.undo_writes()
+            if self._may_resume:
+                self._script.overwritten.redo_on_exit(self._present)
+                for weight in weights:
+                    self._present.callback(setattr, weight, "grad", weight.grad)
+                    weight.grad = None
+            self._script.overwritten.undo()
             with torch.inference_mode():
-                for held in self._supervisor.census.parameters():
-                    for part in (
-                        dense_parts(held.tensor.grad) if held.tensor.grad is not None else ()
-                    ):
+                for weight in weights:
+                    for part in dense_parts(weight.grad) if weight.grad is not None else ():
                         part.zero_()
             torch.clear_autocast_cache()
 
@@ -146,11 +207,21 @@ class Rewind:
         self._reload_batches(page)
         if page.rng:
             page.rng.restore()
-        self._recorder.script.run_again(self._run_call)
+        if self._script.page_before:  # Its weights are gone: they have taken an update since.
+            self.tracer.reel.current.page = self._script.page_before
+            self.tracer.reel.current.midway = True
+        self._script.run_again(self._run_call)
 
     def _run_call(self, call: Call, run: Callable[[], Any]) -> Any:
-        self._position.thread.pinned = call.site
-        return self._position.beneath(call.site.stack, run)
+        position, supervisor = self._position, self._supervisor
+        last = position.thread.pinned
+        if last and last.moment.updates < call.site.moment.updates:
+            trailing, position.trailing = position.trailing, last
+            supervisor.sweep()  # What followed that update is judged as part of its step.
+            position.trailing = trailing
+            self.tracer.begin(supervisor.page, same_step=True)
+        position.thread.pinned = call.site
+        return position.beneath(call.site.stack, run)
 
     def _reload_batches(self, page: Page) -> None:
         """Load a bad batch again under the tracer, to see whether a torch op made its values."""

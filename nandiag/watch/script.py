@@ -16,11 +16,13 @@ from torch import Tensor, nn
 
 from nandiag.internals import names
 from nandiag.internals.tensors import dense_parts
-from nandiag.observe.journal import Randomness
+from nandiag.observe import probe
+from nandiag.observe.journal import Page, Randomness
 from nandiag.observe.position import Site
+from nandiag.watch.undo import Attributes, Overwritten, Table, refill
 
 _ATOMS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, slice})
-_UNDO_BUDGET = 32 << 20  # Bytes of tensors that the step's own in-place calls overwrite.
+_ABSENT = object()
 
 
 class Output(NamedTuple):
@@ -50,7 +52,7 @@ class Call:
     modes: Modes
     first_node: int
     rng: Randomness | None = None
-    training: bool | None = None  # For a model: the mode that it was in.
+    attributes: Attributes | None = None  # For a model: its modules' and its arguments'.
     compiled: bool = False
 
 
@@ -65,6 +67,12 @@ def tensors_of(value: Any, depth: int = 4) -> Iterator[Tensor]:
             value = list(getattr(value, "__dict__", {}).values())
         for item in value:
             yield from tensors_of(item, depth - 1)
+
+
+def is_plain_object(value: Any) -> bool:
+    """Whether a model that is given it may set attributes on it, which `rebuild` won't copy."""
+    other = isinstance(value, nn.Module | Mapping) or dataclasses.is_dataclass(value)
+    return not other and type(getattr(value, "__dict__", None)) is dict
 
 
 def rebuild(value: Any, change: Callable[[Any], Any], depth: int = 5) -> Any:
@@ -98,16 +106,18 @@ def rebuild(value: Any, change: Callable[[Any], Any], depth: int = 5) -> Any:
 class Script:
     """It holds the tensors that came from outside the step, and no result of the step's own."""
 
-    def __init__(self) -> None:
+    def __init__(self, earlier: Script | None = None, after_update: bool = False) -> None:
         self.calls: list[Call] = []
         self.leaves: list[Tensor] = []
-        self.buffers: list[tuple[dict[str, Any], str, Tensor, Tensor]] | None = None
+        self.overwritten = Overwritten()
         self.written: dict[object, Tensor] = {}  # What in-place calls wrote outside the step.
-        self.keeps_everything = False  # Harm is on its way, so copies are worth their cost.
-        self._rebound: list[tuple[Tensor, Tensor]] = []
+        self.computed: list[Tensor] = []  # Those of them that no longer hold the script's data.
+        self.has_backward = False
+        self.flaw: str | None = None  # Why a second run would not start where this one did.
+        self.earlier, self.after_update = earlier, after_update  # The same step's part before.
+        self.page_before: Page | None = None  # If the first calls belong to the page before.
+        self.page: Page | None = None
         self._outputs: dict[int, tuple[weakref.ref[Tensor], Output]] = {}
-        self._undo: list[tuple[Tensor, Tensor]] = []
-        self._undo_bytes = 0
         self._leaf_storages: set[int] = set()
         self._leaves_indexed = 0
 
@@ -116,11 +126,21 @@ class Script:
         if known is not None and known[0]() is tensor:
             return known[1]
         if tensor.requires_grad and torch.is_grad_enabled() and tensor.grad_fn is not None:
-            node = names.node_number(tensor.grad_fn)
-            for index in range(len(self.calls) - 1, -1, -1):
+            found = self._made_before(len(self.calls), tensor)
+            if found is not tensor:
+                return found
+        self.leaves.append(tensor)
+        return tensor
+
+    def _made_before(self, end: int, tensor: Tensor) -> Any:
+        """A stand-in if one of the calls before `end` made it, or else the tensor."""
+        known = self._outputs.get(id(tensor))
+        if known is not None and known[0]() is tensor and known[1].call < end:
+            return known[1]
+        if (node := _node_of(tensor)) is not None:
+            for index in reversed(range(end)):
                 if self.calls[index].first_node <= node:
                     return Stray(index, node - self.calls[index].first_node, tensor.detach())
-        self.leaves.append(tensor)
         return tensor
 
     def note_outputs(self, index: int, value: Any) -> bool:
@@ -134,41 +154,78 @@ class Script:
                 self._outputs[id(tensor)] = (weakref.ref(tensor), Output(index, position))
         return position >= 0
 
-    def before_write(self, target: Any) -> None:
+    def before_write(self, target: Any, computes: bool) -> None:
         """Keep what an in-place call is about to overwrite, if it came from outside the step."""
         for leaf in self.leaves[self._leaves_indexed :]:
             self._leaf_storages.update(id(part.untyped_storage()) for part in dense_parts(leaf))
         self._leaves_indexed = len(self.leaves)
         for part in (part for tensor in tensors_of(target) for part in dense_parts(tensor)):
-            fits = self.keeps_everything or self._undo_bytes + part.nbytes <= _UNDO_BUDGET
-            outside = id(part.untyped_storage()) in self._leaf_storages
-            if outside and part.is_floating_point() and (part.dim() or part.requires_grad):
-                self.written[part.data_ptr(), part.shape] = part
-            if fits and outside:
-                self._undo_bytes += part.nbytes
-                self._undo.append((part, part.detach().clone()))
+            if id(part.untyped_storage()) in self._leaf_storages:
+                self.overwritten.keep(part)
+                if part.is_floating_point() and (part.dim() or part.requires_grad):
+                    self.written[part.data_ptr(), part.shape] = part
+                    self.computed += [part] if computes else []
 
     def before_rebinding(self, tensor: Tensor) -> None:
-        """`tensor.data = ...` is about to run."""
         self.written[id(tensor)] = tensor
-        self._rebound.append((tensor, tensor.data))
+        self.overwritten.keep_data(tensor)
 
-    def undo_writes(self) -> None:
-        for tensor, old in reversed(self._rebound):
-            tensor.data = old
-        with torch.inference_mode():
-            for target, old in reversed(self._undo):
-                target.copy_(old)
-            for table, key, buffer, old in self.buffers or ():
-                table[key] = buffer
-                if buffer.shape == old.shape:
-                    buffer.copy_(old)
+    def whole(self, needs_backward: bool) -> Script:
+        """With as many of the step's earlier parts as a second run depends on."""
+        earlier = self.earlier
+        if earlier is None:
+            return self
+        end = len(earlier.calls)
+        theirs = (leaf for leaf in self.leaves if earlier._made_before(end, leaf) is not leaf)
+        needs_backward &= not self.has_backward
+        if not needs_backward and not any(t.requires_grad or _is_bad(t) for t in theirs):
+            return self
+        earlier = earlier.whole(needs_backward)
+        earlier._append(self)
+        return earlier
+
+    def _append(self, later: Script) -> None:
+        shift = len(self.calls)
+
+        def moved(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return self._made_before(shift, value)
+            return value._replace(call=value.call + shift)
+
+        for call in later.calls:
+            call.args, call.kwargs = rebuild((call.args, call.kwargs), moved)
+        self.calls += later.calls
+        self._outputs |= {key: (weak, moved(own)) for key, (weak, own) in later._outputs.items()}
+        self.overwritten.extend(later.overwritten)
+        self.flaw = self.flaw or later.flaw
+        self.page_before = self.page_before or (self.page if later.after_update else None)
+
+    def _assignments(self) -> list[list[tuple[Table, str, Any]]]:
+        """For each call, the attributes that it found otherwise than the calls before left them."""
+        left: dict[int, Table] = {}
+        found: list[list[tuple[Table, str, Any]]] = [[] for _ in self.calls]
+        for index, call in enumerate(self.calls):
+            own = call.attributes
+            for table, before, after in zip(own.tables, own.before, own.after) if own else ():
+                last, left[id(table)] = left.get(id(table), table), after
+                for key in before.keys() | last.keys():
+                    value = before.get(key, _ABSENT)
+                    if value is not last.get(key, _ABSENT):
+                        tensor = isinstance(value, Tensor)
+                        value = self._made_before(index, value) if tensor else value
+                        found[index].append((table, key, value))
+        return found
 
     def run_again(self, run: Callable[[Call, Callable[[], Any]], Any]) -> None:
         """`run` is given each call and a function that makes it."""
-        needed = {}
+        assignments, needed = self._assignments(), {}
         for index, call in enumerate(self.calls):
-            rebuild((call.args, call.kwargs), lambda v, i=index: needed.update({_as_key(v): i}))  # type: ignore[misc]
+            given = (
+                call.args,
+                call.kwargs,
+                [v for *_, v in assignments[index] if type(v) is Output],
+            )
+            rebuild(given, lambda v, i=index: needed.update({_as_key(v): i}))  # type: ignore[misc]
         results: dict[Output, Tensor] = {}
         first_nodes: list[int] = []
 
@@ -177,15 +234,34 @@ class Script:
                 return _find_stray(value, first_nodes[value.call] + value.node)
             return results[value] if type(value) is Output else value
 
-        for index, call in enumerate(self.calls):
-            args, kwargs = rebuild((call.args, call.kwargs), real)
-            first_nodes.append(names.next_node_number())
-            with ExitStack() as scope:
-                _enter(call, scope)
-                value = run(call, lambda: call.function(*args, **kwargs))  # noqa: B023
-            for position, tensor in enumerate(tensors_of(value)):
-                results[Output(index, position)] = tensor
-            results = {key: tensor for key, tensor in results.items() if needed.get(key, 0) > index}
+        with ExitStack() as at_end:
+            attributes = (call.attributes for call in self.calls if call.attributes)
+            for table in {id(t): t for own in attributes for t in own.tables}.values():
+                at_end.callback(refill, table, dict(table))
+            for index, call in enumerate(self.calls):
+                for table, key, value in assignments[index]:
+                    table[key] = real(value)
+                    if value is _ABSENT:
+                        del table[key]
+                args, kwargs = rebuild((call.args, call.kwargs), real)
+                first_nodes.append(names.next_node_number())
+                with ExitStack() as scope:
+                    _enter(call, scope)
+                    value = run(call, lambda: call.function(*args, **kwargs))  # noqa: B023
+                for position, tensor in enumerate(tensors_of(value)):
+                    results[Output(index, position)] = tensor
+                results = {key: t for key, t in results.items() if needed.get(key, 0) > index}
+
+
+def _is_bad(tensor: Tensor) -> bool:
+    return any(map(probe.kind_of, dense_parts(tensor)))
+
+
+def _node_of(tensor: Tensor) -> int | None:
+    with suppress(RuntimeError):  # A stale view has no node to ask for.
+        if tensor.requires_grad and tensor.grad_fn is not None:
+            return names.node_number(tensor.grad_fn)
+    return None
 
 
 def _as_key(value: Any) -> Any:
@@ -194,13 +270,12 @@ def _as_key(value: Any) -> Any:
 
 def _find_stray(stray: Stray, node: int) -> Tensor:
     """The same code has just run again, and left the new tensor wherever it left the old."""
-    for thing in gc.get_objects():
-        with suppress(RuntimeError):  # A stale view has no node to ask for.
-            if type(thing) is Tensor and thing.requires_grad and thing.grad_fn is not None:
-                same = thing.shape == stray.tensor.shape and thing.dtype == stray.tensor.dtype
-                if same and names.node_number(thing.grad_fn) == node:
-                    return thing
-    return stray.tensor
+    old = stray.tensor
+    tensors: list[Tensor] = [thing for thing in gc.get_objects() if type(thing) is Tensor]
+    same = (
+        t for t in tensors if _node_of(t) == node and (t.shape, t.dtype) == (old.shape, old.dtype)
+    )
+    return next(same, old)
 
 
 def modes_now(device_types: tuple[str, ...]) -> Modes:
@@ -223,10 +298,5 @@ def _enter(call: Call, scope: ExitStack) -> None:
         torch.set_autocast_dtype(kind, wanted.get(kind, torch.get_autocast_dtype(kind)))
     if not wanted:
         torch.clear_autocast_cache()
-    model = call.function
-    if isinstance(model, nn.Module) and call.training not in (None, model.training):
-        for module in model.modules():
-            scope.callback(setattr, module, "training", module.training)
-            module.training = bool(call.training)
     if call.rng:
         call.rng.restore()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,17 +12,19 @@ from nandiag.diagnosis import Kind
 from nandiag.internals import calls
 from nandiag.internals.tensors import unobserved
 from nandiag.observe import probe
-from nandiag.observe.census import Held
+from nandiag.observe.census import Held, parameters_of
 from nandiag.observe.harm import Harm
-from nandiag.observe.journal import Page, Randomness
+from nandiag.observe.journal import Page
 from nandiag.observe.position import Site
 from nandiag.observe.source import Source
-from nandiag.observe.supervisor import Supervisor
-from nandiag.trace import crash
+from nandiag.observe.supervisor import Supervisor, nothing
+from nandiag.trace import guards
 from nandiag.trace.tracer import Tracer
 from nandiag.watch.recorder import Recorder
 from nandiag.watch.rewind import Rewind
-from nandiag.watch.script import Script
+
+_MOST_LEAVES = 4096
+_MOST_PARTS = 4
 
 
 class Watcher(Source):
@@ -34,6 +36,7 @@ class Watcher(Source):
         self._preparation = Tracer(supervisor)
         self._preparing = True
         self._spans_pages = False
+        self._parts = 1  # Scripts of the present step, one for each optimizer.
         self._surveyed: list[tuple[Held, Tensor, Kind, Site]] = []
 
     def install(self, undo: ExitStack) -> None:
@@ -60,17 +63,27 @@ class Watcher(Source):
     def begin(self, page: Page, same_step: bool) -> None:
         if self._preparing:
             self._end_preparation()
-        if not self._spans_pages and not (same_step and len(self.recorder.script.leaves) < 4096):
-            self._new_script()
-        self._spans_pages = False
+        script = self.recorder.script
+        if self._spans_pages:
+            script.page_before = script.page if script.written else None
+        elif not same_step or len(script.leaves) > _MOST_LEAVES:
+            # A rollout's last calls may have made what the update goes on to use.
+            rolling = script.page and not script.page.trains and not script.page.is_heavy
+            script.earlier = None
+            self.recorder.turn(script if rolling else None)
+        self.recorder.script.page, self._spans_pages = page, False
 
-    def _new_script(self) -> None:
-        self.recorder.script = Script()
+    def backward(self, run: Callable[[], Any], roots: Sequence[Any]) -> Any:
+        self.recorder.script.has_backward, self.recorder.guarded = True, None
+        return run()
 
     def updated(self) -> None:
         """What follows an update is recorded with the next step, where its harm would show."""
-        self._new_script()
-        self._spans_pages = True
+        recorder = self.recorder
+        partner_follows = self._supervisor.clock.unsettled and self._parts < _MOST_PARTS
+        self._parts = self._parts + 1 if partner_follows else 1
+        recorder.turn(recorder.script if partner_follows else None, True)
+        self._spans_pages, recorder.guarded = True, None
 
     def update_checked(self, checked: bool) -> None:
         self.recorder.changed = not checked  # Then it is looked at before it is saved.
@@ -83,7 +96,7 @@ class Watcher(Source):
 
     def closure_ended(self) -> None:
         """L-BFGS moves the weights between its closure's calls."""
-        self._new_script()
+        self.recorder.turn()
 
     def fetched(self, batch: Any) -> None:
         self.recorder.trust(batch)
@@ -104,7 +117,7 @@ class Watcher(Source):
         return changed
 
     def expect_harm(self) -> None:
-        self.recorder.script.keeps_everything = True
+        self.recorder.script.overwritten.unlimited = True
 
     def forget(self, tensors: list[Tensor]) -> None:
         self._surveyed.clear()
@@ -121,37 +134,34 @@ class Watcher(Source):
         """Returns if the values were intended, or if an Inf has yet to show what it turns into."""
         supervisor = self._supervisor
         supervisor.excused = False
-        with unobserved():
-            rng = Randomness.now(supervisor.device)
-        rewind = self._new_rewind(harms[0] if harms else None)  # Another rank may have seen it.
+        rewind = self.rewind = Rewind(supervisor, self.recorder, harms, self._brief)
         if update is not None:
-            rewind.redo_update(update)
-        elif rewind.seen and rewind.seen.site.phase == "state":
-            rewind.start_tracing()
+            rewind.redo_update(update, look_again)
         else:
-            rewind.redo_step()
-        if rewind.obstacle is None:
-            look_again()
+            rewind.redo_step(look_again)
         if supervisor.harms:
             return
         if supervisor.excused:
-            rewind.stop_tracing()
+            rewind.return_to_the_present()
             self.rewind, self.recorder.on = None, True
-            self._new_script()
-            rng.restore()
+            self.recorder.turn()
             return
         rewind.try_compiled()
         supervisor.policy.stop()
 
     def rewind_after_end(self, failed: bool) -> None:
         """A script that crashed or gave up may have done so over a non-finite value."""
-        recorded = self.recorder.script.calls
-        if self.rewind is None and recorded and (failed or crash.gives_up(recorded[-1].site.stack)):
-            self._new_rewind(None).redo_step()
-
-    def _new_rewind(self, seen: Harm | None) -> Rewind:
-        self.rewind = Rewind(self._supervisor, self.recorder, seen, self._brief)
-        return self.rewind
+        recorder = self.recorder
+        recorded = recorder.script.calls
+        if self.rewind:
+            return
+        if not (recorded and (failed or guards.of_reading(recorded[-1].site.stack))):
+            if recorder.guarded is None:
+                return
+            recorder.script = recorder.guarded
+            self._supervisor.page = recorder.script.page or self._supervisor.page
+        self.rewind = Rewind(self._supervisor, recorder, [], self._brief)
+        self.rewind.redo_step(nothing)
 
     def _brief(self, tracer: Tracer) -> None:
         """Tell a new tracer where the non-finite values that are already in memory came from."""
@@ -160,3 +170,8 @@ class Watcher(Source):
             for held, tensor, kind, site in self._surveyed:
                 if probe.kind_of(tensor):
                     tracer.found_in_state(held, tensor, kind, site)
+            if self._supervisor.clock.now.updates:  # So ops on the weights count as updates.
+                site = Site(self._supervisor.clock.now, "optimizer", None, ())
+                trained = (p for o in self._supervisor.census.optimizers for p in parameters_of(o))
+                for ref, _ in tracer.slots.parts(trained):
+                    ref.slot.site = site

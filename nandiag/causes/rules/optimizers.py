@@ -47,6 +47,8 @@ def epsilon_underflow(site: Site) -> Finding:
         return None
     added = (call.get("other") for call in ancestors(site, bottom) if call.name == "add")
     eps = next((value for value in added if isinstance(value, int | float)), None)
+    if not any(call.name == "sqrt" for call in ancestors(site, bottom)):
+        return None  # A norm, perhaps, but no second moment.
     if eps is None and not is_narrow(site.dtype):
         return None
     if eps is not None and torch.tensor(eps, dtype=site.dtype, device="cpu") != 0:

@@ -1,0 +1,86 @@
+"""What a step overwrote, kept so that a rewind starts where the step did."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_BUDGET = 32 << 20  # Bytes of tensors that are copied before an in-place write.
+Table = dict[str, Any]  # An object's attributes, or a module's parameters or buffers.
+
+
+class Attributes:
+    """Shallow copies of some tables, from before and after one call of a model."""
+
+    __slots__ = ("after", "before", "tables")
+
+    def __init__(self, tables: list[Table]) -> None:
+        self.tables = tables
+        self.after = self.before = list(map(dict.copy, tables))
+
+    def close(self) -> None:
+        self.after = list(map(dict.copy, self.tables))
+
+
+def refill(table: Table, content: Table) -> None:
+    for key in table.keys() - content.keys():
+        del table[key]
+    table.update(content)
+
+
+class Overwritten:
+    def __init__(self) -> None:
+        self.unlimited = False  # Harm is on its way, so copies are worth their cost.
+        self.buffers: list[tuple[Table, str, Tensor, Tensor]] | None = None
+        self._rebound: list[tuple[Tensor, Tensor]] = []
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        self._bytes = 0
+
+    def keep(self, tensor: Tensor) -> bool:
+        """Returns whether there was room."""
+        if not self.unlimited and self._bytes + tensor.nbytes > _BUDGET:
+            return False
+        self._bytes += tensor.nbytes
+        self._copies.append((tensor, tensor.detach().clone()))
+        return True
+
+    def keep_data(self, tensor: Tensor) -> None:
+        """`tensor.data = ...` is about to run."""
+        self._rebound.append((tensor, tensor.data))
+
+    def extend(self, later: Overwritten) -> None:
+        self._rebound += later._rebound
+        self._copies += later._copies
+        self.buffers = later.buffers if self.buffers is None else self.buffers
+
+    def undo(self) -> None:
+        for tensor, old in reversed(self._rebound):
+            tensor.data = old
+        _write(reversed(self._copies))
+        for table, key, buffer, _ in self.buffers or ():
+            table[key] = buffer
+        _write((buffer, old) for *_, buffer, old in self.buffers or () if buffer.shape == old.shape)
+
+    def redo_on_exit(self, scope: ExitStack) -> None:
+        """Have `scope` put back what `undo` and a second run are going to change."""
+        buffers = [(table, key, table.get(key)) for table, key, *_ in self.buffers or ()]
+        tensors = [t for t, _ in self._copies] + [t for *_, t in buffers if t is not None]
+        put_back_on_exit(scope, tensors)
+        for tensor, _ in self._rebound:
+            scope.callback(setattr, tensor, "data", tensor.data)
+        for table, key, buffer in buffers:
+            scope.callback(table.__setitem__, key, buffer)
+
+
+def put_back_on_exit(scope: ExitStack, tensors: Iterable[Tensor]) -> None:
+    scope.callback(_write, [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors])
+
+
+def _write(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    with torch.inference_mode():
+        for target, values in pairs:
+            target.copy_(values)
