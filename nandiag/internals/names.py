@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage, nn
+
+T = TypeVar("T")
 
 OLDEST_TORCH = (2, 6)
 
@@ -63,12 +64,11 @@ def is_built(module: nn.Module) -> bool:
     return "_modules" in vars(module)
 
 
-def revive(weak: weakref.ref[UntypedStorage]) -> UntypedStorage | None:
-    """Older torches free a storage under a Python object that came from a weak reference."""
-    storage = weak()
-    if storage is not None and _NEEDS_REVIVAL:
-        storage._fix_weakref()  # type: ignore[attr-defined]
-    return storage
+def revive(thing: T) -> T:
+    """Older torches free a tensor or storage that came from a weak reference or from `gc`."""
+    if _NEEDS_REVIVAL and thing is not None:
+        thing._fix_weakref()  # type: ignore[attr-defined]
+    return thing
 
 
 def is_base(tensor: Tensor) -> bool:

@@ -37,7 +37,7 @@ class BackwardPasses:
         outermost = position.backward is None  # Reentrant checkpointing runs a pass inside a pass.
         if outermost and not supervisor.rewinding:
             self._find_trained_tensors(roots)
-            supervisor.start(False)
+            supervisor.start(model=False)
         site = supervisor.here("backward")
         if not outermost:
             return supervisor.source.backward(lambda: position.beneath(site.stack, run), roots)

@@ -245,7 +245,7 @@ class Census:
                 self.wake(optimizer)
 
     def loose(self) -> list[Held]:
-        alive = ((name, known()) for name, known in self._loose.items())
+        alive = ((name, names.revive(known())) for name, known in self._loose.items())
         return [Held("parameter", name, None, t) for name, t in alive if t is not None]
 
     def parameters(self) -> list[Held]:

@@ -48,7 +48,7 @@ class ModelCalls:
                 for weight in itertools.islice(module.parameters(), 1):
                     supervisor.saw_device(weight.device)
         supervisor.relieve()
-        supervisor.start(True)
+        supervisor.start(model=True)
         supervisor.calls_in_step += 1
         supervisor.position.trailing = None
         supervisor.clock.model_begins()

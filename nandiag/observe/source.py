@@ -79,6 +79,10 @@ class Source:
         """The older tensors that the script has written unchecked, such as averaged weights."""
         return []
 
+    def as_page_began(self, tensor: Tensor) -> Tensor | None:
+        """What it held then, if that is known."""
+        return None
+
     def wrote_parameters(self) -> bool:
         return True
 

@@ -99,7 +99,7 @@ class Supervisor:
         """Something that no earlier step accounts for is about to run."""
         if self.position.preparing:
             self.position.preparing = False
-            self._turn_page(False)
+            self._turn_page(same_step=False)
         elif self._step_over and not self.rewinding:
             self._step_over = False
             if self.source.traces or not self.clock.has_optimizer:
@@ -123,9 +123,10 @@ class Supervisor:
             page.ahead = 0
             self._turn_page(page.trains and not heavy)
 
-    def start(self, model: bool) -> None:
+    def start(self, *, model: bool) -> None:
         """A model call, a backward pass or an update is about to begin."""
-        if self.limit is not None and self.clock.reached(self.limit):
+        goes_on = not model and self.clock.rule == "model calls"  # With that call's step.
+        if self.limit is not None and not goes_on and self.clock.reached(self.limit):
             if not self.clock.has_optimizer:
                 self.search()
             if self.clock.reached(self.limit):

@@ -46,7 +46,7 @@ class Updates:
         supervisor.clock.update_begins(id(optimizer.param_groups))
         if supervisor.harms and any(harm.has_nan for harm in supervisor.harms):
             supervisor.policy.stop()  # It was only waiting for its date.
-        supervisor.start(False)
+        supervisor.start(model=False)
         supervisor.stage.before_update(supervisor, optimizer)
         supervisor.survey()
         rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None

@@ -133,7 +133,10 @@ class Resume(Stage):
                 for key, value in tensors.items():
                     parts = dense_parts(own[key].tensor) if key in own else []
                     if len(parts) == 1 and parts[0].shape == value.shape:
-                        parts[0].data.copy_(value)
+                        # If the script got there by itself, what it has written since stands.
+                        found = supervisor.source.as_page_began(parts[0])
+                        if found is None or not same_values(found, value):
+                            parts[0].data.copy_(value)
                         self._owners[id(own[key].tensor)] = (name, key)
                     else:
                         missed.append(key)

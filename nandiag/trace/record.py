@@ -51,7 +51,7 @@ class Slot:
         return self._storage() is not None
 
     def storage(self) -> UntypedStorage | None:
-        return names.revive(self._storage)
+        return names.revive(self._storage())
 
 
 class Ref(NamedTuple):

@@ -35,7 +35,7 @@ from nandiag.trace.harms import Harms
 from nandiag.trace.ledger import Ledger
 from nandiag.trace.record import Ref
 from nandiag.trace.recording import Recorder
-from nandiag.trace.reel import Reel
+from nandiag.trace.reel import Reel, value_before
 from nandiag.trace.shortcut import Shortcut
 from nandiag.trace.slots import Slots
 
@@ -207,6 +207,9 @@ class Tracer(Source):
         for ref, _ in self.slots.parts(tensors):
             self.reel.disown(ref.slot, changes=False)
             ref.slot.clean, ref.slot.taints = False, ()
+
+    def as_page_began(self, tensor: Tensor) -> Tensor | None:
+        return value_before(self.slots.ref(tensor), [self.reel.current])
 
     def wrote_parameters(self) -> bool:
         tensors = [held.tensor for held in self._supervisor.census.parameters()]

@@ -174,16 +174,16 @@ class Rewind:
     def _go_back(self) -> None:
         weights = [held.tensor for held in self._supervisor.census.parameters()]
         with unobserved():
+            gradients = [p for w in weights if w.grad is not None for p in dense_parts(w.grad)]
             if self._may_resume:
-                self._script.overwritten.redo_on_exit(self._present)
                 for weight in weights:
                     self._present.callback(setattr, weight, "grad", weight.grad)
-                    weight.grad = None
+                put_back_on_exit(self._present, gradients)
+                self._script.overwritten.redo_on_exit(self._present)
             self._script.overwritten.undo()
             with torch.inference_mode():
-                for weight in weights:
-                    for part in dense_parts(weight.grad) if weight.grad is not None else ():
-                        part.zero_()
+                for gradient in gradients:
+                    gradient.zero_()
             torch.clear_autocast_cache()
 
     def _again(self, run: Callable[[], None]) -> None:

@@ -275,7 +275,7 @@ def _find_stray(stray: Stray, node: int) -> Tensor:
     same = (
         t for t in tensors if _node_of(t) == node and (t.shape, t.dtype) == (old.shape, old.dtype)
     )
-    return next(same, old)
+    return names.revive(next(same, old))
 
 
 def modes_now(device_types: tuple[str, ...]) -> Modes:
