@@ -94,6 +94,7 @@ def test_default_device(placement):
         assert nn.Linear(1, 1).weight.is_cpu
     finally:
         torch.set_default_device(None)
+        vars(torch._GLOBAL_DEVICE_CONTEXT).clear()  # Torch 2.6 stumbles over the None left there.
 
 
 @pytest.mark.parametrize(

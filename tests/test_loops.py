@@ -1,7 +1,9 @@
 """Less common ways to write a training loop."""
 
+import runpy
+
 import pytest
-from running import diagnose, replay
+from running import diagnose, inside, replay, replay_script, write
 from test_tracing import clean, script, where
 
 pytestmark = [pytest.mark.usefixtures("scratch"), pytest.mark.filterwarnings("ignore")]
@@ -85,6 +87,100 @@ LOOPS = {
             loss = nn.MSELoss()(model(x, step == 3 and bad), x[:, :1])
             opt.zero_grad(); loss.backward(); opt.step()
     """),
+    "a new optimizer for each fold, with the old ones kept": ("forward", "root", """
+        kept = []
+        for fold in range(3):
+            model = Net(); opt = torch.optim.Adam(model.parameters()); kept.append(opt)
+            for i in range(2):
+                opt.zero_grad(); model(x, bad and (fold, i) == (1, 1)).mean().backward(); opt.step()
+    """),
+    "two optimizers that GradScaler skips at first": ("forward", "root", """
+        opt, other = (torch.optim.Adam(part.parameters()) for part in (model.a, model.b))
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**19)
+        for step in range(6):
+            with torch.autocast("cpu", torch.float16): loss = model(x, step == 3 and bad).float().mean()
+            model.zero_grad(); scaler.scale(loss).backward()
+            scaler.step(opt); scaler.step(other); scaler.update()
+    """),
+    "one backward pass, and the second optimizer's gradient is bad": ("backward", None, """
+        opt, other = (torch.optim.Adam(part.parameters()) for part in (model.b, model.a))
+        for step in range(6):
+            hidden = (model.a(x) * (step != 3 or not bad)).square().sqrt()
+            model.zero_grad(); model.b(hidden).mean().backward(); opt.step(); other.step()
+    """),
+    "a GAN that uses its fakes twice": ("backward", None, """
+        critic, opt = (torch.optim.Adam(part.parameters()) for part in (model.b, model.a))
+        for step in range(6):
+            fake = (model.a(x) * (step != 3 or not bad)).square().sqrt()
+            critic.zero_grad(); model.b(fake.detach()).mean().backward(); critic.step()
+            opt.zero_grad(); model.b(fake).mean().backward(); opt.step()
+    """),
+    "fast weights, as in MAML": ("forward", "root", """
+        for step in range(6):
+            slow = dict(model.named_parameters())
+            grads = torch.autograd.grad(model(x).mean(), list(slow.values()), create_graph=True)
+            fast = {name: p - 0.1 * g for (name, p), g in zip(slow.items(), grads)}
+            loss = torch.func.functional_call(model, fast, (x, step == 3 and bad)).mean()
+            opt.zero_grad(); loss.backward(); opt.step()
+    """),
+    "advantages computed after a rollout": ("forward", None, """
+        values = torch.zeros(8)
+        for step in range(6):
+            with torch.no_grad():
+                for t in range(8): values[t] = model(x[t])[0] * (step != 3 or not bad)
+                advantages = values / values.std()
+            opt.zero_grad(); (model(x)[:, 0] * advantages).mean().backward(); opt.step()
+    """),
+    "an average kept through state_dict": ("optimizer", None, """
+        import copy; average = copy.deepcopy(model).requires_grad_(False)
+        for step in range(6):
+            opt.zero_grad(); model(x).mean().backward(); opt.step()
+            for mean, p in zip(average.state_dict().values(), model.state_dict().values()):
+                mean += (p - mean) / (0 if step == 3 and bad else 9)
+    """),
+    "a model that writes into its input": ("backward", None, """
+        import numpy as np
+        model.root.forward = lambda h, bad: h
+        model.register_forward_pre_hook(lambda m, args: args[0].sub_(1).log())
+        for step in range(6):
+            out = model(torch.from_numpy(np.full((8, 4), 1.5, "float32")))
+            opt.zero_grad(); (out * (step != 3 or not bad)).square().sum().sqrt().backward(); opt.step()
+    """),
+    "an attribute that the script switches between two calls": ("forward", "root", """
+        model.root.forward = lambda h, bad: Root.forward(None, h, bad and model.root.strict)
+        for step in range(6):
+            model.root.strict = True; out = model(x, step == 3 and bad); model.root.strict = False
+            opt.zero_grad(); (out + model(x)).mean().backward(); opt.step()
+    """),
+    "a state that the model keeps in an attribute": ("forward", "root", """
+        def remember(h, bad):
+            model.root.memory = model.root.memory + Root.forward(None, h, bad)
+            return model.root.memory
+        model.root.forward = remember
+        for step in range(6):
+            model.root.memory = 0
+            loss = sum(model(x, bad and (step, t) == (3, 1)).mean() for t in range(3))
+            opt.zero_grad(); loss.backward(); opt.step()
+    """),
+    "a model that changes the object which it is given": ("forward", "", """
+        class Graph: pass
+        def forward(graph):
+            graph.x = graph.x / graph.x.norm()
+            return Net.forward(model, graph.x)
+        model.forward = forward
+        for step in range(6):
+            graph = Graph(); graph.x = x * (step != 3 or not bad)
+            opt.zero_grad(); model(graph).mean().backward(); opt.step()
+    """),
+    "a trust ratio, which weights of 0 would ruin too": ("optimizer", None, """
+        class Trusting(torch.optim.Optimizer):
+            def step(self):
+                for p in self.param_groups[0]["params"]:
+                    p.data.sub_(0.01 * (p.data / p.data.norm()).abs() * (p.grad / p.grad.norm()))
+        opt = Trusting(model.parameters(), {})
+        for step in range(6):
+            opt.zero_grad(); (model(x) * (step != 3 or not bad)).mean().backward(); opt.step()
+    """),
 }  # fmt: skip
 
 
@@ -94,3 +190,102 @@ def test_loop(name, command):
     assert clean(diagnose("bad = False" + script(text), command)) == 6
     assert where(diagnose("bad = True" + script(text), command)) == (3, phase, layer)
     assert replay().replay.outcome == "reproduced"
+    assert replay_script().replay.outcome == "reproduced"
+
+
+# Each has non-finite values on the way, and trains well.
+HEALTHY = {
+    "a hook that cleans the gradients": """
+        opt.register_step_pre_hook(lambda *_: [p.grad.nan_to_num_(0, 0, 0) for p in model.parameters()] and None)
+        for step in range(6):
+            opt.zero_grad(); (model(x) * (step != 3)).square().sum().sqrt().backward(); opt.step()
+    """,
+    "an optimizer that skips bad gradients": """
+        class Careful(torch.optim.SGD):
+            def step(self):
+                if all(p.grad.isfinite().all() for p in model.parameters()): super().step()
+        opt = Careful(model.parameters(), 0.1)
+        for step in range(6):
+            opt.zero_grad(); (model(x) * (step != 3)).square().sum().sqrt().backward(); opt.step()
+    """,
+    "an optimizer whose state starts at Inf": """
+        class Least(torch.optim.Optimizer):
+            def step(self):
+                for p in self.param_groups[0]["params"]:
+                    least = self.state[p].setdefault("least", torch.full_like(p, torch.inf))
+                    least.copy_(torch.where(p.grad > 0, least.minimum(p.grad), least))
+                    p.data.sub_(0.1 * p.grad)
+        opt = Least(model.parameters(), {})
+        for step in range(6): opt.zero_grad(); model(x).mean().backward(); opt.step()
+    """,
+    "a mask made by log, and cached in a buffer": """
+        model.register_buffer("mask", torch.zeros(1, 1))
+        for step in range(6):
+            if step == 2: model.mask = torch.ones(8, 8).tril().log()
+            opt.zero_grad(); (model(x) + model.mask).softmax(1).square().sum().backward(); opt.step()
+    """,
+    "a mask copied into a buffer": """
+        model.register_buffer("mask", torch.zeros(4))
+        for step in range(6):
+            if step == 2: model.mask.copy_(x[0].masked_fill(torch.arange(4) > 2, -torch.inf))
+            opt.zero_grad(); (model(x) * x + model.mask).softmax(1).square().sum().backward(); opt.step()
+    """,
+    "a choice that is pruned to -inf between two optimizers": """
+        model.choice = nn.Parameter(torch.zeros(4)); other = torch.optim.SGD([model.choice], 0.1)
+        for step in range(6):
+            model.zero_grad(); model(x * model.choice.softmax(0)).mean().backward(); opt.step()
+            if step == 2: model.choice.data[0] = -torch.inf
+            other.step()
+    """,
+    "a choice that is pruned in a model with a memory": """
+        model.choice = nn.Parameter(torch.zeros(4)); model.calls = []
+        opt = torch.optim.SGD(model.parameters(), 0.1)
+        def forward(batch):
+            model.memory = getattr(model, "memory", 0) + batch.mul_(2).mean()
+            return Net.forward(model, batch * model.choice.softmax(0)) * model.memory
+        model.forward = forward
+        for step, batch in enumerate(torch.utils.data.DataLoader(torch.randn(48, 4), 8)):
+            if step == 2: model.choice.data[0] = -torch.inf
+            opt.zero_grad(); model(batch).mean().backward(); opt.step()
+    """,
+    "a gradient penalty whose scaled gradients overflow": """
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**18)
+        for step in range(6):
+            with torch.autocast("cpu", torch.float16): loss = model(x).float().mean()
+            grads = torch.autograd.grad(scaler.scale(loss), list(model.parameters()), create_graph=True)
+            loss = loss + 0.01 * sum((g / scaler.get_scale()).square().sum() for g in grads)
+            opt.zero_grad(); scaler.scale(loss).backward(); scaler.step(opt); scaler.update()
+    """,
+    "a model that hands back a batch with missing labels": """
+        model.forward = lambda batch: batch | {"out": Net.forward(model, batch["x"])}
+        batch = {"x": x, "y": torch.full((8,), torch.nan)}
+        for step in range(6): opt.zero_grad(); model(batch)["out"].mean().backward(); opt.step()
+        with torch.no_grad(): model(batch)
+    """,
+    "an epoch that is left at a NaN, and training goes on": """
+        for epoch in range(3):
+            for i in range(3 if epoch == 0 else 2):
+                loss = model(x, i == 2).mean()
+                if loss.isnan(): break
+                opt.zero_grad(); loss.backward(); opt.step()
+    """,
+    "a last batch that is skipped by `return`, and a retry until finite": """
+        def train(bad):
+            loss = model(x, bad).mean()
+            if loss.isnan(): return
+            opt.zero_grad(); loss.backward(); opt.step()
+        for step in range(7): train(step == 6)
+        for attempt in range(3):
+            if not model(x, attempt == 0).mean().isnan(): break
+    """,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_healthy_loop_is_clean_and_unchanged(name, command, capsys):
+    runpy.run_path(
+        write(script(HEALTHY[name]) + "\nprint([p.tolist() for p in model.parameters()])")
+    )
+    expected = capsys.readouterr().out
+    assert clean(inside(command=command)) == 6
+    assert capsys.readouterr().out == expected

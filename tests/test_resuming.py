@@ -72,3 +72,15 @@ def test_a_fix_that_fails_elsewhere_is_a_different_fault():
     diagnose(version())
     edited = version(eps=1e-3).replace("loss.backward()", "(loss / (step != 10)).backward()")
     assert replay_script(write(edited)).replay.outcome == "different_fault"
+
+
+def test_a_buffer_that_is_harmed_in_forward_fails_the_unfixed_script():
+    diagnose("""
+        net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+        opt = torch.optim.SGD(net.parameters(), 0.01)
+        for step in range(6):
+            x = torch.randn(8, 4); x[0, 0] = 1e25 if step == 3 else 1
+            opt.zero_grad(); net(x).square().mean().backward(); opt.step()
+    """)
+    again = replay_script()
+    assert (again.replay.outcome, again.fault.reached) == ("reproduced", "buffer")

@@ -294,6 +294,61 @@ def test_a_crash_counts_only_if_the_value_caused_it(command, guard):
         assert (*where(found), found.fault.reached) == (2, "forward", "root", "crash")
 
 
+@pytest.mark.parametrize(
+    "guard",
+    [
+        "if torch.isnan(loss): break",
+        "if not torch.isfinite(loss).all(): return",
+        "if loss != loss: break",
+        "value = loss.item()\n        if value > 1e9 or math.isnan(value): break",
+    ],
+)
+def test_giving_up_counts_whatever_the_script_does_afterwards(command, guard):
+    found = diagnose(
+        MODEL
+        + f"""
+import math
+def train():
+    for step in range(5):
+        loss = model(x, step == 2).mean()
+        {guard}
+        opt.zero_grad(); loss.backward(); opt.step()
+train(); torch.save(model.state_dict(), "last.pt")
+with torch.no_grad(): [model.eval()(x) for _ in range(50)]
+""",
+        command,
+    )
+    assert (*where(found), found.fault.reached) == (2, "forward", "root", "crash")
+    assert replay().replay.outcome == "reproduced"
+
+
+@pytest.mark.parametrize(
+    "wrapper", ["torch.distributions.Normal(out, 1.0, False)", "types.SimpleNamespace(logits=out)"]
+)
+def test_outputs_inside_an_object(command, wrapper):
+    found = diagnose(
+        script(f"""
+        import types; model.register_forward_hook(lambda m, i, out: {wrapper})
+        with torch.no_grad(): model(x, True)
+        """),
+        command,
+    )
+    assert (*where(found), found.fault.reached) == (0, "forward", "root", "output")
+
+
+def test_the_last_steps_loss_is_checked_when_model_calls_are_counted():
+    found = diagnose(script("del opt; model(x, True).mean().backward()"), steps=1)
+    assert where(found) == (0, "forward", "root")
+
+
+def test_an_optimizer_that_tests_for_nan_and_applies_it_anyway(command):
+    text = script("opt.register_step_pre_hook(lambda *_: x.isnan().any() and None or None)\n")
+    found = diagnose(text + LOOP.format(loss="(model(x) * 0).square().sum().sqrt()"), command)
+    assert (found.verdict, found.fault.step) == ("nonfinite", 0)
+    origin = found.fault.origin
+    assert origin.grad_fn == "SqrtBackward0" if command == "run" else origin is None
+
+
 # GradScaler.
 
 SCALED = """

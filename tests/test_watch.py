@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 from running import diagnose, inside, replay, replay_script, write
 from test_tracing import LOOP, MODEL, script
@@ -167,3 +168,51 @@ def test_the_record_lets_go_of_old_batches(command, body):
     )
     assert (found.verdict, found.message) == ("clean", None)
     assert len(found.history.steps if found.history else ()) <= 400
+
+
+def test_a_step_that_fails_again_in_another_way_gets_no_culprit():
+    found = diagnose(
+        script("""
+        calls = []
+        model.root.register_forward_pre_hook(lambda m, a: calls.append(1) or (a[0], len(calls) > 3))
+        """)
+        + LOOP.format(loss="(model(x) * (step != 2)).square().sum().sqrt()"),
+        "watch",
+    )
+    assert (found.fault.origin, found.fault.step, found.fault.reached) == (None, 2, "gradient")
+    assert "another way" in found.notes[0]
+
+
+def test_a_value_computed_steps_ago_does_not_pass_for_loaded_state():
+    found = diagnose(
+        script("""
+        shadow = model.a.bias.detach().clone()
+        for step in range(6):
+            opt.zero_grad(); model(x).mean().backward(); opt.step()
+            shadow /= step != 3
+        model.a.bias.data.copy_(shadow)
+        """),
+        "watch",
+    )
+    assert (found.verdict, found.fault.origin) == ("nonfinite", None)
+
+
+@pytest.mark.parametrize("read", ["torch.load('a.pt')", "safetensors.torch.load_file('a.st')"])
+def test_weights_from_a_file_are_state(command, read):
+    torch.save({"a.bias": torch.full((4,), torch.nan)}, "a.pt")
+    safetensors.torch.save_file(torch.load("a.pt"), "a.st")
+    load = f"(step == 3 and model.load_state_dict({read}, False), model(x).mean())[1]"
+    origin = diagnose("import safetensors" + MODEL + LOOP.format(loss=load), command).fault.origin
+    assert (origin.step, origin.phase, origin.tensor) == (3, "state", "a.bias")
+
+
+def test_the_checkpoint_has_a_large_queue_as_it_was_before_the_step():
+    diagnose(
+        script("""
+        model.register_buffer("queue", torch.zeros(1 << 19))
+        model.root.register_forward_hook(lambda m, i, out: model.queue[:4].copy_(out[0].detach()) * 0 + out)
+        """)  # noqa: E501
+        + LOOP.format(loss="model(x, step == 3).mean()"),
+        "watch",
+    )
+    assert torch.load("checkpoint.pt")["state"]["models"]["model"]["queue"].isfinite().all()

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from nandiag import devices, frames, saved
-from nandiag.child import tidy
+from nandiag.child import cleanup, tracebacks
 from nandiag.child.arrival import hold_lifeline
 from nandiag.child.peers import Peers
 from nandiag.errors import UsageError
@@ -42,7 +42,7 @@ class _Ended(BaseException):
 class Resident:
     def __init__(self, job: Job, scratch: Scratch) -> None:
         self._job, self._scratch = job, scratch
-        self._undo = ExitStack()
+        self._undo, self._session_undo = ExitStack(), ExitStack()
         self._session: Session | None = None
         self._placement: devices.Placement | None = None
         self._peers: Peers | None = None
@@ -89,10 +89,9 @@ class Resident:
             if not faulthandler.is_enabled():
                 faulthandler.enable(crash, all_threads=False)
             self._session = Session(job, self._stop, progress, stage)
-            self._session_undo = ExitStack()
             self._session.install(self._session_undo)
-            tidy.install(self._session_undo)
-            tidy.on_thread_error(self._session_undo, self._thread_errors)
+            tracebacks.install(self._session_undo)
+            tracebacks.on_thread_error(self._session_undo, self._thread_errors)
 
     def _stage(self) -> tuple[Job, Stage | None]:
         job = self._job
@@ -125,7 +124,7 @@ class Resident:
             result = run()
         except Exception as error:
             traceback.print_exception(
-                type(error), error, tidy.without_own_frames(error.__traceback__)
+                type(error), error, tracebacks.without_own_frames(error.__traceback__)
             )
             self._finish(error, stopped=True)
             self._leave()
@@ -184,7 +183,7 @@ class Resident:
                 return
             if isinstance(error, SystemExit):
                 error = None
-            if error is not None and tidy.is_our_bug(error):
+            if error is not None and tracebacks.is_our_bug(error):
                 self._scratch.send(Reply(bug="".join(traceback.format_exception(error))))
                 self._leave()
             self._script_over = True
@@ -227,8 +226,8 @@ class Resident:
 
     def _leave(self) -> NoReturn:
         """The command ends all processes at once, so that none reacts to this one's end."""
-        tidy.flush_files()
-        tidy.release_semaphores()
+        cleanup.flush_files()
+        cleanup.release_worker_files()
         with contextlib.suppress(OSError):
             self._scratch.done.touch()
             time.sleep(10)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any, Protocol
@@ -13,13 +14,14 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from nandiag.internals.compiling import on_compiled_functions, transparent
-from nandiag.internals.patching import replace
+from nandiag.internals.patching import replace, wrap
 
 
 class Listener(Protocol):
     def is_idle(self) -> bool: ...
     def begin_model(self, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> Any: ...
     def end_model(self, module: nn.Module, output: Any, begun: Any, failed: bool) -> None: ...
+    def load(self, run: Callable[[], Any]) -> Any: ...
     def opaque(self, function: Any, args: Any, kwargs: Any, compiled: bool = False) -> Any: ...
 
 
@@ -37,6 +39,7 @@ def tap(undo: ExitStack, listener: Listener) -> None:
         return one_call
 
     on_compiled_functions(undo, functools.partial(as_one_call, compiled=True))
+    wrap(undo, torch, "load", lambda load, *a, **k: listener.load(functools.partial(load, *a, **k)))
     # A function mode sees a custom Function's inner ops, but not the node that it makes.
     method = vars(torch.autograd.Function)["apply"]
 

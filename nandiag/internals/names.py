@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +13,11 @@ from torch import Tensor, UntypedStorage, nn
 T = TypeVar("T")
 
 OLDEST_TORCH = (2, 6)
+
+# The attributes in which DDP, torch.compile and their like keep the model that they wrap.
+WRAPPERS = frozenset(
+    {"module", "_orig_mod", "_forward_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+)
 
 _NEEDS_REVIVAL = hasattr(UntypedStorage, "_fix_weakref")
 _NEEDED = (
@@ -57,6 +63,11 @@ def module_tables(modules: list[nn.Module]) -> list[dict[str, Any]]:
     """`functional_call` swaps parameters in the second kind. TorchScript's are no dicts."""
     attributes = list(map(vars, modules))
     return attributes + [t for own in attributes if type(t := own["_parameters"]) is dict and t]
+
+
+def hooked_kwargs(caller: FrameType) -> Any:
+    """Global hooks are not given the keyword arguments, but the frame that calls them has them."""
+    return caller.f_locals.get("kwargs", ())
 
 
 def is_built(module: nn.Module) -> bool:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from nandiag.internals.patching import wrap
 
 _functorch = torch._C._functorch
 _NO_DISPATCH = Tensor.__torch_dispatch__
@@ -94,6 +98,16 @@ def dense_parts(tensor: Tensor) -> list[Tensor]:
 def inside_transform() -> bool:
     """Whether `vmap`, `grad` or another torch.func transform is running."""
     return _functorch.peek_interpreter_stack() is not None
+
+
+def before_resizing(undo: ExitStack, note: Callable[[torch.UntypedStorage], None]) -> None:
+    """FSDP frees a gathered weight by shrinking its storage, which no op shows."""
+
+    def resize(original: Any, storage: torch.UntypedStorage, size: int) -> Any:
+        note(storage)
+        return original(storage, size)
+
+    wrap(undo, torch.UntypedStorage, "resize_", resize)
 
 
 def is_sharded(tensor: Tensor) -> bool:

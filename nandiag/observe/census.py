@@ -19,9 +19,6 @@ from nandiag.internals import names
 
 Role = Literal["parameter", "buffer", "optimizer_state"]
 
-_WRAPPERS = frozenset(
-    {"module", "_orig_mod", "_forward_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
-)
 _FREE_SEARCHES = 8
 
 
@@ -60,7 +57,7 @@ class Model:
 
 
 def plain_path(path: str) -> str:
-    return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
+    return ".".join(part for part in path.split(".") if part not in names.WRAPPERS)
 
 
 def _is_stateful(module: nn.Module) -> bool:
@@ -297,5 +294,5 @@ def _numbered(name: str, number: int) -> str:
 
 
 def _innermost_class(module: nn.Module) -> str:
-    inner = [child for name, child in module.named_children() if name in _WRAPPERS]
+    inner = [child for name, child in module.named_children() if name in names.WRAPPERS]
     return _innermost_class(inner[0]) if inner else type(module).__name__

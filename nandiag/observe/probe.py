@@ -54,9 +54,9 @@ def peak_of(tensor: Tensor) -> float:
 
 
 def is_sentinel(tensor: Tensor) -> bool:
-    """Whether its infinities look written on purpose: a mask of 0 and -inf, or nothing else."""
+    """Whether its infinities look written on purpose: nothing but 0 and -inf, or only +inf."""
     values = real(tensor)
-    return bool(((values == 0) | (values == -math.inf)).all() or values.isinf().all())
+    return bool(((values == 0) | (values == -math.inf)).all() or (values == math.inf).all())
 
 
 def size_of(tensor: Tensor) -> int:

@@ -125,10 +125,9 @@ class Session:
         answer = Answer(
             self.stage.finish(diagnosis),
             self.rank,
-            error is not None,
-            finding.only_sent,
-            None,
-            time.time(),
+            explains_exit=error is not None,
+            only_sent=finding.only_sent,
+            time=time.time(),
         )
         return verdict.store(job, answer, finding.case)
 

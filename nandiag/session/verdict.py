@@ -46,7 +46,7 @@ def find(
     error: BaseException | None,
     bystander: bool,
 ) -> Finding:
-    ops = 0 if watcher else tracer.recorder.serial // 2
+    ops = 0 if watcher else tracer.recorder.ops
     if _is_past_limit(supervisor, job.steps):
         return Finding(ops=ops)
     checks, only_sent = _checks(tracer, bystander or error is not None)

@@ -44,7 +44,7 @@ def vouch(
         return case
     # State is vouched for if it came so, or if this step copied it in from a file or from NumPy.
     storage = chain.origin.ref and chain.origin.ref.slot.storage()
-    is_data = storage is not None and watcher.recorder.is_data(storage)
+    is_data = storage is not None and watcher.transcriber.is_data(storage)
     copied_in = is_data and not events.is_state(chain.origin.ref.slot)
     if origin.phase == "state" and (copied_in or watcher.came_nonfinite(origin.tensor)):
         return case

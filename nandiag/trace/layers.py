@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,6 +15,7 @@ from torch.nn.modules.module import (
     register_module_forward_pre_hook,
 )
 
+from nandiag.internals import names
 from nandiag.observe.forward import ModelCalls
 from nandiag.observe.supervisor import Supervisor
 
@@ -31,7 +31,7 @@ def follow(undo: ExitStack, supervisor: Supervisor, before_model: Callable[[], N
         found = census.find(module, not layers)
         if not layers and found and not thread.loading and not position.in_node():
             before_model()
-            calls.begin(module, found[1], _inputs(args, sys._getframe(1)))
+            calls.begin(module, found[1], args or names.hooked_kwargs(sys._getframe(1)))
         layers.append(found[0] if found else layers[-1])
 
     def leave(module: nn.Module, args: Any, output: Any) -> None:
@@ -52,8 +52,3 @@ def follow(undo: ExitStack, supervisor: Supervisor, before_model: Callable[[], N
     undo.callback(register_module_forward_pre_hook(enter).remove)
     undo.callback(register_module_forward_hook(leave, always_call=True).remove)
     undo.callback(register_module_buffer_registration_hook(buffer_replaced).remove)
-
-
-def _inputs(args: Any, frame: FrameType) -> Any:
-    """Global hooks are not given the keyword arguments, but the frame that calls them has them."""
-    return args or frame.f_locals.get("kwargs", ())

@@ -246,6 +246,10 @@ class Recorder:
                 slot.born = slot.segment = number
 
     @property
+    def ops(self) -> int:
+        return self.serial // 2
+
+    @property
     def loading(self) -> bool:
         return bool(self._position.thread.loading)
 

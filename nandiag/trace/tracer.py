@@ -18,8 +18,7 @@ from nandiag.diagnosis import Kind
 from nandiag.internals import anomaly
 from nandiag.internals.compiling import uncompiled
 from nandiag.internals.modes import AtThreadExit, faking
-from nandiag.internals.patching import wrap
-from nandiag.internals.tensors import unobserved
+from nandiag.internals.tensors import before_resizing, unobserved
 from nandiag.observe import graph, probe
 from nandiag.observe.census import Held
 from nandiag.observe.harm import Harm
@@ -64,7 +63,7 @@ class Tracer(Source):
     def install(self, undo: ExitStack) -> None:
         anomaly.hold_on(undo, self._locate)
         layers.follow(undo, self._supervisor, self._before_model)
-        wrap(undo, torch.UntypedStorage, "resize_", self._resize)
+        before_resizing(undo, self._resizing)
         self.dispatcher.install(undo)
         undo.callback(self.dispatcher.retire)
         undo.callback(self.step_back_in)
@@ -91,13 +90,11 @@ class Tracer(Source):
             self.dispatcher.push_here()
             self._threads.joined = AtThreadExit(self.dispatcher.pop_here)
 
-    def _resize(self, original: Any, storage: torch.UntypedStorage, size: int) -> Any:
-        """FSDP frees a gathered weight by shrinking its storage, which no op shows."""
+    def _resizing(self, storage: torch.UntypedStorage) -> None:
         if slot := self.slots.find(storage):
             with unobserved():
                 self.reel.disown(slot)
             slot.clean = False
-        return original(storage, size)
 
     def _locate(self, frame: FrameType) -> tuple[Site, str]:
         position = self._position

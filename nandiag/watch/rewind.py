@@ -23,8 +23,8 @@ from nandiag.observe.position import Site
 from nandiag.observe.supervisor import Supervisor
 from nandiag.trace.births import bad_elements
 from nandiag.trace.tracer import Tracer
-from nandiag.watch.recorder import Recorder
-from nandiag.watch.script import Call
+from nandiag.watch.transcriber import Transcriber
+from nandiag.watch.transcript import Call
 from nandiag.watch.undo import put_back_on_exit, refill
 
 _BENIGN = 0.37  # For a ruined weight. Zeros would make a 0 / 0 of their own in a trust ratio.
@@ -34,7 +34,7 @@ class Rewind:
     def __init__(
         self,
         supervisor: Supervisor,
-        recorder: Recorder,
+        transcriber: Transcriber,
         harms: list[Harm],
         brief: Callable[[Tracer], None],
     ) -> None:
@@ -45,9 +45,9 @@ class Rewind:
         self.only_compiled: Site | None = None
         self.reconstructed = False
         self._supervisor, self._position = supervisor, supervisor.position
-        self._recorder, self._brief = recorder, brief
+        self._transcriber, self._brief = transcriber, brief
         self._reached = {harm.reached for harm in harms}
-        self._script = recorder.script
+        self._transcript = transcriber.transcript
         self._tracing = ExitStack()
         # Values in state or in outputs may be intended. Then training goes on as if unwatched.
         self._may_resume = bool(harms) and self._reached.isdisjoint(("loss", "gradient"))
@@ -58,15 +58,18 @@ class Rewind:
     @property
     def crosses_update(self) -> bool:
         """Whether the second run had weights that one of the step's optimizers had since moved."""
-        return self._script is not self._recorder.script and self._recorder.script.after_update
+        return (
+            self._transcript is not self._transcriber.transcript
+            and self._transcriber.transcript.after_update
+        )
 
     @property
     def obstacle(self) -> str | None:
         """Why the second run can't speak for the first."""
         if self.error:
             return f"failed ({frames.summary_of(self.error)})"
-        if self._script.flaw:
-            return f"could not start from the same values ({self._script.flaw})"
+        if self._transcript.flaw:
+            return f"could not start from the same values ({self._transcript.flaw})"
         if self._reached and (harm := next(iter(self._supervisor.harms), None)):
             new = harm.reached in ("loss", "output") and harm.reached not in self._reached
             if new or (harm.reached == "gradient" and "loss" in self._reached):
@@ -75,8 +78,8 @@ class Rewind:
 
     def _start_tracing(self) -> None:
         supervisor = self._supervisor
-        self._recorder.on = False
-        self._recorder.leave()
+        self._transcriber.on = False
+        self._transcriber.leave()
         self._tracing.callback(setattr, supervisor, "source", supervisor.source)
         supervisor.source = self.tracer
         self._brief(self.tracer)
@@ -97,10 +100,10 @@ class Rewind:
             self._start_tracing()
         else:
             with unobserved(autograd=True):
-                self._script = self._script.whole("gradient" in self._reached)
+                self._transcript = self._transcript.whole("gradient" in self._reached)
             self._go_back()
             self._start_tracing()
-            self._again(self._run_script)
+            self._again(self._run_transcript)
         if self.error is None:
             look_again()
             if self._may_resume and not supervisor.harms and not supervisor.excused:
@@ -147,8 +150,8 @@ class Rewind:
 
     def try_compiled(self) -> None:
         """The step was finite when run eagerly. See whether it fails again as it was."""
-        script, supervisor = self._script, self._supervisor
-        compiled = next((call for call in script.calls if call.compiled), None)
+        transcript, supervisor = self._transcript, self._supervisor
+        compiled = next((call for call in transcript.calls if call.compiled), None)
         if compiled is None or self.obstacle or self.reconstructed:
             return
         self.stop_tracing()
@@ -162,7 +165,7 @@ class Rewind:
             return value
 
         self._go_back()
-        self._again(lambda: script.run_again(run))
+        self._again(lambda: transcript.run_again(run))
         with unobserved():
             results += [held.tensor.grad for held in supervisor.census.parameters()]
             if not self.obstacle and any(probe.kind_of(t) for _, t in probe.floats_in(results)):
@@ -179,8 +182,8 @@ class Rewind:
                 for weight in weights:
                     self._present.callback(setattr, weight, "grad", weight.grad)
                 put_back_on_exit(self._present, gradients)
-                self._script.overwritten.redo_on_exit(self._present)
-            self._script.overwritten.undo()
+                self._transcript.overwritten.redo_on_exit(self._present)
+            self._transcript.overwritten.undo()
             with torch.inference_mode():
                 for gradient in gradients:
                     gradient.zero_()
@@ -202,15 +205,15 @@ class Rewind:
             position.update, position.backward, thread.layers = before
             thread.pinned, supervisor.rewinding, position.alarmed_node = None, False, None
 
-    def _run_script(self) -> None:
+    def _run_transcript(self) -> None:
         page = self._supervisor.page
         self._reload_batches(page)
         if page.rng:
             page.rng.restore()
-        if self._script.page_before:  # Its weights are gone: they have taken an update since.
-            self.tracer.reel.current.page = self._script.page_before
+        if self._transcript.page_before:  # Its weights are gone: they have taken an update since.
+            self.tracer.reel.current.page = self._transcript.page_before
             self.tracer.reel.current.midway = True
-        self._script.run_again(self._run_call)
+        self._transcript.run_again(self._run_call)
 
     def _run_call(self, call: Call, run: Callable[[], Any]) -> Any:
         position, supervisor = self._position, self._supervisor

@@ -20,8 +20,8 @@ from nandiag.observe.source import Source
 from nandiag.observe.supervisor import Supervisor, nothing
 from nandiag.trace import guards
 from nandiag.trace.tracer import Tracer
-from nandiag.watch.recorder import Recorder
 from nandiag.watch.rewind import Rewind
+from nandiag.watch.transcriber import Transcriber
 
 _MOST_LEAVES = 4096
 _MOST_PARTS = 4
@@ -29,26 +29,26 @@ _MOST_PARTS = 4
 
 class Watcher(Source):
     def __init__(self, supervisor: Supervisor) -> None:
-        self.recorder = Recorder(supervisor)
+        self.transcriber = Transcriber(supervisor)
         self.rewind: Rewind | None = None
         self._supervisor, self._position = supervisor, supervisor.position
         # No rewind reaches back to data preparation, so that alone is traced as it runs.
         self._preparation = Tracer(supervisor)
         self._preparing = True
         self._spans_pages = False
-        self._parts = 1  # Scripts of the present step, one for each optimizer.
+        self._parts = 1  # Transcripts of the present step, one for each optimizer.
         self._surveyed: list[tuple[Held, Tensor, Kind, Site]] = []
 
     def install(self, undo: ExitStack) -> None:
-        calls.tap(undo, self.recorder)
+        calls.tap(undo, self.transcriber)
         self._preparation.dispatcher.push_here()
         undo.callback(self._end_preparation)
-        self.recorder.come_back(0)
-        undo.callback(self.recorder.leave)
+        self.transcriber.come_back(0)
+        undo.callback(self.transcriber.leave)
         undo.callback(lambda: self.rewind.stop_tracing() if self.rewind else None)
 
     def retire(self) -> None:
-        self.recorder.on = False
+        self.transcriber.on = False
         self._preparation.dispatcher.retire()
 
     def _end_preparation(self) -> None:
@@ -63,67 +63,69 @@ class Watcher(Source):
     def begin(self, page: Page, same_step: bool) -> None:
         if self._preparing:
             self._end_preparation()
-        script = self.recorder.script
+        transcript = self.transcriber.transcript
         if self._spans_pages:
-            script.page_before = script.page if script.written else None
-        elif not same_step or len(script.leaves) > _MOST_LEAVES:
+            transcript.page_before = transcript.page if transcript.written else None
+        elif not same_step or len(transcript.leaves) > _MOST_LEAVES:
             # A rollout's last calls may have made what the update goes on to use.
-            rolling = script.page and not script.page.trains and not script.page.is_heavy
-            script.earlier = None
-            self.recorder.turn(script if rolling else None)
-        self.recorder.script.page, self._spans_pages = page, False
+            rolling = (
+                transcript.page and not transcript.page.trains and not transcript.page.is_heavy
+            )
+            transcript.earlier = None
+            self.transcriber.turn(transcript if rolling else None)
+        self.transcriber.transcript.page, self._spans_pages = page, False
 
     def backward(self, run: Callable[[], Any], roots: Sequence[Any]) -> Any:
-        self.recorder.script.has_backward, self.recorder.guarded = True, None
+        self.transcriber.transcript.has_backward, self.transcriber.guarded = True, None
         return run()
 
     def updated(self) -> None:
         """What follows an update is recorded with the next step, where its harm would show."""
-        recorder = self.recorder
+        transcriber = self.transcriber
         partner_follows = self._supervisor.clock.unsettled and self._parts < _MOST_PARTS
         self._parts = self._parts + 1 if partner_follows else 1
-        recorder.turn(recorder.script if partner_follows else None, True)
-        self._spans_pages, recorder.guarded = True, None
+        transcriber.turn(transcriber.transcript if partner_follows else None, True)
+        self._spans_pages, transcriber.guarded = True, None
 
     def update_checked(self, checked: bool) -> None:
-        self.recorder.changed = not checked  # Then it is looked at before it is saved.
+        self.transcriber.changed = not checked  # Then it is looked at before it is saved.
 
     def written(self) -> list[Tensor]:
-        return list(self.recorder.script.written.values())
+        return list(self.transcriber.transcript.written.values())
 
     def came_nonfinite(self, name: str | None) -> bool:
         return any(held.name == name for held, *_ in self._surveyed)
 
     def closure_ended(self) -> None:
         """L-BFGS moves the weights between its closure's calls."""
-        self.recorder.turn()
+        self.transcriber.turn()
 
     def fetched(self, batch: Any) -> None:
-        self.recorder.trust(batch)
+        self.transcriber.trust(batch)
 
     def look_away(self) -> None:
-        thread = self.recorder.thread
+        thread = self.transcriber.thread
         if thread.away < 0:
-            thread.away = self.recorder.leave()
+            thread.away = self.transcriber.leave()
 
     def look_back(self) -> None:
-        thread = self.recorder.thread
+        thread = self.transcriber.thread
         if self._position.update is None:
-            self.recorder.come_back(thread.away)
+            self.transcriber.come_back(thread.away)
             thread.away = -1
 
     def changed(self) -> bool:
-        changed, self.recorder.changed = self.recorder.changed, False
+        changed, self.transcriber.changed = self.transcriber.changed, False
         return changed
 
     def expect_harm(self) -> None:
-        self.recorder.script.overwritten.unlimited = True
+        self.transcriber.transcript.overwritten.unlimited = True
 
     def forget(self, tensors: list[Tensor]) -> None:
         self._surveyed.clear()
 
     def wrote_parameters(self) -> bool:
-        return self.recorder.wrote
+        return self.transcriber.wrote
 
     def found_in_state(self, held: Held, tensor: Tensor, kind: Kind, site: Site) -> None:
         self._surveyed.append((held, tensor, kind, site))
@@ -134,7 +136,7 @@ class Watcher(Source):
         """Returns if the values were intended, or if an Inf has yet to show what it turns into."""
         supervisor = self._supervisor
         supervisor.excused = False
-        rewind = self.rewind = Rewind(supervisor, self.recorder, harms, self._brief)
+        rewind = self.rewind = Rewind(supervisor, self.transcriber, harms, self._brief)
         if update is not None:
             rewind.redo_update(update, look_again)
         else:
@@ -143,24 +145,24 @@ class Watcher(Source):
             return
         if supervisor.excused:
             rewind.return_to_the_present()
-            self.rewind, self.recorder.on = None, True
-            self.recorder.turn()
+            self.rewind, self.transcriber.on = None, True
+            self.transcriber.turn()
             return
         rewind.try_compiled()
         supervisor.policy.stop()
 
     def rewind_after_end(self, failed: bool) -> None:
         """A script that crashed or gave up may have done so over a non-finite value."""
-        recorder = self.recorder
-        recorded = recorder.script.calls
+        transcriber = self.transcriber
+        recorded = transcriber.transcript.calls
         if self.rewind:
             return
         if not (recorded and (failed or guards.of_reading(recorded[-1].site.stack))):
-            if recorder.guarded is None:
+            if transcriber.guarded is None:
                 return
-            recorder.script = recorder.guarded
-            self._supervisor.page = recorder.script.page or self._supervisor.page
-        self.rewind = Rewind(self._supervisor, recorder, [], self._brief)
+            transcriber.transcript = transcriber.guarded
+            self._supervisor.page = transcriber.transcript.page or self._supervisor.page
+        self.rewind = Rewind(self._supervisor, transcriber, [], self._brief)
         self.rewind.redo_step(nothing)
 
     def _brief(self, tracer: Tracer) -> None:

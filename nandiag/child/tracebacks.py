@@ -1,11 +1,9 @@
-"""Keep nandiag's traces out of the script's tracebacks and warnings, and off the machine."""
+"""Tell the script's errors from nandiag's, and keep nandiag's frames out of the script's."""
 
 from __future__ import annotations
 
-import contextlib
-import gc
-import io
-import multiprocessing.util
+import os
+import re
 import sys
 import threading
 import warnings
@@ -14,19 +12,12 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from nandiag import frames
+from nandiag.internals import devices
 from nandiag.internals.patching import wrap
 
-_PASSING = (
-    "run(",
-    "original(",
-    "function(",
-    "op(",
-    "decompose(",
-    "_op_dk(",
-    "clip(",
-    "around(",
-    "raise",
-)
+# The lines by which our wrappers pass the script's own calls on.
+_PASSING = re.compile(r"\b(run|original|function|op|decompose|_op_dk|clip|load|around)\(|^raise\b")
+_STAND_INS = os.path.dirname(devices.__file__) + os.sep  # They raise what the originals would.
 
 
 def without_own_frames(traceback: TracebackType | None) -> TracebackType | None:
@@ -47,8 +38,8 @@ def is_our_bug(error: BaseException) -> bool:
         return False
     if isinstance(error, MemoryError | RecursionError) or "out of memory" in str(error):
         return False
-    is_stand_in = "device" in code.co_filename or "cuda" in code.co_filename
-    return not is_stand_in and not any(text in frames.text_at(code, offset) for text in _PASSING)
+    is_stand_in = code.co_filename.startswith(_STAND_INS)
+    return not is_stand_in and not _PASSING.search(frames.text_at(code, offset))
 
 
 def install(undo: ExitStack) -> None:
@@ -78,20 +69,3 @@ def on_thread_error(undo: ExitStack, errors: list[BaseException]) -> None:
         original(details)
 
     wrap(undo, threading, "excepthook", note)
-
-
-def flush_files() -> None:
-    """What the script has written to its logs must not die with it in a buffer."""
-    logs = [thing for thing in gc.get_objects() if type(thing) is io.TextIOWrapper]
-    for stream in (sys.stdout, sys.stderr, *logs):
-        with contextlib.suppress(Exception):  # Closed, or on a full disk.
-            if stream in (sys.stdout, sys.stderr) or stream.writable():
-                stream.flush()
-
-
-def release_semaphores() -> None:
-    """Those of spawned workers' queues are files in /dev/shm, which outlive a killed script."""
-    for finalizer in list(getattr(multiprocessing.util, "_finalizer_registry", {}).values()):
-        if getattr(finalizer._callback, "__qualname__", "") == "SemLock._cleanup":
-            with contextlib.suppress(Exception):
-                finalizer()

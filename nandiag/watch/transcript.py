@@ -103,10 +103,10 @@ def rebuild(value: Any, change: Callable[[Any], Any], depth: int = 5) -> Any:
     return value
 
 
-class Script:
+class Transcript:
     """It holds the tensors that came from outside the step, and no result of the step's own."""
 
-    def __init__(self, earlier: Script | None = None, after_update: bool = False) -> None:
+    def __init__(self, earlier: Transcript | None = None, after_update: bool = False) -> None:
         self.calls: list[Call] = []
         self.leaves: list[Tensor] = []
         self.overwritten = Overwritten()
@@ -170,7 +170,7 @@ class Script:
         self.written[id(tensor)] = tensor
         self.overwritten.keep_data(tensor)
 
-    def whole(self, needs_backward: bool) -> Script:
+    def whole(self, needs_backward: bool) -> Transcript:
         """With as many of the step's earlier parts as a second run depends on."""
         earlier = self.earlier
         if earlier is None:
@@ -184,7 +184,7 @@ class Script:
         earlier._append(self)
         return earlier
 
-    def _append(self, later: Script) -> None:
+    def _append(self, later: Transcript) -> None:
         shift = len(self.calls)
 
         def moved(value: Any) -> Any:

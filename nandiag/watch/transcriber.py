@@ -25,17 +25,24 @@ from nandiag.observe.journal import Randomness
 from nandiag.observe.supervisor import Supervisor
 from nandiag.trace import guards
 from nandiag.watch.functions import OPAQUE, OPAQUE_RANDOM, Traits, traits_of
-from nandiag.watch.script import Call, Script, is_plain_object, modes_now, rebuild, tensors_of
+from nandiag.watch.transcript import (
+    Call,
+    Transcript,
+    is_plain_object,
+    modes_now,
+    rebuild,
+    tensors_of,
+)
 from nandiag.watch.undo import Attributes
 
 _SMALL_BUFFER, _LARGEST_BUFFER = 1 << 18, 1 << 24  # Elements.
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
-_LONGEST_SCRIPT = 50_000
+_LONGEST_TRANSCRIPT = 50_000
 _DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu", "privateuseone")
 
-# What `end_model` needs: the mode's place, the model, and if the call was recorded, its script,
+# What `end_model` needs: the mode's place, the model, and if the call was recorded, its transcript,
 # its index there, the attributes, and each input with its version and whether it was copied.
-Begun = tuple[int, Model, tuple[Script, int, Attributes, list[tuple[Tensor, int, bool]]] | None]
+Begun = tuple[int, Model, tuple[Transcript, int, Attributes, list[tuple[Tensor, int, bool]]] | None]
 
 
 class _Thread(threading.local):
@@ -44,11 +51,13 @@ class _Thread(threading.local):
     joined: object = None
 
 
-class Recorder(FunctionMode):
+class Transcriber(FunctionMode):
     def __init__(self, supervisor: Supervisor) -> None:
         super().__init__()
-        self.script = Script()
-        self.guarded: Script | None = None  # It has a test for NaN, and no training has followed.
+        self.transcript = Transcript()
+        self.guarded: Transcript | None = (
+            None  # It has a test for NaN, and no training has followed.
+        )
         self.on = True
         self.wrote = False  # A recorded call has written in place after a backward pass.
         self.changed = False  # A call may have changed a model's state.
@@ -94,12 +103,12 @@ class Recorder(FunctionMode):
                 if not self._ends_preparation(value, frame):
                     return value
                 run = lambda: value  # noqa: E731
-            script, call = self._note(function, args, kwargs, frame, traits)
-            index = len(script.calls) - 1
+            transcript, call = self._note(function, args, kwargs, frame, traits)
+            index = len(transcript.calls) - 1
             value = run() if run else function(*args, **kwargs)
-            useful = traits.writes or script.note_outputs(index, value) or traits.has_effect
-            if not useful and script.calls[-1] is call:
-                script.calls.pop()
+            useful = traits.writes or transcript.note_outputs(index, value) or traits.has_effect
+            if not useful and transcript.calls[-1] is call:
+                transcript.calls.pop()
             if traits.moves and (not traits.writes or function is Tensor.set_):
                 self._pass_on_data(args[1:] if traits.writes else args[:1], value)
             return value
@@ -108,31 +117,31 @@ class Recorder(FunctionMode):
 
     def _note(
         self, function: Any, args: Any, kwargs: dict[str, Any], frame: FrameType, traits: Traits
-    ) -> tuple[Script, Call]:
-        site = self._position.site(frame)  # This may start a new step, and so a new script.
-        if len(self.script.calls) > _LONGEST_SCRIPT:
+    ) -> tuple[Transcript, Call]:
+        site = self._position.site(frame)  # This may start a new step, and so a new transcript.
+        if len(self.transcript.calls) > _LONGEST_TRANSCRIPT:
             self._supervisor.sweep()
             self.turn()
-        script = self.script
+        transcript = self.transcript
         modes = modes_now(self._device_types)
-        kept = rebuild(args, script.stand_in)
-        named = rebuild(kwargs, script.stand_in) if kwargs else kwargs
+        kept = rebuild(args, transcript.stand_in)
+        named = rebuild(kwargs, transcript.stand_in) if kwargs else kwargs
         call = Call(function, kept, named, site, modes, names.next_node_number())
         if traits.random:
             call.rng = Randomness.of_torch(self._supervisor.device)
         if traits.reads_number and guards.of_reading(site.stack):
-            self.guarded = script
+            self.guarded = transcript
         if traits.writes or (kwargs and ("out" in kwargs or kwargs.get("inplace"))):
             self.wrote |= site.phase == "optimizer"
             self.changed = True
             with unobserved():
                 target = kwargs.get("out", args[0] if args else kwargs.get("tensor"))
-                script.before_write(target, not (traits.moves and self._holds_data(args[1:])))
+                transcript.before_write(target, not (traits.moves and self._holds_data(args[1:])))
         elif traits.has_effect and function == _SET_DATA:
             self.wrote = self.changed = True
-            script.before_rebinding(args[0])
-        script.calls.append(call)
-        return script, call
+            transcript.before_rebinding(args[0])
+        transcript.calls.append(call)
+        return transcript, call
 
     def _ends_preparation(self, value: Any, frame: FrameType) -> bool:
         """A script without modules begins its first step with its first differentiable result."""
@@ -163,13 +172,23 @@ class Recorder(FunctionMode):
         if plain and self._holds_data(sources):
             self.data.update(part.untyped_storage() for part in dense_parts(value))
 
-    def turn(self, earlier: Script | None = None, after_update: bool = False) -> None:
-        """Begin a new script. No rewind undoes what the old one computed into the script's data."""
-        if self.script.computed:
+    def turn(self, earlier: Transcript | None = None, after_update: bool = False) -> None:
+        """Begin a new transcript. What the old one computed into is no longer plain data."""
+        if self.transcript.computed:
             with unobserved():
-                self.data -= {tensor.untyped_storage() for tensor in self.script.computed}
-        self.script = Script(earlier, after_update)
-        self.script.page = self._supervisor.page
+                self.data -= {tensor.untyped_storage() for tensor in self.transcript.computed}
+        self.transcript = Transcript(earlier, after_update)
+        self.transcript.page = self._supervisor.page
+
+    def load(self, run: Callable[[], Any]) -> Any:
+        """What comes from a file is the script's data, and is not read again in a rewind."""
+        place = self.leave()
+        try:
+            value = run()
+            self.trust(value)
+            return value
+        finally:
+            self.come_back(place)
 
     def is_idle(self) -> bool:
         """Whether a call that begins now is an outermost one."""
@@ -194,7 +213,7 @@ class Recorder(FunctionMode):
             self.come_back(place)
 
     def _run_marked(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        self.script.calls[-1].compiled = True
+        self.transcript.calls[-1].compiled = True
         return function(*args, **kwargs)
 
     @uncompiled
@@ -211,7 +230,7 @@ class Recorder(FunctionMode):
         self.thread.busy = True
         if inside_transform():
             return place, model, None
-        script, call = self._note(without_collectives(module), args, kwargs, frame, OPAQUE)
+        transcript, call = self._note(without_collectives(module), args, kwargs, frame, OPAQUE)
         page = supervisor.page
         first = page.calls == 1 and model.parameters  # Then the page has just taken the state.
         call.rng = page.rng if first else Randomness.of_torch(supervisor.device)
@@ -222,11 +241,11 @@ class Recorder(FunctionMode):
                 tables.append(vars(value))
             for tensor in (value,) if type(value) is Tensor else tensors_of(value, 2):
                 if not tensor.requires_grad:
-                    kept = model.writes_inputs is not False and _keep(script, tensor)
+                    kept = model.writes_inputs is not False and _keep(transcript, tensor)
                     inputs.append((tensor, names.version(tensor), kept))
         call.attributes = Attributes(tables)
         self.changed |= module.training and bool(model.buffers)
-        return place, model, (script, len(script.calls) - 1, call.attributes, inputs)
+        return place, model, (transcript, len(transcript.calls) - 1, call.attributes, inputs)
 
     @uncompiled
     def end_model(self, module: nn.Module, output: Any, begun: Begun, failed: bool) -> None:
@@ -235,14 +254,16 @@ class Recorder(FunctionMode):
         thread.busy = False
         try:
             if recorded:
-                script, index, attributes, inputs = recorded
+                transcript, index, attributes, inputs = recorded
                 attributes.close()
                 model.writes_inputs = bool(model.writes_inputs)
                 for tensor, version, kept in inputs:
                     if names.version(tensor) != version:
                         model.writes_inputs = True
-                        script.flaw = script.flaw if kept else "a model wrote into its input"
-                script.note_outputs(index, output)
+                        transcript.flaw = (
+                            transcript.flaw if kept else "a model wrote into its input"
+                        )
+                transcript.note_outputs(index, output)
             if not failed and self.on and not self._position.preparing:
                 self._calls.end(module, model, output)
         finally:
@@ -252,7 +273,7 @@ class Recorder(FunctionMode):
             self.come_back(place)
 
     def _keep_buffers(self) -> None:
-        overwritten = self.script.overwritten
+        overwritten = self.transcript.overwritten
         if overwritten.buffers is not None:
             return
         overwritten.buffers = []
@@ -273,9 +294,9 @@ class Recorder(FunctionMode):
         return before != version and buffer.numel() <= _LARGEST_BUFFER
 
 
-def _keep(script: Script, tensor: Tensor) -> bool:
+def _keep(transcript: Transcript, tensor: Tensor) -> bool:
     with unobserved():
-        return all(map(script.overwritten.keep, dense_parts(tensor)))
+        return all(map(transcript.overwritten.keep, dense_parts(tensor)))
 
 
 def _has_autocast(device_type: str) -> bool:
