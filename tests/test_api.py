@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import random
 import sys
 import warnings
 
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 
 import nandiag
-from nandiag.internals import names, numpy_rng
+from nandiag.internals import names, twisters
 from nandiag.job import Job
 from nandiag.session.block import Block
 
@@ -97,11 +98,21 @@ def test_a_torch_that_lacks_a_name_is_refused_at_once(monkeypatch):
         nandiag.diagnose().__enter__()
 
 
+def test_python_keeps_its_random_state_where_we_read_it():
+    random.gauss(0, 1)
+    state = twisters.read_python()
+    assert twisters.as_getstate(state) == random.getstate()
+    assert twisters.from_getstate(random.getstate()) == state
+    drawn = random.gauss(0, 1), random.random()
+    twisters.write_python(state)
+    assert (random.gauss(0, 1), random.random()) == drawn
+
+
 def test_numpy_keeps_its_random_state_where_we_read_it():
     np.random.rand(5)
     _, key, position, *_ = np.random.get_state()
-    state = numpy_rng.read()
-    assert numpy_rng.as_numbers(state) == [*key.tolist(), position]
+    state = twisters.read_numpy()
+    assert twisters.as_numbers(state) == [*key.tolist(), position]
     drawn = np.random.rand()
-    numpy_rng.write(state)
+    twisters.write_numpy(state)
     assert np.random.rand() == drawn

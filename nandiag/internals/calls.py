@@ -49,6 +49,7 @@ def tap(undo: ExitStack, listener: Listener) -> None:
     replace(undo, torch.autograd.Function, "apply", classmethod(as_one_call(apply)))
     # These loop over every parameter; recorded call by call they would cost milliseconds.
     for owner, name in (
+        (Tensor, "backward"),  # It only takes a shorter way than through the mode.
         (torch.optim.Optimizer, "zero_grad"),
         (nn.Module, "zero_grad"),
         (torch.amp.GradScaler, "_unscale_grads_"),

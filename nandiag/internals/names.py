@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import random
 from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage, nn
+
+from nandiag.internals import twisters
 
 T = TypeVar("T")
 
@@ -47,6 +50,8 @@ def unsupported() -> str | None:
             functools.reduce(getattr, path.split("."), torch)
         except AttributeError:
             return f"torch {version} lacks torch.{path}, which nandiag needs. Update nandiag."
+    if twisters.as_getstate(twisters.read_python()) != random.getstate():
+        return "This Python keeps its random state where nandiag can't read it. Update nandiag."
     return None
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nandiag.internals import numpy_rng
+from nandiag.internals import twisters
 from nandiag.observe.clock import Moment
 
 _MOST_BATCHES = 256
@@ -23,7 +22,7 @@ class Randomness(NamedTuple):
     """The state of every global random number generator."""
 
     devices: dict[str, Tensor]  # Torch's.
-    python: Any
+    python: twisters.PythonState | None
     numpy: bytes | None
 
     @staticmethod
@@ -32,15 +31,15 @@ class Randomness(NamedTuple):
 
     @staticmethod
     def now(device: torch.device | None) -> Randomness:
-        return Randomness(_torch_states(device), random.getstate(), numpy_rng.read())
+        return Randomness(_torch_states(device), twisters.read_python(), twisters.read_numpy())
 
     def restore(self) -> None:
         for device, state in self.devices.items():
             set_rng_state(torch.device(device), state)
         if self.python:
-            random.setstate(self.python)
+            twisters.write_python(self.python)
         if self.numpy:
-            numpy_rng.write(self.numpy)
+            twisters.write_numpy(self.numpy)
 
 
 def _torch_states(device: torch.device | None) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nandiag.internals import numpy_rng
+from nandiag.internals import twisters
 from nandiag.observe.journal import Randomness
 
 _POSITION = ("step", "last_step", "updates", "backwards", "grads", "calls", "call", "trains")
@@ -43,16 +43,17 @@ class Snapshot:
 def dump_rng(state: Randomness | None) -> dict[str, Any]:
     if state is None:
         return {}
-    numpy = numpy_rng.as_numbers(state.numpy) if state.numpy else None
-    return {"torch": state.devices, "python": state.python, "numpy": numpy}
+    numpy = twisters.as_numbers(state.numpy) if state.numpy else None
+    python = twisters.as_getstate(state.python) if state.python else None
+    return {"torch": state.devices, "python": python, "numpy": numpy}
 
 
 def load_rng(data: dict[str, Any]) -> Randomness | None:
     if not data:
         return None
-    return Randomness(
-        data["torch"], data["python"], numpy_rng.as_bytes(data["numpy"]) if data["numpy"] else None
-    )
+    python = twisters.from_getstate(data["python"]) if data["python"] else None
+    numpy = twisters.from_numbers(data["numpy"]) if data["numpy"] else None
+    return Randomness(data["torch"], python, numpy)
 
 
 def as_plain(value: Any, export: Callable[[Tensor], Tensor | None], depth: int = 6) -> Any:
