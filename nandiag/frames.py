@@ -6,9 +6,9 @@ import functools
 import linecache
 import os
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 from nandiag.diagnosis import Frame, SourceLine
 
@@ -16,6 +16,9 @@ from nandiag.diagnosis import Frame, SourceLine
 # number costs a scan of the line table, so that waits until `readable`.
 Stack = tuple[Any, ...]
 
+T = TypeVar("T")
+
+_MOST_LINES = 8192
 _OWN = os.path.dirname(__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = {"site-packages", "dist-packages"}
@@ -74,12 +77,31 @@ def is_user_file(filename: str) -> bool:
     return _INSTALLED.isdisjoint(filename.split(os.sep))
 
 
+def by_user_line(describe: Callable[[CodeType, int], T]) -> Callable[[Stack], T | None]:
+    """`describe` for a stack's innermost frame of the user's, remembered by the code's identity."""
+    known: dict[tuple[int, int], tuple[CodeType, T]] = {}  # Hashing code would read all of it.
+
+    def look_up(stack: Stack) -> T | None:
+        for index in range(0, len(stack), 2):
+            code = stack[index]
+            if is_user_file(code.co_filename):
+                key = id(code), stack[index + 1]
+                if key not in known:
+                    if len(known) > _MOST_LINES:
+                        known.clear()
+                    known[key] = code, describe(code, key[1])
+                return known[key][1]
+        return None
+
+    return look_up
+
+
 def line_of(code: CodeType, offset: int) -> int:
     lines = (line for start, end, line in code.co_lines() if start <= offset < end)
     return next(lines, None) or code.co_firstlineno
 
 
-@functools.lru_cache(maxsize=8192)
+@functools.lru_cache(maxsize=_MOST_LINES)
 def _frame(filename: str, code: CodeType, offset: int) -> Frame:  # Equal code, other file.
     line = line_of(code, offset)
     text = linecache.getline(filename, line).strip()

@@ -33,6 +33,7 @@ SHORTENED = {
     "benchmarks/memory.py": ("--layers 2 --steps 20", r"update: .*\(reproduced\)"),
     "sweeps.ops": ("--only sqrt", r"1 ops"),
     "sweeps.planted": ("lstm --trials 1 --pretrained 0", r"watch, planted: right: 1"),
+    "sweeps.versions": ("--cases ppo_last_minibatch_of_one", r"reproduced 1 of 1"),
     "sweeps.ranks": ("--runs 1 --ranks 2", r"1 of 1 right"),
 }
 
@@ -71,7 +72,7 @@ def test_command(line, project):
 
 @pytest.mark.parametrize("line", commands(r"python (benchmarks|-m sweeps)"))
 def test_measurement(line):
-    words = line.split()[1:]
+    words = [sys.executable if "bin/python" in word else word for word in line.split()[1:]]
     more, expected = SHORTENED[words[words[0] == "-m"]]
     command = [sys.executable, *words, *more.split()]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, env=environment())

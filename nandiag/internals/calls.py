@@ -18,6 +18,8 @@ from nandiag.internals.patching import replace, wrap
 
 
 class Listener(Protocol):
+    thread: Any  # Its `busy` is true inside a recorded call.
+
     def is_idle(self) -> bool: ...
     def begin_model(self, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> Any: ...
     def end_model(self, module: nn.Module, output: Any, begun: Any, failed: bool) -> None: ...
@@ -75,12 +77,12 @@ def _with_a_list(clip: Any) -> Any:
 
 def _tap_modules(undo: ExitStack, listener: Listener) -> None:
     """Not a global hook: that would slow every inner module, and break `fullgraph=True`."""
-    original = nn.Module.__call__
+    original, thread = nn.Module.__call__, listener.thread
 
     @transparent
     @functools.wraps(original)
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or not listener.is_idle():
+        if is_dynamo_compiling() or thread.busy or not listener.is_idle():
             return original(module, *args, **kwargs)
         begun = listener.begin_model(module, args, kwargs, sys._getframe(1))
         output, failed = None, True

@@ -8,10 +8,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch._library import simple_registry
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nandiag.internals.patching import wrap
+from nandiag.internals.compiling import uncompiled
+from nandiag.internals.patching import replace, wrap
 
 current_node: Callable[[], Any] = torch._C._current_autograd_node
 
@@ -34,6 +36,14 @@ class DispatchMode(TorchDispatchMode):
 
     def install(self, undo: ExitStack) -> None:
         undo.enter_context(self)
+        find_rule, own = simple_registry.find_torch_dispatch_rule, type(self)
+        # Torch asks this for every op, at the cost of a small kernel. Nobody has a rule for us.
+        replace(
+            undo,
+            simple_registry,
+            "find_torch_dispatch_rule",
+            uncompiled(lambda op, kind: None if kind is own else find_rule(op, kind)),
+        )
         if hasattr(TorchDispatchMode, "supports_higher_order_operators"):
             return
 

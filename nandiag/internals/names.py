@@ -33,11 +33,16 @@ _NEEDED = (
     "_C._functorch.get_unwrapped",
     "_C._pop_torch_function_stack",
     "_foreach_norm",
+    "_library.simple_registry.find_torch_dispatch_rule",
     "autograd._engine_run_backward",
     "amp.GradScaler._unscale_grads_",
     "utils._python_dispatch.TorchDispatchMode",
     "utils.data.dataloader._BaseDataLoaderIter._next_index",
 )
+
+
+any_autocast = torch._C._is_any_autocast_enabled
+next_node_number = torch.autograd._get_sequence_nr  # Autograd numbers a thread's nodes.
 
 
 def unsupported() -> str | None:
@@ -97,22 +102,13 @@ def version(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
-def next_node_number() -> int:
-    """Autograd numbers the nodes that a thread makes."""
-    return torch.autograd._get_sequence_nr()
-
-
 def node_number(node: Any) -> int:
     return node._sequence_nr()  # type: ignore[no-any-return]
 
 
-def any_autocast() -> bool:
-    return torch._C._is_any_autocast_enabled()
-
-
-def norms(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Iterable[Tensor]:
+def norms(tensors: list[Tensor], dtype: torch.dtype | None) -> Iterable[Tensor]:
     """One kernel launch for the whole list on an accelerator."""
-    return torch._foreach_norm(list(tensors), 2, dtype=dtype)
+    return torch._foreach_norm(tensors, 2, dtype=dtype)
 
 
 def peaks(tensors: Sequence[Tensor]) -> Iterable[Tensor]:

@@ -14,6 +14,8 @@ from nandiag.internals.patching import wrap
 _functorch = torch._C._functorch
 _NO_DISPATCH = Tensor.__torch_dispatch__
 PLAIN_TYPES = (Tensor, nn.Parameter)
+# None, unless `vmap`, `grad` or another torch.func transform is running.
+inside_transform: Callable[[], object] = _functorch.peek_interpreter_stack
 
 
 class unobserved:
@@ -93,11 +95,6 @@ def dense_parts(tensor: Tensor) -> list[Tensor]:
         empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         return [empty.set_(tensor.untyped_storage())]
     return [tensor._values() if tensor.is_sparse else tensor.values()]
-
-
-def inside_transform() -> bool:
-    """Whether `vmap`, `grad` or another torch.func transform is running."""
-    return _functorch.peek_interpreter_stack() is not None
 
 
 def before_resizing(undo: ExitStack, note: Callable[[torch.UntypedStorage], None]) -> None:

@@ -36,7 +36,8 @@ class BackwardPasses:
         position, clock = supervisor.position, supervisor.clock
         outermost = position.backward is None  # Reentrant checkpointing runs a pass inside a pass.
         if outermost and not supervisor.rewinding:
-            self._find_trained_tensors(roots)
+            if not clock.has_optimizer:
+                self._find_trained_tensors(roots)
             supervisor.start(model=False)
         site = supervisor.here("backward")
         if not outermost:
@@ -77,7 +78,7 @@ class BackwardPasses:
         supervisor = self._supervisor
         clock = supervisor.clock
         count = clock.now.backwards + clock.now.grads + 1
-        if clock.has_optimizer or count.bit_count() != 1 or inside_transform():
+        if count.bit_count() != 1 or inside_transform():
             return
         if count <= 4:
             supervisor.search()

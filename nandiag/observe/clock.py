@@ -53,9 +53,9 @@ class Clock:
 
     @property
     def completed(self) -> int:
-        if self.rule == "model calls":
-            return self.calls
-        return self.step(self.now) + (self.has_optimizer and self.unsettled)
+        if self.has_optimizer:
+            return self.now.round.step + bool(self._updated)
+        return self.calls if self.rule == "model calls" else self.step(self.now)
 
     def reached(self, limit: int) -> bool:
         """Whether the work about to begin certainly belongs to step `limit` or a later one."""

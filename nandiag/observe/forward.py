@@ -60,7 +60,7 @@ class ModelCalls:
         clock = supervisor.clock
         if not supervisor.rewinding:
             clock.model_ended()
-            if clock.rule == "model calls":
+            if not clock.has_optimizer and clock.rule == "model calls":
                 supervisor.policy.progress(clock.completed)
         # A model that has never been in training mode may be trained as it is.
         forgot_no_grad = not module.training and (model.trained or not clock.has_optimizer)

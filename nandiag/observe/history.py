@@ -41,8 +41,10 @@ class History:
     def row(self) -> Row:
         clock, row = self._clock, self._rows[-1]
         if row.moment is not clock.now:
-            same_round = row.moment.round is clock.now.round
-            if not (same_round and clock.step(row.moment) == clock.step(clock.now)):
+            same = row.moment.round is clock.now.round
+            if same and not clock.has_optimizer:
+                same = clock.step(row.moment) == clock.step(clock.now)
+            if not same:
                 row = Row(clock.now)
                 self._rows.append(row)
                 if len(self._rows) > 2 * _RECENT:

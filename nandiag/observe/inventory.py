@@ -60,6 +60,11 @@ class Inventory:
             self._optimizers = len(self._census.optimizers)
         return self._optimizers
 
+    @property
+    def has_buffers(self) -> bool:
+        self._refresh()
+        return self._has_buffers
+
     def traits(self, optimizer: Optimizer) -> Traits:
         self._refresh()
         traits = self._traits.get(optimizer)

@@ -132,7 +132,7 @@ class Gauge:
     def peaks(self, tensors: Sequence[Tensor]) -> Reading:
         return self.scalars(list(names.peaks([real(tensor) for tensor in tensors])))
 
-    def norms(self, tensors: Sequence[Tensor]) -> Reading:
+    def norms(self, tensors: list[Tensor]) -> Reading:
         """A norm is NaN exactly if its tensor holds one, and Inf if it holds one or is huge."""
         if not tensors:
             return Reading([])

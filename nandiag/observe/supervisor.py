@@ -125,19 +125,21 @@ class Supervisor:
 
     def start(self, *, model: bool) -> None:
         """A model call, a backward pass or an update is about to begin."""
-        goes_on = not model and self.clock.rule == "model calls"  # With that call's step.
-        if self.limit is not None and not goes_on and self.clock.reached(self.limit):
-            if not self.clock.has_optimizer:
+        # Where model calls are counted, what follows one is still its step.
+        if self.limit is not None and (model or self.clock.rule != "model calls"):
+            if not self.clock.has_optimizer and self.clock.reached(self.limit):
                 self.search()
             if self.clock.reached(self.limit):
                 self.sweep(everything=True)
                 self.policy.stop()
-        self.work_begins()
+        if self._step_over or self.position.preparing:
+            self.work_begins()
         self.stage.before_work(self, model)
         if self.page.rng is None:
             self.page.first_call, self.page.calls_before = self.clock.calls, self.calls_in_step
             self.page.rng = Randomness.now(self.device)
-        self.survey()
+        if self._surveyed != self.census.generation:
+            self._survey()
 
     def search(self) -> None:
         self.census.search()
@@ -212,9 +214,9 @@ class Supervisor:
     def state_replaced(self, state: list[Held]) -> None:
         """A stage has written this state unseen, so nothing known about it holds."""
         self.judge.forget(state)
-        self._surveyed = -1
         with unobserved():
             self.source.forget([held.tensor for held in state])
+        self._survey()
 
     def settle_down(self) -> None:
         """The script has ended, perhaps in the middle of something."""
@@ -234,9 +236,7 @@ class Supervisor:
 
         self.inspect(measure)
 
-    def survey(self) -> None:
-        if self._surveyed == self.census.generation:
-            return
+    def _survey(self) -> None:
         self._surveyed = self.census.generation
         self.clock.has_optimizer |= bool(self.census.optimizers)
         site = self.here("state")

@@ -17,6 +17,7 @@ from nandiag.internals.loop import Run
 from nandiag.internals.tensors import unobserved
 from nandiag.observe import history
 from nandiag.observe.census import Held, parameters_of
+from nandiag.observe.inventory import Traits
 from nandiag.observe.position import Site
 from nandiag.observe.probe import Reading
 from nandiag.observe.supervisor import Supervisor, nothing
@@ -28,10 +29,13 @@ _SAFE_GRADIENT = 1e15  # Below this norm, no float32 moment of torch's optimizer
 class Updates:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor, self._position = supervisor, supervisor.position
-        self._gradients = self._written = Reading([])
+        self._gradients = Reading([])
+        self._written: Reading | None = None  # Of what the script wrote since the last update.
         self._latest: Callable[[], Optimizer | None] = lambda: None
         self._partners: set[int] = set()  # The optimizers that there were at the last update.
         self._generation = -1
+        self._traits = Traits(stock=False, sharded=False, guards_itself=False)  # Of the latest.
+        self._row = supervisor.history.row  # Of the running update.
         self._states: dict[int, int] = {}
         self._unseen = False  # The tracer has let the running update pass.
 
@@ -48,9 +52,9 @@ class Updates:
             supervisor.policy.stop()  # It was only waiting for its date.
         supervisor.start(model=False)
         supervisor.stage.before_update(supervisor, optimizer)
-        supervisor.survey()
         rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
-        supervisor.history.row.learning_rate = history.learning_rate(rate, supervisor.gauge)
+        self._row = supervisor.history.row
+        self._row.learning_rate = history.learning_rate(rate, supervisor.gauge)
         return supervisor.here("optimizer", type(optimizer).__name__)
 
     def _meet(self, optimizer: Optimizer) -> None:
@@ -110,29 +114,31 @@ class Updates:
         """If `found_inf` is set, a fused kernel skips the update, and nothing is applied."""
         supervisor = self._supervisor
         inventory, gauge = supervisor.inventory, supervisor.gauge
+        traits = self._traits = inventory.traits(optimizer)
 
         def measure() -> None:
             named, layers = inventory.gradients(parameters_of(optimizer))
             _, scale = loop.fused_scaling(optimizer)
             unscale = None if scale is None else gauge.scalars([scale.reshape(())])
             skipped = None if found_inf is None else gauge.scalars([found_inf.reshape(())])
-            if inventory.traits(optimizer).guards_itself and not supervisor.skips.collapsed:
+            if traits.guards_itself and not supervisor.skips.collapsed:
                 self._gradients = gauge.norms([tensor for _, tensor in named])
                 supervisor.judge.await_reading(self._gradients)
             else:
                 self._gradients = supervisor.judge.values("gradient", named, site, unless=skipped)
             supervisor.skips.flag = skipped
-            supervisor.history.row.gradients = (layers, self._gradients, unscale)
+            self._row.gradients = (layers, self._gradients, unscale)
             if not supervisor.source.traces:
-                self._written = gauge.norms(supervisor.source.written())
+                written = supervisor.source.written()
+                self._written = gauge.norms(written) if written else None
                 if buffers := inventory.busy_buffers():
                     supervisor.measure_state(buffers, False)
             elif supervisor.source.changed():
                 supervisor.measure_state(inventory.everything(), False)
 
-        if not inventory.traits(optimizer).sharded or supervisor.source.traces:
+        if not traits.sharded or supervisor.source.traces:
             supervisor.inspect(measure)
-            if not supervisor.source.traces and not self._written.finite:
+            if self._written and not self._written.finite and not supervisor.source.traces:
                 supervisor.sweep(everything=True)
             return
         with unobserved():
@@ -151,7 +157,7 @@ class Updates:
             self._states[id(optimizer)] = id(optimizer.state)
             unchecked = not fresh and self._is_bounded(optimizer)
             supervisor.source.update_checked(not unchecked)
-            if fresh and self._were_calm and not supervisor.inventory.traits(optimizer).stock:
+            if fresh and self._were_calm and not self._traits.stock:
                 with unobserved():
                     supervisor.judge.tolerate_starting_values(
                         supervisor.inventory.optimizer_state()
@@ -182,8 +188,8 @@ class Updates:
             and not supervisor.judge.tolerates_more_than_buffers
             and self._were_calm
             and all(map(_is_ordinary, optimizer.param_groups))
-            and supervisor.inventory.traits(optimizer).stock
-            and not supervisor.source.written()
+            and self._traits.stock
+            and not self._written
         )
 
     def _went_wrong(self, optimizer: Optimizer) -> bool:
@@ -203,7 +209,7 @@ class Updates:
     def _updated_state(self, optimizer: Optimizer) -> list[tuple[Held, Tensor]]:
         """Bad state shows in the weights at once, except for a second moment that overflows."""
         inventory = self._supervisor.inventory
-        if self._were_calm and inventory.traits(optimizer).stock:
+        if self._were_calm and self._traits.stock:
             return inventory.parameters(optimizer)
         return inventory.parameters(optimizer) + inventory.optimizer_state()
 
@@ -218,7 +224,7 @@ class Updates:
         with unobserved():
             tensors = names.scaler_tensors(scaler)
             scale = gauge.scalars([tensors["scale"].reshape(()).clone()] if tensors else [])
-        supervisor.history.row.scale = scale
+        self._row.scale = scale
         with skips.attempt(site):
             result = run()
         if skips.count(site, id(optimizer)):

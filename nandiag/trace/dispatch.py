@@ -58,6 +58,7 @@ class Dispatcher(DispatchMode):
         facts = self._facts.get(id(op))
         if facts is None:
             facts = self._facts[id(op)] = facts_of(op)
+            self._slots.negations |= facts.base == "_neg_view"
         if kwargs is None:
             kwargs = {}
         foreign = types and types != _ONLY_TENSOR and any(map(intercepts, types))
@@ -67,7 +68,10 @@ class Dispatcher(DispatchMode):
             return NotImplemented  # The subclass runs it, and we see the plain ops that it calls.
         if facts.silent or self._retired:
             return facts.run(*args, **kwargs)
-        frame = _caller()
+        try:
+            frame = sys._getframe(1)
+        except ValueError:  # One of autograd's own threads.
+            frame = sys._getframe()
         if facts.special:
             return self._special(facts, args, kwargs, frame)
         return self._recorder.run(facts, args, kwargs, frame)
@@ -169,13 +173,6 @@ class Dispatcher(DispatchMode):
             self.push_here()
             with unobserved():
                 self._recorder.check_untaped(call, list(results), (), {}, describe=False)
-
-
-def _caller() -> Any:
-    try:
-        return sys._getframe(2)
-    except ValueError:  # One of autograd's own threads.
-        return sys._getframe(1)
 
 
 def _received(slot: Any) -> None:

@@ -40,17 +40,10 @@ def ended_under_one(stack: frames.Stack, test: frames.Stack) -> bool:
     return False
 
 
-def of_reading(stack: frames.Stack) -> Guard | None:
+@frames.by_user_line
+def of_reading(code: CodeType, offset: int) -> Guard | None:
     """The guard that tests the number which is being read out of a tensor here, if one does."""
-    for index in range(0, len(stack), 2):
-        if frames.is_user_file(stack[index].co_filename):
-            return _guard_at(stack[index].co_filename, stack[index], stack[index + 1])
-    return None
-
-
-@functools.lru_cache(maxsize=1024)
-def _guard_at(file: str, code: CodeType, offset: int) -> Guard | None:  # Equal code, other file.
-    line = frames.line_of(code, offset)
+    file, line = code.co_filename, frames.line_of(code, offset)
     names: set[str] = set()
     reading = range(0)
     for node, in_loop in _statements(file):

@@ -94,11 +94,14 @@ class Facts:
 
     def has_nonfinite_scalar(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Whether a call is given a NaN or an Inf as a number to compute with."""
-        for key, value in (*enumerate(args), *kwargs.items()):
-            if key not in self.orders:
-                for item in flatten(value) if type(value) is list else (value,):
-                    if isinstance(item, float) and not math.isfinite(item):
-                        return True
+        values = [*args, *kwargs.values()]
+        if self.orders:
+            values = [v for key, v in (*enumerate(args), *kwargs.items()) if key not in self.orders]
+        for value in values:
+            if isinstance(value, float) and not math.isfinite(value):
+                return True
+            if type(value) is list and self.has_nonfinite_scalar(value, {}):
+                return True
         return False
 
 

@@ -26,6 +26,7 @@ class Slots:
 
     def __init__(self) -> None:
         self._slots: dict[weakref.ref[UntypedStorage], Slot] = {}
+        self.negations = False  # An op has made a lazily negated view. Asking each tensor is slow.
         self._drop = self._slots.pop
 
     def find(self, storage: UntypedStorage) -> Slot | None:
@@ -42,7 +43,7 @@ class Slots:
                 key = _weak(storage, self._drop)
                 slot = self._slots[key] = Slot(key, tensor.device)
             dtype = tensor.dtype
-            negated = tensor.is_neg()
+            negated = self.negations and tensor.is_neg()
             bits = (tensor.is_conj(), negated) if negated or dtype in COMPLEX else None
             offset, size, stride = tensor.storage_offset(), tensor.shape, tensor.stride()
         except RuntimeError as error:

@@ -6,7 +6,7 @@ import functools
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -104,7 +104,7 @@ class Tracer(Source):
         if made is None or made[0] is not frame or made[1] != frame.f_lasti:
             site = position.site(frame, _never)
             self.recorder.node_site = made = (frame, frame.f_lasti, site)
-            self._line = _line_for_torch(site.stack)
+            self._line = _line_for_torch(site.stack) or "  (no line of the script's own)\n"
         return made[2], self._line
 
     def _complain(self, op: str, error: Exception) -> None:
@@ -229,16 +229,8 @@ def _never() -> bool:
     return False
 
 
-def _line_for_torch(stack: frames.Stack) -> str:
+@frames.by_user_line
+def _line_for_torch(code: CodeType, offset: int) -> str:
     """What torch prints as the forward call if a node raises."""
-    for index in range(0, len(stack), 2):
-        code = stack[index]
-        if frames.is_user_file(code.co_filename):
-            return _format_line(code.co_filename, code, stack[index + 1])
-    return "  (no line of the script's own)\n"
-
-
-@functools.lru_cache(maxsize=4096)
-def _format_line(filename: str, code: Any, offset: int) -> str:
     (frame,) = frames.readable((code, offset))
-    return f'  File "{filename}", line {frame.line}, in {frame.function}\n    {frame.code}\n'
+    return f'  File "{frame.file}", line {frame.line}, in {frame.function}\n    {frame.code}\n'

@@ -106,7 +106,8 @@ class Transcriber(FunctionMode):
             transcript, call = self._note(function, args, kwargs, frame, traits)
             index = len(transcript.calls) - 1
             value = run() if run else function(*args, **kwargs)
-            useful = traits.writes or transcript.note_outputs(index, value) or traits.has_effect
+            made = not (traits.writes or value is None) and transcript.note_outputs(index, value)
+            useful = made or traits.writes or traits.has_effect
             if not useful and transcript.calls[-1] is call:
                 transcript.calls.pop()
             if traits.moves and (not traits.writes or function is Tensor.set_):
@@ -277,13 +278,14 @@ class Transcriber(FunctionMode):
         if overwritten.buffers is not None:
             return
         overwritten.buffers = []
+        if not self._supervisor.inventory.has_buffers:
+            return
         listed = [entry for model in self._supervisor.census.stateful for entry in model.buffers]
-        if listed:
-            with unobserved():
-                for name, _, table, key in listed:
-                    buffer = table.get(key)
-                    if type(buffer) is Tensor and self._is_worth_a_copy(name, buffer):
-                        overwritten.buffers.append((table, key, buffer, buffer.clone()))
+        with unobserved():
+            for name, _, table, key in listed:
+                buffer = table.get(key)
+                if type(buffer) is Tensor and self._is_worth_a_copy(name, buffer):
+                    overwritten.buffers.append((table, key, buffer, buffer.clone()))
 
     def _is_worth_a_copy(self, name: str, buffer: Tensor) -> bool:
         """A large buffer is a table or a mask, unless the last step wrote it, as into a queue."""

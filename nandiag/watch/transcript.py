@@ -82,11 +82,18 @@ def rebuild(value: Any, change: Callable[[Any], Any], depth: int = 5) -> Any:
         return change(value)
     if not depth:
         return value
-    if kind is tuple or kind is list:
-        return kind([v if type(v) in _ATOMS else rebuild(v, change, depth - 1) for v in value])
+    if kind is tuple or kind is list:  # This runs for every recorded call, so it spares calls.
+        items = list(value)
+        for index, item in enumerate(items):
+            if type(item) is Tensor:
+                items[index] = change(item)
+            elif type(item) not in _ATOMS:
+                items[index] = rebuild(item, change, depth - 1)
+        return kind(items)
     if kind is dict:
-        items = value.items()
-        return {k: v if type(v) in _ATOMS else rebuild(v, change, depth - 1) for k, v in items}
+        if _ATOMS.issuperset(map(type, value.values())):
+            return value.copy()
+        return {key: rebuild(item, change, depth - 1) for key, item in value.items()}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return tuple.__new__(kind, [rebuild(item, change, depth - 1) for item in value])
     if isinstance(value, nn.Module | torch.optim.Optimizer):
@@ -146,8 +153,6 @@ class Transcript:
     def note_outputs(self, index: int, value: Any) -> bool:
         """Returns whether there were any."""
         position = -1
-        if value is None:
-            return False
         for position, tensor in enumerate((value,) if type(value) is Tensor else tensors_of(value)):
             known = self._outputs.get(id(tensor))
             if known is None or known[0]() is not tensor:
