@@ -30,7 +30,7 @@ def commands(pattern):
 # What cuts each long measurement down to seconds, and a line that it must print.
 SHORTENED = {
     "benchmarks/overhead.py": ("--workloads mlp --launches 1 --turns 1", r"mlp.*(\d× \|.*){6}"),
-    "benchmarks/memory.py": ("--layers 2 --steps 20", r"update: .*\(reproduced\)"),
+    "benchmarks/memory.py": ("capture --layers 2", r"update: .*\(reproduced\)"),
     "sweeps.ops": ("--only sqrt", r"1 ops"),
     "sweeps.planted": ("lstm --trials 1 --pretrained 0", r"watch, planted: right: 1"),
     "sweeps.versions": ("--cases ppo_last_minibatch_of_one", r"reproduced 1 of 1"),

@@ -172,6 +172,25 @@ LOOPS = {
             graph = Graph(); graph.x = x * (step != 3 or not bad)
             opt.zero_grad(); model(graph).mean().backward(); opt.step()
     """),
+    "a scripted model": ("forward", None, """
+        net = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+        opt = torch.optim.Adam(net.parameters())
+        for step in range(6):
+            opt.zero_grad(); (net(x) + 9 - 18 * (step == 3 and bad)).log().mean().backward(); opt.step()
+    """),
+    "traced modules inside a model": ("forward", "root", """
+        model.a = torch.jit.trace(model.a, x); opt = torch.optim.Adam(model.parameters())
+        for step in range(6):
+            opt.zero_grad(); model(x, step == 3 and bad).mean().backward(); opt.step()
+    """),
+    "targets that can't be written": ("forward", "root", """
+        import numpy as np; np.save("targets.npy", np.ones((8, 1), "float32"))
+        mapped = torch.from_numpy(np.load("targets.npy", mmap_mode="r"))
+        for step in range(6):
+            out = model(x, step == 3 and bad)
+            loss = nn.MSELoss()(out, mapped) + nn.L1Loss()(out, torch.zeros(1, 1).expand(8, 1))
+            opt.zero_grad(); loss.backward(); opt.step()
+    """),
     "a trust ratio, which weights of 0 would ruin too": ("optimizer", None, """
         class Trusting(torch.optim.Optimizer):
             def step(self):
@@ -269,6 +288,25 @@ HEALTHY = {
                 if loss.isnan(): break
                 opt.zero_grad(); loss.backward(); opt.step()
     """,
+    "a sequence that ends at its NaN padding": """
+        import numpy as np
+        for step in range(6): opt.zero_grad(); model(x).mean().backward(); opt.step()
+        for row in torch.from_numpy(np.array([[1] * 4, [np.nan] * 4], "float32")):
+            if torch.isnan(row).any(): break
+            model(row)
+    """,
+    "tests for NaN that never fire, and a model that prints": """
+        model.register_forward_hook(lambda *_: __import__("sys").stderr.write("called") and None)
+        for step in range(6): opt.zero_grad(); model(x).mean().backward(); opt.step()
+        with torch.no_grad():
+            if not model(x).isfinite().all(): raise ValueError
+            if model(x).isnan().any(): raise ValueError
+    """,
+    "torch's own functions, pickled for a worker": """
+        import pickle
+        assert pickle.loads(pickle.dumps([torch.load, torch.save])) == [torch.load, torch.save]
+        for step in range(6): opt.zero_grad(); model(x).mean().backward(); opt.step()
+    """,
     "a last batch that is skipped by `return`, and a retry until finite": """
         def train(bad):
             loss = model(x, bad).mean()
@@ -286,6 +324,6 @@ def test_healthy_loop_is_clean_and_unchanged(name, command, capsys):
     runpy.run_path(
         write(script(HEALTHY[name]) + "\nprint([p.tolist() for p in model.parameters()])")
     )
-    expected = capsys.readouterr().out
+    expected = capsys.readouterr()
     assert clean(inside(command=command)) == 6
-    assert capsys.readouterr().out == expected
+    assert capsys.readouterr() == expected

@@ -1,10 +1,12 @@
 """The definitions of step, layer, line and harm, and the traps around them, in both commands."""
 
+import re
+import runpy
 import textwrap
 
 import pytest
 import torch
-from running import diagnose, line_of, replay
+from running import diagnose, line_of, replay, write
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -654,3 +656,27 @@ def test_a_fault_inside_the_update(command, kind, budget, monkeypatch):
     assert state["complete"] == exact != any("overwritten" in note for note in found.notes)
     if exact:
         assert {float(p["state"]["step"]) for p in state["optimizers"][0]["parameters"]} == {3}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "export",
+    [
+        "print(torch.jit.trace(net, x).code)",
+        "print(torch.jit.trace(lambda v: net(v.clone().mul_(2)), x.detach()).code)",
+        "print(torch.export.export(net, (x,), strict=False).graph)",
+        "print(torch.jit.freeze(torch.jit.script(net))(x))",
+    ],
+)
+def test_a_model_is_exported_as_under_python(command, export, capsys):
+    text = script(f"""
+        net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)); opt = torch.optim.SGD(net.parameters())
+        net(x).mean().backward(); opt.step(); net.eval().requires_grad_(False)
+        {export}
+    """)
+    runpy.run_path(write(text))
+    expected = capsys.readouterr().out
+    assert clean(diagnose(text, command)) == 1
+    assert re.sub(r"___torch_mangle_\d+\.", "", capsys.readouterr().out) == re.sub(
+        r"___torch_mangle_\d+\.", "", expected
+    )

@@ -216,3 +216,19 @@ def test_the_checkpoint_has_a_large_queue_as_it_was_before_the_step():
         "watch",
     )
     assert torch.load("checkpoint.pt")["state"]["models"]["model"]["queue"].isfinite().all()
+
+
+def test_what_each_call_leaves_in_an_attribute_is_not_kept():
+    found = diagnose(
+        script("""
+        import weakref; alive = weakref.WeakSet()
+        def stash(module, args, out):
+            module.attention = torch.ones(4); alive.add(module.attention.untyped_storage())
+        model.a.register_forward_hook(stash)
+        for micro in range(50): model(x).mean().backward()
+        assert len(alive) <= 2, len(alive)
+        opt.step()
+        """),
+        "watch",
+    )
+    assert (found.verdict, found.message) == ("clean", None)

@@ -42,6 +42,7 @@ def tap(undo: ExitStack, listener: Listener) -> None:
 
     on_compiled_functions(undo, functools.partial(as_one_call, compiled=True))
     wrap(undo, torch, "load", lambda load, *a, **k: listener.load(functools.partial(load, *a, **k)))
+    replace(undo, torch.serialization, "load", torch.load)  # Pickle finds it by this name.
     # A function mode sees a custom Function's inner ops, but not the node that it makes.
     method = vars(torch.autograd.Function)["apply"]
 

@@ -142,4 +142,5 @@ def before_saving(undo: ExitStack, saving: Callable[[], None]) -> None:
         return original(module, *args, **kwargs)
 
     wrap(undo, torch, "save", save)
+    replace(undo, torch.serialization, "save", torch.save)  # Pickle finds it by this name.
     wrap(undo, nn.Module, "state_dict", state_dict)

@@ -18,6 +18,7 @@ from nandiag.internals.patching import replace, wrap
 current_node: Callable[[], Any] = torch._C._current_autograd_node
 
 _c: Any = torch._C
+_FAKE = _c._TorchDispatchModeKey.FAKE
 
 
 class DispatchMode(TorchDispatchMode):
@@ -124,4 +125,9 @@ class AtThreadExit:
 
 def faking() -> bool:
     """Whether torch is only working out shapes, as DTensor and the compiler do."""
-    return _c._get_dispatch_mode(_c._TorchDispatchModeKey.FAKE) is not None
+    return _c._get_dispatch_mode(_FAKE) is not None
+
+
+def exporting() -> bool:
+    """Whether a model is being traced into a graph, where no op of nandiag's may end up."""
+    return bool(_c._is_tracing() or _c._get_dispatch_mode(_FAKE))

@@ -65,6 +65,11 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def entry(table: dict[str, Any], key: str) -> Any:
+    """TorchScript's tables have no `get`."""
+    return table[key] if key in table else None  # noqa: SIM401
+
+
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
@@ -72,7 +77,7 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 def module_tables(modules: list[nn.Module]) -> list[dict[str, Any]]:
     """`functional_call` swaps parameters in the second kind. TorchScript's are no dicts."""
     attributes = list(map(vars, modules))
-    return attributes + [t for own in attributes if type(t := own["_parameters"]) is dict and t]
+    return attributes + [t for own in attributes if type(t := own.get("_parameters")) is dict and t]
 
 
 def hooked_kwargs(caller: FrameType) -> Any:

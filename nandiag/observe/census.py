@@ -285,7 +285,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 def _listed(role: Role, listing: list[tuple[str, Layer, dict[str, Any], str]]) -> Iterator[Held]:
     for name, layer, table, key in listing:
-        if (tensor := table.get(key)) is not None:
+        if (tensor := names.entry(table, key)) is not None:
             yield Held(role, name, layer, tensor)
 
 

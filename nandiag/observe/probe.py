@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nandiag.diagnosis import Kind
 from nandiag.internals import names
-from nandiag.internals.tensors import dense_parts
+from nandiag.internals.tensors import dense_parts, is_dense
 
 WIDE = frozenset({torch.float32, torch.float64})
 HALF = frozenset({torch.float16, torch.bfloat16})
@@ -57,6 +57,14 @@ def is_sentinel(tensor: Tensor) -> bool:
     """Whether its infinities look written on purpose: nothing but 0 and -inf, or only +inf."""
     values = real(tensor)
     return bool(((values == 0) | (values == -math.inf)).all() or (values == math.inf).all())
+
+
+def same_values(one: Tensor, other: Tensor) -> bool:
+    alike = one.shape == other.shape and one.dtype == other.dtype
+    if not (alike and is_dense(one) and is_dense(other)):
+        return False
+    one, other = real(one).cpu(), real(other).cpu()
+    return bool(((one == other) | ((one != one) & (other != other))).all())
 
 
 def size_of(tensor: Tensor) -> int:

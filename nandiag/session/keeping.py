@@ -26,18 +26,6 @@ from nandiag.trace.tracer import Tracer
 LOOSE = "(no model)"  # Stands for the model of parameters that belong to none.
 
 
-def same_values(one: Tensor, other: Tensor) -> bool:
-    if (
-        one.shape != other.shape
-        or one.dtype != other.dtype
-        or not is_dense(one)
-        or not is_dense(other)
-    ):
-        return False
-    one, other = one.cpu(), other.cpu()
-    return bool(((one == other) | ((one != one) & (other != other))).all())
-
-
 class Keeper:
     def __init__(self, supervisor: Supervisor, tracer: Tracer, exports: Exports) -> None:
         self._supervisor, self._slots, self._exports = supervisor, tracer.slots, exports
@@ -73,7 +61,7 @@ class Keeper:
             tensors = [tensor for _, tensor in probe.tensors_in(batch.content)]
             if any(ref.slot in read for ref, _ in self._slots.parts(tensors)):
                 return True
-            return any(same_values(tensor, other) for tensor in tensors for other in inputs)
+            return any(probe.same_values(tensor, other) for tensor in tensors for other in inputs)
 
         return [b for b in dict.fromkeys(b for page in pages for b in page.batches) if was_used(b)]
 

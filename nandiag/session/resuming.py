@@ -23,7 +23,7 @@ from nandiag.observe.census import Held, parameters_of
 from nandiag.observe.clock import Moment, Round
 from nandiag.observe.journal import Page
 from nandiag.observe.supervisor import Stage, Supervisor
-from nandiag.session.keeping import LOOSE, same_values
+from nandiag.session.keeping import LOOSE
 from nandiag.tape.checkpoint import Checkpoint
 from nandiag.tape.replaying import compare
 from nandiag.tape.snapshot import load_rng
@@ -135,7 +135,7 @@ class Resume(Stage):
                     if len(parts) == 1 and parts[0].shape == value.shape:
                         # If the script got there by itself, what it has written since stands.
                         found = supervisor.source.as_page_began(parts[0])
-                        if found is None or not same_values(found, value):
+                        if found is None or not probe.same_values(found, value):
                             parts[0].data.copy_(value)
                         self._owners[id(own[key].tensor)] = (name, key)
                     else:
@@ -201,7 +201,9 @@ class Resume(Stage):
         if not wanted:
             wanted, found = self._state.inputs, [t for p in self._pages for _, t in p.inputs]
         with unobserved():
-            return all(any(same_values(w, f) for f in found) for w in wanted) if wanted else None
+            return (
+                all(any(probe.same_values(w, f) for f in found) for w in wanted) if wanted else None
+            )
 
     def finish(self, diagnosis: Diagnosis) -> Diagnosis:
         assert self._stored.diagnosis.fault

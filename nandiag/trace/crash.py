@@ -44,9 +44,8 @@ class Coroner:
                 return
             with unobserved():
                 check = _is_test(call) and self._check(call, call.reads)
-            if check and any(
-                ("nan" if c.first_nan else "inf") in guard.kinds for c in check.chains
-            ):
+            kinds = {"nan" if c.first_nan else "inf" for c in _past_loading(check or None)}
+            if check and kinds & guard.kinds:
                 self._reel.add_check(check)
                 self._gave_up = check, list(self._reel.segments)
                 return
@@ -72,7 +71,9 @@ class Coroner:
         stack = frames.of_traceback(error.__traceback__) if error else exit_frames
         told = any(_IN_MESSAGE.search(str(link)) for link in _causes(error))
         calls = self._recent()
-        told = told or bool(not stack and calls and guards.of_reading(calls[-1].site.stack))
+        guard = guards.of_reading(calls[-1].site.stack) if calls and not stack else None
+        if guard and calls[-1].facts.base != "_local_scalar_dense":  # The test was NumPy's.
+            told = True
         for call in filter(_is_test, reversed(calls)):
             guarded = told or guards.ended_under_one(stack, call.site.stack)
             if guarded and (check := self._check(call, call.reads)):
@@ -131,6 +132,11 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def _outputs(call: Call) -> list[Ref]:
     return call.written + [ref for ref in call.results if ref]
+
+
+def _past_loading(check: Check | None) -> list[Chain]:
+    """A loop may end at the NaN that pads its data. That is no giving up."""
+    return [c for c in check.chains if c.entered or not c.origin.is_data] if check else []
 
 
 def _is_test(call: Call) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
+import math
 import re
 from collections.abc import Iterator
 from types import CodeType
@@ -23,6 +24,16 @@ class Guard(NamedTuple):
     file: str
     lines: range  # Of the statement that reads the value.
     kinds: frozenset[str]  # Those on which the script gives up.
+    test: str
+
+    def may_fire_on(self, read: object) -> bool:
+        """`read` came out of a tensor: the value itself, or the result of torch's own test."""
+        if isinstance(read, float):
+            return not math.isfinite(read)
+        inverted = "~" in self.test or "logical_not" in self.test
+        if not read:
+            return "isfinite" in self.test or inverted
+        return bool(re.search("isnan|isinf|!=", self.test)) or inverted
 
     def covers(self, stack: frames.Stack) -> bool:
         return any(f.file == self.file and f.line in self.lines for f in frames.readable(stack))
@@ -55,9 +66,9 @@ def of_reading(code: CodeType, offset: int) -> Guard | None:
             kinds = _true_of(node.test)
             if kinds and "finite" not in kinds:
                 if line in _lines(node.test):
-                    return Guard(file, _lines(node.test), kinds)
+                    return Guard(file, _lines(node.test), kinds, ast.unparse(node.test))
                 if not names.isdisjoint(map(ast.unparse, ast.walk(node.test))):
-                    return Guard(file, reading, kinds)
+                    return Guard(file, reading, kinds, ast.unparse(node.test))
     return None
 
 

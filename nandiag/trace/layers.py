@@ -16,6 +16,7 @@ from torch.nn.modules.module import (
 )
 
 from nandiag.internals import names
+from nandiag.internals.modes import exporting
 from nandiag.observe.forward import ModelCalls
 from nandiag.observe.supervisor import Supervisor
 
@@ -24,12 +25,15 @@ def follow(undo: ExitStack, supervisor: Supervisor, before_model: Callable[[], N
     position, census, calls = supervisor.position, supervisor.census, ModelCalls(supervisor)
     thread = position.thread
 
+    def is_the_scripts_call() -> bool:
+        return not (thread.loading or position.in_node() or exporting())
+
     def enter(module: nn.Module, args: Any) -> None:
         if is_dynamo_compiling():
             return
         layers = thread.layers
         found = census.find(module, not layers)
-        if not layers and found and not thread.loading and not position.in_node():
+        if not layers and found and is_the_scripts_call():
             before_model()
             calls.begin(module, found[1], args or names.hooked_kwargs(sys._getframe(1)))
         layers.append(found[0] if found else layers[-1])
@@ -38,7 +42,7 @@ def follow(undo: ExitStack, supervisor: Supervisor, before_model: Callable[[], N
         if is_dynamo_compiling() or not thread.layers:
             return
         thread.layers.pop()
-        if thread.layers or thread.loading or output is None or position.in_node():
+        if thread.layers or output is None or not is_the_scripts_call():
             return
         if found := census.find(module, True):
             calls.end(module, found[1], output)

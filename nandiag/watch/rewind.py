@@ -23,9 +23,10 @@ from nandiag.observe.position import Site
 from nandiag.observe.supervisor import Supervisor
 from nandiag.trace.births import bad_elements
 from nandiag.trace.tracer import Tracer
+from nandiag.watch.attributes import refill
 from nandiag.watch.transcriber import Transcriber
 from nandiag.watch.transcript import Call
-from nandiag.watch.undo import put_back_on_exit, refill
+from nandiag.watch.undo import put_back_on_exit
 
 _BENIGN = 0.37  # For a ruined weight. Zeros would make a 0 / 0 of their own in a trust ratio.
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from nandiag import frames
 from nandiag.internals import compiling, names
 from nandiag.internals.compiling import uncompiled
-from nandiag.internals.modes import AtThreadExit, FunctionMode
+from nandiag.internals.modes import AtThreadExit, FunctionMode, exporting
 from nandiag.internals.ranks import without_collectives
 from nandiag.internals.tensors import dense_parts, inside_transform, unobserved
 from nandiag.observe.census import Model
@@ -24,6 +24,7 @@ from nandiag.observe.forward import ModelCalls
 from nandiag.observe.journal import Randomness
 from nandiag.observe.supervisor import Supervisor
 from nandiag.trace import guards
+from nandiag.watch.attributes import Table
 from nandiag.watch.functions import OPAQUE, OPAQUE_RANDOM, Traits, traits_of
 from nandiag.watch.transcript import (
     Call,
@@ -33,7 +34,6 @@ from nandiag.watch.transcript import (
     rebuild,
     tensors_of,
 )
-from nandiag.watch.undo import Attributes
 
 _SMALL_BUFFER, _LARGEST_BUFFER = 1 << 18, 1 << 24  # Elements.
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
@@ -42,7 +42,9 @@ _DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu", "privateuseone")
 
 # What `end_model` needs: the mode's place, the model, and if the call was recorded, its transcript,
 # its index there, the attributes, and each input with its version and whether it was copied.
-Begun = tuple[int, Model, tuple[Transcript, int, Attributes, list[tuple[Tensor, int, bool]]] | None]
+Begun = tuple[
+    int, Model, tuple[Transcript, int, list[Table], list[tuple[Tensor, int, bool]]] | None
+]
 
 
 class _Thread(threading.local):
@@ -56,7 +58,7 @@ class Transcriber(FunctionMode):
         super().__init__()
         self.transcript = Transcript()
         self.guarded: Transcript | None = (
-            None  # It has a test for NaN, and no training has followed.
+            None  # A test for NaN fired in it, and no training has followed.
         )
         self.on = True
         self.wrote = False  # A recorded call has written in place after a backward pass.
@@ -98,7 +100,7 @@ class Transcriber(FunctionMode):
         thread = self.thread
         thread.busy = True
         try:
-            if self._position.preparing or inside_transform():
+            if self._position.preparing or inside_transform() or exporting():
                 value = run() if run else function(*args, **kwargs)
                 if not self._ends_preparation(value, frame):
                     return value
@@ -110,6 +112,8 @@ class Transcriber(FunctionMode):
             useful = made or traits.writes or traits.has_effect
             if not useful and transcript.calls[-1] is call:
                 transcript.calls.pop()
+            if traits.reads_number and (guard := guards.of_reading(call.site.stack)):
+                self.guarded = transcript if guard.may_fire_on(value) else self.guarded
             if traits.moves and (not traits.writes or function is Tensor.set_):
                 self._pass_on_data(args[1:] if traits.writes else args[:1], value)
             return value
@@ -130,8 +134,6 @@ class Transcriber(FunctionMode):
         call = Call(function, kept, named, site, modes, names.next_node_number())
         if traits.random:
             call.rng = Randomness.of_torch(self._supervisor.device)
-        if traits.reads_number and guards.of_reading(site.stack):
-            self.guarded = transcript
         if traits.writes or (kwargs and ("out" in kwargs or kwargs.get("inplace"))):
             self.wrote |= site.phase == "optimizer"
             self.changed = True
@@ -146,7 +148,7 @@ class Transcriber(FunctionMode):
 
     def _ends_preparation(self, value: Any, frame: FrameType) -> bool:
         """A script without modules begins its first step with its first differentiable result."""
-        if inside_transform():
+        if inside_transform() or exporting():
             return False
         tracked = isinstance(value, Tensor) and torch.is_grad_enabled() and value.requires_grad
         if tracked and not frames.is_constructing(frame) and value.grad_fn:
@@ -224,6 +226,9 @@ class Transcriber(FunctionMode):
         found = supervisor.census.find(module, True)
         assert found
         model = found[1]
+        if exporting():
+            self.thread.busy = True
+            return place, model, None
         self._calls.begin(module, model, args or kwargs)
         if self._position.preparing or not self.on:
             return place, model, None
@@ -244,9 +249,9 @@ class Transcriber(FunctionMode):
                 if not tensor.requires_grad:
                     kept = model.writes_inputs is not False and _keep(transcript, tensor)
                     inputs.append((tensor, names.version(tensor), kept))
-        call.attributes = Attributes(tables)
-        self.changed |= module.training and bool(model.buffers)
-        return place, model, (transcript, len(transcript.calls) - 1, call.attributes, inputs)
+        call.tables, call.found = tables, transcript.attributes.before_call(tables)
+        self.changed |= bool(model.buffers) and module.training
+        return place, model, (transcript, len(transcript.calls) - 1, tables, inputs)
 
     @uncompiled
     def end_model(self, module: nn.Module, output: Any, begun: Begun, failed: bool) -> None:
@@ -255,8 +260,8 @@ class Transcriber(FunctionMode):
         thread.busy = False
         try:
             if recorded:
-                transcript, index, attributes, inputs = recorded
-                attributes.close()
+                transcript, index, tables, inputs = recorded
+                transcript.attributes.after_call(tables)
                 model.writes_inputs = bool(model.writes_inputs)
                 for tensor, version, kept in inputs:
                     if names.version(tensor) != version:
@@ -265,7 +270,7 @@ class Transcriber(FunctionMode):
                             transcript.flaw if kept else "a model wrote into its input"
                         )
                 transcript.note_outputs(index, output)
-            if not failed and self.on and not self._position.preparing:
+            if not failed and self.on and not self._position.preparing and not exporting():
                 self._calls.end(module, model, output)
         finally:
             if place < 0 and not self._position.update:  # A new thread, or a `step` that raised.
@@ -283,7 +288,7 @@ class Transcriber(FunctionMode):
         listed = [entry for model in self._supervisor.census.stateful for entry in model.buffers]
         with unobserved():
             for name, _, table, key in listed:
-                buffer = table.get(key)
+                buffer = names.entry(table, key)
                 if type(buffer) is Tensor and self._is_worth_a_copy(name, buffer):
                     overwritten.buffers.append((table, key, buffer, buffer.clone()))
 

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import gc
 import weakref
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,10 +19,10 @@ from nandiag.internals.tensors import dense_parts
 from nandiag.observe import probe
 from nandiag.observe.journal import Page, Randomness
 from nandiag.observe.position import Site
-from nandiag.watch.undo import Attributes, Overwritten, Table, refill
+from nandiag.watch.attributes import ABSENT, Attributes, Changes, Table, changes, refill
+from nandiag.watch.undo import Overwritten
 
 _ATOMS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, slice})
-_ABSENT = object()
 
 
 class Output(NamedTuple):
@@ -52,7 +52,8 @@ class Call:
     modes: Modes
     first_node: int
     rng: Randomness | None = None
-    attributes: Attributes | None = None  # For a model: its modules' and its arguments'.
+    tables: Sequence[Table] = ()  # For a model: the attributes of its modules and arguments,
+    found: Sequence[Table] = ()  # and what it found in them.
     compiled: bool = False
 
 
@@ -116,7 +117,7 @@ class Transcript:
     def __init__(self, earlier: Transcript | None = None, after_update: bool = False) -> None:
         self.calls: list[Call] = []
         self.leaves: list[Tensor] = []
-        self.overwritten = Overwritten()
+        self.overwritten, self.attributes = Overwritten(), Attributes()
         self.written: dict[object, Tensor] = {}  # What in-place calls wrote outside the step.
         self.computed: list[Tensor] = []  # Those of them that no longer hold the script's data.
         self.has_backward = False
@@ -199,31 +200,28 @@ class Transcript:
 
         for call in later.calls:
             call.args, call.kwargs = rebuild((call.args, call.kwargs), moved)
+            call.found = [
+                found if type(found) is Changes else self.attributes.since_last_call(table, found)
+                for table, found in zip(call.tables, call.found)
+            ]
+        self.attributes.extend(later.attributes)
         self.calls += later.calls
         self._outputs |= {key: (weak, moved(own)) for key, (weak, own) in later._outputs.items()}
         self.overwritten.extend(later.overwritten)
         self.flaw = self.flaw or later.flaw
         self.page_before = self.page_before or (self.page if later.after_update else None)
 
-    def _assignments(self) -> list[list[tuple[Table, str, Any]]]:
-        """For each call, the attributes that it found otherwise than the calls before left them."""
-        left: dict[int, Table] = {}
-        found: list[list[tuple[Table, str, Any]]] = [[] for _ in self.calls]
-        for index, call in enumerate(self.calls):
-            own = call.attributes
-            for table, before, after in zip(own.tables, own.before, own.after) if own else ():
-                last, left[id(table)] = left.get(id(table), table), after
-                for key in before.keys() | last.keys():
-                    value = before.get(key, _ABSENT)
-                    if value is not last.get(key, _ABSENT):
-                        tensor = isinstance(value, Tensor)
-                        value = self._made_before(index, value) if tensor else value
-                        found[index].append((table, key, value))
-        return found
+    def _assignments(self, index: int) -> Iterator[tuple[Table, str, Any]]:
+        """What must be set for this call to find its attributes as it did the first time."""
+        for table, found in zip(self.calls[index].tables, self.calls[index].found):
+            for key, value in (found if type(found) is Changes else changes(table, found)).items():
+                tensor = isinstance(value, Tensor)
+                yield table, key, self._made_before(index, value) if tensor else value
 
     def run_again(self, run: Callable[[Call, Callable[[], Any]], Any]) -> None:
         """`run` is given each call and a function that makes it."""
-        assignments, needed = self._assignments(), {}
+        assignments = [list(self._assignments(index)) for index in range(len(self.calls))]
+        needed: dict[Any, int] = {}
         for index, call in enumerate(self.calls):
             given = (
                 call.args,
@@ -240,13 +238,12 @@ class Transcript:
             return results[value] if type(value) is Output else value
 
         with ExitStack() as at_end:
-            attributes = (call.attributes for call in self.calls if call.attributes)
-            for table in {id(t): t for own in attributes for t in own.tables}.values():
+            for table in {id(t): t for call in self.calls for t in call.tables}.values():
                 at_end.callback(refill, table, dict(table))
             for index, call in enumerate(self.calls):
                 for table, key, value in assignments[index]:
                     table[key] = real(value)
-                    if value is _ABSENT:
+                    if value is ABSENT:
                         del table[key]
                 args, kwargs = rebuild((call.args, call.kwargs), real)
                 first_nodes.append(names.next_node_number())

@@ -4,32 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from nandiag.internals import names
+from nandiag.observe import probe
+from nandiag.watch.attributes import Table
+
 _BUDGET = 32 << 20  # Bytes of tensors that are copied before an in-place write.
-Table = dict[str, Any]  # An object's attributes, or a module's parameters or buffers.
-
-
-class Attributes:
-    """Shallow copies of some tables, from before and after one call of a model."""
-
-    __slots__ = ("after", "before", "tables")
-
-    def __init__(self, tables: list[Table]) -> None:
-        self.tables = tables
-        self.after = self.before = list(map(dict.copy, tables))
-
-    def close(self) -> None:
-        self.after = list(map(dict.copy, self.tables))
-
-
-def refill(table: Table, content: Table) -> None:
-    for key in table.keys() - content.keys():
-        del table[key]
-    table.update(content)
 
 
 class Overwritten:
@@ -67,7 +50,7 @@ class Overwritten:
 
     def redo_on_exit(self, scope: ExitStack) -> None:
         """Have `scope` put back what `undo` and a second run are going to change."""
-        buffers = [(table, key, table.get(key)) for table, key, *_ in self.buffers or ()]
+        buffers = [(table, key, names.entry(table, key)) for table, key, *_ in self.buffers or ()]
         tensors = [t for t, _ in self._copies] + [t for *_, t in buffers if t is not None]
         put_back_on_exit(scope, tensors)
         for tensor, _ in self._rebound:
@@ -83,4 +66,5 @@ def put_back_on_exit(scope: ExitStack, tensors: Iterable[Tensor]) -> None:
 def _write(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
     with torch.inference_mode():
         for target, values in pairs:
-            target.copy_(values)
+            if not probe.same_values(target, values):  # It may be expanded, or mapped read-only.
+                target.copy_(values)

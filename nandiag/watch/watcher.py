@@ -20,6 +20,7 @@ from nandiag.observe.source import Source
 from nandiag.observe.supervisor import Supervisor, nothing
 from nandiag.trace import guards
 from nandiag.trace.tracer import Tracer
+from nandiag.watch.functions import traits_of
 from nandiag.watch.rewind import Rewind
 from nandiag.watch.transcriber import Transcriber
 
@@ -157,7 +158,10 @@ class Watcher(Source):
         recorded = transcriber.transcript.calls
         if self.rewind:
             return
-        if not (recorded and (failed or guards.of_reading(recorded[-1].site.stack))):
+        last = recorded[-1] if recorded else None
+        # A test made in NumPy leaves only the call that handed the value over.
+        unseen = last and not traits_of(getattr(last.function, "__name__", "")).reads_number
+        if not (last and (failed or (unseen and guards.of_reading(last.site.stack)))):
             if transcriber.guarded is None:
                 return
             transcriber.transcript = transcriber.guarded
