@@ -664,6 +664,7 @@ def test_a_fault_inside_the_update(command, kind, budget, monkeypatch):
     [
         "print(torch.jit.trace(net, x).code)",
         "print(torch.jit.trace(lambda v: net(v.clone().mul_(2)), x.detach()).code)",
+        "torch.jit.trace(lambda v: 1 - v / 0.5, x).save('traced.pt')",
         "print(torch.export.export(net, (x,), strict=False).graph)",
         "print(torch.jit.freeze(torch.jit.script(net))(x))",
     ],

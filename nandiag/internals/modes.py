@@ -45,6 +45,8 @@ class DispatchMode(TorchDispatchMode):
             "find_torch_dispatch_rule",
             uncompiled(lambda op, kind: None if kind is own else find_rule(op, kind)),
         )
+        for name in ("trace", "trace_module"):  # Their checks of a graph fail under any mode.
+            wrap(undo, torch.jit, name, self._without)
         if hasattr(TorchDispatchMode, "supports_higher_order_operators"):
             return
 
@@ -59,6 +61,14 @@ class DispatchMode(TorchDispatchMode):
                 op.python_key_table.pop(type(self), None)
 
         wrap(undo, torch._ops.HigherOrderOperator, "dispatch", dispatch)
+
+    def _without(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        stepped_out = self.pop_here()
+        try:
+            return original(*args, **kwargs)
+        finally:
+            if stepped_out:
+                self.push_here()
 
     def push_here(self) -> None:
         """Join this thread's stack, without the process-wide flags that `with` sets."""
