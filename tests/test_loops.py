@@ -4,7 +4,7 @@ import runpy
 
 import pytest
 from running import diagnose, inside, replay, replay_script, write
-from test_tracing import clean, script, where
+from test_tracing import clean, needs_torchscript, script, where
 
 pytestmark = [pytest.mark.usefixtures("scratch"), pytest.mark.filterwarnings("ignore")]
 
@@ -206,6 +206,7 @@ LOOPS = {
 @pytest.mark.parametrize("name", LOOPS)
 def test_loop(name, command):
     phase, layer, text = LOOPS[name]
+    needs_torchscript(text)
     assert clean(diagnose("bad = False" + script(text), command)) == 6
     assert where(diagnose("bad = True" + script(text), command)) == (3, phase, layer)
     assert replay().replay.outcome == "reproduced"

@@ -31,6 +31,11 @@ def script(text):
     return MODEL + textwrap.dedent(text)
 
 
+def needs_torchscript(text):
+    if "torch.jit." in text and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript")
+
+
 def where(found):
     assert found.verdict == "nonfinite", (found.verdict, found.message, found.notes)
     assert found.fault.origin, found.notes
@@ -670,6 +675,7 @@ def test_a_fault_inside_the_update(command, kind, budget, monkeypatch):
     ],
 )
 def test_a_model_is_exported_as_under_python(command, export, capsys):
+    needs_torchscript(export)
     text = script(f"""
         net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)); opt = torch.optim.SGD(net.parameters())
         net(x).mean().backward(); opt.step(); net.eval().requires_grad_(False)

@@ -46,7 +46,8 @@ class DispatchMode(TorchDispatchMode):
             uncompiled(lambda op, kind: None if kind is own else find_rule(op, kind)),
         )
         for name in ("trace", "trace_module"):  # Their checks of a graph fail under any mode.
-            wrap(undo, torch.jit, name, self._without)
+            if hasattr(torch.jit, name):  # Torch 2.16 has neither.
+                wrap(undo, torch.jit, name, self._without)
         if hasattr(TorchDispatchMode, "supports_higher_order_operators"):
             return
 

@@ -32,6 +32,7 @@ _NEEDED = (
     "_C._dispatch_has_kernel_for_dispatch_key",
     "_C._functorch.get_unwrapped",
     "_C._pop_torch_function_stack",
+    "_C._is_tracing",
     "_foreach_norm",
     "_library.simple_registry.find_torch_dispatch_rule",
     "autograd._engine_run_backward",
