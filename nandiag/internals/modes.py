@@ -141,4 +141,4 @@ def faking() -> bool:
 
 def exporting() -> bool:
     """Whether a model is being traced into a graph, where no op of nandiag's may end up."""
-    return bool(_c._is_tracing() or _c._get_dispatch_mode(_FAKE))
+    return bool(_c._is_tracing()) or faking()

@@ -20,6 +20,7 @@ HALF = frozenset({torch.float16, torch.bfloat16})
 COMPLEX = frozenset({torch.complex32, torch.complex64, torch.complex128})
 _FLOAT8 = frozenset(getattr(torch, name) for name in dir(torch) if name.startswith("float8_"))
 INEXACT = WIDE | HALF | COMPLEX | _FLOAT8  # The types that can hold a NaN.
+BENIGN = 0.37  # Stands in for a bad value: in every function's domain, and no root of a divisor.
 _RECORDS = (torch.distributions.Distribution, SimpleNamespace, Namespace)
 
 
@@ -63,7 +64,9 @@ def same_values(one: Tensor, other: Tensor) -> bool:
     alike = one.shape == other.shape and one.dtype == other.dtype
     if not (alike and is_dense(one) and is_dense(other)):
         return False
-    one, other = real(one).cpu(), real(other).cpu()
+    one, other = real(one), real(other)
+    if one.device != other.device:
+        one, other = one.cpu(), other.cpu()
     return bool(((one == other) | ((one != one) & (other != other))).all())
 
 

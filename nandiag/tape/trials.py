@@ -7,13 +7,11 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from nandiag.observe.probe import INEXACT
+from nandiag.observe.probe import BENIGN, INEXACT
 from nandiag.tape.machine import Machine
 from nandiag.tape.model import Op, View
 from nandiag.tape.owners import Owners
 from nandiag.trace.chains import Chain
-
-_BENIGN = 0.37  # Inside every function's domain, and no root of a common denominator.
 
 
 class Trials:
@@ -38,7 +36,7 @@ class Trials:
             owner = self._tainted.get(view)
             if owner is None:
                 return tensor
-            return tensor.masked_fill((owner != 0) & ~self._owners.among(owner, kept), _BENIGN)
+            return tensor.masked_fill((owner != 0) & ~self._owners.among(owner, kept), BENIGN)
 
         return self._run(kept, patch)
 
@@ -50,7 +48,7 @@ class Trials:
             if view.dtype not in INEXACT:
                 return tensor
             owner = self._tainted.get(view)
-            harmless = torch.full_like(tensor, _BENIGN)
+            harmless = torch.full_like(tensor, BENIGN)
             return (
                 harmless
                 if owner is None

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nandiag import frames
 from nandiag.internals.tensors import unobserved
-from nandiag.observe.probe import INEXACT
+from nandiag.observe.probe import BENIGN, INEXACT
 from nandiag.trace import guards
 from nandiag.trace.chains import Chain, earliest
 from nandiag.trace.checker import Checker
@@ -108,9 +108,8 @@ class Coroner:
             return check
 
         def finite(tensor: Tensor) -> Tensor:
-            return (
-                tensor.nan_to_num(0.37, 0.37, 0.37) if tensor.dtype in INEXACT else tensor.clone()
-            )
+            inexact = tensor.dtype in INEXACT
+            return tensor.nan_to_num(BENIGN, BENIGN, BENIGN) if inexact else tensor.clone()
 
         try:
             call.facts.run(

@@ -28,8 +28,6 @@ from nandiag.watch.transcriber import Transcriber
 from nandiag.watch.transcript import Call
 from nandiag.watch.undo import put_back_on_exit
 
-_BENIGN = 0.37  # For a ruined weight. Zeros would make a 0 / 0 of their own in a trust ratio.
-
 
 class Rewind:
     def __init__(
@@ -102,7 +100,7 @@ class Rewind:
         else:
             with unobserved(autograd=True):
                 self._transcript = self._transcript.whole("gradient" in self._reached)
-            self._go_back()
+            self._again(self._go_back)
             self._start_tracing()
             self._again(self._run_transcript)
         if self.error is None:
@@ -129,7 +127,8 @@ class Rewind:
                 if not supervisor.judge.is_tolerated(held) and probe.kind_of(tensor)
             ]
         self._start_tracing()
-        for weight in (_BENIGN, 0.0):  # The fault may need weights of 0, as in a bias's norm.
+        # Zeros come second: they make a 0 / 0 of their own in a trust ratio.
+        for weight in (probe.BENIGN, 0.0):
             with unobserved():
                 for held, tensor, bad in ruined:
                     self.tracer.forget([tensor])
@@ -165,7 +164,7 @@ class Rewind:
                 results.append(value)
             return value
 
-        self._go_back()
+        self._again(self._go_back)
         self._again(lambda: transcript.run_again(run))
         with unobserved():
             results += [held.tensor.grad for held in supervisor.census.parameters()]
@@ -191,7 +190,9 @@ class Rewind:
             torch.clear_autocast_cache()
 
     def _again(self, run: Callable[[], None]) -> None:
-        """The script's own prints have been seen once already."""
+        """The script's prints have been seen once already. After an error, nothing more runs."""
+        if self.error:
+            return
         supervisor, position = self._supervisor, self._position
         thread = position.thread
         before = position.update, position.backward, thread.layers
