@@ -671,6 +671,8 @@ def test_a_fault_inside_the_update(command, kind, budget, monkeypatch):
         "print(torch.jit.trace(lambda v: net(v.clone().mul_(2)), x.detach()).code)",
         "torch.jit.trace(lambda v: 1 - v / 0.5, x).save('traced.pt')",
         "print(torch.export.export(net, (x,), strict=False).graph)",
+        "print(torch.export.export(net, (x,), strict=True).graph)",
+        "print(torch.fx.experimental.proxy_tensor.make_fx(net)(x).graph)",
         "print(torch.jit.freeze(torch.jit.script(net))(x))",
     ],
 )
@@ -687,3 +689,11 @@ def test_a_model_is_exported_as_under_python(command, export, capsys):
     assert re.sub(r"___torch_mangle_\d+\.", "", capsys.readouterr().out) == re.sub(
         r"___torch_mangle_\d+\.", "", expected
     )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_checking_goes_on_after_an_export(command):
+    export = "torch.export.export(nn.Linear(4, 4), (x,), strict=True)"
+    loss = f"(step == 1 and {export}, model(x, step == 3).mean())[1]"
+    origin = diagnose(MODEL + LOOP.format(loss=loss), command).fault.origin
+    assert (origin.step, origin.layer) == (3, "root")

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import torch.fx
 from torch._library import simple_registry
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -18,7 +19,7 @@ from nandiag.internals.patching import replace, wrap
 current_node: Callable[[], Any] = torch._C._current_autograd_node
 
 _c: Any = torch._C
-_FAKE = _c._TorchDispatchModeKey.FAKE
+_FAKE, _PROXY = _c._TorchDispatchModeKey.FAKE, _c._TorchDispatchModeKey.PROXY
 
 
 class DispatchMode(TorchDispatchMode):
@@ -48,6 +49,8 @@ class DispatchMode(TorchDispatchMode):
         for name in ("trace", "trace_module"):  # Their checks of a graph fail under any mode.
             if hasattr(torch.jit, name):  # Torch 2.16 has neither.
                 wrap(undo, torch.jit, name, self._without)
+        wrap(undo, torch.fx.Tracer, "trace", self._without)  # `make_fx` would record our checks.
+        wrap(undo, torch.export, "export", self._without)
         if hasattr(TorchDispatchMode, "supports_higher_order_operators"):
             return
 
@@ -141,4 +144,4 @@ def faking() -> bool:
 
 def exporting() -> bool:
     """Whether a model is being traced into a graph, where no op of nandiag's may end up."""
-    return bool(_c._is_tracing()) or faking()
+    return bool(_c._is_tracing() or _c._get_dispatch_mode(_PROXY)) or faking()

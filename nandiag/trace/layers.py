@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import (
@@ -17,6 +18,7 @@ from torch.nn.modules.module import (
 
 from nandiag.internals import names
 from nandiag.internals.modes import exporting
+from nandiag.internals.patching import wrap
 from nandiag.observe.forward import ModelCalls
 from nandiag.observe.supervisor import Supervisor
 
@@ -53,6 +55,20 @@ def follow(undo: ExitStack, supervisor: Supervisor, before_model: Callable[[], N
             replaced = supervisor.page.replaced
             replaced[id(new)] = replaced.pop(id(old), old)
 
-    undo.callback(register_module_forward_pre_hook(enter).remove)
-    undo.callback(register_module_forward_hook(leave, always_call=True).remove)
+    def hook() -> None:
+        hooks.close()  # One export may run another.
+        hooks.callback(register_module_forward_pre_hook(enter).remove)
+        hooks.callback(register_module_forward_hook(leave, always_call=True).remove)
+
+    def unhooked(export: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A strict export fails if there is any global hook."""
+        hooks.close()
+        try:
+            return export(*args, **kwargs)
+        finally:
+            hook()
+
+    hooks = undo.enter_context(ExitStack())
+    hook()
+    wrap(undo, torch.export, "export", unhooked)
     undo.callback(register_module_buffer_registration_hook(buffer_replaced).remove)
