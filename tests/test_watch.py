@@ -239,3 +239,10 @@ def test_a_step_that_cannot_be_undone_is_reported_without_a_culprit():
     found = diagnose(script("seen = torch.zeros(2)\n") + LOOP.format(loss=grow), "watch")
     assert (found.verdict, found.fault.origin) == ("nonfinite", None)
     assert any("Run again, the step failed" in note for note in found.notes)
+
+
+def test_a_tensor_of_the_step_can_be_swapped(command):
+    swap = "torch.utils.swap_tensors(x + 1, x * 2)"
+    loss = f"(step < 2 and {swap}, model(x, step == 3).mean())[1]"
+    origin = diagnose(MODEL + LOOP.format(loss=loss), command).fault.origin
+    assert (origin.step, origin.layer) == (3, "root")

@@ -15,21 +15,18 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NoReturn
 
-from nandiag import devices, frames, saved
+from nandiag import devices
 from nandiag.child import cleanup, tracebacks
 from nandiag.child.arrival import hold_lifeline
+from nandiag.child.exits import Exit
 from nandiag.child.peers import Peers
+from nandiag.child.staging import stage_for
 from nandiag.errors import UsageError
 from nandiag.internals import names, ranks
-from nandiag.internals.patching import wrap
 from nandiag.job import Answer, Job, Reply, Scratch
-from nandiag.observe.supervisor import Stage
-from nandiag.session.resuming import LoadSaved, Resume
 from nandiag.session.session import Session
-from nandiag.tape import checkpoint
 
 _GRACE = 2.0  # Seconds that a rank has, after another's alarm, to find its own harm.
 _LONGEST_REWIND = 120.0
@@ -48,8 +45,7 @@ class Resident:
         self._peers: Peers | None = None
         self._ending = threading.RLock()  # Whoever holds it speaks for the process.
         self._answered = self._script_over = self._is_bystander = False
-        self._exit_frames: frames.Stack = ()
-        self._exit_status = 0
+        self._exit = Exit()
         self._thread_errors: list[BaseException] = []
 
     def move_in(self, is_script: bool) -> None:
@@ -66,8 +62,7 @@ class Resident:
             ranks.around_spawned(self._undo, self._run_spawned)
             os.register_at_fork(after_in_child=self._forked)
             atexit.register(self._at_exit)
-            wrap(self._undo, sys, "exit", self._note_exit)
-            wrap(self._undo, os, "_exit", self._exit_at_once)
+            self._exit.install(self._undo, self._finish)
             if is_script:
                 self._begin(is_script)
 
@@ -77,11 +72,11 @@ class Resident:
         with self._answering_for_errors():
             if not is_script:
                 hold_lifeline(self._job, self._scratch)
-            job, stage = self._stage()
+            job, stage = stage_for(self._job, self._refuse)
             steps = os.open(self._scratch.of(os.getpid(), "steps"), os.O_CREAT | os.O_WRONLY)
 
             def progress(count: int) -> None:
-                self._exit_frames, self._exit_status = (), 0  # That exit was caught.
+                self._exit.forget()
                 with contextlib.suppress(OSError):
                     os.pwrite(steps, b"%-20d" % count, 0)
 
@@ -92,17 +87,6 @@ class Resident:
             self._session.install(self._session_undo)
             tracebacks.install(self._session_undo)
             tracebacks.on_thread_error(self._session_undo, self._thread_errors)
-
-    def _stage(self) -> tuple[Job, Stage | None]:
-        job = self._job
-        if job.checkpoint is None:
-            return job, None
-        path = Path(job.checkpoint)
-        file = saved.open_saved(path, trust=job.trust_pickle)
-        if not checkpoint.is_ours(file.content):
-            return job, LoadSaved(file, self._refuse)
-        resume = Resume(checkpoint.read(file.content, path), job.skip_ahead, self._refuse)
-        return replace(job, steps=resume.limit(job.steps)), resume
 
     def _forked(self) -> None:
         """A DataLoader worker inherits the hooks and the mode. It has no use for them."""
@@ -145,19 +129,6 @@ class Resident:
         self._scratch.send(Reply(usage_error=str(error)))
         self._leave()
 
-    def _note_exit(self, original: Any, *status: Any) -> None:
-        self._exiting(status[0] if status else None)
-        original(*status)
-
-    def _exit_at_once(self, original: Any, status: int) -> None:
-        self._exiting(status)
-        self._finish(sys.exc_info()[1] if status else None)
-        original(status)
-
-    def _exiting(self, status: object) -> None:
-        self._exit_status = status % 256 if isinstance(status, int) else int(status is not None)
-        self._exit_frames = frames.capture(sys._getframe(1)) if self._exit_status else ()
-
     def _at_exit(self) -> None:
         self._finish(getattr(sys, "last_value", None) or next(iter(self._thread_errors), None))
 
@@ -193,7 +164,7 @@ class Resident:
                 warnings.catch_warnings(),
             ):
                 warnings.simplefilter("ignore")  # A rewind would give them a second time.
-                self._session.look_once_more(error, self._exit_frames)
+                self._session.look_once_more(error, self._exit.frames)
             self._answer(error, stopped)
 
     def _answer(self, error: BaseException | None, stopped: bool) -> None:
@@ -201,12 +172,12 @@ class Resident:
         assert session
         self._answered = True
         # Ranks that end well leave in their own time, unless only they can gather the answers.
-        urgent = bool(stopped or error or self._exit_frames or session.has_harm)
+        urgent = bool(stopped or error or self._exit.frames or session.has_harm)
         with self._answering_for_errors():
             if peers and urgent:
                 peers.sound_alarm()
             answer = self._placed(session.conclude(error, self._is_bystander), error)
-            answer = replace(answer, exit_status=self._exit_status if peers else 0)
+            answer = replace(answer, exit_status=self._exit.status if peers else 0)
             self._scratch.send(Reply((answer,)))
             if peers:
                 peers.post(answer)

@@ -24,6 +24,7 @@ class Listener(Protocol):
     def begin_model(self, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> Any: ...
     def end_model(self, module: nn.Module, output: Any, begun: Any, failed: bool) -> None: ...
     def load(self, run: Callable[[], Any]) -> Any: ...
+    def swapping(self, tensors: tuple[Tensor, Tensor]) -> None: ...
     def opaque(self, function: Any, args: Any, kwargs: Any, compiled: bool = False) -> Any: ...
 
 
@@ -43,6 +44,12 @@ def tap(undo: ExitStack, listener: Listener) -> None:
     on_compiled_functions(undo, functools.partial(as_one_call, compiled=True))
     wrap(undo, torch, "load", lambda load, *a, **k: listener.load(functools.partial(load, *a, **k)))
     replace(undo, torch.serialization, "load", torch.load)  # Pickle finds it by this name.
+
+    def swap_tensors(original: Any, t1: Tensor, t2: Tensor) -> None:
+        listener.swapping((t1, t2))
+        original(t1, t2)
+
+    wrap(undo, torch.utils, "swap_tensors", swap_tensors)
     # A function mode sees a custom Function's inner ops, but not the node that it makes.
     method = vars(torch.autograd.Function)["apply"]
 

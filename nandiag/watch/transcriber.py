@@ -57,9 +57,7 @@ class Transcriber(FunctionMode):
     def __init__(self, supervisor: Supervisor) -> None:
         super().__init__()
         self.transcript = Transcript()
-        self.guarded: Transcript | None = (
-            None  # A test for NaN fired in it, and no training has followed.
-        )
+        self.guarded: Transcript | None = None  # A test for NaN fired in it; no training followed.
         self.on = True
         self.wrote = False  # A recorded call has written in place after a backward pass.
         self.changed = False  # A call may have changed a model's state.
@@ -192,6 +190,11 @@ class Transcriber(FunctionMode):
             return value
         finally:
             self.come_back(place)
+
+    def swapping(self, tensors: tuple[Tensor, Tensor]) -> None:
+        for transcript in filter(None, (self.transcript, self.guarded)):
+            for tensor in tensors:
+                transcript.let_go_of(tensor)
 
     def is_idle(self) -> bool:
         """Whether a call that begins now is an outermost one."""

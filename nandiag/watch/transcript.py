@@ -176,6 +176,13 @@ class Transcript:
         self.written[id(tensor)] = tensor
         self.overwritten.keep_data(tensor)
 
+    def let_go_of(self, tensor: Tensor) -> None:
+        """It is about to be swapped, which torch refuses while there is a weak reference to it."""
+        if self._outputs.pop(id(tensor), None) or any(leaf is tensor for leaf in self.leaves):
+            self.flaw = "a tensor was swapped for another"
+        if self.earlier:
+            self.earlier.let_go_of(tensor)
+
     def whole(self, needs_backward: bool) -> Transcript:
         """With as many of the step's earlier parts as a second run depends on."""
         earlier = self.earlier
