@@ -238,6 +238,21 @@ def test_a_mask_that_reaches_the_loss_as_inf(command):
     assert (origin.op, origin.kind) == ("aten.nll_loss_forward.default", "inf")
 
 
+def test_a_mask_that_turns_to_nan_only_in_the_update_is_pointed_at(command):
+    found = diagnose(
+        script("""
+        for step in range(6):
+            legal = torch.ones(8, 4).bool(); legal[1] = step != 3
+            best = x.masked_fill(~legal, -torch.inf).max(1).values
+            opt.zero_grad(); F.mse_loss(model.a(x)[:, 0], best).backward(); opt.step()
+        """),
+        command,
+    )
+    for origin in (found.fault.origin, replay().fault.origin):
+        assert f"aten.max.dim at train.py:{line_of('best =')} took as a number" in origin.why
+        assert f"train.py:{line_of('best =')}" in origin.remedy
+
+
 def test_an_infinite_order_of_a_norm_is_no_written_constant(command):
     far = "torch.pdist(torch.tensor([[3e38], [-3e38]]), p=torch.inf)"
     loss = f"(model(x) * 0 * {far}).mean()"
@@ -564,6 +579,21 @@ def test_an_op_that_passes_a_harmless_nan_on_and_makes_a_harmful_one(command):
     assert (found.fault.origin.op, found.fault.origin.step) == ("aten.log.default", 2)
 
 
+def test_a_birth_is_explained_at_an_element_of_its_own(command):
+    found = diagnose(
+        script("""
+        for step in range(6):
+            out = model(x)
+            top = torch.tensor([-1.0, 0.0 if step == 3 else 1.0]).sqrt()
+            ratio = top / torch.tensor([1.0, 0.0 if step == 3 else 1.0])
+            opt.zero_grad(); (out * ratio[1]).mean().backward(); opt.step()
+        """),
+        command,
+    )
+    origin = found.fault.origin
+    assert (origin.op, origin.cause, origin.element) == ("aten.div.Tensor", "zero_over_zero", (1,))
+
+
 def test_a_write_through_numpy_is_not_blamed_on_the_next_op():
     found = diagnose(
         script("""
@@ -621,6 +651,29 @@ def test_data_prepared_before_the_loop_is_dated_by_its_batch(command):
     )
     assert (*where(found), found.fault.origin.line) == (4, "input", None, line_of("data.log()"))
     assert found.fault.sample.rows == (5,)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("x[:, 2] = 0; x /= x.std(0)", "zero_over_zero"),
+        ("x.sub_(9).log_()", "log_of_negative"),
+        ("x[x > 1] = torch.nan", "nonfinite_scalar"),
+        ("x[3, 1] = torch.nan", "nonfinite_scalar"),
+        ("x[3] = torch.nan", "nonfinite_scalar"),
+        ("x.masked_fill_(x > 1, torch.nan)", "nonfinite_scalar"),
+        ("x = torch.cat([x, torch.full((1, 4), torch.nan)])", "nonfinite_scalar"),
+    ],
+)
+def test_data_spoilt_in_preparation_is_explained(command, line, cause):
+    found = diagnose(MODEL + line + LOOP.format(loss="model(x).mean()"), command)
+    for origin in (found.fault.origin, replay().fault.origin):
+        assert (origin.phase, origin.line, origin.cause) == ("input", line_of(line), cause)
+
+
+def test_python_numbers_made_into_a_tensor_in_the_step_are_data(command):
+    loss = "(model(x) * torch.tensor([1.0, -torch.inf if step == 3 else 0.0])).mean()"
+    assert where(diagnose(MODEL + LOOP.format(loss=loss), command)) == (3, "input", None)
 
 
 def test_a_loss_left_in_an_attribute(command):

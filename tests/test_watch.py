@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from running import diagnose, inside, replay, replay_script, write
+from running import diagnose, inside, line_of, replay, replay_script, write
 from test_tracing import LOOP, MODEL, script
 
 import nandiag
@@ -195,6 +195,29 @@ def test_a_value_computed_steps_ago_does_not_pass_for_loaded_state():
         "watch",
     )
     assert (found.verdict, found.fault.origin) == ("nonfinite", None)
+
+
+@pytest.mark.parametrize("loss", ["(old - old.mean()).sum()", "old.square().sum()"])
+def test_an_inf_kept_from_an_earlier_step_does_not_pass_for_a_mask(loss):
+    text = script(f"""
+        kept = [torch.ones(())]
+        for step in range(6):
+            out = model(x).mean()
+            old = torch.stack(kept)
+            kept.append((out.detach().abs() * (step != 2)).log())
+            opt.zero_grad(); (out + {loss}).backward(); opt.step()
+    """)
+    assert diagnose(text).fault.origin.op == "aten.log.default"
+    found = diagnose(text, "watch")
+    assert (found.fault.step, found.fault.origin) == (3, None)
+    assert f"train.py:{line_of('stack')} read it" in found.notes[0]
+
+
+@pytest.mark.parametrize("mask", ["torch.tensor(-torch.inf)", "torch.full((4,), -torch.inf)"])
+def test_a_mask_kept_from_before_is_still_one(mask):
+    loss = "(model(x) + (mask * 0 if step == 3 else 0)).mean()"
+    found = diagnose(f"{MODEL}mask = {mask}" + LOOP.format(loss=loss), "watch")
+    assert (found.fault.origin.op, found.fault.origin.step) == ("aten.mul.Tensor", 3)
 
 
 @pytest.mark.parametrize("read", ["torch.load('a.pt')", "safetensors.torch.load_file('a.st')"])

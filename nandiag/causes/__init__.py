@@ -10,12 +10,21 @@ import torch
 
 from nandiag.causes import operands
 from nandiag.causes.arrivals import explain_arrival
+from nandiag.causes.masks import far_from_mask
 from nandiag.causes.rules import RULES
 from nandiag.causes.scene import Explanation, Operation, Scene
 from nandiag.causes.site import Site
 from nandiag.causes.summary import summarise
 
-__all__ = ["Explanation", "Operation", "Scene", "describe", "explain_arrival", "summarise"]
+__all__ = [
+    "Explanation",
+    "Operation",
+    "Scene",
+    "describe",
+    "explain_arrival",
+    "far_from_mask",
+    "summarise",
+]
 
 _COLLAPSE = (
     "GradScaler skipped every update until its scale fell below 1: no loss scale cures this."

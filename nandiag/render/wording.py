@@ -105,7 +105,9 @@ def call(event: Event) -> str:
     """Such as "aten.log.default(float32[4]) -> float32[4], 1 NaN of 4"."""
     if event.op is None:
         return tensor(event.output) if event.output else ""
-    result = f" -> {_typed(event.output)}{_bad(event.output)}" if event.output else ""
+    if event.output is None:  # Its operands were not seen.
+        return event.op
+    result = f" -> {_typed(event.output)}{_bad(event.output)}"
     return f"{event.op}({listing([_operand(t) for t in event.inputs], 4)}){result}"
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nandiag.diagnosis import Fault
+from nandiag.diagnosis import Event, Fault
+from nandiag.internals.tensors import unobserved
 from nandiag.observe.harm import Harm
 from nandiag.observe.supervisor import Supervisor
 from nandiag.session.faults import Case
-from nandiag.trace.chains import culprit
+from nandiag.trace.chains import Birth, Chain, culprit
 from nandiag.trace.events import Events
 from nandiag.watch.rewind import Rewind
 from nandiag.watch.watcher import Watcher
@@ -37,21 +38,13 @@ def vouch(
         case.notes.append(_RECONSTRUCTED)
         if case.snapshot:
             case.snapshot.complete = False
-    origin = case.fault.origin
-    assert origin
+    assert case.fault.origin
     chain = culprit([check.chains for check in rewind.tracer.harms.checks])
-    if origin.op is not None or chain is None or chain.origin.nature == "received":
+    older = chain and _from_an_earlier_step(case.fault.origin, chain, watcher, events)
+    if not older:
         return case
-    # State is vouched for if it came so, or if this step copied it in from a file or from NumPy.
-    storage = chain.origin.ref and chain.origin.ref.slot.storage()
-    is_data = storage is not None and watcher.transcriber.is_data(storage)
-    copied_in = is_data and not events.is_state(chain.origin.ref.slot)
-    if origin.phase == "state" and (copied_in or watcher.came_nonfinite(origin.tensor)):
-        return case
-    if origin.phase == "input" and is_data:
-        return case
-    holder = origin.tensor or "a tensor"
-    where = f" when {origin.file}:{origin.line} read it" if origin.file else ""
+    holder = older.tensor or "a tensor"
+    where = f" when {older.file}:{older.line} read it" if older.file else ""
     case.notes.append(
         f"The value was already in {holder}{where}. It was made before the recorded step, "
         "so `watch` could not pin its origin."
@@ -60,6 +53,40 @@ def vouch(
         case.fault, origin=None, first_nan=None, confirmed=False, path=(), sample=None
     )
     return case
+
+
+def _from_an_earlier_step(
+    origin: Event, chain: Chain, watcher: Watcher, events: Events
+) -> Event | None:
+    """Where the step met a value that an earlier one may have computed."""
+    if origin.op is not None:
+        mask = chain.mask and chain.mask.origin
+        return events.of(mask) if mask and _may_be_no_mask(mask, watcher, events) else None
+    if chain.origin.nature == "received":
+        return None
+    # State is vouched for if it came so, or if this step copied it in from a file or from NumPy.
+    is_data = _is_data(chain.origin, watcher)
+    copied_in = is_data and not events.is_state(chain.origin.ref.slot)
+    if origin.phase == "state" and (copied_in or watcher.came_nonfinite(origin.tensor)):
+        return None
+    return None if origin.phase == "input" and is_data else origin
+
+
+def _is_data(birth: Birth, watcher: Watcher) -> bool:
+    if birth.ref is None:
+        return False
+    storage = birth.ref.slot.storage()
+    known = storage is not None and watcher.transcriber.is_data(storage)
+    return known or birth.ref.slot.nature == "given"
+
+
+def _may_be_no_mask(birth: Birth, watcher: Watcher, events: Events) -> bool:
+    """A tensor of nothing but Inf was taken for a constant, but a kept result can be that too."""
+    if birth.op or _is_data(birth, watcher) or events.is_state(birth.ref.slot):
+        return False
+    storage = birth.ref.slot.storage()
+    with unobserved():
+        return storage is not None and bool(birth.ref.on(storage).isinf().all())
 
 
 def _unreproduced(supervisor: Supervisor, rewind: Rewind, seen: Harm, events: Events) -> Case:

@@ -8,6 +8,7 @@ from nandiag import causes
 from nandiag.diagnosis import Kind
 from nandiag.internals import schemas
 from nandiag.observe import probe
+from nandiag.tape.follow import Trail
 from nandiag.tape.machine import Machine, facts_named
 from nandiag.tape.model import Op, Tape, View
 from nandiag.trace.births import bad_elements, first_true
@@ -76,19 +77,22 @@ def operations(tape: Tape, machine: Machine, roots: list[int]) -> dict[int, caus
 
 
 def scene(
-    tape: Tape, found: dict[int, causes.Operation], index: int, kind: Kind, prefer: int | None
+    tape: Tape, found: dict[int, causes.Operation], index: int, kind: Kind, trail: Trail | None
 ) -> causes.Scene | None:
-    """`prefer` is the output that went on to do the harm. None if no `kind` came of it now."""
+    """`trail` is the part of its result that went on to do harm. None if no `kind` came of it."""
     op, operation = tape.entries[index], found[index]
     assert isinstance(op, Op)
     bad = [i for i, output in enumerate(operation.outputs) if probe.kind_of(output) == kind]
     if not bad:
         return None
-    position = prefer if prefer is not None and prefer in bad else bad[0]
+    position = trail.output if trail and trail.output in bad else bad[0]
+    # Other elements may be bad only because an operand's were.
+    candidates = bad_elements(operation.outputs[position], kind)
+    on_trail = trail and trail.output == position and candidates[trail.element]
     return causes.Scene(
         operation,
         position,
-        first_true(bad_elements(operation.outputs[position], kind)),
+        trail.element if trail and on_trail else first_true(candidates),
         kind,
         forward=None if op.forward is None else found.get(op.forward),
         optimizer=op.optimizer,

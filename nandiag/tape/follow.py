@@ -19,7 +19,7 @@ from nandiag.tape.machine import Machine, Unrunnable, facts_named
 from nandiag.tape.model import Carried, Leaf, Mark, Op, Tape, View
 from nandiag.tape.owners import Owners
 from nandiag.tape.trials import Trials
-from nandiag.trace.births import bad_elements
+from nandiag.trace.births import bad_elements, first_true
 from nandiag.trace.chains import Birth, Chain, earliest, nature_of, start
 
 _MOST_RIVALS = 8
@@ -33,6 +33,7 @@ class Trail:
     entry: int
     output: int
     kind: Kind
+    element: tuple[int, ...]  # The first that is this birth's, and of this kind.
     bad: int
     size: tuple[int, ...]
     rows: tuple[int, ...] | None  # Of its first dimension, if that is as long as the batch.
@@ -174,7 +175,8 @@ class Follower:
         before = self._trails_of(op.reads).get(chain.origin)
         met = before.met if before else frozenset({chain.origin})
         rows = tuple(range(len(output))) if view.size[:1] == (self._tape.batch_size,) else None
-        trail = Trail(index, 0, "nan", output.numel(), view.size, rows, met, before)
+        first = (0,) * output.dim()
+        trail = Trail(index, 0, "nan", first, output.numel(), view.size, rows, met, before)
         self._trails.setdefault(view.storage, {})[chain.origin] = trail
         return True
 
@@ -253,7 +255,8 @@ class Follower:
             before = earlier.get(origin)
             rivals = met | before.met if before else met
             kind: Kind = "nan" if any(c.first_nan for c in chains if c.origin is origin) else "inf"
-            trail = Trail(index, position, kind, int(own.sum()), view.size, rows, rivals, before)
+            first, bad = first_true(own & bad_elements(output, kind)), int(own.sum())
+            trail = Trail(index, position, kind, first, bad, view.size, rows, rivals, before)
             self._trails.setdefault(view.storage, {})[origin] = trail
 
     def _trails_of(self, views: Iterable[View]) -> dict[Birth, Trail]:

@@ -30,6 +30,7 @@ class Findings:
     redrawn: bool
     entry: int | None = None  # The origin's op, if it is on the tape.
     chain: Chain | None = None
+    trail: Trail | None = None  # Where it left that op.
 
 
 @contextmanager
@@ -78,7 +79,9 @@ def investigate(
         path=_hops(tape, path),
         sample=(leaf and leaf.sample) or _sample(tape, path),
     )
-    return Findings(fault, tuple(machine.notes), machine.redrawn, _entry(chain.origin), chain)
+    entry = _entry(chain.origin)
+    trail = next((trail for trail in path if trail.entry == entry), None)
+    return Findings(fault, tuple(machine.notes), machine.redrawn, entry, chain, trail)
 
 
 def _entry(birth: Birth) -> int | None:
@@ -105,15 +108,19 @@ def _describe(
         ops = [op for index in entries.values() if isinstance(op := tape.entries[index], Op)]
         forward = [op.forward for op in ops if op.forward is not None]
         found = evidence.operations(tape, machine, [*entries.values(), *forward])
-        outputs = {trail.entry: trail.output for trail in path}
+        trails = {trail.entry: trail for trail in path}
         for birth, index in entries.items():
-            scene = evidence.scene(tape, found, index, birth.kind, outputs.get(index))
+            scene = evidence.scene(tape, found, index, birth.kind, trails.get(index))
             if scene and birth is not chain.origin:
                 scene = replace(scene, scale_collapsed=False)  # It is said once, of the origin.
             details = causes.describe(scene) if scene else {}
             events[birth] = replace(
                 birth.site, op=birth.op, kind=birth.kind, reexecuted=True, **details
             )
+    mask = chain.mask
+    if mask and mask.spent and mask.spent.site.phase != chain.origin.site.phase:
+        used = replace(mask.spent.site, op=mask.spent.op)
+        events[chain.origin] = causes.far_from_mask(events[chain.origin], used)
     return events
 
 

@@ -114,7 +114,7 @@ def operands_of(stored: Checkpoint, device_name: str | None) -> tuple[Event, dic
         if index is None:
             return origin, {"result": machine.tensor(findings.chain.origin.ref).clone()}
         found = evidence.operations(tape, machine, [index])
-        scene = evidence.scene(tape, found, index, origin.kind, None)
+        scene = evidence.scene(tape, found, index, origin.kind, findings.trail)
     if scene is None:
         raise UsageError(f"{origin.op} varies from run to run, and stayed finite this time.")
     return origin, {**scene.operation.arguments, "result": scene.output}

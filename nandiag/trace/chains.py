@@ -50,6 +50,8 @@ class Chain:
     spent: Birth | None = None
     # For bad data: the moment when a model took it in, which may be long after it was made.
     entered: Any = None
+    # For an origin that was blamed in place of an intended Inf: the chain of that Inf.
+    mask: Chain | None = field(default=None, compare=False)
 
     @property
     def intended(self) -> bool:
@@ -59,7 +61,7 @@ class Chain:
         """This chain after `birth` made NaN of it. An intended Inf is never an origin."""
         if self.first_nan:
             return self
-        return start(birth) if self.intended else replace(self, first_nan=birth)
+        return replace(start(birth), mask=self) if self.intended else replace(self, first_nan=birth)
 
     def through(self, birth: Birth, facts: Facts, now: Any) -> Chain:
         """This chain after it passed the op that `birth` stands for, at the moment `now`."""
@@ -92,6 +94,7 @@ def culprit(harms: Sequence[Sequence[Chain]]) -> Chain | None:
         return None
     best = next((chains[0] for chains in ranked if not chains[0].intended), None)
     if best is None:  # A mask did the harm as it is, without ever turning into NaN.
-        return start(ranked[0][0].spent or ranked[0][0].origin)
+        mask = ranked[0][0]
+        return replace(start(mask.spent or mask.origin), mask=mask)
     same = (chain for chains in ranked for chain in chains if chain.origin is best.origin)
     return earliest(same)[0]

@@ -86,8 +86,8 @@ class Dispatcher(DispatchMode):
             recorder.run(facts_of(torch.ops.aten._chunk_cat.out), args, kwargs, frame)
             return None
         if facts.base == "lift_fresh":
-            if args[0].dim() == 0 and is_dense(args[0]) and not recorder.loading:
-                self._slots.ref(args[0]).slot.nature = "literal"
+            if is_dense(args[0]) and not recorder.loading:
+                self._slots.ref(args[0]).slot.nature = "given" if args[0].dim() else "literal"
             return facts.run(*args)
         tensors = [value for value in ops.results(args) if isinstance(value, Tensor)]
         if facts.composite and all(is_dense(t) and not t.is_conj() for t in tensors):

@@ -73,6 +73,7 @@ class Facts:
     fills: bool
     carries: bool
     gathers: bool
+    pointwise: bool
     blank: bool
     random: bool
     collective: bool
@@ -173,6 +174,7 @@ def facts_of(op: Any) -> Facts:
         fills=base in _FILLERS,
         carries=base in _CARRIERS,
         gathers=base in _GATHERS,
+        pointwise=torch.Tag.pointwise in tags,
         blank=base in _BLANK,
         random=random,
         collective=namespace in _COLLECTIVES,

@@ -44,7 +44,8 @@ class Slot:
         self.leaf: weakref.ref[Leaf] | None = None  # A leaf that still shares its memory.
         self.site: Site | None = None  # Of the latest write.
         self.clean = False  # Every value in it is known to be finite.
-        self.nature: Literal["literal", "blank", "received"] | None = None
+        # A "literal" was made of one Python number; what is "given", of a list or an array.
+        self.nature: Literal["literal", "given", "blank", "received"] | None = None
         self.taints: tuple[Taint, ...] = ()
 
     def is_alive(self) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from nandiag.internals import names
 from nandiag.internals.modes import faking
+from nandiag.internals.tensors import is_dense
 from nandiag.observe import journal
 from nandiag.observe.position import Position, Site
 from nandiag.trace import ops
@@ -24,6 +25,7 @@ from nandiag.trace.slots import OddTensor, Slots
 
 _LARGE = 16 << 20  # Bytes. Writing into a larger storage must not cost a copy of it every step.
 _LARGEST_DESCRIBED = 1 << 20  # Elements, for a birth that may well be harmless.
+_LARGEST_COPIED = 256 << 20  # Bytes.
 _LONGEST_SEGMENT = 200_000
 _new_tuple = tuple.__new__
 
@@ -84,7 +86,7 @@ class Recorder:
             segment.entries.append(call)
             if facts.blank:
                 outputs[0][0].slot.nature = "blank"
-            elif birth := self._checker.check(call, outputs):
+            elif (birth := self._checker.check(call, outputs)) and not written:
                 self._describe(birth, call, args, kwargs, outputs, False)
         except OddTensor:
             self.check_untaped(call, value, args, kwargs)
@@ -159,6 +161,7 @@ class Recorder:
             return facts.run(*args, **kwargs)
         try:
             call = self.untaped_call(facts, args, kwargs, frame, site)
+            before = _before_writing(facts, args) if self._position.preparing else None
         except Exception as error:
             self._complain(facts.name, error)
             return facts.run(*args, **kwargs)
@@ -167,7 +170,7 @@ class Recorder:
         except Exception as error:
             self.failure = (call, error, args, kwargs)
             raise
-        self.check_untaped(call, value, args, kwargs)
+        self.check_untaped(call, value, args, kwargs, before)
         return value
 
     def untaped_call(
@@ -201,8 +204,10 @@ class Recorder:
         value: Any,
         args: Sequence[Any],
         kwargs: dict[str, Any],
+        before: Sequence[Any] | None = None,
         describe: bool = True,
     ) -> None:
+        """`before` is `args`, with a copy of what the op has since overwritten."""
         try:
             read = {ref.slot for ref in call.reads}
             made = [o for o in self._slots.parts(ops.results(value)) if o[0].slot not in read]
@@ -211,8 +216,9 @@ class Recorder:
                 ref.slot.site = call.site
                 ref.slot.nature = "blank" if call.facts.blank else ref.slot.nature
             birth = None if call.facts.blank else self._checker.check(call, outputs)
-            if birth and describe:
-                self._describe(birth, call, args, kwargs, outputs, True)
+            # A NaN that is only filled in needs no operand's old values to be explained.
+            if birth and describe and (before or not call.written or birth.nature == "written"):
+                self._describe(birth, call, before or args, kwargs, outputs, True)
         except Exception as error:
             self._complain(call.facts.name, error)
 
@@ -226,7 +232,7 @@ class Recorder:
         untaped: bool,
     ) -> None:
         """Keep the operands' story, in case this op's tape is gone when its value does harm."""
-        if birth.nature != "made" or call.written:  # An in-place op has lost an operand.
+        if birth.nature != "made" and birth.kind != "nan":
             return
         if not untaped and outputs[0][1].numel() > _LARGEST_DESCRIBED:
             return
@@ -252,6 +258,16 @@ class Recorder:
     @property
     def loading(self) -> bool:
         return bool(self._position.thread.loading)
+
+
+def _before_writing(facts: Facts, args: Sequence[Any]) -> list[Any] | None:
+    """No tape holds data preparation, so the operand of its `x /= y` is copied for a moment."""
+    if not (facts.pointwise and facts.writes == ((0, "self"),)) or facts.unread:
+        return None
+    target = args[0]
+    if not (is_dense(target) and target.is_cpu and target.nbytes <= _LARGEST_COPIED):
+        return None
+    return [target.clone(), *args[1:]]
 
 
 def _is_update(reads: list[Ref], args: Sequence[Any]) -> bool:

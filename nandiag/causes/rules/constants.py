@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import cmath
 
+from torch import Tensor
+
 from nandiag.causes.phrases import number
 from nandiag.causes.registry import Family, Finding
 from nandiag.causes.site import Site
@@ -13,6 +15,7 @@ from nandiag.words import count
 rule = Family()
 
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "empty_permuted")
+_ASSIGNED = {"index_put": "values", "copy": "src"} | dict.fromkeys(("fill", "masked_fill"), "value")
 _SETTINGS = ("ord", "p", "min", "max", "threshold")  # Infinite by design, and not data.
 
 
@@ -50,6 +53,18 @@ def nonfinite_scalar(site: Site) -> Finding:
                 f"Fix the Python or NumPy code that supplies this number{such_as}.",
             )
     return None
+
+
+@rule("nonfinite_scalar", *_ASSIGNED)
+def nan_assigned(site: Site) -> Finding:
+    value = site.get(_ASSIGNED[site.name])
+    if not isinstance(value, Tensor) or value.numel() != 1 or not cmath.isnan(value.item()):
+        return None
+    return (
+        "This line assigned a constant NaN, as to mark a missing value, and it was computed with.",
+        "Replace the marks before they are used, with torch.nan_to_num or torch.where; "
+        "multiplying by a mask does not remove NaN.",
+    )
 
 
 @rule("nonfinite_scalar", "lift_fresh", "lift_fresh_copy")

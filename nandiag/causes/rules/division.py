@@ -49,6 +49,8 @@ def _by_zero(site: Site, name: str) -> Finding:
         remedy = "Skip this term when the count is 0, or clamp the count to at least 1."
     elif made_by in ("linalg_vector_norm", "norm", "abs"):
         remedy = f"Clamp the magnitude, as F.normalize does: x / magnitude.clamp(min={eps})."
+    elif made_by == "sqrt":  # An epsilon after the root would leave its slope at 0 infinite.
+        remedy = f"Add an epsilon under the root, not after it: x / (s + {eps}).sqrt()."
     elif made_by == "std":
         remedy = f"Constant values have no spread: divide by (std + {eps})."
     else:

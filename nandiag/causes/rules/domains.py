@@ -41,10 +41,13 @@ def log_of_negative(site: Site) -> Finding:
     name, shift = _LOGS[site.name]
     if not site.at(name) + shift < 0:
         return None
+    remedy = f"Find out why it is negative; if that is expected, take the log of {_clamp_log(site)}"
+    if site.name == "xlogy" and "kl_div" in site.scene.functions:
+        remedy = "kl_div's target must be probabilities; for their logs, pass log_target=True"
     return (
         f"{formula(site)}{site.where} is the log of a negative number"
         f"{came_from(site, name, 'that')}.",
-        f"Find out why it is negative; if that is expected, take the log of {_clamp_log(site)}.",
+        f"{remedy}.",
     )
 
 

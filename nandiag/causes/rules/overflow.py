@@ -57,7 +57,8 @@ def exp_overflow(site: Site) -> Finding:
     most = {"exp2": most / math.log(2), "sinh": most + math.log(2), "cosh": most + math.log(2)}.get(
         site.name, most
     )
-    safe = int(0.9 * most)  # With room for the sums and products that follow.
+    # Room for the sums and products that follow, and for the squares that Adam takes of gradients.
+    safe = round(0.225 * most) if not is_narrow(site.dtype) else int(0.9 * most)
     bounds = f"-{safe}, {safe}" if site.name.endswith("h") else f"max={safe}"
     stable = ", or use a stable form such as softplus, sigmoid or logsumexp"
     return (

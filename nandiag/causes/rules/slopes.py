@@ -70,7 +70,7 @@ def pow_at_zero(site: Site) -> Finding:
         return None
     power = number(site.at("exponent") + 1)
     why = f"The base of x ** {power}{site.where} is 0, where a power below 1 has an infinite slope"
-    remedy = f"Keep the base above 0: x.clamp(min={epsilon(site.dtype)}) ** {power}."
+    remedy = f"Keep the base above 0 before the power: x.clamp(min={epsilon(site.dtype)})."
     return blame(site.forward, "self", "the base", why, remedy)
 
 
