@@ -48,10 +48,80 @@ def test_skip_ahead_runs_one_step_on_the_recorded_batch(capsys):
     assert replay_script(write(version(eps=1e-3)), skip_ahead=True).verdict == "clean"
 
 
-def test_another_batch_is_reported():
-    diagnose(version())
-    found = replay_script(write(version(eps=1e-3).replace("/ 64", "/ 65")))
+def seeded(text):
+    return text.replace("torch.seed()", "")
+
+
+def test_a_batch_that_the_edit_changed_is_reported():
+    diagnose(seeded(version()))
+    found = replay_script(write(seeded(version(eps=1e-3)).replace("/ 64", "/ 65")))
     assert (found.verdict, found.replay.batch_matched) == ("clean", False)
+
+
+def test_a_batch_that_chance_changed_proves_nothing():
+    diagnose(version().replace("/ 64 + 1", "/ 64 + torch.rand(())"))
+    found = replay_script(write(version(eps=1e-3).replace("/ 64 + 1", "/ 64 + torch.rand(())")))
+    assert (found.verdict, found.replay.batch_matched) == ("inconclusive", False)
+    assert "--skip-ahead" in found.message
+
+
+CONSTANTS = """
+{seed}
+class Net(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 1)
+        self.register_buffer("noise", torch.rand(6) + 1)
+        self.register_buffer("calls", torch.zeros(()))
+        self.noise[{step}] = {noise}
+        self.gain = nn.Parameter(torch.tensor({gain}))
+    def forward(self, x, step):
+        self.calls += {count}
+        return super().forward(x) / (self.noise[step] * self.gain)
+net = Net(); opt = torch.optim.SGD([net.weight], 0.01)
+for step in range(6):
+    opt.zero_grad(); net(torch.ones(2, 4), step).mean().backward(); opt.step()
+    print(net.calls.item())
+"""
+
+
+def constants(step=3, noise=0, gain=1.0, count=1, seed=""):
+    return CONSTANTS.format(**locals())
+
+
+@pytest.mark.parametrize("step", [0, 3])
+def test_a_fix_in_a_constant_buffer_stands(step, capsys):
+    assert diagnose(constants(step)).fault.step == step
+    unfixed = replay_script()
+    assert (unfixed.replay.outcome, unfixed.notes) == ("reproduced", ())
+    fixed = replay_script(write(constants(step, noise=1, count=100)))
+    assert fixed.verdict == "clean"
+    assert fixed.notes == ("Not restored, since the script now sets other constants: noise.",)
+    assert float(capsys.readouterr().out.split()[-1]) == step + 100
+
+
+def test_a_constant_buffer_that_chance_changed_is_restored():
+    diagnose(constants(seed="torch.seed()"))
+    assert replay_script(write(constants(noise=1, seed="torch.seed()"))).verdict == "nonfinite"
+
+
+def test_skipping_ahead_cannot_tell_constants_from_state():
+    diagnose(constants())
+    edited = constants(noise=1).replace("for step in range(6)", "for step in [3]")
+    assert replay_script(write(edited), skip_ahead=True).verdict == "nonfinite"
+
+
+def test_a_fix_that_the_restored_weights_undo_is_pointed_out():
+    diagnose(constants(noise=1, gain=0.0))
+    found = replay_script(write(constants(noise=1)))
+    assert found.replay.outcome == "reproduced"
+    assert "replaced the script's own in gain" in found.notes[0]
+
+
+def test_skipping_ahead_cannot_test_a_fix_in_loading():
+    diagnose(version(eps=1).replace("data =", "rows[9] = torch.nan\ndata ="))
+    found = replay_script(write(version(eps=1)), skip_ahead=True)
+    assert found.replay.outcome == "reproduced"
+    assert "without --skip-ahead" in found.notes[0]
 
 
 def test_a_script_that_ends_too_soon_proves_nothing():

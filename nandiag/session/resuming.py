@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from nandiag import saved, words
-from nandiag.diagnosis import Diagnosis, Replay
+from nandiag.diagnosis import Diagnosis, Event, Replay
 from nandiag.errors import UsageError
 from nandiag.internals import names
 from nandiag.internals.loaders import Fetch
@@ -23,9 +21,11 @@ from nandiag.observe.census import Held, parameters_of
 from nandiag.observe.clock import Moment, Round
 from nandiag.observe.journal import Page
 from nandiag.observe.supervisor import Stage, Supervisor
+from nandiag.session.edits import Edits
 from nandiag.session.keeping import LOOSE
+from nandiag.session.pouring import OtherShape, pour
 from nandiag.tape.checkpoint import Checkpoint
-from nandiag.tape.replaying import compare
+from nandiag.tape.replaying import Outcome, compare
 from nandiag.tape.snapshot import load_rng
 
 _MOST_PAGES = 64  # In which the recorded batch is looked for.
@@ -74,6 +74,8 @@ class Resume(Stage):
         self._pages: dict[Page, None] = {}
         self._fed = 0
         self._datasets: set[int] = set()
+        self._edits = Edits(stored)
+        self._replaced: list[str] = []  # The tensors in which the script had other values.
 
     @property
     def last_step(self) -> int:
@@ -93,13 +95,16 @@ class Resume(Stage):
     def step_ended(self, supervisor: Supervisor) -> None:
         due = self._supervisor is None and self._is_due(supervisor)
         if due and (rng := load_rng(self._state.rng_before_data)):
+            self._edits.note_seed()
             with unobserved():
                 rng.restore()
 
     def before_work(self, supervisor: Supervisor, model: bool) -> None:
         if self._supervisor is None:
             if not (self._skip or self._is_due(supervisor)):
+                self._edits.note_buffers(supervisor.census)
                 return
+            self._edits.note_seed()
             self._supervisor = supervisor
             supervisor.search()
             self._restore(supervisor)
@@ -123,23 +128,13 @@ class Resume(Stage):
             supervisor.clock.jump(Moment(Round(at["step"]), *counts))
             supervisor.page.moment = supervisor.clock.now
             supervisor.note("The script's own counters and schedules were not restored.")
-        live: dict[str, dict[str, Held]] = {}
-        for held in census.parameters() + census.buffers():
-            live.setdefault(held.layer.model if held.layer else LOOSE, {})[held.name] = held
-        missed = []
         with unobserved(), torch.no_grad():
-            for name, tensors in self._state.models.items():
-                own = _take_best(live, name, tensors)
-                for key, value in tensors.items():
-                    parts = dense_parts(own[key].tensor) if key in own else []
-                    if len(parts) == 1 and parts[0].shape == value.shape:
-                        # If the script got there by itself, what it has written since stands.
-                        found = supervisor.source.as_page_began(parts[0])
-                        if found is None or not probe.same_values(found, value):
-                            parts[0].data.copy_(value)
-                        self._owners[id(own[key].tensor)] = (name, key)
-                    else:
-                        missed.append(key)
+            differing, missed = self._match(supervisor)
+            kept = self._edits.edited_constants([held for held, _ in differing])
+            for held, value in differing:
+                if not any(held is constant for constant in kept):
+                    dense_parts(held.tensor)[0].data.copy_(value)
+                    self._replaced.append(held.name)
             for scaler, state in zip(census.scalers, self._state.scalers):
                 if state:
                     names.restore_scaler(scaler, state)
@@ -150,9 +145,32 @@ class Resume(Stage):
             )
         if missed:
             supervisor.note(f"Not restored, since the script has no such tensor: {shown}.")
+        if kept:
+            shown = words.listing([held.name for held in kept], 5)
+            supervisor.note(f"Not restored, since the script now sets other constants: {shown}.")
         if not self._state.complete:
             supervisor.note("Part of the restored state had already taken the failing update.")
         supervisor.state_replaced(supervisor.census.everything())
+
+    def _match(self, supervisor: Supervisor) -> tuple[list[tuple[Held, Tensor]], list[str]]:
+        """The script's tensors that differ, with their recorded values, and the names it lacks."""
+        live: dict[str, dict[str, Held]] = {}
+        for held in supervisor.census.parameters() + supervisor.census.buffers():
+            live.setdefault(held.layer.model if held.layer else LOOSE, {})[held.name] = held
+        differing, missed = [], []
+        for name, tensors in self._state.models.items():
+            own = _take_best(live, name, tensors)
+            for key, value in tensors.items():
+                parts = dense_parts(own[key].tensor) if key in own else []
+                if len(parts) != 1 or parts[0].shape != value.shape:
+                    missed.append(key)
+                    continue
+                self._owners[id(own[key].tensor)] = (name, key)
+                # If the script got there by itself, what it has written since stands.
+                found = supervisor.source.as_page_began(parts[0])
+                if found is None or not probe.same_values(found, value):
+                    differing.append((own[key], value))
+        return differing, missed
 
     def before_update(self, supervisor: Supervisor, optimizer: Optimizer) -> None:
         if self._supervisor is None or id(optimizer) in self._optimizers:
@@ -188,8 +206,8 @@ class Resume(Stage):
             return live
         try:
             with unobserved():
-                batch = _pour(self._state.batches[self._fed]["content"], live)
-        except _OtherShape:
+                batch = pour(self._state.batches[self._fed]["content"], live)
+        except OtherShape:
             return live
         self._fed += 1
         fetch.indices = self._state.batches[self._fed - 1]["indices"]
@@ -211,8 +229,9 @@ class Resume(Stage):
         matched = self._batch_matched() if supervisor else None
         replay = Replay("inconclusive", "script", None, matched, recorded)
         if diagnosis.fault:
-            outcome = compare(recorded, diagnosis.fault.origin, same_source=False)
-            return replace(diagnosis, replay=replace(replay, outcome=outcome))
+            outcome, notes = self._compare(recorded, diagnosis.fault.origin)
+            replay = replace(replay, outcome=outcome)
+            return replace(diagnosis, replay=replay, notes=(*notes, *diagnosis.notes))
         message = None
         if supervisor is None or diagnosis.steps_run < self.last_step:
             message = (
@@ -220,11 +239,31 @@ class Resume(Stage):
             )
         elif self._skip and not matched:
             message = "The recorded batch could not be fed to a DataLoader. Drop --skip-ahead."
+        elif matched is False and not self._edits.seeded_alike:
+            message = (
+                "The script is not seeded as the recorded run was, and drew another batch, so the "
+                "fault may have stayed away by luck. Feed it the recorded one with --skip-ahead."
+            )
         if diagnosis.verdict != "clean":
             return replace(diagnosis, replay=replay)
         if message:
             return replace(diagnosis, verdict="inconclusive", message=message, replay=replay)
         return replace(diagnosis, replay=replace(replay, outcome="not_reproduced"))
+
+    def _compare(self, recorded: Event | None, found: Event | None) -> tuple[Outcome, list[str]]:
+        """With a note on the fixes that the restoring may have undone."""
+        if self._skip and recorded and found and recorded.phase == found.phase == "input":
+            note = "The recorded batch was fed as is. Test a fix in loading without --skip-ahead."
+            return "reproduced", [note]
+        outcome = compare(recorded, found, same_source=False)
+        edited = self._replaced and not self._skip and self._edits.seeded_alike
+        if outcome != "reproduced" or not edited:
+            return outcome, []
+        shown = words.listing(self._replaced, 3)
+        return outcome, [
+            f"The recorded values replaced the script's own in {shown}. A fix in how they start "
+            "or grow can only be tested with `run`."
+        ]
 
 
 def _take_best(
@@ -252,31 +291,3 @@ def _fitted(state: dict[str, Any], parameter: Tensor, optimizer: Optimizer) -> d
         return value.to(parameter.device if on_device or value.dim() else "cpu", copy=True)
 
     return {key: fit(key, value) for key, value in state.items()}
-
-
-class _OtherShape(Exception):
-    """The script's batch is not built like the recorded one."""
-
-
-def _pour(stored: Any, live: Any) -> Any:
-    """The recorded values, in containers of the types that the script expects."""
-    if isinstance(live, Tensor):
-        if not isinstance(stored, Tensor) or stored.dim() != live.dim():
-            raise _OtherShape
-        return stored.to(live.device, live.dtype, copy=True)
-    if isinstance(live, MutableMapping) or dataclasses.is_dataclass(live):
-        twin: Any = copy.copy(live)
-        fields = twin if isinstance(twin, MutableMapping) else vars(twin)
-        if not isinstance(stored, dict) or stored.keys() != set(fields):
-            raise _OtherShape
-        for key, value in stored.items():
-            fields[key] = _pour(value, fields[key])
-        return twin
-    if isinstance(live, list | tuple):
-        if not isinstance(stored, list) or (stored and not live):
-            raise _OtherShape
-        items = [_pour(item, live[min(i, len(live) - 1)]) for i, item in enumerate(stored)]
-        return type(live)(*items) if hasattr(live, "_fields") else type(live)(items)
-    if live is not None and stored is None:
-        raise _OtherShape
-    return stored
