@@ -24,12 +24,15 @@ LINES += (ROOT / "Makefile").read_text().replace("$(BIN)/", "").splitlines()
 
 def commands(pattern):
     found = (re.match(rf"\s*(?:- run: )?((?:{pattern})[^;#]*)", line) for line in LINES)
-    return sorted({" ".join(shlex.split(match[1])) for match in found if match})
+    return sorted({shlex.join(shlex.split(match[1])) for match in found if match})
 
 
 # What cuts each long measurement down to seconds, and a line that it must print.
 SHORTENED = {
-    "benchmarks/overhead.py": ("--workloads mlp --launches 1 --turns 1", r"mlp.*(\d× \|.*){6}"),
+    "benchmarks/overhead.py": (
+        "--workloads mlp --launches 1 --turns 1",
+        r"mlp.*ms( \| \S+×)+ \|\n",
+    ),
     "benchmarks/memory.py": ("capture --layers 2", r"update: .*\(reproduced\)"),
     "sweeps.ops": ("--only sqrt", r"1 ops"),
     "sweeps.planted": ("lstm --trials 1 --pretrained 0", r"watch, planted: right: 1"),
@@ -55,7 +58,7 @@ def project(scratch):
 
 @pytest.mark.parametrize("line", commands(r"nandiag \w+ |torchrun "))
 def test_command(line, project):
-    program, *words = line.split()
+    program, *words = shlex.split(line)
     if program == "torchrun":  # One node, on loopback, whatever the page's placeholders say.
         rest = words[words.index("-m") :]
         local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -72,7 +75,7 @@ def test_command(line, project):
 
 @pytest.mark.parametrize("line", commands(r"python (benchmarks|-m sweeps)"))
 def test_measurement(line):
-    words = [sys.executable if "bin/python" in word else word for word in line.split()[1:]]
+    words = [sys.executable if "bin/python" in word else word for word in shlex.split(line)[1:]]
     more, expected = SHORTENED[words[words[0] == "-m"]]
     command = [sys.executable, *words, *more.split()]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, env=environment())
@@ -83,7 +86,7 @@ def test_measurement(line):
 @pytest.mark.parametrize("line", commands("make "))
 def test_make(line):
     """A dry run: the targets install packages, and then run the commands above or these tests."""
-    command = [*line.split(), "--dry-run", "--always-make"]
+    command = [*shlex.split(line), "--dry-run", "--always-make"]
     plan = subprocess.check_output(command, cwd=ROOT, text=True, env=environment(MAKEFLAGS=""))
     wanted = re.search(r"TORCH=(\S+)", line)
     assert f"torch=={wanted[1] if wanted else ''}" in plan

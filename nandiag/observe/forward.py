@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import nn
 from nandiag.internals.tensors import inside_transform, unobserved
 from nandiag.observe import probe
 from nandiag.observe.census import Model
+from nandiag.observe.position import Site
 from nandiag.observe.supervisor import Supervisor
 
 _MOST_INPUTS = 64
@@ -76,5 +78,17 @@ class ModelCalls:
             given = {id(tensor) for _, tensor in supervisor.page.inputs}
             outputs = [output for output in outputs if id(output[1]) not in given]
         site = supervisor.here("forward")
+        if (root := model.root()) is not module and _is_in_forward(root, site):
+            supervisor.note(
+                f"The script calls {model.name}.forward(...) directly, so in evaluation only its "
+                f"inner modules' outputs were checked. Call {model.name}(...) to check its own."
+            )
         wait = supervisor.source.traces or not supervisor.gauge.is_remote(weight)
         supervisor.inspect(lambda: supervisor.judge.values("output", outputs, site, "nan"), wait)
+
+
+def _is_in_forward(root: nn.Module | None, site: Site) -> bool:
+    code = (
+        getattr(inspect.unwrap(type(root).forward), "__code__", None) if root is not None else None
+    )
+    return any(running is code for running in site.stack[::2])
