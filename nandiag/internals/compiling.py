@@ -103,5 +103,11 @@ def on_compiled_functions(undo: ExitStack, around: Callable[[Any], Any]) -> None
 
 def force_eager(undo: ExitStack) -> None:
     """Run what is already compiled eagerly."""
+
+    def export(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with torch.compiler.set_stance("default"):  # Or torch 2.6 would capture no graph.
+            return original(*args, **kwargs)
+
     if "torch._dynamo" in sys.modules:
         undo.enter_context(torch.compiler.set_stance("force_eager"))
+        wrap(undo, torch.export, "export", export)

@@ -181,15 +181,19 @@ class Transcriber(FunctionMode):
         self.transcript = Transcript(earlier, after_update)
         self.transcript.page = self._supervisor.page
 
-    def load(self, run: Callable[[], Any]) -> Any:
-        """What comes from a file is the script's data, and is not read again in a rewind."""
+    def aside(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call `function` with the mode off the stack."""
         place = self.leave()
         try:
-            value = run()
-            self.trust(value)
-            return value
+            return function(*args, **kwargs)
         finally:
             self.come_back(place)
+
+    def load(self, run: Callable[[], Any]) -> Any:
+        """What comes from a file is the script's data, and is not read again in a rewind."""
+        value = self.aside(run)
+        self.aside(self.trust, value)
+        return value
 
     def swapping(self, tensors: tuple[Tensor, Tensor]) -> None:
         for transcript in filter(None, (self.transcript, self.guarded)):
