@@ -739,6 +739,7 @@ def test_a_model_is_exported_as_under_python(command, export, capsys):
     runpy.run_path(write(text))
     expected = capsys.readouterr().out
     assert clean(diagnose(text, command)) == 1
+    assert torch._C._len_torch_function_stack() == torch._C._len_torch_dispatch_stack() == 0
     assert re.sub(r"___torch_mangle_\d+\.", "", capsys.readouterr().out) == re.sub(
         r"___torch_mangle_\d+\.", "", expected
     )

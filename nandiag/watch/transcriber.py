@@ -182,11 +182,14 @@ class Transcriber(FunctionMode):
         self.transcript.page = self._supervisor.page
 
     def aside(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Call `function` with the mode off the stack."""
-        place = self.leave()
+        """Call `function` unrecorded. A model call in it would bring the mode back, unless busy."""
+        thread = self.thread
+        place, was_busy = self.leave(), thread.busy
+        thread.busy = True
         try:
             return function(*args, **kwargs)
         finally:
+            thread.busy = was_busy
             self.come_back(place)
 
     def load(self, run: Callable[[], Any]) -> Any:
