@@ -122,3 +122,14 @@ def test_two_ranks(name, command):
     assert_answer(result.report, name)
     assert (result.code, result.report["fault"]["received_by"]) == (1, [0])
     assert_answer(replay("nandiag-out/checkpoint.pt"), name)
+
+
+def test_memory_that_ctc_leaves_unwritten_is_no_nan():
+    name = "ctc_clip_shorter_than_transcript"
+    use(name)
+    torch.use_deterministic_algorithms(True)  # New memory is then filled with NaN.
+    try:
+        assert_answer(inside(), name)
+        assert_answer(replay(), name)
+    finally:
+        torch.use_deterministic_algorithms(False)

@@ -136,6 +136,13 @@ def results(value: Any) -> list[Any]:
     return [value]
 
 
+def _ctc_loss(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Torch leaves its table unwritten past each sample's lengths. A NaN there is no birth."""
+    losses, table = run(*args, **kwargs)
+    table.masked_fill_(table.isnan() & ~losses.isnan()[:, None, None], 0)
+    return losses, table
+
+
 @functools.cache
 def facts_of(op: Any) -> Facts:
     name = schemas.name(op)
@@ -158,11 +165,12 @@ def facts_of(op: Any) -> Facts:
     random = torch.Tag.nondeterministic_seeded in tags
     per_tensor = packet.startswith(("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad"))
     per_tensor = per_tensor and packet.endswith("_")
+    run = schemas.direct(op)
     return Facts(
         op=op,
         name=name,
         base=base,
-        run=schemas.direct(op),
+        run=functools.partial(_ctc_loss, run) if base == "_ctc_loss" else run,
         silent=silent,
         composite=composite,
         writes=writes,
