@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from itertools import takewhile
 
 import pytest
 import torch
@@ -31,7 +32,7 @@ def commands(pattern):
 SHORTENED = {
     "benchmarks/overhead.py": (
         "--workloads mlp --launches 1 --turns 1",
-        r"mlp.*ms( \| \S+×)+ \|\n",
+        r"mlp.*ms( \| \S+×){%d} \|\n",
     ),
     "benchmarks/memory.py": ("capture --layers 2", r"update: .*\(reproduced\)"),
     "sweeps.ops": ("--only sqrt", r"1 ops"),
@@ -77,6 +78,10 @@ def test_command(line, project):
 def test_measurement(line):
     words = [sys.executable if "bin/python" in word else word for word in shlex.split(line)[1:]]
     more, expected = SHORTENED[words[words[0] == "-m"]]
+    if "benchmarks/overhead.py" in words:  # One ratio for each tool, and no fewer.
+        chosen = words[words.index("--tools") + 1 :] if "--tools" in words else []
+        tools = len(list(takewhile(lambda word: not word.startswith("--"), chosen))) or 6
+        expected %= tools
     command = [sys.executable, *words, *more.split()]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, env=environment())
     assert done.returncode == 0, done.stdout + done.stderr

@@ -88,7 +88,7 @@ class ModelCalls:
 
 
 def _is_in_forward(root: nn.Module | None, site: Site) -> bool:
-    code = (
-        getattr(inspect.unwrap(type(root).forward), "__code__", None) if root is not None else None
-    )
+    if root is None:
+        return False
+    code = getattr(inspect.unwrap(type(root).forward), "__code__", None)
     return any(running is code for running in site.stack[::2])
