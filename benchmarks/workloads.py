@@ -16,11 +16,13 @@ class Workload:
     step: Callable[[], None]
 
 
-def _training(model: nn.Module, x: torch.Tensor, y: torch.Tensor, device: str) -> Workload:
+def _training(
+    model: nn.Module, x: torch.Tensor, y: torch.Tensor, device: str, fused: bool | None = None
+) -> Workload:
     model, x, y = model.to(device), x.to(device), y.to(device)
     tokens = y.dim() == 2
     y = y.flatten()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=fused)
 
     def step() -> None:
         logits = model(x)
@@ -68,6 +70,13 @@ def gpt2(device: str) -> Workload:
     return _training(model, tokens, tokens.roll(-1, 1), device)
 
 
+def tiny_gpt2(device: str, blocks: int = 12) -> Workload:
+    """GPT-2-small's sequence of ops on tiny tensors: bound by the host, as a GPU's step can be."""
+    tokens = torch.randint(100, (1, 4))
+    model = _language_model(100, 24, 12, blocks)
+    return _training(model, tokens, tokens.roll(-1, 1), device, fused=True)
+
+
 def conv(device: str) -> Workload:
     layers: list[nn.Module] = []
     channels = [3, 32, 32, 64, 64, 128, 128]
@@ -89,4 +98,4 @@ def deep_mlp(device: str) -> Workload:
     return mlp(device, 29)
 
 
-WORKLOADS = {make.__name__: make for make in (transformer, conv, mlp, deep_mlp, gpt2)}
+WORKLOADS = {make.__name__: make for make in (transformer, conv, mlp, deep_mlp, tiny_gpt2, gpt2)}
