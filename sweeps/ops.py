@@ -1,10 +1,11 @@
 """Run torch's own op suite (OpInfo) under the tracer: `python -m sweeps.ops [--sample N]`.
 
-Each op is run forward and backward, in float32 and float16, and checked in three ways:
+Each op is run forward and backward, in float32 and float16, and checked in four ways:
 
     same    the tracer changes no result from finite to non-finite or back, and checks every op
     replay  its tape, saved and loaded, computes the same values
     blame   a non-finite value that it makes from finite inputs is blamed on its line and node
+    memory  with all new memory filled with NaN, the tracer sees no birth that it did not before
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ from nandiag.trace.record import Check
 
 DTYPES = (torch.float32, torch.float16)
 SAMPLES = 4  # For each op and dtype. One of them is also run in place.
-CHECKS = ("same", "replay", "blame forward", "blame backward")
+CHECKS = ("same", "replay", "blame forward", "blame backward", "memory")
 
 _GARBAGE = "its result is uninitialised memory"
 _VARIES = "with the gelsy driver, plain torch gives other values from call to call"
@@ -59,6 +60,7 @@ EXCEPTIONS: dict[tuple[str, str], str] = {
             *("new_empty", "new_empty_strided", "resize_", "resize_as_"),
         )
     },
+    ("nn.functional.pad.circular", "memory"): "torch copies the corners before it has written them",
     ("linalg.lstsq", "replay"): _VARIES,
     ("linalg.lstsq.grad_oriented", "replay"): _VARIES,
 }
@@ -147,16 +149,23 @@ def _parts(tensors: list[Tensor]) -> list[Tensor]:
     return [part.detach() for tensor in tensors for part in dense_parts(tensor)]
 
 
-def _traced(trial: Trial, backward: bool) -> tuple[list[Tensor], Tape]:
-    """The results, and a tape that leads to them although they may be harmless."""
+def _trace(trial: Trial, backward: bool) -> tuple[list[Tensor], Session]:
     session = Session(Job(), lambda: None)
-    supervisor, tracer = session.supervisor, session.tracer
-    assert tracer
+    assert session.tracer
     with ExitStack() as undo:
         session.install(undo)
-        supervisor.work_begins()
-        tracer.reel.held = True
+        session.supervisor.work_begins()
+        session.tracer.reel.held = True
         results = trial.results(backward)
+        session.tracer.checker.flush()
+    return results, session
+
+
+def _traced(trial: Trial, backward: bool) -> tuple[list[Tensor], Tape]:
+    """The results, and a tape that leads to them although they may be harmless."""
+    results, session = _trace(trial, backward)
+    supervisor, tracer = session.supervisor, session.tracer
+    assert tracer
     if unchecked := [note for note in supervisor.notes if "could not be checked" in note]:
         raise Failure(unchecked[0])
     parts = _parts(results)
@@ -322,6 +331,23 @@ def _replay(results: list[Tensor], tape: Tape) -> None:
     )
 
 
+def _memory(example: Example) -> None:
+    """Memory that a kernel leaves unwritten must not pass for a NaN that it made."""
+
+    def births() -> set[str | None]:
+        tracer = _trace(Trial(example), example.backward)[1].tracer
+        assert tracer
+        return {place.first.op for place in tracer.ledger.places.values()}
+
+    usual = births()
+    torch.use_deterministic_algorithms(True, warn_only=True)  # This fills new memory with NaN.
+    try:
+        if new := births() - usual:
+            raise Failure(f"unwritten memory passed for a birth in {sorted(map(str, new))}")
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def _examples(op: Any, dtype: torch.dtype, seed: int) -> Iterator[Example]:
     name = ".".join(filter(None, (op.name, op.variant_test_name)))
     backward = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
@@ -347,6 +373,7 @@ def _check(example: Example, tally: Tally) -> None:
     traced = tally.attempt("same", example, partial(_same, example, plain))
     if traced and traced[0]:
         tally.attempt("replay", example, partial(_replay, *traced))
+    tally.attempt("memory", example, partial(_memory, example))
     for phase, poison, nodes in _births(example):
         check = f"blame {phase}"
         cause = tally.attempt(check, example, partial(_blame, example, phase, poison, nodes))

@@ -63,8 +63,10 @@ class Follower:
 
     def run(self) -> None:
         for index, entry in enumerate(self._tape.entries):
+            side = facts_named(entry.name).side_operands(entry.args) if type(entry) is Op else []
             for view in entry.reads:
-                self._take_in(view, index)
+                if view not in side:
+                    self._take_in(view, index)
             if isinstance(entry, Mark):
                 self._check(entry)
             else:
@@ -133,7 +135,9 @@ class Follower:
             v: machine.tensor(v).clone() for v in op.reads if tainted and v.storage in written
         }
         outputs = machine.step(op)
-        kinds = [probe.kind_of(output) for output in outputs]
+        facts = facts_named(op.name)
+        side = facts.side_outputs(op.args, op.results)
+        kinds = [None if v in side else probe.kind_of(t) for v, t in zip(op.outputs, outputs)]
         for view, output in zip(op.outputs, outputs):
             owners.clear(view, output)
         if not any(kinds):
@@ -141,7 +145,6 @@ class Follower:
         incoming = earliest(chain for owner in tainted.values() for chain in owners.chains(owner))
         kind: Kind = "nan" if "nan" in kinds else "inf"
         literal = any(self._is_bad_literal(view) for view in op.reads)
-        facts = facts_named(op.name)
         constant = not incoming and (literal or facts.has_nonfinite_scalar(op.args, op.kwargs))
         nature = nature_of(facts, kind, constant, op.optimizer)
         birth = Birth(2 * index, op.site, kind, nature, op.name)

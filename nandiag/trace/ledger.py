@@ -149,12 +149,11 @@ class Ledger:
 
 
 def _unread(call: Call) -> list[Ref]:
+    """The operands whose non-finite values can't have reached the op's results."""
     facts = call.facts
-    if not facts.unread:
-        return []
     names = [(index, name) for index, name in facts.writes if name in facts.unread]
     values = [call.args[i] if i < len(call.args) else call.kwargs.get(name) for i, name in names]
-    return list(ops.flatten(values))
+    return [*ops.flatten(values), *facts.side_operands(call.args)]
 
 
 def _covers(outer: Ref, inner: Ref) -> bool:

@@ -47,6 +47,22 @@ _HIDDEN_WRITERS = _names("""
     instance_norm batch_norm_update_stats batch_norm_gather_stats
     batch_norm_gather_stats_with_counts
 """)
+# By op: how many of its results are for the script. The rest are side outputs, which only its
+# backward reads. Kernels pad those with +Inf or leave parts unwritten, so they are never checked.
+_MAIN_RESULTS = dict.fromkeys(
+    _names("""
+        _scaled_dot_product_efficient_attention _scaled_dot_product_flash_attention
+        _scaled_dot_product_cudnn_attention _scaled_dot_product_flash_attention_for_cpu
+        _scaled_dot_product_fused_attention_overrideable _efficient_attention_forward
+        _flash_attention_forward _cudnn_attention_forward _ctc_loss log_sigmoid_forward
+        rrelu_with_noise
+    """),
+    1,
+) | dict.fromkeys(_names("_cudnn_rnn miopen_rnn _lstm_mps"), 3)
+# The arguments that hold such side outputs, for an op to fill or for its backward to read.
+_SIDE_INPUTS = _names("""
+    logsumexp log_alpha buffer noise weight_buf z_state cell_state_fwd layersOutputs
+""")
 _ORDERS = _names("p ord")
 _ASSERTERS = _names("bernoulli binary_cross_entropy multinomial poisson")
 # They reach outside their operands: files, the terminal, or memory beyond a tensor's bounds.
@@ -68,6 +84,8 @@ class Facts:
     composite: bool
     writes: tuple[tuple[int, str], ...]  # The arguments that it writes, by position and name.
     unread: frozenset[str]  # Those of them whose old values it ignores.
+    side_inputs: tuple[int, ...]  # The positions of arguments that hold another op's side outputs.
+    main_results: int | None  # How many results come before its side outputs, if it has any.
     orders: frozenset[int | str]  # Its norm's order, by position and name. Inf there means "max".
     moves: bool
     fills: bool
@@ -92,6 +110,16 @@ class Facts:
             elif value is not None:
                 found.append(value)
         return found
+
+    def side_operands(self, args: Sequence[Any]) -> list[Any]:
+        """The side outputs among a call's arguments, or whatever stands for them in `args`."""
+        return list(flatten(args[index] for index in self.side_inputs if index < len(args)))
+
+    def side_outputs(self, args: Sequence[Any], results: list[Any]) -> list[Any]:
+        """Those that a call filled or returned."""
+        if self.main_results is None:
+            return []
+        return self.side_operands(args) + results[self.main_results :]
 
     def has_nonfinite_scalar(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Whether a call is given a NaN or an Inf as a number to compute with."""
@@ -136,13 +164,6 @@ def results(value: Any) -> list[Any]:
     return [value]
 
 
-def _ctc_loss(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Torch leaves its table unwritten past each sample's lengths. A NaN there is no birth."""
-    losses, table = run(*args, **kwargs)
-    table.masked_fill_(table.isnan() & ~losses.isnan()[:, None, None], 0)
-    return losses, table
-
-
 @functools.cache
 def facts_of(op: Any) -> Facts:
     name = schemas.name(op)
@@ -165,16 +186,17 @@ def facts_of(op: Any) -> Facts:
     random = torch.Tag.nondeterministic_seeded in tags
     per_tensor = packet.startswith(("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad"))
     per_tensor = per_tensor and packet.endswith("_")
-    run = schemas.direct(op)
     return Facts(
         op=op,
         name=name,
         base=base,
-        run=functools.partial(_ctc_loss, run) if base == "_ctc_loss" else run,
+        run=schemas.direct(op),
         silent=silent,
         composite=composite,
         writes=writes,
         unread=frozenset(unread),
+        side_inputs=tuple(i for i, a in enumerate(arguments) if aten and a.name in _SIDE_INPUTS),
+        main_results=_MAIN_RESULTS.get(base),
         orders=frozenset(
             key for i, a in enumerate(arguments) if a.name in _ORDERS for key in (i, a.name)
         ),

@@ -125,6 +125,9 @@ class Recorder:
                 results.append(ref)
             else:
                 results.append(None)
+        if facts.main_results:
+            side = facts.side_outputs(call.args, results)
+            return [output for output in outputs if output[0] not in side]
         return outputs
 
     def _belongs_on_tape(
