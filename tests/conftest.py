@@ -4,6 +4,7 @@ import signal
 import pytest
 import torch
 
+pytest.register_assert_rewrite("known_answers")
 torch.set_num_threads(1)
 # Scripts run inside this process, and a fork server would keep the first one's code.
 multiprocessing.set_start_method("fork")
@@ -28,3 +29,12 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    """A GPU, or the CPU on the path that accelerators take. Scripts find it in `DEVICE`."""
+    monkeypatch.setenv("DEVICE", request.param)
+    if request.param == "cpu":
+        monkeypatch.setenv("NANDIAG_DEFER_CHECKS", "1")
+    return request.param

@@ -32,6 +32,11 @@ def write(source, name="train.py"):
     return name
 
 
+def on_device(*parts):
+    """A script in which `dev` is the device of the test's `device` fixture."""
+    return 'import os; dev = os.environ["DEVICE"]\n' + "".join(map(textwrap.dedent, parts))
+
+
 def line_of(text, name="train.py"):
     lines = Path(name).read_text().splitlines()
     return next(number for number, line in enumerate(lines, 1) if text in line)
@@ -89,10 +94,9 @@ class Result:
 
 
 def environment(**more):
+    path = f"{ROOT}{os.pathsep}{ROOT / 'tests'}"
     kept = {k: v for k, v in os.environ.items() if not k.startswith("GITHUB_")}
-    return (
-        kept | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)} | more
-    )
+    return kept | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": path} | more
 
 
 def nandiag(*words, stdin="", env=None, **options):

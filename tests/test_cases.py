@@ -1,17 +1,10 @@
 """Every case with a known answer, through every command."""
 
-import json
-import shutil
-from pathlib import Path
-
 import pytest
 import torch
-from running import inside, line_of, nandiag, replay, replay_script
+from known_answers import ANSWERS, assert_answer, use
+from running import inside, nandiag, replay, replay_script
 
-from nandiag import plain
-
-CASES = Path(__file__).parent / "cases"
-ANSWERS = {p.parent.name: json.loads(p.read_text()) for p in sorted(CASES.glob("*/expected.json"))}
 SINGLE = [name for name, answer in ANSWERS.items() if answer.get("nproc", 1) == 1]
 FAULTY = [name for name in SINGLE if ANSWERS[name]["verdict"] == "nonfinite"]
 HEALTHY = [name for name in SINGLE if name not in FAULTY]
@@ -20,33 +13,6 @@ DISTRIBUTED = [name for name in ANSWERS if name not in SINGLE]
 BEYOND_WATCH = {"prototype_memory_carried_to_next_step"}
 
 pytestmark = pytest.mark.usefixtures("scratch")
-
-
-def bare(op):
-    return (op or "").removeprefix("aten.").split(".")[0].strip("_").removeprefix("foreach_")
-
-
-def assert_answer(report, name):
-    report = report if isinstance(report, dict) else plain.dump(report)
-    assert report["verdict"] == "nonfinite", (report["message"], report["notes"])
-    answer, origin = ANSWERS[name], ANSWERS[name]["origin"]
-    first_nan = answer.get("first_nan", origin if origin["kind"] == "nan" else None)
-    for key, expected in (("origin", origin), ("first_nan", first_nan)):
-        event = report["fault"][key]
-        assert (event is None) == (expected is None), (key, report["notes"])
-        if expected is None:
-            continue
-        wanted = {k: v for k, v in expected.items() if v is not None and k != "ops"}
-        if "line" in wanted:
-            wanted["line"] = line_of(wanted["line"], CASES / name / "train.py")
-        assert {k: event[k] for k in wanted} == wanted, key
-        if expected["ops"]:
-            assert {bare(event["op"]), event["grad_fn"]} & set(map(bare, expected["ops"])), key
-    assert report["fault"]["origin"]["cause"] != "unknown"
-
-
-def use(name, version="train.py"):
-    shutil.copyfile(CASES / name / version, "train.py")
 
 
 @pytest.mark.parametrize("name", FAULTY)
@@ -70,10 +36,14 @@ def test_run_then_replay_then_fix(name):
 
 
 @pytest.mark.parametrize("name", FAULTY)
-def test_flags_read_in_batches_give_the_same_answer(name, monkeypatch):
+def test_flags_read_in_batches_give_the_same_answer(name, command, monkeypatch):
     monkeypatch.setenv("NANDIAG_DEFER_CHECKS", "1")
     use(name)
-    assert_answer(inside(), name)
+    found = inside(command=command)
+    if command == "watch" and name in BEYOND_WATCH:
+        assert (found.verdict, found.fault.origin) == ("nonfinite", None)
+    else:
+        assert_answer(found, name)
 
 
 @pytest.mark.parametrize("name", FAULTY)

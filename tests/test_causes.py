@@ -15,7 +15,8 @@ from nandiag.causes.rules import RULES
 pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 
 WITHOUT_RULE = {
-    *("nonfinite_input", "nonfinite_state", "loss_scale_collapse", "only_when_compiled", "unknown")
+    *("nonfinite_input", "nonfinite_state", "loss_scale_collapse", "only_when_compiled"),
+    *("custom_kernel", "inside_cuda_graph", "unknown"),
 }
 
 

@@ -78,6 +78,22 @@ def training_moves_and_gives_the_same_losses(undo):
 
 
 @scenario
+def a_script_that_needs_no_help_is_left_alone_until_it_does(undo):
+    def two_steps(model, x):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(2):
+            model(x).sum().backward()
+            optimizer.step()
+        return model.weight.grad.device.type, torch._C._len_torch_function_stack()
+
+    placed(undo)
+    assert two_steps(nn.Linear(2, 1).to(SECOND), torch.ones(1, 2).to(SECOND)) == (SECOND, 0)
+    assert two_steps(nn.Linear(2, 1), torch.ones(1, 2)) == (SECOND, 1)
+    undo.close()
+    assert torch._C._len_torch_function_stack() == 0
+
+
+@scenario
 def bare_weights_move(undo):
     placed(undo)
     w = torch.ones(2, requires_grad=True)

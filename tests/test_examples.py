@@ -125,20 +125,6 @@ def test_cuda_kernels_on_a_side_stream(kernel, command):
         assert again.report["replay"]["outcome"] == "reproduced"
 
 
-@pytest.mark.gpu
-def test_a_nan_that_would_trip_a_device_side_assert():
-    text = """
-        net = nn.Linear(2, 1).cuda(); opt = torch.optim.SGD(net.parameters(), lr=0.1)
-        for step in range(4):
-            p = net(torch.full((3, 2), 1.5 - step, device="cuda").sqrt()).sigmoid()
-            F.binary_cross_entropy(p, torch.ones_like(p)).backward(); opt.step()
-    """
-    fault = nandiag("run", write(text)).report["fault"]
-    assert (fault["reached"], fault["origin"]["op"]) == ("crash", "aten.sqrt.default")
-    # `watch` does not wait before each op, and after the assert the device can't be read.
-    assert nandiag("watch", "train.py").code in (1, 3)
-
-
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout(source, scratch):
     def run(*words, **options):

@@ -232,6 +232,58 @@ def test_convolutions():
     agree(tape, views, [expected for *_, expected in calls])
 
 
+def test_mps_convolutions():
+    x, w, b = randn(2, 4, 7, 7), randn(4, 2, 3, 3), randn(4)
+    stride, padding, dilation, extra = [2, 2], [1, 0], [1, 2], [1, 0]
+    y = F.conv2d(x, w, b, stride, padding, dilation, 2)
+    up = F.conv_transpose2d(x, w, None, stride, padding, extra, 2, dilation)
+    (to_y,), grads = gradients([y], [x, w, b])
+    (to_up,), up_grads = gradients([up], [x, w])
+    tape, usual, upwards = Builder("mps:0"), (padding, stride, dilation, 2), (padding, extra)
+    upwards += (stride, dilation, 2)
+    views = tape.op("_mps_convolution", x, w, b, *usual, like=[y])
+    views += tape.op("mps_convolution_backward", x, to_y, w, *usual, [True] * 3, like=grads)
+    views += tape.op("_mps_convolution_transpose", x, w, *upwards, like=[up])
+    name = "mps_convolution_transpose_backward"
+    views += tape.op(name, x, to_up, w, *upwards, [True] * 2, like=up_grads)
+    agree(tape, views, [y, *grads, up, *up_grads])
+
+
+def test_mps_linear_pooling_and_attention():
+    x, w, b = randn(2, 3, 4, 4), randn(5, 4), randn(5)
+    (to_linear,), grads = gradients([F.linear(x, w, b)], [x, w, b])
+    (to_pool,), pooled = gradients([F.max_pool2d(x, 2)], [x])
+    mixed = (x @ x.mT * 0.3).softmax(-1) @ x
+    tape = Builder("mps:0")
+    views = tape.op("linear_backward", x, to_linear, w, [True] * 3, like=grads)
+    views += tape.op("max_pool2d_backward", to_pool, x, [2, 2], like=pooled)
+    name = "_scaled_dot_product_attention_math_for_mps"
+    views += tape.op(name, x, x, x, scale=0.3, like=[mixed, x])[:1]
+    agree(tape, views, [*grads, *pooled, mixed])
+
+
+def test_mps_lstm():
+    layer, x, state = nn.LSTM(3, 4, 2), randn(5, 2, 3), [randn(2, 2, 4), randn(2, 2, 4)]
+    y, after = layer(x, state)
+    weights, settings = list(layer.parameters()), (True, 2, 0.0, True, False, False)
+    upstream, grads = gradients([y, *after], [x, *state, *weights])
+    tape = Builder("mps:0")
+    *out, z, cells, inner = tape.op(
+        "_lstm_mps", x, state, weights, *settings, like=[y, *after, y, y, y]
+    )
+    args = *upstream, z, cells, x, inner, state, weights, *settings
+    agree(tape, out + tape.op("lstm_mps_backward", *args, like=grads), [y, *after, *grads])
+
+
+def test_a_format_1_tape_may_leave_out_that_cudnn_writes_its_dropout_state():
+    layer, x, hidden, tape = nn.GRU(3, 4), randn(2, 2, 3), randn(1, 2, 4), Builder()
+    args = x, list(layer.parameters()), 4, None, hidden, None, 3, 4, 0, 1, False, 0.5, True, False
+    outputs = layer(x, hidden)
+    views = tape.op("_cudnn_rnn", *args, [], BYTES, like=outputs)
+    tape.tape.entries[-1].written = []
+    agree(tape, views, outputs)
+
+
 def test_embedding_bag():
     weight, indices, offsets = randn(6, 3), torch.tensor([1, 5, 2, 2, 0]), torch.tensor([0, 2, 2])
     y, tape = F.embedding_bag(indices, weight, offsets, mode="sum"), Builder()

@@ -716,6 +716,22 @@ def test_a_fault_inside_the_update(command, kind, budget, monkeypatch):
         assert {float(p["state"]["step"]) for p in state["optimizers"][0]["parameters"]} == {3}
 
 
+@pytest.mark.parametrize("budget", [1 << 27, 64])
+def test_adam_cannot_fail_unless_the_script_has_written_its_state(budget, monkeypatch):
+    monkeypatch.setattr("nandiag.trace.shortcut.COPY_BUDGET", budget)
+    text = script("""
+        opt = torch.optim.Adam(model.parameters())
+        for step in range(6):
+            opt.zero_grad(); model(x).mean().backward()
+            if step == 5: opt.state[model.b.weight]["exp_avg_sq"].sub_(1e9)
+            opt.step()
+    """)
+    ops = [diagnose(text, steps=steps).checked.ops for steps in (1, 3, 4)]
+    assert ops[2] - ops[1] < ops[0] / 2  # Only the first update is traced.
+    found = diagnose(text)
+    assert (*where(found), found.fault.origin.cause) == (5, "optimizer", None, "sqrt_of_negative")
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "export",

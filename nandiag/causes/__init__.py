@@ -10,6 +10,7 @@ import torch
 
 from nandiag.causes import operands
 from nandiag.causes.arrivals import explain_arrival
+from nandiag.causes.kernels import GRAPH_REPLAY, explain_kernel
 from nandiag.causes.masks import far_from_mask
 from nandiag.causes.rules import RULES
 from nandiag.causes.scene import Explanation, Operation, Scene
@@ -17,11 +18,13 @@ from nandiag.causes.site import Site
 from nandiag.causes.summary import summarise
 
 __all__ = [
+    "GRAPH_REPLAY",
     "Explanation",
     "Operation",
     "Scene",
     "describe",
     "explain_arrival",
+    "explain_kernel",
     "far_from_mask",
     "summarise",
 ]

@@ -17,6 +17,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NoReturn
 
+import torch
+
 from nandiag import devices
 from nandiag.child import cleanup, tracebacks
 from nandiag.child.arrival import hold_lifeline
@@ -55,8 +57,8 @@ class Resident:
                 if is_script:
                     raise UsageError(reason)
                 return
-            if self._job.device:
-                self._placement = devices.place(devices.resolve(self._job.device), self._undo)
+            if self._job.device:  # The command has checked it, in another process.
+                self._placement = devices.place(torch.device(self._job.device), self._undo)
             ranks.on_process_group(self._undo, self._joined_group)
             ranks.on_optimizer(self._undo, self._begin)
             ranks.around_spawned(self._undo, self._run_spawned)
@@ -154,7 +156,11 @@ class Resident:
                 return
             if isinstance(error, SystemExit):
                 error = None
-            if error is not None and tracebacks.is_our_bug(error):
+            if (
+                error is not None
+                and tracebacks.is_our_bug(error)
+                and not self._session.device_error()
+            ):
                 self._scratch.send(Reply(bug="".join(traceback.format_exception(error))))
                 self._leave()
             self._script_over = True
@@ -173,10 +179,11 @@ class Resident:
         self._answered = True
         # Ranks that end well leave in their own time, unless only they can gather the answers.
         urgent = bool(stopped or error or self._exit.frames or session.has_harm)
+        final = stopped and not self._is_bystander  # A bystander's script may yet be running.
         with self._answering_for_errors():
             if peers and urgent:
                 peers.sound_alarm()
-            answer = self._placed(session.conclude(error, self._is_bystander), error)
+            answer = self._placed(session.conclude(error, self._is_bystander, final), error)
             answer = replace(answer, exit_status=self._exit.status if peers else 0)
             self._scratch.send(Reply((answer,)))
             if peers:

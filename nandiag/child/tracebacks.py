@@ -11,6 +11,8 @@ from contextlib import ExitStack
 from types import FrameType, TracebackType
 from typing import Any
 
+import torch
+
 from nandiag import frames
 from nandiag.internals import devices
 from nandiag.internals.patching import wrap
@@ -37,6 +39,8 @@ def is_our_bug(error: BaseException) -> bool:
     if code is None or not isinstance(error, Exception) or not frames.is_own_file(code.co_filename):
         return False
     if isinstance(error, MemoryError | RecursionError) or "out of memory" in str(error):
+        return False
+    if isinstance(error, getattr(torch, "AcceleratorError", ())):  # Our wait only brought the news.
         return False
     is_stand_in = code.co_filename.startswith(_STAND_INS)
     return not is_stand_in and not _PASSING.search(frames.text_at(code, offset))

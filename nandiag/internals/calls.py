@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from nandiag.internals.compiling import on_compiled_functions, transparent
+from nandiag.internals.names import is_replica
 from nandiag.internals.patching import replace, wrap
 
 
@@ -94,6 +95,8 @@ def _tap_modules(undo: ExitStack, listener: Listener) -> None:
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or thread.busy or not listener.is_idle():
             return original(module, *args, **kwargs)
+        if is_replica(module):  # In its own thread, but inside DataParallel's call.
+            return listener.aside(original, module, *args, **kwargs)
         begun = listener.begin_model(module, args, kwargs, sys._getframe(1))
         output, failed = None, True
         try:

@@ -13,12 +13,14 @@ from torch._library import simple_registry
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from nandiag.internals.accelerators import capturing
 from nandiag.internals.compiling import uncompiled
 from nandiag.internals.patching import replace, wrap
 
 current_node: Callable[[], Any] = torch._C._current_autograd_node
 
 _c: Any = torch._C
+has_function_modes: Callable[[], int] = _c._len_torch_function_stack
 _FAKE, _PROXY = _c._TorchDispatchModeKey.FAKE, _c._TorchDispatchModeKey.PROXY
 
 
@@ -142,6 +144,6 @@ def faking() -> bool:
     return _c._get_dispatch_mode(_FAKE) is not None
 
 
-def exporting() -> bool:
-    """Whether a model is being traced into a graph, where no op of nandiag's may end up."""
-    return bool(_c._is_tracing() or _c._get_dispatch_mode(_PROXY)) or faking()
+def building_graph() -> bool:
+    """Whether ops are being traced or captured into a graph, where none of nandiag's may end up."""
+    return bool(_c._is_tracing() or _c._get_dispatch_mode(_PROXY)) or faking() or capturing()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -33,6 +33,9 @@ _NEEDED = (
     "_C._functorch.get_unwrapped",
     "_C._pop_torch_function_stack",
     "_C._is_tracing",
+    "_C._group_tensors_by_device_and_dtype",
+    "autograd.function._SingleLevelFunction",
+    "cuda._initialized",
     "_foreach_norm",
     "_library.simple_registry.find_torch_dispatch_rule",
     "autograd._engine_run_backward",
@@ -98,6 +101,12 @@ def revive(thing: T) -> T:
     return thing
 
 
+def free(storage: UntypedStorage) -> None:
+    """Give its memory back, unseen by the tracer's tap on resizing."""
+    if storage.resizable():
+        torch._C.StorageBase.resize_(storage, 0)  # type: ignore[attr-defined]
+
+
 def is_base(tensor: Tensor) -> bool:
     """Asking a view about its autograd node can raise, if its base has been written."""
     return tensor._base is None
@@ -112,18 +121,34 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()  # type: ignore[no-any-return]
 
 
-def norms(tensors: list[Tensor], dtype: torch.dtype | None) -> Iterable[Tensor]:
-    """One kernel launch for the whole list on an accelerator."""
-    return torch._foreach_norm(tensors, 2, dtype=dtype)
-
-
-def peaks(tensors: Sequence[Tensor]) -> Iterable[Tensor]:
-    """Each tensor's largest magnitude, NaN if it holds one."""
-    return torch._foreach_norm(list(tensors), float("inf"))
+def norms(tensors: list[Tensor], order: float, dtype: torch.dtype | None = None) -> list[Tensor]:
+    """On an accelerator that takes a few launches for each dtype, however long the list is."""
+    if tensors[0].is_cpu and tensors[-1].is_cpu:
+        return list(torch._foreach_norm(tensors, order, dtype=dtype))
+    found = list(tensors)
+    for (alike,), places in grouped([tensors]):
+        for place, norm in zip(places, torch._foreach_norm(alike, order, dtype=dtype)):
+            found[place] = norm
+    return found
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    torch._foreach_copy_(targets, sources)
+    for alike, _ in grouped([targets, sources]):
+        torch._foreach_copy_(*alike)
+
+
+def grouped(lists: Any) -> Iterable[tuple[Any, list[int]]]:
+    """The lists split by device and dtype, with each part's places. A mixed list is slow."""
+    return torch._C._group_tensors_by_device_and_dtype(lists, True).values()
+
+
+def replica_key(module: nn.Module) -> int:
+    """The same for a module and for the replicas that DataParallel makes, which share its hooks."""
+    return id(module._forward_hooks)
+
+
+def is_replica(module: nn.Module) -> bool:
+    return "_is_replica" in vars(module)
 
 
 def scaler_tensors(scaler: torch.amp.GradScaler) -> dict[str, Tensor]:

@@ -26,12 +26,13 @@ class BackwardPasses:
         self._overflowed: Reading | None = None
 
     def loss_scaled(self, loss: Any) -> None:
-        self._scaled = [*self._scaled[-_MOST_SCALED:], loss]
+        if self._supervisor.observing:
+            self._scaled = [*self._scaled[-_MOST_SCALED:], loss]
 
     def backward(self, run: Run, roots: Sequence[Any], accumulates: bool, last: bool) -> Any:
         """`accumulates` is false for `autograd.grad`, and `last` for `create_graph=True`."""
         supervisor = self._supervisor
-        if not supervisor.active:
+        if not supervisor.observing:
             return run()
         position, clock = supervisor.position, supervisor.clock
         outermost = position.backward is None  # Reentrant checkpointing runs a pass inside a pass.
@@ -104,7 +105,8 @@ class BackwardPasses:
                 supervisor.saw_device(tensors[0].device)
                 named = [("loss", part) for tensor in tensors for part in dense_parts(tensor)]
                 only: Kind | None = None if scalar else "nan"
-                reading = supervisor.judge.values("loss", named, site, only, overflowed)
+                later = not supervisor.source.traces
+                reading = supervisor.judge.values("loss", named, site, only, overflowed, later)
                 row = supervisor.history.row
                 if scalar and not supervisor.rewinding and (accumulates or row.loss is None):
                     row.loss = reading

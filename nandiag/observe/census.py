@@ -51,6 +51,7 @@ class Model:
     members: list[int] = field(default_factory=list)
     parameters: list[tuple[str, Layer, dict[str, Any], str]] = field(default_factory=list)
     buffers: list[tuple[str, Layer, dict[str, Any], str]] = field(default_factory=list)
+    replica_keys: list[int] = field(default_factory=list)
     called: bool = False
     trained: bool = False  # It has been called in training mode.
     writes_inputs: bool | None = None  # In place. None until `watch` has seen a call.
@@ -91,6 +92,7 @@ class Census:
         self.models: dict[int, Model] = {}
         self.generation = 0  # Grows whenever the answer to "which tensors are there" changes.
         self._layers: dict[int, tuple[weakref.ref[nn.Module], Layer, Model]] = {}
+        self._originals: dict[int, Layer] = {}  # By the key that their replicas share.
         self._families: dict[int, list[weakref.ref[nn.Module]]] = {}
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._scalers: list[weakref.ref[GradScaler]] = []
@@ -120,6 +122,10 @@ class Census:
                 known = self._layers[id(module)]
         return known[1], known[2]
 
+    def layer_of_replica(self, replica: nn.Module) -> Layer | None:
+        """DataParallel's copies of a module go by its name."""
+        return self._originals.get(names.replica_key(replica))
+
     def tables(self, module: nn.Module) -> list[dict[str, Any]]:
         """The live attributes and parameters of a module and of all those inside it."""
         family = self._families.get(id(module))
@@ -136,10 +142,12 @@ class Census:
     def search(self) -> None:
         found = _on_the_heap()
         modules = [m for m in found if isinstance(m, nn.Module) and names.is_built(m)]
+        modules = [module for module in modules if not names.is_replica(module)]
         children = {id(child) for module in modules for child in module.children()}
         roots = [module for module in modules if id(module) not in children]
         variables = _variables()
         self._families.clear()
+        self._originals.clear()
         before, self.models, self._layers = self.models, {}, {}
         # A module that is in two models goes by the name that it has in the larger.
         for root in sorted(
@@ -171,6 +179,8 @@ class Census:
             if known and known[0]() is module:
                 continue
             self._layers[id(module)] = (weakref.ref(module), layer, model)
+            self._originals[names.replica_key(module)] = layer
+            model.replica_keys.append(names.replica_key(module))
             model.members.append(id(module))
             prefix = f"{layer.path}." if layer.path else ""
             for listing, table in (
@@ -191,6 +201,8 @@ class Census:
             if member in self._layers and self._layers[member][2] is model:
                 del self._layers[member]
                 self._families.pop(member, None)
+        for key in model.replica_keys if model else ():
+            self._originals.pop(key, None)
 
     def add_optimizer(self, optimizer: Optimizer) -> bool:
         """Returns whether it is new."""

@@ -24,7 +24,7 @@ class ModelCalls:
 
     def begin(self, module: nn.Module, model: Model, inputs: Any) -> None:
         supervisor = self._supervisor
-        if not supervisor.active or not (model.parameters or model.buffers):
+        if not (supervisor.observing and (model.parameters or model.buffers)):
             return
         if not supervisor.rewinding:
             self._count(module, model)
@@ -57,7 +57,7 @@ class ModelCalls:
 
     def end(self, module: nn.Module, model: Model, output: Any) -> None:
         supervisor = self._supervisor
-        if not supervisor.active or not (model.parameters or model.buffers):
+        if not (supervisor.observing and (model.parameters or model.buffers)):
             return
         clock = supervisor.clock
         if not supervisor.rewinding:
@@ -84,7 +84,10 @@ class ModelCalls:
                 f"inner modules' outputs were checked. Call {model.name}(...) to check its own."
             )
         wait = supervisor.source.traces or not supervisor.gauge.is_remote(weight)
-        supervisor.inspect(lambda: supervisor.judge.values("output", outputs, site, "nan"), wait)
+        judge = supervisor.judge
+        supervisor.inspect(
+            lambda: judge.values("output", outputs, site, "nan", later=not wait), wait
+        )
 
 
 def _is_in_forward(root: nn.Module | None, site: Site) -> bool:

@@ -64,13 +64,20 @@ class Judge:
         site: Site,
         only: Kind | None = None,
         unless: Reading | None = None,
+        later: bool = False,
     ) -> Reading:
-        """A differentiated loss, gradients about to be applied, or outputs in evaluation."""
+        """A differentiated loss, gradients about to be applied, or outputs in evaluation.
+
+        For a ruling that comes `later`, one number stands for each tensor: by then the script may
+        want its memory back, or a CUDA graph may have overwritten it.
+        """
         tensors = [tensor for _, tensor in named]
         if reached == "loss" and all(t.dim() == 0 and not t.is_complex() for t in tensors):
-            reading = self._gauge.scalars([tensor.detach() for tensor in tensors])
+            reading = self._gauge.scalars([t.clone() if later else t.detach() for t in tensors])
         else:
             reading = self._gauge.norms(tensors)
+        if later:
+            named = [(name, number) for (name, _), number in zip(named, reading.scalars)]
 
         def rule() -> list[Harm]:
             if unless and any(unless.values):
@@ -188,6 +195,10 @@ class Judge:
         if total.finite:
             return harms, bool(harms)
         return harms, bool(summed_over_ranks(torch.tensor(len(harms), device=device)))
+
+    def abandon(self) -> None:
+        """The device can't be read any more, so there will be no ruling on what is open."""
+        self._open, self._values = [], []
 
     @property
     def has_open(self) -> bool:

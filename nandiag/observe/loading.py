@@ -13,7 +13,7 @@ from nandiag.observe.supervisor import Supervisor
 
 def next_batch(supervisor: Supervisor, fetch: Fetch) -> Any:
     thread = supervisor.position.thread
-    if not supervisor.active or thread.loading:
+    if not supervisor.observing or thread.loading:
         return fetch.run()
     if not thread.layers:
         supervisor.relieve()

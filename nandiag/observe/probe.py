@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from nandiag.diagnosis import Kind
-from nandiag.internals import names
+from nandiag.internals import accelerators, names
 from nandiag.internals.tensors import dense_parts, is_dense
 
 WIDE = frozenset({torch.float32, torch.float64})
@@ -20,6 +21,7 @@ HALF = frozenset({torch.float16, torch.bfloat16})
 COMPLEX = frozenset({torch.complex32, torch.complex64, torch.complex128})
 _FLOAT8 = frozenset(getattr(torch, name) for name in dir(torch) if name.startswith("float8_"))
 INEXACT = WIDE | HALF | COMPLEX | _FLOAT8  # The types that can hold a NaN.
+_ORDINARY = WIDE | HALF
 BENIGN = 0.37  # Stands in for a bad value: in every function's domain, and no root of a divisor.
 _RECORDS = (torch.distributions.Distribution, SimpleNamespace, Namespace)
 
@@ -100,14 +102,16 @@ def read_together(scalars: Sequence[Tensor], defer_on_cpu: bool) -> list[float]:
     on_cpu = [scalar.item() for scalar in scalars if scalar.is_cpu] if not defer_on_cpu else []
     if len(on_cpu) == len(scalars):
         return on_cpu
-    groups: dict[torch.device, dict[torch.dtype, list[int]]] = {}
-    for index, scalar in enumerate(scalars):
-        groups.setdefault(scalar.device, {}).setdefault(scalar.dtype, []).append(index)
     values = [0.0] * len(scalars)
-    for by_dtype in groups.values():
-        joined = torch.cat([torch.stack([scalars[i] for i in own]) for own in by_dtype.values()])
-        for index, value in zip((i for own in by_dtype.values() for i in own), joined.tolist()):
-            values[index] = value
+    by_device: dict[torch.device, tuple[list[Tensor], list[int]]] = {}
+    for (alike,), places in names.grouped([scalars]):
+        stacks, order = by_device.setdefault(alike[0].device, ([], []))
+        stacks.append(torch.stack(alike))
+        order += places
+    for stacks, order in by_device.values():
+        joined = stacks[0] if len(stacks) == 1 else torch.cat(stacks)
+        for place, value in zip(order, joined.tolist()):
+            values[place] = value
     return values
 
 
@@ -125,23 +129,44 @@ class Reading:
         return math.isfinite(sum(self.values))
 
 
+@functools.cache
+def _peak_keeps_nan(device: torch.device) -> bool:
+    """Whether the infinity norm is NaN if one element is. MPS's leaves such elements out."""
+    sample = torch.tensor([1.0, math.nan, 2.0], device=device)
+    return bool(names.norms([sample], math.inf)[0].isnan())
+
+
 class Gauge:
     """Collects measurements, to read them all at once."""
 
     def __init__(self, defer_on_cpu: bool = False) -> None:
         self.defer_on_cpu = defer_on_cpu  # Takes the accelerators' path, to test it without one.
+        self.waits = 0  # For an accelerator, and that succeeded: all work before them did too.
         self._unread: list[Reading] = []
+        self._streams: dict[Hashable, tuple[torch.device, Any]] = {}  # Those that they come from.
 
     def is_remote(self, tensor: Tensor) -> bool:
         return self.defer_on_cpu or not tensor.is_cpu
 
     def scalars(self, scalars: list[Tensor]) -> Reading:
+        """They must come from the current stream, and nobody may write them until they are read."""
         reading = Reading(scalars)
         self._unread.append(reading)
+        if scalars and self.is_remote(scalars[0]):
+            device = scalars[0].device
+            if (key := accelerators.stream_id(device)) not in self._streams:
+                self._streams[key] = device, accelerators.current_stream(device)
         return reading
 
-    def peaks(self, tensors: Sequence[Tensor]) -> Reading:
-        return self.scalars(list(names.peaks([real(tensor) for tensor in tensors])))
+    def peaks(self, tensors: list[Tensor]) -> Reading:
+        """Each tensor's largest magnitude, NaN if it holds one."""
+        if not {tensor.dtype for tensor in tensors} <= _ORDINARY:
+            tensors = list(map(real, tensors))
+        peaks, device = names.norms(tensors, math.inf), tensors[0].device
+        if device.type not in ("cpu", "cuda") and not _peak_keeps_nan(device):
+            sums = names.norms(tensors, 1)
+            peaks = [total.where(total.isnan(), peak) for total, peak in zip(sums, peaks)]
+        return self.scalars(peaks)
 
     def norms(self, tensors: list[Tensor]) -> Reading:
         """A norm is NaN exactly if its tensor holds one, and Inf if it holds one or is huge."""
@@ -149,15 +174,29 @@ class Gauge:
             return Reading([])
         dtypes = {tensor.dtype for tensor in tensors}
         if dtypes <= WIDE:
-            return self.scalars(list(names.norms(tensors, None)))
+            return self.scalars(names.norms(tensors, 2))
         widest = torch.float64 if dtypes & {torch.float64, torch.complex128} else torch.float32
-        return self.scalars(list(names.norms([real(tensor) for tensor in tensors], widest)))
+        tensors = tensors if dtypes <= _ORDINARY else list(map(real, tensors))
+        return self.scalars(names.norms(tensors, 2, widest))
 
     def read(self) -> None:
+        """Fill in every reading. This waits for the devices that they are on."""
         unread, self._unread = self._unread, []
+        streams, self._streams = self._streams, {}
+        for key, (device, stream) in streams.items():
+            if key != accelerators.stream_id(device):
+                accelerators.current_stream(device).wait_stream(stream)
         scalars = [scalar for reading in unread for scalar in reading.scalars]
         values = read_together(scalars, self.defer_on_cpu) if scalars else []
+        self.waits += bool(streams)
         start = 0
         for reading in unread:
             end = start + len(reading.scalars)
             reading.values, reading.scalars, start = values[start:end], [], end
+
+    def script_waited_for(self, tensor: Tensor) -> None:
+        self.waits += self.is_remote(tensor)
+
+    def abandon(self) -> None:
+        """The device can't be read any more, so the open readings stay empty."""
+        self._unread, self._streams = [], {}

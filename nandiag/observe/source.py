@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -13,6 +13,9 @@ from nandiag.observe.census import Held
 from nandiag.observe.harm import Harm
 from nandiag.observe.journal import Page
 from nandiag.observe.position import Site
+
+# How an update runs: op by op, unseen and to be checked after, or unseen because it can't fail.
+Passage = Literal["seen", "unseen", "safe"]
 
 
 class Source:
@@ -55,10 +58,20 @@ class Source:
     def forget(self, tensors: list[Tensor]) -> None:
         """These tensors were replaced behind the source's back."""
 
+    def capture_ended(self, graph: object) -> None:
+        """The ops since the last such event went into this CUDA graph."""
+
+    def graph_replays(self, graph: object) -> None:
+        """This CUDA graph is about to be replayed."""
+
+    def abandon_device(self) -> None:
+        """The device can't be read any more."""
+
     # An update that a tracer lets pass unseen.
 
-    def lets_update_pass(self, optimizer: Optimizer) -> bool:
-        return False
+    def lets_update_pass(self, optimizer: Optimizer, bounded: Callable[[], bool]) -> Passage:
+        """`bounded` tells whether it stays finite if its state is as the last update left it."""
+        return "seen"
 
     def step_back_in(self) -> None:
         """The update is over."""
@@ -85,6 +98,10 @@ class Source:
 
     def wrote_parameters(self) -> bool:
         return True
+
+    def ops_that_can_assert(self) -> list[tuple[str, Site]]:
+        """By name, those that ran on an accelerator after the last wait for it that succeeded."""
+        return []
 
     def confirm(self, harm: Harm) -> bool:
         """Put the harm on the record. False if the values turn out to be intended."""

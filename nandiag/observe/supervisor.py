@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from nandiag.diagnosis import Diagnosis, Phase
+from nandiag.internals.accelerators import capturing
 from nandiag.internals.loaders import Fetch
 from nandiag.internals.tensors import unobserved
 from nandiag.observe.census import Census, Held, Role
@@ -27,6 +28,10 @@ from nandiag.observe.source import Source
 
 _EVALUATION_CALLS = 4  # Model calls or batches on one page, before the record lets go of them.
 _TRAINING_CALLS = 256
+_CAPTURED = (
+    "The script captured work in a CUDA graph. Its ops, losses and outputs were not checked; the "
+    "weights and buffers were, after each replay that updated them."
+)
 
 
 class Policy(Protocol):
@@ -84,6 +89,14 @@ class Supervisor:
         self._rng_before_data: Randomness | None = None
         self._surveyed = -1
 
+    @property
+    def observing(self) -> bool:
+        """False after the run's end, and while a CUDA graph is captured, when nothing computes."""
+        if self.active and capturing():
+            self.note(_CAPTURED)
+            return False
+        return self.active
+
     def note(self, text: str) -> None:
         if len(self.notes) < 50:
             self.notes[text] = None
@@ -97,6 +110,8 @@ class Supervisor:
 
     def work_begins(self) -> None:
         """Something that no earlier step accounts for is about to run."""
+        if capturing():
+            return
         if self.position.preparing:
             self.position.preparing = False
             self._turn_page(same_step=False)
@@ -206,7 +221,7 @@ class Supervisor:
     def saving(self) -> None:
         """The script must not get to save ruined weights."""
         position = self.position
-        if self.active and not (self.rewinding or position.thread.layers or position.update):
+        if self.observing and not (self.rewinding or position.thread.layers or position.update):
             self.sweep()
             if self.harms:
                 self.policy.stop()
@@ -223,6 +238,12 @@ class Supervisor:
         position = self.position
         position.update = position.backward = self.limit = None
         position.thread.layers.clear()
+
+    def abandon_device(self) -> None:
+        """The device has failed or is stuck. Drop whatever would have to be read from it."""
+        self.gauge.abandon()
+        self.judge.abandon()
+        self.source.abandon_device()
 
     def check_unapplied_gradients(self) -> None:
         """A script that only calls `backward` has nothing else to show for it."""

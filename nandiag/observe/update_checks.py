@@ -83,7 +83,8 @@ class UpdateChecks:
         supervisor = self._supervisor
         fresh = self._states.get(id(optimizer)) != id(optimizer.state)  # Loading replaces it.
         self._states[id(optimizer)] = id(optimizer.state)
-        unchecked = not fresh and self._is_bounded(optimizer)
+        due = fresh or supervisor.clock.now.updates % _FULL_SWEEP_EVERY == 0
+        unchecked = not (due or self._written) and self.is_bounded(optimizer)
         supervisor.source.update_checked(not unchecked)
         if fresh and self._were_calm and not self._traits.stock:
             with unobserved():
@@ -91,21 +92,29 @@ class UpdateChecks:
         if not unchecked:
             supervisor.inspect(lambda: self._measure_update(optimizer), update=optimizer)
 
+    def after_replayed(self, optimizer: Optimizer) -> None:
+        """Look at the weights and buffers, which a CUDA graph has just written."""
+        supervisor = self._supervisor
+        inventory = supervisor.inventory
+        if supervisor.clock.now.updates % _FULL_SWEEP_EVERY == 0:
+            state = inventory.everything()
+        else:
+            state = inventory.parameters(optimizer) + inventory.busy_buffers()
+        supervisor.inspect(lambda: supervisor.measure_state(state, everything=True))
+
     @property
     def _were_calm(self) -> bool:
         return sum(self._gradients.values) < _SAFE_GRADIENT
 
-    def _is_bounded(self, optimizer: Optimizer) -> bool:
-        """Whether this was Adam with ordinary settings: from calm gradients it stays finite."""
+    def is_bounded(self, optimizer: Optimizer) -> bool:
+        """Whether this is Adam with ordinary settings: from calm gradients it stays finite."""
         supervisor = self._supervisor
         return (
             type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
-            and supervisor.clock.now.updates % _FULL_SWEEP_EVERY != 0
             and not supervisor.judge.tolerates_more_than_buffers
             and self._were_calm
             and all(map(_is_ordinary, optimizer.param_groups))
             and self._traits.stock
-            and not self._written
         )
 
     def went_wrong(self, optimizer: Optimizer) -> bool:

@@ -10,10 +10,12 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from nandiag.internals import loop, names
+from nandiag.internals.accelerators import capturing
 from nandiag.internals.loop import Run
 from nandiag.internals.tensors import unobserved
 from nandiag.observe import history
 from nandiag.observe.position import Site
+from nandiag.observe.source import Passage
 from nandiag.observe.supervisor import Supervisor, nothing
 from nandiag.observe.update_checks import UpdateChecks
 
@@ -25,7 +27,8 @@ class Updates:
         self._latest: Callable[[], Optimizer | None] = lambda: None
         self._partners: set[int] = set()  # The optimizers that there were at the last update.
         self._generation = -1
-        self._unseen = False  # The tracer has let the running update pass.
+        self._captured: list[weakref.ref[Optimizer]] = []  # By the CUDA graph being captured.
+        self._passage: Passage = "seen"  # Of the running update.
 
     def _enter(self, optimizer: Optimizer) -> Site:
         supervisor = self._supervisor
@@ -66,7 +69,8 @@ class Updates:
 
     def update_begins(self, optimizer: Optimizer, has_closure: bool) -> None:
         supervisor = self._supervisor
-        if not supervisor.active:
+        if not supervisor.observing:
+            self._captured += [weakref.ref(optimizer)] if capturing() else []
             return
         if supervisor.rewinding:  # The recorded call holds the whole step.
             self._checks.before(optimizer, supervisor.here("optimizer"))
@@ -77,11 +81,15 @@ class Updates:
         if not has_closure:
             self._checks.before(optimizer, site, loop.fused_scaling(optimizer)[0])
         self._position.update = site
-        self._unseen = not has_closure and supervisor.source.lets_update_pass(optimizer)
+        self._passage = "seen" if has_closure else self._let_pass(optimizer)
+
+    def _let_pass(self, optimizer: Optimizer) -> Passage:
+        source = self._supervisor.source
+        return source.lets_update_pass(optimizer, lambda: self._checks.is_bounded(optimizer))
 
     def closure(self, run: Run, optimizer: Optimizer) -> Any:
         supervisor, site = self._supervisor, self._position.update
-        if not supervisor.active or site is None:
+        if not supervisor.observing or site is None:
             return run()
         supervisor.source.step_back_in()
         self._position.update = None
@@ -93,19 +101,19 @@ class Updates:
         self._checks.before(optimizer, site)
         self._position.update = site
         supervisor.source.closure_ended()
-        self._unseen = supervisor.source.lets_update_pass(optimizer)
+        self._passage = self._let_pass(optimizer)
         return loss
 
     def update_ends(self, optimizer: Optimizer) -> None:
         supervisor, site = self._supervisor, self._position.update
-        if not supervisor.active or supervisor.rewinding or site is None:
+        if not supervisor.observing or supervisor.rewinding or site is None:
             return
         supervisor.source.step_back_in()
         if not supervisor.source.traces:
             self._checks.after_watched(optimizer)
-        elif not self._unseen:
+        elif self._passage == "seen":
             supervisor.sweep()
-        elif self._checks.went_wrong(optimizer):
+        elif self._passage == "unseen" and self._checks.went_wrong(optimizer):
             supervisor.source.undo_update()
             self._position.beneath(site.stack, optimizer.step)
             supervisor.sweep()
@@ -114,10 +122,30 @@ class Updates:
             self._leave(optimizer, site)
         supervisor.source.look_back()
 
+    def take_captured(self) -> list[weakref.ref[Optimizer]]:
+        """The optimizers whose updates went into the CUDA graph that was just captured."""
+        captured, self._captured = self._captured, []
+        return captured
+
+    def replayed_updates(self, replay: Run, optimizers: list[Optimizer]) -> Any:
+        """A CUDA graph makes these updates, with no hook fired and no gradient to be seen first."""
+        supervisor, result = self._supervisor, None
+        for optimizer in optimizers:
+            site = self._enter(optimizer)
+            if optimizer is optimizers[0]:
+                result = replay()
+            self._position.update = site
+            supervisor.source.look_away()
+            self._checks.after_replayed(optimizer)
+            self._position.update = None
+            self._leave(optimizer, site)
+            supervisor.source.look_back()
+        return result
+
     def scaled_update(self, run: Run, scaler: GradScaler, optimizer: Optimizer) -> Any:
         supervisor = self._supervisor
         skips, gauge = supervisor.skips, supervisor.gauge
-        if not supervisor.active or supervisor.rewinding or skips.site is not None:
+        if not supervisor.observing or supervisor.rewinding or skips.site is not None:
             return run()
         supervisor.census.wake(scaler)
         optimizer = loop.innermost(optimizer)

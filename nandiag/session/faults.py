@@ -11,13 +11,19 @@ from nandiag.job import RECEIVED
 from nandiag.observe.supervisor import Supervisor
 from nandiag.session.keeping import Keeper
 from nandiag.tape import capture
-from nandiag.tape.investigate import investigate
+from nandiag.tape.investigate import investigate_anywhere
 from nandiag.tape.model import Tape
 from nandiag.tape.snapshot import Snapshot
 from nandiag.trace.chains import culprit
 from nandiag.trace.events import Events
 from nandiag.trace.record import Check
 from nandiag.trace.tracer import Tracer
+
+_ON_THE_CPU = "The device had no memory left, so the recorded step was run again on the CPU."
+_UNSEEN = (
+    "something that torch does not see, such as a write through NumPy, or a kernel that varies, "
+    "took part."
+)
 
 
 @dataclass
@@ -38,8 +44,8 @@ def events_of(supervisor: Supervisor, tracer: Tracer, folder: Path, rank: int) -
     return Events(supervisor.clock, folder, rank, state)
 
 
-def solve(supervisor: Supervisor, tracer: Tracer, checks: list[Check], events: Events) -> Case:
-    """The ledger's answer stands unless the tape runs again and gives a better one."""
+def from_ledger(supervisor: Supervisor, checks: list[Check], events: Events) -> Case:
+    """The answer that was worked out while the script ran. It needs no tensor."""
     step = supervisor.clock.step(checks[0].site.moment)
     chain = culprit([check.chains for check in checks])
     assert chain is not None
@@ -47,31 +53,48 @@ def solve(supervisor: Supervisor, tracer: Tracer, checks: list[Check], events: E
     if chain.origin.nature == "received":
         origin = replace(origin, cause=RECEIVED, why="It came from another rank.", remedy=None)
     names = tuple(name for name, _ in checks[0].refs)
-    case = Case(Fault(step, checks[0].reached, origin, first_nan, names))
-    if chain.origin.nature == "received":
-        return case
+    return Case(Fault(step, checks[0].reached, origin, first_nan, names))
+
+
+def prove(
+    case: Case,
+    supervisor: Supervisor,
+    tracer: Tracer,
+    checks: list[Check],
+    events: Events,
+    final: bool,
+) -> None:
+    """Add the tape and the state. The ledger's answer stands unless the tape gives a better one."""
+    step, origin = case.fault.step, case.fault.origin
+    assert origin
+    if origin.cause == RECEIVED:
+        return
     exports = capture.Exports()
     keeper = Keeper(supervisor, tracer, exports)
+    segments = tracer.reel.segments
     try:
         with unobserved():
-            tape = capture.cut(tracer.reel.segments, checks, events, exports, keeper.sample_of)
+            tape = capture.cut(segments, checks, events, exports, keeper.sample_of)
             case.tape = replace(tape, **keeper.batch_facts(origin.step))
         case.tape.scale_collapsed = supervisor.skips.collapsed
         if supervisor.skips.collapsed and supervisor.skips.since:
             _redate(case, step, supervisor.clock.step(supervisor.skips.since))
-        findings = investigate(case.tape)
+        findings = investigate_anywhere(case.tape, keeper.free_activations if final else None)
     except capture.LostLeaf:
         case.notes.append("The step overwrote too much to be recorded, so it can't be replayed.")
     except Exception as error:  # Such as no memory left. The answer in hand must not be lost.
         case.notes.append(f"The recorded step could not be run again: {error}".splitlines()[0])
     else:
-        if findings.fault:
+        case.notes += [_ON_THE_CPU] if findings.moved_to_cpu else []
+        if findings.entry is not None and capture.is_innocent(segments, checks, findings.entry):
+            case.tape = None  # A replay of it would name an innocent op.
+            case.notes.append(f"Run again, the recorded step went wrong in another op: {_UNSEEN}")
+        elif findings.fault:
             case.fault, case.tape.reproduced = findings.fault, True
+        elif findings.redrawn:
+            case.notes.append("There it drew other random numbers, and stayed finite.")
         else:
-            case.notes.append(
-                "Run again, the recorded step stayed finite: something that torch does not see, "
-                "such as a write through NumPy, or a kernel that varies, took part."
-            )
+            case.notes.append(f"Run again, the recorded step stayed finite: {_UNSEEN}")
     suspects = {c.origin for c in checks[0].chains if not c.intended}
     if not case.fault.confirmed and len(suspects) > 1:
         case.notes.append("Several births could explain the harm; the earliest is named.")
@@ -82,7 +105,6 @@ def solve(supervisor: Supervisor, tracer: Tracer, checks: list[Check], events: E
             case.snapshot = keeper.snapshot(first, step)
     except Exception as error:
         case.notes.append(f"No checkpoint was written: {error}".splitlines()[0])
-    return case
 
 
 def _redate(case: Case, last: int, first: int) -> None:

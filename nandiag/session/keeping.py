@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from nandiag.diagnosis import Sample
 from nandiag.internals import names
-from nandiag.internals.tensors import dense_parts, is_dense
+from nandiag.internals.tensors import dense_parts, is_dense, unobserved
 from nandiag.observe import probe
 from nandiag.observe.census import parameters_of
 from nandiag.observe.journal import Batch, Page
@@ -19,7 +19,7 @@ from nandiag.observe.supervisor import Supervisor
 from nandiag.tape.capture import Exports
 from nandiag.tape.snapshot import Snapshot, as_plain, dump_rng
 from nandiag.trace.births import bad_elements
-from nandiag.trace.record import Segment
+from nandiag.trace.record import Call, Segment
 from nandiag.trace.reel import value_before
 from nandiag.trace.tracer import Tracer
 
@@ -102,6 +102,22 @@ class Keeper:
                 chosen = tuple(indices[row] for row in rows) if len(indices) == len(bad) else ()
                 return Sample(rows, len(bad), name, chosen)
         return None
+
+    def free_activations(self) -> None:
+        """Give back the memory that the step's ops made. The script can't go on after."""
+        pages = _pages(self._segments)
+        kept = [held.tensor for held in self._supervisor.census.everything()]
+        kept += [tensor for page in pages for _, tensor in page.inputs]
+        kept += [t for p in pages for b in p.batches for _, t in probe.tensors_in(b.content)]
+        kept += [tensor for page in pages for tensor in page.replaced.values()]
+        with unobserved():
+            wanted = {ref.slot for ref, _ in self._slots.parts(kept)}
+        calls = (e for segment in self._segments for e in segment.entries if isinstance(e, Call))
+        for slot in {ref.slot for call in calls for ref in call.results if ref} - wanted:
+            storage = slot.storage()
+            # One that went into a collective is no longer `born` here, and may still be in use.
+            if storage is not None and slot.born >= 0:
+                names.free(storage)
 
     def snapshot(self, step: int, last_step: int) -> Snapshot:
         supervisor, segments = self._supervisor, self._since(step)

@@ -37,20 +37,34 @@ class Finding:
     ops: int = 0
 
 
+@dataclass(frozen=True)
+class Ending:
+    """How the run ended."""
+
+    cut_short: bool  # By an error, or by another rank.
+    error: BaseException | None
+    device_readable: bool
+    final: bool  # None of the script runs again, so its memory is ours to use.
+
+
 def find(
     job: Job,
     supervisor: Supervisor,
     tracer: Tracer,
     watcher: Watcher | None,
     events: Events,
-    error: BaseException | None,
-    bystander: bool,
+    ending: Ending,
 ) -> Finding:
+    error = ending.error
     ops = 0 if watcher else tracer.recorder.ops
     if _is_past_limit(supervisor, job.steps):
         return Finding(ops=ops)
-    checks, only_sent = _checks(tracer, bystander or error is not None)
-    case = faults.solve(supervisor, tracer, checks, events) if checks else None
+    checks, only_sent = _checks(tracer, ending.cut_short)
+    case = faults.from_ledger(supervisor, checks, events) if checks else None
+    if case and ending.device_readable:
+        faults.prove(case, supervisor, tracer, checks, events, ending.final)
+    elif case:
+        case.notes.append("The device could not be read any more, so no checkpoint was written.")
     if case and supervisor.harms:
         names = tuple(dict.fromkeys(victim.name for victim in supervisor.harms[0].victims))
         case.fault = replace(case.fault, harmed=names, reached=supervisor.harms[0].reached)

@@ -74,11 +74,23 @@ def _needed(segments: Sequence[Segment], checks: Sequence[Check]) -> list[Call |
     return kept[::-1]
 
 
+def is_innocent(segments: Sequence[Segment], checks: Sequence[Check], index: int) -> bool:
+    """Whether the run itself clears the op that their tape blames, which is its entry `index`."""
+    entry = _needed(segments, checks)[index]
+    if not isinstance(entry, Call) or entry.facts.blank:  # Uninitialised memory is not checked.
+        return False
+    if any(segment.has_hidden_write for segment in segments):
+        return all(chain.origin.serial != entry.serial for c in checks for chain in c.chains)
+    return not any(entry.serial in segment.nonfinite for segment in segments)
+
+
 class _Plan:
     """The entries that go on the tape, and how they use each storage."""
 
     def __init__(self, segments: Sequence[Segment], checks: Sequence[Check]) -> None:
         self.entries = _needed(segments, checks)
+        if not any(isinstance(entry, Check) for entry in self.entries):
+            raise LostLeaf
         self.leaves: dict[Key, Leaf] = {}
         for segment in segments:
             for key, leaf in segment.leaves.items():

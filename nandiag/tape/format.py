@@ -15,11 +15,13 @@ from nandiag.internals.tensors import is_dense
 from nandiag.observe.probe import INEXACT
 from nandiag.plain import expect
 from nandiag.tape import guard
+from nandiag.tape.machine import facts_named
 from nandiag.tape.model import Carried, Leaf, Mark, Op, Tape, View
 from nandiag.trace.chains import Nature
 
 _DEEPEST = 3  # Lists within lists. A file can make one list stand for very many.
 _EXACT = ("torch.bool", "torch.int", "torch.uint", "torch.float")  # With the packed floats.
+_RECURRENT = ("aten._cudnn_rnn.default", "aten.miopen_rnn.default")
 _NAMED: dict[str, type] = {
     "dtype": torch.dtype,
     "layout": torch.layout,
@@ -202,6 +204,8 @@ def _entry(data: Any, sites: list[Event], index: int) -> Op | Mark:
         expect(data["optimizer"], str | None),
         bool(data["garbage"]),
     )
+    if op.name in _RECURRENT and not op.written:  # An older tape leaves their dropout state out.
+        op.written = facts_named(op.name).written(op.args, op.kwargs)
     guard.check_op(op)
     return op
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -31,6 +32,7 @@ class Findings:
     entry: int | None = None  # The origin's op, if it is on the tape.
     chain: Chain | None = None
     trail: Trail | None = None  # Where it left that op.
+    moved_to_cpu: bool = False  # The device had no memory for it.
 
 
 @contextmanager
@@ -82,6 +84,20 @@ def investigate(
     entry = _entry(chain.origin)
     trail = next((trail for trail in path if trail.entry == entry), None)
     return Findings(fault, tuple(machine.notes), machine.redrawn, entry, chain, trail)
+
+
+def investigate_anywhere(tape: Tape, free_memory: Callable[[], None] | None) -> Findings:
+    """On the tape's own device. If that is full, again after `free_memory`, and then on the CPU."""
+    with suppress(OutOfMemory):
+        return investigate(tape)
+    gc.collect()  # The first attempt's tensors hang on its error's frames.
+    if free_memory:
+        free_memory()
+        with suppress(OutOfMemory):
+            return investigate(tape)
+    if set(tape.devices.values()) <= {"cpu"}:
+        raise OutOfMemory("Running the tape takes more memory than there is")
+    return replace(investigate(tape, torch.device("cpu")), moved_to_cpu=True)
 
 
 def _entry(birth: Birth) -> int | None:

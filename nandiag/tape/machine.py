@@ -81,6 +81,7 @@ class Machine:
         self._memory: dict[int, UntypedStorage] = {}
         self._bytes: dict[int, int] = {}
         self._seeds: dict[Op, int] = {}
+        self._replaced: set[Op] = set()  # They ran as their equivalents, and left no side outputs.
         for view in tape.views():
             size = view.end * self._dtype(view.dtype).itemsize
             self._bytes[view.storage] = max(size, self._bytes.get(view.storage, 0))
@@ -159,9 +160,9 @@ class Machine:
                 self._seed(op)
                 written, value = attempt(args, kwargs)
             except Exception as error:  # Torch's kernels raise nearly every built-in kind.
-                if is_out_of_memory(error):
-                    raise _failed(op, error) from None
-                errors.append(error)
+                errors.append(error.with_traceback(None))
+                if is_out_of_memory(error) and facts.name.split(".")[1] not in EQUIVALENTS:
+                    break
                 continue
             if note:
                 self.notes[f"{op.name} {note}"] = None
@@ -171,7 +172,7 @@ class Machine:
                 *written,
                 *(item for item, view in zip(returned, op.results) if view is not None),
             ]
-        raise _failed(op, errors[0])
+        raise _failed(op, next(filter(is_out_of_memory, errors), errors[0]))
 
     def _blank(self, view: View, garbage: bool) -> Tensor:
         fill = math.nan if garbage and view.dtype in INEXACT else 0
@@ -200,9 +201,12 @@ class Machine:
         if equivalent := EQUIVALENTS.get(facts.name.split(".")[1]):
 
             def run(*args: Any, **kwargs: Any) -> Any:
+                self._replaced.add(op)
                 return equivalent.run(schemas.by_name(facts.op, args, kwargs))
 
-            place = 0 if equivalent.preferred and self._has_moved(op) else len(attempts)
+            forward = None if op.forward is None else self._tape.entries[op.forward]
+            first = forward in self._replaced or (equivalent.preferred and self._has_moved(op))
+            place = 0 if first else len(attempts)
             attempts.insert(place, (f"ran as {equivalent.name}", using(run)))
         attempts.append(("ran in float32", using(facts.run, lambda v: _cast(v, torch.float32))))
         if self._target is not None and self._target != _CPU:
@@ -258,9 +262,10 @@ def first_line(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """On the CPU, where torch has no exception class for it."""
+    """On the CPU, torch has no exception class for it."""
     signs = ("allocate memory", "bad_alloc", "size calculation overflowed")
-    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
+    typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return typed or any(sign in str(error) for sign in signs)
 
 
 def _cast(value: Tensor | torch.dtype, dtype: torch.dtype) -> Any:

@@ -120,7 +120,9 @@ def _attend(a: Arguments, query: Tensor, key: Tensor, value: Tensor, *bias: Tens
         return [F.scaled_dot_product_attention(query, key, value, mask, **options)]
 
 
-@_equivalent("plain attention, without dropout", *_ATTENTION)
+@_equivalent(
+    "plain attention, without dropout", *_ATTENTION, "_scaled_dot_product_attention_math_for_mps"
+)
 def _attention(a: Arguments) -> Any:
     return _attend(a, a["query"], a["key"], a["value"])
 
@@ -253,6 +255,7 @@ def _softmax_backward(op: Any, a: Arguments) -> Any:
     "convolution",
     *("cudnn_convolution", "cudnn_convolution_transpose", "_conv_depthwise2d"),
     *("miopen_convolution", "miopen_convolution_transpose", "miopen_depthwise_convolution"),
+    *("_mps_convolution", "_mps_convolution_transpose"),
 )
 def _convolution(a: Arguments) -> Any:
     operands = a["self"], a["weight"], a.get("bias"), a["stride"], a["padding"], a["dilation"]
@@ -323,3 +326,48 @@ def _rms_norm_backward(a: Arguments) -> Any:
     upstream = a["grad_out"] if a["weight"] is None else a["grad_out"] * a["weight"]
     to_input = (upstream - scaled * (upstream * scaled).mean(dims, keepdim=True)) * a["rstd"]
     return to_input, (a["grad_out"] * scaled).reshape(-1, *a["normalized_shape"]).sum(0)
+
+
+# MPS has kernels of its own for functions that other devices build from smaller ops.
+
+
+@_equivalent("the gradients of linear", "linear_backward")
+def _linear_backward(a: Arguments) -> Any:
+    upstream, x, weight = a["grad_output"], a["self"], a["weight"]
+    rows = upstream.reshape(-1, upstream.size(-1))
+    return upstream @ weight, rows.T @ x.reshape(-1, x.size(-1)), rows.sum(0)
+
+
+@_equivalent("the plain op's backward", "max_pool2d_backward")
+def _max_pool_backward(a: Arguments) -> Any:
+    settings = [a[name] for name in ("kernel_size", "stride", "padding", "dilation", "ceil_mode")]
+    return _gradients(lambda x: [torch.max_pool2d(x, *settings)], [a["self"]], [a["grad_output"]])
+
+
+@_equivalent(
+    "convolution_backward", "mps_convolution_backward", "mps_convolution_transpose_backward"
+)
+def _mps_convolution_backward(a: Arguments) -> Any:
+    operands = a["grad_output"], a["self"], a["weight"], [a["grad_output"].size(1)]
+    settings = a["stride"], a["padding"], a["dilation"], "output_padding" in a
+    rest = a.get("output_padding", [0]), a["groups"], [True] * 3
+    return aten.convolution_backward(*operands, *settings, *rest)
+
+
+def _mps_recur(a: Arguments, x: Tensor, *tensors: Tensor) -> Any:
+    settings = a["has_biases"], a["num_layers"], 0.0, True, a["bidirectional"], a["batch_first"]
+    return torch.lstm(x, tensors[:2], tensors[2:], *settings)
+
+
+@_equivalent("the plain recurrent layer, without dropout", "_lstm_mps")
+def _mps_lstm(a: Arguments) -> Any:
+    return _mps_recur(a, a["input"], *a["hx"], *a["params"])
+
+
+@_equivalent("the plain recurrent layer's backward", "lstm_mps_backward")
+def _mps_lstm_backward(a: Arguments) -> Any:
+    return _gradients(
+        lambda *tensors: _mps_recur(a, *tensors),
+        [a["input"], *a["hx"], *a["params"]],
+        [a["grad_y"], a["grad_hy"], a["grad_cy"]],
+    )

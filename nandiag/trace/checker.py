@@ -3,42 +3,71 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Hashable
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from nandiag.diagnosis import Kind
+from nandiag.internals import accelerators
 from nandiag.internals.tensors import unobserved
 from nandiag.observe import probe
 from nandiag.observe.history import History
+from nandiag.observe.position import Position
 from nandiag.observe.probe import INEXACT, Gauge, Reading
 from nandiag.trace.chains import Birth
 from nandiag.trace.ledger import Ledger, Look, Sight
-from nandiag.trace.record import Call, Ref
+from nandiag.trace.record import Call, Ref, Slot
 from nandiag.trace.reel import COPY_BUDGET, Reel
 
 _MOST_UNREAD = 20_000
+_MOST_IN_A_BATCH = 1024
 _RANGED = probe.WIDE | probe.HALF
+
+Outputs = list[tuple[Ref, Tensor]]
+Kinds = list[tuple[Ref, Kind | None]]
+
+
+class _Batch:
+    """Outputs of ops on one stream, which are kept until one call measures them all."""
+
+    def __init__(self, device: torch.device, stream_id: Hashable) -> None:
+        self.device, self.stream_id = device, stream_id
+        self.stream = accelerators.current_stream(device)
+        self.tensors: list[Tensor] = []
+        self.slots: set[Slot] = set()
+        self.bytes = 0
+        self.peaks = Reading([])
 
 
 class Checker:
-    def __init__(self, ledger: Ledger, reel: Reel, gauge: Gauge, history: History) -> None:
+    """Tells the ledger which ops made non-finite values, and the history how large they were."""
+
+    def __init__(
+        self, ledger: Ledger, reel: Reel, gauge: Gauge, history: History, position: Position
+    ) -> None:
         self._ledger, self._reel, self._gauge, self._history = ledger, reel, gauge, history
-        self._unread: list[tuple[Call, list[Ref], Reading] | Callable[[], None]] = []
+        self._position = position
+        # In order: each op with its outputs' place in a batch, and what waits for its turn.
+        self._unread: list[tuple[Call, list[Ref], _Batch, int] | Callable[[], None]] = []
+        self._batch: _Batch | None = None  # The one that is not measured yet.
+        self._lock = threading.RLock()  # DataParallel's threads run ops at the same time.
         self._sources: list[UntypedStorage] = []
         self._source_bytes = 0
 
-    def check(self, call: Call, outputs: list[tuple[Ref, Tensor]]) -> Birth | None:
+    def check(self, call: Call, outputs: Outputs) -> Birth | None:
         """Returns a birth only if it is known at once, while the op's operands are at hand."""
         if not outputs:
             return None
-        if self._gauge.is_remote(outputs[0][1]):
-            self._defer(call, [(r, t) for r, t in outputs if r.dtype in INEXACT and t.numel()])
+        first, tensor = outputs[0]
+        if self._is_deferred(tensor):
+            self._defer(call, outputs)
             return None
-        if call.facts.moves and not self._unread and _from_finite_values(call):
-            kinds: list[tuple[Ref, Kind | None]] = [(ref, None) for ref, _ in outputs]
+        facts = call.facts
+        if facts.moves and not self._unread and _from_finite_values(call):
+            kinds: Kinds = [(ref, None) for ref, _ in outputs]
         else:
-            first, tensor = outputs[0]
             site = call.site
             if site.layer is not None and site.phase == "forward" and first.dtype in _RANGED:
                 peak = probe.peak_of(tensor)
@@ -54,21 +83,85 @@ class Checker:
                 self.flush()
         return self._account(call, kinds, True)
 
-    def _defer(self, call: Call, outputs: list[tuple[Ref, Tensor]]) -> None:
-        if outputs:
-            reading = self._gauge.peaks([tensor for _, tensor in outputs])
-            self._unread.append((call, [ref for ref, _ in outputs], reading))
-            for ref in call.reads:  # What no op made and no tape holds may have to be looked at.
-                slot = ref.slot
-                if (
-                    slot.site is None
-                    and slot.leaf is None
-                    and (storage := slot.storage()) is not None
-                ):
-                    self._sources.append(storage)
-                    self._source_bytes += 0 if call.facts.gathers else storage.nbytes()
-            if len(self._unread) > _MOST_UNREAD or self._source_bytes > COPY_BUDGET:
+    def check_again(self, call: Call, ref: Ref, tensor: Tensor) -> None:
+        """Blame `call` if a tensor that was found finite is so no longer."""
+
+        def account(kind: Kind | None) -> None:
+            if kind and ref.slot.clean:
+                self._reel.current.has_hidden_write = True
+                self._account(call, [(ref, kind)], False)
+
+        if not self._is_deferred(tensor):
+            kind = probe.kind_of(tensor)
+            self.in_turn(lambda: account(kind))
+        elif ref.dtype in INEXACT and tensor.numel():
+            with self._lock:
+                batch, index = self._add_to_batch([(ref, tensor)])
+                self._unread.append(
+                    lambda: account(probe.kind_of_number(batch.peaks.values[index]))
+                )
+
+    def _is_deferred(self, tensor: Tensor) -> bool:
+        """No tape holds data preparation, so a birth there must be described on the spot."""
+        return self._gauge.is_remote(tensor) and not self._position.preparing
+
+    def _defer(self, call: Call, outputs: Outputs) -> None:
+        outputs = [pair for pair in outputs if pair[0].dtype in INEXACT and pair[1].numel()]
+        if not outputs:
+            return
+        with self._lock:
+            batch, index = self._add_to_batch(outputs)
+            self._unread.append((call, [ref for ref, _ in outputs], batch, index))
+            if len(batch.tensors) >= _MOST_IN_A_BATCH or not self._reel.has_room(
+                batch.device, batch.bytes
+            ):
+                self.measure()
+            if len(self._unread) > _MOST_UNREAD:
                 self.flush()
+
+    def _add_to_batch(self, outputs: Outputs) -> tuple[_Batch, int]:
+        """Returns the batch, and the first output's place in it."""
+        device, batch = outputs[0][0].slot.device, self._batch
+        stream_id = accelerators.stream_id(device)
+        if batch is None or batch.stream_id != stream_id:
+            self.measure()
+            batch = self._batch = _Batch(device, stream_id)
+        index = len(batch.tensors)
+        for ref, tensor in outputs:
+            # An alias: autograd copies a gradient that anyone else holds, and a script may reshape.
+            batch.tensors.append(tensor.detach())
+            batch.slots.add(ref.slot)
+            batch.bytes += tensor.nbytes
+        return batch, index
+
+    def keep_operands(self, call: Call) -> None:
+        """What no op made and no tape holds may have to be looked at, once `call` is read."""
+        for ref in call.reads if self._unread else ():
+            slot = ref.slot
+            if slot.site is None and slot.leaf is None and (storage := slot.storage()) is not None:
+                self._sources.append(storage)
+                self._source_bytes += 0 if call.facts.gathers else storage.nbytes()
+        if self._source_bytes > COPY_BUDGET:
+            self.flush()
+
+    def before_write(self, refs: list[Ref]) -> None:
+        """These are about to change, so they must be measured first."""
+        batch = self._batch
+        if batch is not None and any(ref.slot in batch.slots for ref in refs):
+            self.measure()
+
+    def measure(self) -> None:
+        """Start measuring the outputs that have been kept, and let go of them. It does not wait."""
+        if self._batch is None:
+            return
+        with self._lock:
+            batch, self._batch = self._batch, None
+            if batch is None:
+                return
+            tensors, batch.tensors = batch.tensors, []
+            here = accelerators.stream_id(batch.device) == batch.stream_id
+            with unobserved(), accelerators.on_stream(batch.device, None if here else batch.stream):
+                batch.peaks = self._gauge.peaks(tensors)
 
     @property
     def behind(self) -> bool:
@@ -82,26 +175,35 @@ class Checker:
             action()
 
     def flush(self) -> None:
+        """Wait for the device, and bring the ledger up to date."""
         if self._unread:
-            with unobserved():
+            with self._lock, unobserved():
                 self._catch_up()
 
+    def abandon(self) -> None:
+        """The device can't be read any more. What it has not told us is lost."""
+        self._unread, self._batch = [], None
+
     def _catch_up(self) -> None:
-        unread, self._unread = self._unread, []
+        self.measure()
         self._gauge.read()
-        sources, self._sources, self._source_bytes = self._sources, [], 0
+        unread, self._unread = self._unread, []
         for item in unread:
-            if callable(item):
+            if not isinstance(item, tuple):
                 item()
                 continue
-            call, refs, reading = item
-            if call.site.layer is not None and call.site.phase == "forward":
-                self._history.note_output(call.site.layer, refs[0].dtype, reading.values[0])
-            kinds = [probe.kind_of_number(peak) for peak in reading.values]
-            self._account(call, list(zip(refs, kinds)), False)
-        del sources
+            call, refs, batch, index = item
+            peaks, site = batch.peaks.values[index : index + len(refs)], call.site
+            if site.layer is not None and site.phase == "forward":
+                self._history.note_output(site.layer, refs[0].dtype, peaks[0])
+            if call.written or not math.isfinite(sum(peaks)):
+                self._account(call, list(zip(refs, map(probe.kind_of_number, peaks))), False)
+            else:  # New tensors that are finite: by far the commonest case.
+                for ref in refs:
+                    ref.slot.clean = True
+        self._sources, self._source_bytes = [], 0
 
-    def _account(self, call: Call, kinds: list[tuple[Ref, Kind | None]], now: bool) -> Birth | None:
+    def _account(self, call: Call, kinds: Kinds, now: bool) -> Birth | None:
         birth = None
         for ref, kind in kinds:
             if kind or ref.slot.taints:
@@ -109,7 +211,9 @@ class Checker:
                 break
         for ref, kind in kinds:
             slot = ref.slot
-            if not kind and not slot.clean and not slot.taints:
+            if kind:
+                self._reel.current.nonfinite.add(call.serial)
+            elif not slot.clean and not slot.taints:
                 storage = slot.storage()
                 # A new tensor is all of its storage; a written one may be only a part.
                 slot.clean = not call.written or storage is None or is_whole(ref, storage.nbytes())

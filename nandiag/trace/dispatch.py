@@ -11,13 +11,17 @@ import torch
 from torch import Tensor
 
 from nandiag.internals import schemas
+from nandiag.internals.accelerators import capturing
 from nandiag.internals.compiling import uncompiled
 from nandiag.internals.modes import DispatchMode, faking
 from nandiag.internals.tensors import intercepts, is_dense, is_fake, unobserved
+from nandiag.observe.probe import Gauge
 from nandiag.trace import ops
+from nandiag.trace.asserts import try_on_the_cpu
 from nandiag.trace.chains import earliest
 from nandiag.trace.checker import Checker
 from nandiag.trace.crash import Coroner
+from nandiag.trace.kernels import Kernels
 from nandiag.trace.ledger import Ledger
 from nandiag.trace.ops import Facts, facts_of
 from nandiag.trace.record import Call, Check
@@ -38,11 +42,14 @@ class Dispatcher(DispatchMode):
         ledger: Ledger,
         reel: Reel,
         coroner: Coroner,
+        kernels: Kernels,
+        gauge: Gauge,
     ) -> None:
         super().__init__()
         self.sent: list[Check] = []  # Non-finite values that this step gave to other ranks.
         self._recorder, self._slots, self._checker = recorder, slots, checker
         self._ledger, self._reel, self._coroner = ledger, reel, coroner
+        self._kernels, self._gauge = kernels, gauge
         self._facts: dict[int, Facts] = {}  # By id: an operator's hash is computed in Python.
         self._retired = False
         self._outside: Call | None = None
@@ -68,6 +75,8 @@ class Dispatcher(DispatchMode):
             return NotImplemented  # The subclass runs it, and we see the plain ops that it calls.
         if facts.silent or self._retired:
             return facts.run(*args, **kwargs)
+        if capturing():
+            return self._capture(facts, args, kwargs)
         try:
             frame = sys._getframe(1)
         except ValueError:  # One of autograd's own threads.
@@ -75,6 +84,13 @@ class Dispatcher(DispatchMode):
         if facts.special:
             return self._special(facts, args, kwargs, frame)
         return self._recorder.run(facts, args, kwargs, frame)
+
+    def _capture(self, facts: Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """An op that goes into a CUDA graph computes nothing yet."""
+        value = facts.run(*args, **kwargs)
+        outputs = [*facts.written(args, kwargs), *ops.results(value)]
+        self._kernels.captured(ops.results([args, list(kwargs.values())]), outputs)
+        return value
 
     def _special(
         self, facts: Facts, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType
@@ -97,12 +113,13 @@ class Dispatcher(DispatchMode):
             return recorder.run_untaped(facts, args, kwargs, frame)
         if facts.base == "_local_scalar_dense":
             number = recorder.run(facts, args, kwargs, frame)
+            self._gauge.script_waited_for(tensors[0])
             self._coroner.number_was_read()
             return number
         if facts.base == "zero":
             for tensor in tensors:
                 recorder.spare_copy_of_gradient(tensor)
-        elif facts.asserts and not tensors[0].is_cpu:
+        elif facts.asserts_on_nan and not tensors[0].is_cpu:
             self._fail_on_the_host(facts, args, kwargs, frame, tensors)
         elif facts.per_tensor and len(shares := _shares(facts, args, kwargs)) > 1:
             for share in shares:
@@ -119,14 +136,14 @@ class Dispatcher(DispatchMode):
         tensors: list[Tensor],
     ) -> None:
         """A device-side assert would take the evidence with it, so raise the CPU's error first."""
+        self._kernels.check_written(tensors)
         self._checker.flush()
         if any(self._ledger.chains(ref) for ref, _ in self._slots.parts(tensors)):
-            copies = [a.cpu() if isinstance(a, Tensor) else a for a in args]
             try:
-                with torch.random.fork_rng(devices=[]):
-                    facts.run(*copies, **{k: v for k, v in kwargs.items() if k != "generator"})
+                try_on_the_cpu(facts.run, args, kwargs)
             except RuntimeError as error:
                 call = self._recorder.untaped_call(facts, args, kwargs, frame)
+                copies = ops.substitute(list(args), Tensor, Tensor.cpu)
                 self._recorder.failure = (call, error, copies, kwargs)
                 raise
 
@@ -136,7 +153,10 @@ class Dispatcher(DispatchMode):
         """The result may still be on its way, so it is marked and not read."""
         if faking():
             return facts.run(*args, **kwargs)
+        if "wait" not in facts.name:
+            self._kernels.check_written(ops.results(args))
         parts = self._slots.parts(ops.results(args))
+        self._checker.before_write([ref for ref, _ in parts])
         site = self._recorder.site(frame, [ref for ref, _ in parts], args)
         check = Check("gradient", [("a tensor sent to other ranks", r) for r, _ in parts], site)
         if "wait" not in facts.name:
@@ -147,6 +167,10 @@ class Dispatcher(DispatchMode):
                 (n, r) for n, r in check.refs if r.slot.segment == number or r.slot.taints
             ]
             self._reel.add_check(check)
+        if (
+            facts.base == "c10d.send.default"
+        ):  # Nothing can be read behind a send that nobody takes.
+            self._checker.flush()
         for ref, _ in parts:
             self._reel.disown(ref.slot)
         value = facts.run(*args, **kwargs)

@@ -68,7 +68,8 @@ class Events:
             event = self.arrival(birth.ref and birth.ref.slot, birth.site, birth.kind)
         else:
             event = replace(self.at(birth.site, birth.kind), op=birth.op, **birth.details)
-        return event if event.op else explained(event)
+        is_custom = event.op and not event.op.startswith("aten.")
+        return explained(event) if not event.op or (is_custom and not event.why) else event
 
     def is_state(self, slot: Slot) -> bool:
         return slot in self._state
@@ -91,5 +92,5 @@ def dated(event: Event, step: int) -> Event:
 
 
 def explained(event: Event) -> Event:
-    found = causes.explain_arrival(event)
+    found = causes.explain_kernel(event) if event.op else causes.explain_arrival(event)
     return replace(event, cause=found.cause, why=found.why, remedy=found.remedy)

@@ -16,9 +16,9 @@ from nandiag.observe.position import Site
 from nandiag.trace.births import bad_elements, first_true
 from nandiag.trace.chains import Birth, Chain, earliest, start
 from nandiag.trace.checker import Checker
+from nandiag.trace.kernels import Kernels
 from nandiag.trace.ledger import Ledger
 from nandiag.trace.record import Check, Ref
-from nandiag.trace.recording import Recorder
 from nandiag.trace.reel import Reel
 from nandiag.trace.slots import Slots
 
@@ -28,7 +28,7 @@ _MOST_STATE_CHECKED = 64 << 20  # Bytes of harmed state that a tape follows; the
 class Harms:
     def __init__(
         self,
-        recorder: Recorder,
+        kernels: Kernels,
         slots: Slots,
         checker: Checker,
         ledger: Ledger,
@@ -36,7 +36,7 @@ class Harms:
         ignore: Ignore,
     ) -> None:
         self.checks: list[Check] = []  # In the order in which they were found.
-        self._recorder, self._slots, self._checker = recorder, slots, checker
+        self._kernels, self._slots, self._checker = kernels, slots, checker
         self._ledger, self._reel, self._ignore = ledger, reel, ignore
 
     def found_in_state(self, held: Held, tensor: Tensor, kind: Kind, site: Site) -> None:
@@ -46,9 +46,7 @@ class Harms:
         chains = self._ledger.chains(ref)
         if not chains:
             sight = "mask" if kind == "inf" and probe.is_sentinel(tensor) else kind
-            chains = [
-                self._ledger.arrive(ref, sight, site, self._recorder.serial + 1, counts=False)
-            ]
+            chains = [self._ledger.arrive(ref, sight, site, self._reel.serial + 1, counts=False)]
         renamed = [_as_state(chain, held, tensor, kind, site) for chain in chains]
         if renamed != chains:
             self._reel.disown(ref.slot)
@@ -56,6 +54,7 @@ class Harms:
 
     def confirm(self, harm: Harm) -> bool:
         """Put the harm on the record. False if the values turn out to be intended."""
+        self._kernels.check_written(victim.tensor for victim in harm.victims)
         self._checker.flush()
         refs: list[tuple[str, Ref]] = []
         chains: list[Chain] = []
@@ -65,7 +64,7 @@ class Harms:
                 self.found_in_state(victim.held, victim.tensor, victim.kind, harm.site)
             ref = self._slots.ref(victim.tensor)
             own = self._ledger.chains(ref) or [
-                self._ledger.arrive(ref, victim.kind, harm.site, self._recorder.serial + 1)
+                self._ledger.arrive(ref, victim.kind, harm.site, self._reel.serial + 1)
             ]
             if all(self._is_meant(chain, harm, victim.held) for chain in own):
                 harm.victims.remove(victim)

@@ -17,23 +17,32 @@ from torch.nn.modules.module import (
 )
 
 from nandiag.internals import names
-from nandiag.internals.modes import exporting
+from nandiag.internals.modes import building_graph
 from nandiag.internals.patching import wrap
 from nandiag.observe.forward import ModelCalls
 from nandiag.observe.supervisor import Supervisor
 
 
-def follow(undo: ExitStack, supervisor: Supervisor, before_model: Callable[[], None]) -> None:
+def follow(
+    undo: ExitStack,
+    supervisor: Supervisor,
+    before_model: Callable[[], None],
+    join_thread: Callable[[], None],
+) -> None:
     position, census, calls = supervisor.position, supervisor.census, ModelCalls(supervisor)
     thread = position.thread
 
     def is_the_scripts_call() -> bool:
-        return not (thread.loading or position.in_node() or exporting())
+        return not (thread.loading or position.in_node() or building_graph())
 
     def enter(module: nn.Module, args: Any) -> None:
         if is_dynamo_compiling():
             return
         layers = thread.layers
+        if names.is_replica(module):  # In its own thread, but inside the model's call.
+            join_thread()
+            layers.append(census.layer_of_replica(module))
+            return
         found = census.find(module, not layers)
         if not layers and found and is_the_scripts_call():
             before_model()
@@ -44,7 +53,9 @@ def follow(undo: ExitStack, supervisor: Supervisor, before_model: Callable[[], N
         if is_dynamo_compiling() or not thread.layers:
             return
         thread.layers.pop()
-        if thread.layers or output is None or not is_the_scripts_call():
+        if thread.layers or output is None or names.is_replica(module):
+            return
+        if not is_the_scripts_call():
             return
         if found := census.find(module, True):
             calls.end(module, found[1], output)

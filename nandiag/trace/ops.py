@@ -6,7 +6,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -64,7 +64,16 @@ _SIDE_INPUTS = _names("""
     logsumexp log_alpha buffer noise weight_buf z_state cell_state_fwd layersOutputs
 """)
 _ORDERS = _names("p ord")
-_ASSERTERS = _names("bernoulli binary_cross_entropy multinomial poisson")
+# On an accelerator these fail by a device-side assert: the first on a NaN, the rest on an index.
+_ASSERT_ON_NAN = _names("bernoulli binary_cross_entropy multinomial poisson")
+_CAN_ASSERT = _ASSERT_ON_NAN | _names("""
+    _assert_async _embedding_bag _embedding_bag_forward_only embedding gather index index_add
+    index_copy index_fill index_put _index_put_impl index_reduce index_select masked_scatter
+    max_unpool2d max_unpool3d multi_margin_loss multilabel_margin_loss_forward nll_loss_forward
+    nll_loss2d_forward put repeat_interleave scatter scatter_add scatter_reduce take
+""")
+# cuDNN keeps the random state of its dropout in this argument, and each call moves it on.
+_RECURRENT = _names("_cudnn_rnn miopen_rnn")
 # They reach outside their operands: files, the terminal, or memory beyond a tensor's bounds.
 _REFUSED = re.compile(
     "from_file|from_blob|^save$|print|^warn$|^set(_|$)|as_strided|resize|unsafe|reshape_alias|"
@@ -95,7 +104,9 @@ class Facts:
     blank: bool
     random: bool
     collective: bool
-    asserts: bool  # On an accelerator, a NaN operand makes it fail in a way that ends the process.
+    can_assert: bool  # On an accelerator it can fail in a way that ends all work there.
+    asserts_on_nan: bool
+    shape_only: bool  # It takes nothing from its operand but the shape, dtype and device.
     replayable: bool  # It may stand on a tape.
     per_tensor: bool  # It treats the items of its lists separately.
     special: bool  # It needs more than the tracer's plainest path.
@@ -171,7 +182,8 @@ def facts_of(op: Any) -> Facts:
     aten = namespace == "aten"
     base = packet.removeprefix("_foreach_").removesuffix("_") if aten else name
     arguments = schemas.arguments(op)
-    hidden = ("running_mean", "running_var") if base in _HIDDEN_WRITERS else ()
+    hidden: tuple[str, ...] = ("running_mean", "running_var") if base in _HIDDEN_WRITERS else ()
+    hidden += ("dropout_state",) if base in _RECURRENT else ()
     writes = tuple((i, a.name) for i, a in enumerate(arguments) if a.written or a.name in hidden)
     unread = {argument.name for argument in arguments if argument.is_out}
     if base in _OVERWRITERS and writes:
@@ -209,10 +221,19 @@ def facts_of(op: Any) -> Facts:
         random=random,
         collective=namespace in _COLLECTIVES,
         replayable=replayable,
-        asserts=base in _ASSERTERS,
+        can_assert=base in _CAN_ASSERT,
+        asserts_on_nan=base in _ASSERT_ON_NAN,
+        shape_only=aten and (base.endswith("_like") or base.startswith("new_")),
         per_tensor=per_tensor,
         special=not replayable
         or composite
         or per_tensor
-        or base in _ASSERTERS | {"zero", "_local_scalar_dense"},
+        or base in _ASSERT_ON_NAN | {"zero", "_local_scalar_dense"},
     )
+
+
+@functools.cache
+def facts_of_kernel(name: str) -> Facts:
+    """For code that torch does not see. Like a product, it may compute, or carry a mask along."""
+    product = facts_of(torch.ops.aten.mul.Tensor)
+    return replace(product, op=None, name=name, base=name, pointwise=False, replayable=False)

@@ -34,6 +34,8 @@ class Slot:
         "segment",
         "site",
         "taints",
+        "writer",
+        "written_by",
     )
 
     def __init__(self, storage: weakref.ref[UntypedStorage], device: torch.device) -> None:
@@ -43,6 +45,8 @@ class Slot:
         self.generation = 0  # Grows at each write that is on no tape.
         self.leaf: weakref.ref[Leaf] | None = None  # A leaf that still shares its memory.
         self.site: Site | None = None  # Of the latest write.
+        self.written_by = -1  # The serial of that write.
+        self.writer: Kernel | None = None  # One that may have written it since it was checked.
         self.clean = False  # Every value in it is known to be finite.
         # A "literal" was made of one Python number; what is "given", of a list or an array.
         self.nature: Literal["literal", "given", "blank", "received"] | None = None
@@ -84,6 +88,14 @@ class Ref(NamedTuple):
 def extent(size: Any, stride: Any) -> int:
     """How many elements lie between a view's first and last, both included."""
     return 0 if 0 in size else 1 + sum((count - 1) * step for count, step in zip(size, stride))
+
+
+class Kernel(NamedTuple):
+    """Code that reads and writes tensors without any op showing it."""
+
+    name: str
+    site: Site
+    reads: list[Ref]
 
 
 class Taint(NamedTuple):
@@ -133,6 +145,9 @@ class Segment:
     page: Page
     entries: list[Call | Check] = field(default_factory=list)
     leaves: dict[tuple[Slot, int], Leaf] = field(default_factory=dict)
+    first_leaves: dict[Slot, Leaf] = field(default_factory=dict)  # Each storage's earliest.
+    nonfinite: set[int] = field(default_factory=set)  # The serials of ops with such an output.
+    has_hidden_write: bool = False  # A kernel made a tensor non-finite, and the tape lacks that.
     # What an update overwrote without an op on the tape.
     backups: list[tuple[list[Slot], list[Tensor]]] = field(default_factory=list)
     copied: int = 0  # Bytes.

@@ -15,9 +15,11 @@ from nandiag.internals.tensors import is_dense
 from nandiag.observe import journal
 from nandiag.observe.position import Position, Site
 from nandiag.trace import ops
+from nandiag.trace.asserts import AssertingOps
 from nandiag.trace.births import describe_on_the_spot
 from nandiag.trace.chains import Birth
 from nandiag.trace.checker import Checker, is_whole
+from nandiag.trace.kernels import Kernels
 from nandiag.trace.ops import Facts
 from nandiag.trace.record import Call, Ref
 from nandiag.trace.reel import COPY_BUDGET, Reel
@@ -37,23 +39,33 @@ class Recorder:
         slots: Slots,
         reel: Reel,
         checker: Checker,
+        kernels: Kernels,
+        asserting: AssertingOps,
         relieve: Callable[[bool], None],
+        make_room: Callable[[], None],
         complain: Callable[[str, Exception], None],
     ) -> None:
-        self.serial = 0  # Even for ops, which leaves a place before each for what it brings in.
         self.failure: tuple[Call, Exception, Sequence[Any], dict[str, Any]] | None = None
         self.node_site: tuple[FrameType, int, Site] | None = None
         self._position, self._slots, self._reel, self._checker = position, slots, reel, checker
-        self._relieve, self._complain = relieve, complain
+        self._kernels, self._asserting = kernels, asserting
+        self._relieve, self._make_room, self._complain = relieve, make_room, complain
         self._described: dict[object, int] = {}
 
     def run(self, facts: Facts, args: Sequence[Any], kwargs: dict[str, Any], frame: Any) -> Any:
+        reel = self._reel
+        if reel.is_full:
+            self._make_room()
         reads: list[Ref] = []
         try:
             frozen = self._slots.freeze(args, reads)
             named = dict(zip(kwargs, self._slots.freeze(kwargs.values(), reads))) if kwargs else {}
         except OddTensor:
             return self.run_untaped(facts, args, kwargs, frame)
+        for ref in () if facts.shape_only else reads:
+            if ref[0].writer is not None:
+                self._kernels.before_op(facts, args, kwargs)
+                return self.run(facts, args, kwargs, frame)
         site = self.site(frame, reads, args)
         written = facts.written(frozen, named) if facts.writes else []
         if self._position.preparing or facts.gathers or written:
@@ -61,7 +73,6 @@ class Recorder:
                 return self.run_untaped(facts, args, kwargs, frame, site)
             if written and site.phase == "optimizer" and self._reel.current.copied > COPY_BUDGET:
                 self._relieve(True)
-        reel = self._reel
         if len(reel.current.entries) > _LONGEST_SEGMENT:
             self._relieve(False)
         segment = reel.current
@@ -69,13 +80,17 @@ class Recorder:
         for ref in reads:
             if ref[0].segment != number:
                 reel.touch(ref[0])
-        for ref in written:
-            if ref[0].leaf is not None:
-                reel.preserve(ref[0])
-        self.serial = serial = self.serial + 2
+        if written:
+            self._checker.before_write(written)
+            for ref in written:
+                if ref[0].leaf is not None:
+                    reel.preserve(ref[0])
+        serial = reel.next_serial()
         rng = _rng_state(args, kwargs) if facts.random else None
         results: list[Ref | None] = []
         call = _new_tuple(Call, (serial, facts, frozen, named, reads, results, written, site, rng))
+        if facts.can_assert:
+            self._asserting.note(call)
         try:
             value = facts.run(*args, **kwargs)
         except Exception as error:
@@ -88,6 +103,8 @@ class Recorder:
                 outputs[0][0].slot.nature = "blank"
             elif (birth := self._checker.check(call, outputs)) and not written:
                 self._describe(birth, call, args, kwargs, outputs, False)
+            if self._kernels.functions_running:
+                self._kernels.op_ended(facts, outputs)
         except OddTensor:
             self.check_untaped(call, value, args, kwargs)
         except Exception as error:
@@ -112,7 +129,7 @@ class Recorder:
                 call.written[:] = map(self._slots.ref, tensors)
             outputs += zip(call.written, tensors)
             for target in call.written:
-                target[0].site = site
+                target[0].site, target[0].written_by = site, call.serial
             if value is None or value is tensors[0]:
                 return outputs
         for item in (value,) if type(value) is Tensor else ops.results(value):
@@ -120,7 +137,7 @@ class Recorder:
             if ref is not None and ref[0].segment != number:
                 slot = ref[0]
                 slot.born = slot.segment = number
-                slot.site = site
+                slot.site, slot.written_by = site, call.serial
                 outputs.append((ref, item))
                 results.append(ref)
             else:
@@ -163,11 +180,16 @@ class Recorder:
         if faking():
             return facts.run(*args, **kwargs)
         try:
+            if self._reel.is_full:
+                self._make_room()
+            self._kernels.before_op(facts, args, kwargs)
             call = self.untaped_call(facts, args, kwargs, frame, site)
             before = _before_writing(facts, args) if self._position.preparing else None
         except Exception as error:
             self._complain(facts.name, error)
             return facts.run(*args, **kwargs)
+        if facts.can_assert:
+            self._asserting.note(call)
         try:
             value = facts.run(*args, **kwargs)
         except Exception as error:
@@ -189,9 +211,10 @@ class Recorder:
         reads = [ref for found in parts.values() for ref, _ in found]
         site = site or self.site(frame, reads, args)
         written = [ref for t in facts.written(args, kwargs) for ref, _ in parts.get(id(t), ())]
+        self._checker.before_write(written)
         for ref in written:
             self._reel.disown(ref.slot)
-        self.serial += 2
+        serial = self._reel.next_serial()
 
         def stand_in(value: Any) -> Any:
             if isinstance(value, Tensor):
@@ -199,7 +222,7 @@ class Recorder:
             return [stand_in(item) for item in value] if isinstance(value, list | tuple) else value
 
         named = {name: stand_in(value) for name, value in kwargs.items()}
-        return Call(self.serial, facts, stand_in(args), named, reads, [], written, site, None)
+        return Call(serial, facts, stand_in(args), named, reads, [], written, site, None)
 
     def check_untaped(
         self,
@@ -216,9 +239,11 @@ class Recorder:
             made = [o for o in self._slots.parts(ops.results(value)) if o[0].slot not in read]
             outputs = self._slots.parts(call.facts.written(args, kwargs)) + made
             for ref, _ in outputs:
-                ref.slot.site = call.site
+                ref.slot.site, ref.slot.written_by = call.site, call.serial
                 ref.slot.nature = "blank" if call.facts.blank else ref.slot.nature
             birth = None if call.facts.blank else self._checker.check(call, outputs)
+            self._checker.keep_operands(call)
+            self._kernels.op_ended(call.facts, outputs)
             # A NaN that is only filled in needs no operand's old values to be explained.
             if birth and describe and (before or not call.written or birth.nature == "written"):
                 self._describe(birth, call, before or args, kwargs, outputs, True)
@@ -256,7 +281,7 @@ class Recorder:
 
     @property
     def ops(self) -> int:
-        return self.serial // 2
+        return self._reel.serial // 2
 
     @property
     def loading(self) -> bool:

@@ -2,22 +2,25 @@
 
 On a small model most ops are the optimizer's. Their results all end in the weights and the state,
 which are checked; only if those went bad is the update undone and made again, op by op.
+An update that can't fail needs no check, and on a large model it gets no copy either.
 """
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from nandiag.internals import loop, names
+from nandiag.internals.functions import address_of
 from nandiag.internals.tensors import PLAIN_TYPES, is_dense, unobserved
 from nandiag.observe.census import parameters_of
 from nandiag.observe.position import Site
+from nandiag.observe.source import Passage
 from nandiag.trace.checker import is_whole
 from nandiag.trace.record import Segment, Slot
 from nandiag.trace.reel import COPY_BUDGET, Reel
@@ -28,8 +31,8 @@ from nandiag.trace.slots import Slots
 class _Backup:
     addresses: list[int]
     slots: list[Slot]
-    copies: list[Tensor]
     size: int
+    copies: list[Tensor] = field(default_factory=list)
     lent_to: Callable[[], Segment | None] = lambda: None
 
 
@@ -44,58 +47,74 @@ def is_repeatable(optimizer: Optimizer) -> bool:
     )
 
 
+def _overwritten_by(optimizer: Optimizer) -> list[Tensor]:
+    """The weights and state that its update writes. Empty if a copy of them could not undo it."""
+    tensors = []
+    for parameter in parameters_of(optimizer):
+        if (gradient := parameter.grad) is None:
+            continue
+        if type(parameter) not in PLAIN_TYPES or gradient.layout is not torch.strided:
+            return []
+        tensors.append(parameter)
+        if state := optimizer.state.get(parameter):
+            tensors += [value for value in state.values() if isinstance(value, Tensor)]
+        elif not _is_stateless(optimizer):  # The first update makes the state.
+            return []
+    return tensors
+
+
+def _is_stateless(optimizer: Optimizer) -> bool:
+    is_sgd = isinstance(optimizer, torch.optim.SGD)
+    return is_sgd and not any(group["momentum"] for group in optimizer.param_groups)
+
+
 class Shortcut:
     def __init__(self, slots: Slots, reel: Reel) -> None:
         self._slots, self._reel = slots, reel
         self._backups: weakref.WeakKeyDictionary[Optimizer, _Backup] = weakref.WeakKeyDictionary()
         self._taken: tuple[list[Tensor], _Backup] | None = None
 
-    def take(self, optimizer: Optimizer, site: Site | None) -> bool:
-        """Copy what the update will overwrite. False if it has to be traced op by op."""
+    def take(self, optimizer: Optimizer, site: Site | None, bounded: bool) -> Passage:
+        """Prepare for the update to run unseen, unless it has to be traced op by op."""
         self._taken = None
         if self._reel.held or not is_repeatable(optimizer):
-            return False
-        tensors = []
-        for parameter in parameters_of(optimizer):
-            if (gradient := parameter.grad) is not None:
-                if type(parameter) not in PLAIN_TYPES or gradient.layout is not torch.strided:
-                    return False
-                state = optimizer.state.get(parameter)
-                if not state and not isinstance(optimizer, torch.optim.SGD):
-                    return False  # The first update makes the state, which can't be undone.
-                if not state and any(group["momentum"] for group in optimizer.param_groups):
-                    return False
-                tensors.append(parameter)
-                tensors += [v for v in state.values() if isinstance(v, Tensor)] if state else ()
-        backup = self._backup(optimizer, tensors)
-        if backup is None or any(slot.taints for slot in backup.slots):
-            return False
+            return "seen"
         with unobserved():
-            names.copy_all(backup.copies, tensors)
+            tensors = _overwritten_by(optimizer)
+            backup = self._backup(optimizer, tensors) if tensors else None
+            if backup is None or any(slot.taints for slot in backup.slots):
+                return "seen"
+            # State that the script has loaded or written may be anything, such as negative.
+            safe = bounded and all(slot.site and slot.site.optimizer for slot in backup.slots)
+            if backup.size <= COPY_BUDGET:
+                self._copy(tensors, backup, site)
+            elif safe:
+                self._reel.cut(self._reel.current.page, None, midway=True)
+                self._reel.hand_over(backup.slots, None, 0, site)
+            else:
+                return "seen"
+        return "safe" if safe else "unseen"
+
+    def _copy(self, tensors: list[Tensor], backup: _Backup, site: Site | None) -> None:
+        if not backup.copies or backup.lent_to() is not None:  # An earlier step's tape has them.
+            backup.copies = [torch.empty_like(tensor) for tensor in tensors]
+        names.copy_all(backup.copies, tensors)
         self._reel.hand_over(backup.slots, backup.copies, backup.size, site)
         backup.lent_to = weakref.ref(self._reel.current)
         self._taken = tensors, backup
-        return True
 
     def _backup(self, optimizer: Optimizer, tensors: list[Tensor]) -> _Backup | None:
-        addresses = [tensor.data_ptr() for tensor in tensors]
+        addresses = list(map(address_of, tensors))
         backup = self._backups.get(optimizer)
-        if (
-            backup
-            and backup.addresses == addresses
-            and all(slot.is_alive() for slot in backup.slots)
-        ):
-            if backup.lent_to() is not None:  # An earlier step's tape still has them.
-                backup.copies = [torch.empty_like(tensor) for tensor in tensors]
+        if backup and backup.addresses == addresses and all(map(Slot.is_alive, backup.slots)):
             return backup
-        size = sum(tensor.nbytes for tensor in tensors)
-        if not tensors or size > COPY_BUDGET or not all(map(is_dense, tensors)):
+        if not all(map(is_dense, tensors)):
             return None
         refs = [self._slots.ref(tensor) for tensor in tensors]
         if not all(is_whole(r, t.untyped_storage().nbytes()) for r, t in zip(refs, tensors)):
             return None
-        copies = [torch.empty_like(tensor) for tensor in tensors]
-        backup = self._backups[optimizer] = _Backup(addresses, [r.slot for r in refs], copies, size)
+        size = sum(tensor.nbytes for tensor in tensors)
+        backup = self._backups[optimizer] = _Backup(addresses, [ref.slot for ref in refs], size)
         return backup
 
     def undo(self) -> None:

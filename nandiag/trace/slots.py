@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from nandiag.internals.tensors import PLAIN_TYPES, dense_parts, is_dense
-from nandiag.observe.probe import COMPLEX
+from nandiag.internals.modes import has_function_modes
+from nandiag.internals.tensors import PLAIN_TYPES, dense_parts, is_dense, unobserved
+from nandiag.observe.probe import COMPLEX, HALF, WIDE
 from nandiag.trace.record import Ref, Slot
 
 _ATOMS = frozenset({int, float, bool, str, type(None)})
+_REAL = WIDE | HALF
 _new_tuple = tuple.__new__
 _weak = weakref.ref
 
@@ -37,15 +40,16 @@ class Slots:
         try:
             storage = tensor.untyped_storage()
             slot = self._slots.get(_weak(storage))
+            dtype, offset = tensor.dtype, tensor.storage_offset()
+            size, stride = tensor.shape, tensor.stride()
             if slot is None:
-                if not is_dense(tensor):
+                usual = type(tensor) is Tensor and dtype in _REAL and storage.data_ptr()
+                if not (usual or is_dense(tensor)):
                     raise OddTensor
                 key = _weak(storage, self._drop)
                 slot = self._slots[key] = Slot(key, tensor.device)
-            dtype = tensor.dtype
             negated = self.negations and tensor.is_neg()
             bits = (tensor.is_conj(), negated) if negated or dtype in COMPLEX else None
-            offset, size, stride = tensor.storage_offset(), tensor.shape, tensor.stride()
         except RuntimeError as error:
             raise OddTensor from error
         return _new_tuple(Ref, (slot, slot.generation, dtype, offset, size, stride, bits))
@@ -64,6 +68,14 @@ class Slots:
                 value = self.freeze(value, reads)
             frozen.append(value)
         return frozen
+
+    def refs_of(self, tensor: Tensor | None) -> list[Ref]:
+        """Those of its dense parts. Unlike `parts`, this may be called under the modes."""
+        if type(tensor) is Tensor and not has_function_modes():
+            with suppress(OddTensor):
+                return [self.ref(tensor)]
+        with unobserved():
+            return [ref for ref, _ in self.parts([tensor])]
 
     def parts(self, values: Iterable[Any]) -> list[tuple[Ref, Tensor]]:
         """The dense parts of any tensors among `values`."""

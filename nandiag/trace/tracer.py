@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -15,7 +16,7 @@ from torch.optim import Optimizer
 
 from nandiag import frames
 from nandiag.diagnosis import Kind
-from nandiag.internals import anomaly
+from nandiag.internals import anomaly, functions
 from nandiag.internals.compiling import uncompiled
 from nandiag.internals.modes import AtThreadExit, faking
 from nandiag.internals.tensors import before_resizing, unobserved
@@ -24,13 +25,15 @@ from nandiag.observe.census import Held
 from nandiag.observe.harm import Harm
 from nandiag.observe.journal import Page
 from nandiag.observe.position import Site
-from nandiag.observe.source import Source
+from nandiag.observe.source import Passage, Source
 from nandiag.observe.supervisor import Supervisor
 from nandiag.trace import layers
+from nandiag.trace.asserts import AssertingOps
 from nandiag.trace.checker import Checker
 from nandiag.trace.crash import Coroner
 from nandiag.trace.dispatch import Dispatcher
 from nandiag.trace.harms import Harms
+from nandiag.trace.kernels import Kernels
 from nandiag.trace.ledger import Ledger
 from nandiag.trace.record import Ref
 from nandiag.trace.recording import Recorder
@@ -45,15 +48,19 @@ class Tracer(Source):
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
         self._position = supervisor.position
-        self.slots, self.ledger, self.reel = Slots(), Ledger(), Reel(supervisor.page)
-        self.checker = Checker(self.ledger, self.reel, supervisor.gauge, supervisor.history)
+        gauge = supervisor.gauge
+        self.slots, self.ledger = Slots(), Ledger()
+        self.reel = Reel(supervisor.page, gauge.defer_on_cpu)
+        self.checker = Checker(self.ledger, self.reel, gauge, supervisor.history, self._position)
+        core = self._position, self.slots, self.reel, self.checker
+        self._kernels, self._asserting = Kernels(*core), AssertingOps(gauge)
         self.recorder = Recorder(
-            self._position, self.slots, self.reel, self.checker, self._relieve, self._complain
+            *core, self._kernels, self._asserting, self._relieve, self._make_room, self._complain
         )
-        parts = self.recorder, self.slots, self.checker, self.ledger, self.reel
+        parts = self.slots, self.checker, self.ledger, self.reel
         self.coroner = Coroner(self.recorder, self.checker, self.ledger, self.reel)
-        self.dispatcher = Dispatcher(*parts, self.coroner)
-        self.harms = Harms(*parts, supervisor.ignore)
+        self.dispatcher = Dispatcher(self.recorder, *parts, self.coroner, self._kernels, gauge)
+        self.harms = Harms(self._kernels, *parts, supervisor.ignore)
         self._shortcut = Shortcut(self.slots, self.reel)
         self._stepped_out = False
         self._line = ""
@@ -62,16 +69,22 @@ class Tracer(Source):
 
     def install(self, undo: ExitStack) -> None:
         anomaly.hold_on(undo, self._locate)
-        layers.follow(undo, self._supervisor, self._before_model)
+        layers.follow(undo, self._supervisor, self._before_model, self._join_thread)
         before_resizing(undo, self._resizing)
+        functions.tap(undo, self._kernels)
         self.dispatcher.install(undo)
-        undo.callback(self.dispatcher.retire)
+        undo.callback(self.retire)
         undo.callback(self.step_back_in)
         self._threads.joined = True
 
+    def retire(self) -> None:
+        """Let everything pass from now on."""
+        self.dispatcher.retire()
+        self._kernels.retire()
+
     def inherit(self, earlier: Tracer) -> None:
         """Take over the births whose values an earlier tracer left in memory."""
-        self.recorder.serial = earlier.recorder.serial
+        self.reel.serial = earlier.reel.serial
         with unobserved():
             for taint in earlier.ledger.taints():
                 storage = taint.ref.slot.storage()
@@ -93,8 +106,11 @@ class Tracer(Source):
     def _resizing(self, storage: torch.UntypedStorage) -> None:
         if slot := self.slots.find(storage):
             with unobserved():
+                self.checker.measure()
+                if self.reel.is_full:
+                    self._make_room()
                 self.reel.disown(slot)
-            slot.clean = False
+            slot.clean, slot.written_by = False, self.reel.next_serial()
 
     def _locate(self, frame: FrameType) -> tuple[Site, str]:
         position = self._position
@@ -116,6 +132,13 @@ class Tracer(Source):
         self._supervisor.sweep()
         self._cut(self._supervisor.page, None, midway)
 
+    def _make_room(self) -> None:
+        self.checker.flush()
+        chains = (chain for taint in self.ledger.taints() for chain in taint.chains)
+        births = (birth for chain in chains for birth in (chain.origin, chain.first_nan) if birth)
+        with unobserved():
+            self.reel.release(birth.serial for birth in births if birth.nature == "made")
+
     def _cut(self, page: Page, keep_from: int | None, midway: bool = False) -> None:
         self.checker.flush()
         oldest = self.reel.segments[0].first_serial
@@ -123,13 +146,13 @@ class Tracer(Source):
         living = [b.serial for b in births if b.nature == "made" and b.serial > oldest]
         wanted = living if keep_from is None else [*living, keep_from]
         first = None if midway else min(wanted, default=None)
-        self.reel.cut(page, self.recorder.serial, first, midway)
+        self.reel.cut(page, first, midway)
 
     # What the supervisor asks of a source.
 
     def begin(self, page: Page, same_step: bool) -> None:
         if not same_step:
-            self._step_began = self.recorder.serial
+            self._step_began = self.reel.serial
         self.dispatcher.sent.clear()
         self._cut(page, self._step_began if same_step else None)
 
@@ -157,9 +180,7 @@ class Tracer(Source):
         site = self._position.site_of_node()
         if site is None or site.outputs is None:
             return
-        with unobserved():
-            parts = [self.slots.parts([gradient]) for gradient in gradients]
-        refs = [[ref for ref, _ in found] for found in parts]
+        refs = [self.slots.refs_of(gradient) for gradient in gradients]
         self.checker.in_turn(functools.partial(self._note_outputs, site.outputs, refs))
 
     def _note_outputs(self, outputs: list[int], refs: list[list[Ref]]) -> None:
@@ -171,16 +192,33 @@ class Tracer(Source):
             if not self.was_made(part):
                 self.reel.disown(ref.slot, changes=False)
 
+    def capture_ended(self, graph: object) -> None:
+        self._kernels.capture_ended(graph)
+
+    def graph_replays(self, graph: object) -> None:
+        with unobserved():
+            self._kernels.graph_replays(graph, sys._getframe(1))
+
+    def abandon_device(self) -> None:
+        self.checker.abandon()
+
+    def ops_that_can_assert(self) -> list[tuple[str, Site]]:
+        return self._asserting.since_last_wait()
+
     def was_made(self, tensor: Tensor) -> bool:
+        if self._supervisor.gauge.is_remote(tensor):
+            self.checker.flush()
         return any(c.origin.nature == "made" for c in self.ledger.chains(self.slots.ref(tensor)))
 
-    def lets_update_pass(self, optimizer: Optimizer) -> bool:
+    def lets_update_pass(self, optimizer: Optimizer, bounded: Callable[[], bool]) -> Passage:
         if self._supervisor.rewinding or not self.dispatcher.pop_here():
-            return False
-        self._stepped_out = self._shortcut.take(optimizer, self._position.update)
+            return "seen"
+        self.checker.flush()
+        passage = self._shortcut.take(optimizer, self._position.update, bounded())
+        self._stepped_out = passage != "seen"
         if not self._stepped_out:
             self.dispatcher.push_here()
-        return self._stepped_out
+        return passage
 
     def step_back_in(self) -> None:
         if self._stepped_out:
@@ -215,6 +253,7 @@ class Tracer(Source):
         return any(site and site.phase == "optimizer" for site in sites)
 
     def may_be_bad(self, tensor: Tensor) -> bool:
+        self.checker.flush()
         slot = self.slots.find(tensor.untyped_storage())
         return slot is not None and bool(slot.taints)
 

@@ -14,6 +14,7 @@ class Traits(NamedTuple):
     random: bool = False
     moves: bool = False  # What it makes of the script's data is still that data.
     reads_number: bool = False
+    can_assert: bool = False  # On an accelerator it may fail by a device-side assert.
 
 
 OPAQUE = Traits(has_effect=True)
@@ -35,6 +36,10 @@ _NAMES = {
         tensor as_tensor pin_memory __setitem__ copy_ set_
     """,
     "reads_number": "item __bool__ __float__",
+    "can_assert": """
+        .*(cross_entropy|nll_loss|margin_loss|embedding|index|gather|scatter|take|unpool|assert).*
+        __getitem__ __setitem__ one_hot put_? multinomial bernoulli_? poisson repeat_interleave
+    """,
 }
 
 

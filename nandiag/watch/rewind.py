@@ -24,6 +24,7 @@ from nandiag.observe.supervisor import Supervisor
 from nandiag.trace.births import bad_elements
 from nandiag.trace.tracer import Tracer
 from nandiag.watch.attributes import refill
+from nandiag.watch.recurrent import DrawRepeater
 from nandiag.watch.transcriber import Transcriber
 from nandiag.watch.transcript import Call
 from nandiag.watch.undo import put_back_on_exit
@@ -43,6 +44,7 @@ class Rewind:
         self.error: Exception | None = None  # What the second run raised.
         self.only_compiled: Site | None = None
         self.reconstructed = False
+        self.draws = DrawRepeater()
         self._supervisor, self._position = supervisor, supervisor.position
         self._transcriber, self._brief = transcriber, brief
         self._reached = {harm.reached for harm in harms}
@@ -159,6 +161,7 @@ class Rewind:
         results: list[Any] = []
 
         def run(call: Call, make: Callable[[], Any]) -> Any:
+            self.draws.expect(call.draws)
             value = make()
             if call.compiled:
                 results.append(value)
@@ -226,6 +229,7 @@ class Rewind:
             position.trailing = trailing
             self.tracer.begin(supervisor.page, same_step=True)
         position.thread.pinned = call.site
+        self.draws.expect(call.draws)
         return position.beneath(call.site.stack, run)
 
     def _reload_batches(self, page: Page) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from nandiag import frames
 from nandiag.internals import compiling, names
 from nandiag.internals.compiling import uncompiled
-from nandiag.internals.modes import AtThreadExit, FunctionMode, exporting
+from nandiag.internals.modes import AtThreadExit, FunctionMode, building_graph, current_node
 from nandiag.internals.ranks import without_collectives
 from nandiag.internals.tensors import dense_parts, inside_transform, unobserved
 from nandiag.observe.census import Model
@@ -98,7 +98,7 @@ class Transcriber(FunctionMode):
         thread = self.thread
         thread.busy = True
         try:
-            if self._position.preparing or inside_transform() or exporting():
+            if self._position.preparing or inside_transform() or building_graph():
                 value = run() if run else function(*args, **kwargs)
                 if not self._ends_preparation(value, frame):
                     return value
@@ -146,7 +146,7 @@ class Transcriber(FunctionMode):
 
     def _ends_preparation(self, value: Any, frame: FrameType) -> bool:
         """A script without modules begins its first step with its first differentiable result."""
-        if inside_transform() or exporting():
+        if inside_transform() or building_graph():
             return False
         tracked = isinstance(value, Tensor) and torch.is_grad_enabled() and value.requires_grad
         if tracked and not frames.is_constructing(frame) and value.grad_fn:
@@ -206,7 +206,9 @@ class Transcriber(FunctionMode):
     def is_idle(self) -> bool:
         """Whether a call that begins now is an outermost one."""
         position = self._position
-        return self.on and not (self.thread.busy or position.update or position.thread.loading)
+        if not self.on or self.thread.busy or position.update or position.thread.loading:
+            return False
+        return current_node() is None  # On a GPU, backward has its own thread, which is not busy.
 
     def opaque(
         self, function: Any, args: Any, kwargs: dict[str, Any], compiled: bool = False
@@ -216,7 +218,7 @@ class Transcriber(FunctionMode):
             return function(*args, **kwargs)
         place = self.leave()
         try:
-            if compiled:
+            if compiled and not building_graph():
                 self._supervisor.work_begins()
                 self._keep_buffers()
             traits = OPAQUE_RANDOM if compiled else OPAQUE
@@ -236,7 +238,7 @@ class Transcriber(FunctionMode):
         found = supervisor.census.find(module, True)
         assert found
         model = found[1]
-        if exporting():
+        if building_graph():
             self.thread.busy = True
             return place, model, None
         self._calls.begin(module, model, args or kwargs)
@@ -280,7 +282,7 @@ class Transcriber(FunctionMode):
                             transcript.flaw if kept else "a model wrote into its input"
                         )
                 transcript.note_outputs(index, output)
-            if not failed and self.on and not self._position.preparing and not exporting():
+            if not failed and self.on and not self._position.preparing and not building_graph():
                 self._calls.end(module, model, output)
         finally:
             if place < 0 and not self._position.update:  # A new thread, or a `step` that raised.

@@ -20,6 +20,7 @@ from nandiag.observe import probe
 from nandiag.observe.journal import Page, Randomness
 from nandiag.observe.position import Site
 from nandiag.watch.attributes import ABSENT, Attributes, Changes, Table, changes, refill
+from nandiag.watch.recurrent import Draw, DrawRecorder
 from nandiag.watch.undo import Overwritten
 
 _ATOMS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, slice})
@@ -55,6 +56,7 @@ class Call:
     tables: Sequence[Table] = ()  # For a model: the attributes of its modules and arguments,
     found: Sequence[Table] = ()  # and what it found in them.
     compiled: bool = False
+    draws: tuple[Draw, ...] = ()  # Of dropout masks, by cuDNN's recurrent layers.
 
 
 def tensors_of(value: Any, depth: int = 4) -> Iterator[Tensor]:
@@ -118,6 +120,7 @@ class Transcript:
         self.calls: list[Call] = []
         self.leaves: list[Tensor] = []
         self.overwritten, self.attributes = Overwritten(), Attributes()
+        self.draws = DrawRecorder()
         self.written: dict[object, Tensor] = {}  # What in-place calls wrote outside the step.
         self.computed: list[Tensor] = []  # Those of them that no longer hold the script's data.
         self.has_backward = False

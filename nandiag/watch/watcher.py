@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from nandiag.diagnosis import Kind
-from nandiag.internals import calls
-from nandiag.internals.tensors import unobserved
+from nandiag.internals import asserting, calls, recurrent
+from nandiag.internals.modes import building_graph
+from nandiag.internals.tensors import inside_transform, is_dense, unobserved
 from nandiag.observe import probe
 from nandiag.observe.census import Held, parameters_of
 from nandiag.observe.harm import Harm
@@ -19,6 +20,7 @@ from nandiag.observe.position import Site
 from nandiag.observe.source import Source
 from nandiag.observe.supervisor import Supervisor, nothing
 from nandiag.trace import guards
+from nandiag.trace.asserts import try_on_the_cpu
 from nandiag.trace.tracer import Tracer
 from nandiag.watch.functions import traits_of
 from nandiag.watch.rewind import Rewind
@@ -42,6 +44,8 @@ class Watcher(Source):
 
     def install(self, undo: ExitStack) -> None:
         calls.tap(undo, self.transcriber)
+        asserting.tap(undo, self._before_asserting)
+        recurrent.before_dropout(undo, self._before_dropout, self._supervisor.gauge.is_remote)
         self._preparation.dispatcher.push_here()
         undo.callback(self._end_preparation)
         self.transcriber.come_back(0)
@@ -52,12 +56,30 @@ class Watcher(Source):
         self.transcriber.on = False
         self._preparation.dispatcher.retire()
 
+    def _before_asserting(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """No rewind can run after a device-side assert, so raise the CPU's error first."""
+        given = args[0] if args else kwargs.get("input")
+        if not isinstance(given, Tensor) or given.is_cpu or not self.transcriber.on:
+            return
+        if inside_transform() or building_graph():
+            return
+        with unobserved():
+            if is_dense(given) and probe.kind_of(given):
+                try_on_the_cpu(function, args, kwargs)
+
+    def _before_dropout(self, state: Tensor) -> None:
+        transcript = self.transcriber.transcript
+        if self.rewind:
+            self.rewind.draws.repeat(state)
+        elif transcript.calls:
+            transcript.calls[-1].draws += (transcript.draws.record(state),)
+
     def _end_preparation(self) -> None:
         self._preparing = False
         self._preparation.dispatcher.retire()
         self._preparation.dispatcher.pop_here()
         self._preparation.checker.flush()
-        self._preparation.reel.cut(self._supervisor.page, 0, None)
+        self._preparation.reel.cut(self._supervisor.page, None)
 
     # What the supervisor asks of a source.
 
@@ -93,6 +115,22 @@ class Watcher(Source):
 
     def written(self) -> list[Tensor]:
         return list(self.transcriber.transcript.written.values())
+
+    def abandon_device(self) -> None:
+        self._preparation.abandon_device()
+
+    def ops_that_can_assert(self) -> list[tuple[str, Site]]:
+        """Only the outermost calls are known, so a whole model stands for the ops inside it."""
+        if self._preparing:
+            return self._preparation.ops_that_can_assert()
+        found = []
+        for call in self.transcriber.transcript.calls:
+            name = getattr(call.function, "__name__", "")
+            if isinstance(call.function, nn.Module):
+                found.append((type(call.function).__name__, call.site))
+            elif call.tables or call.compiled or traits_of(name).can_assert:
+                found.append((name, call.site))
+        return found
 
     def came_nonfinite(self, name: str | None) -> bool:
         return any(held.name == name for held, *_ in self._surveyed)

@@ -2,11 +2,13 @@
 
 Changing the default device would break DataLoader workers, CPU generators and `.numpy()`. So
 tensors are still born on the CPU: models move for good when they are first used, and other tensors
-are copied when they meet one that has moved.
+are copied when they meet one that has moved. That takes a look at every torch call, so it ends
+once a script has shown that it needs no such help.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import threading
@@ -16,10 +18,11 @@ from typing import Any
 
 import torch
 from torch.nn import Parameter
-from torch.overrides import TorchFunctionMode
 
+from nandiag.internals.compiling import transparent
 from nandiag.internals.devices.target import Target
-from nandiag.internals.patching import wrap
+from nandiag.internals.modes import FunctionMode
+from nandiag.internals.patching import replace, wrap
 
 # These take tensors on two devices by design, or must see the very tensors that they were given.
 _AS_GIVEN = """__get__ to cpu cuda copy_ type_as backward grad is_set_to __deepcopy__ __reduce_ex__
@@ -33,22 +36,34 @@ _NEED_HOST_LENGTHS = """_pack_padded_sequence _pad_packed_sequence lstm gru rnn_
 # Their first operand decides the device: it is written to, or may be a whole dataset.
 _ANCHORED = """__set__ __setitem__ __getitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__
     __ifloordiv__ __imod__ __ipow__ __iand__ __ior__ __ixor__"""
+_CALLS_WITHOUT_TRAINING = 64  # After this many model calls, evaluation has shown what it needs.
 
 
 def install(target: Target, undo: ExitStack) -> None:
     mover = _Mover(target)
-    wrap(undo, torch.nn.Module, "__call__", mover.call_module)
+    call = torch.nn.Module.__call__
+
+    @transparent
+    @functools.wraps(call)
+    def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if mover.resting:
+            return call(module, *args, **kwargs)
+        return mover.call_module(call, module, *args, **kwargs)
+
+    replace(undo, torch.nn.Module, "__call__", call_module)
     wrap(undo, torch.optim.Optimizer, "add_param_group", mover.add_param_group)
     wrap(undo, torch.nn.parallel.DistributedDataParallel, "__init__", mover.distribute)
     # A mode is off while it handles `backward()`, but checkpoints and hooks run script code there.
-    wrap(undo, torch.autograd, "_engine_run_backward", mover.run_with_mode)
-    undo.enter_context(mover)
+    wrap(undo, torch.autograd, "_engine_run_backward", mover.backward)
+    mover.come_back(0)
+    undo.callback(mover.leave)
     module = getattr(torch, target.type)
     if not hasattr(module, "set_device"):
         return
     if target.index:  # Streams and `synchronize()` go by the current device.
-        undo.callback(module.set_device, module.current_device())
-        module.set_device(target.index)
+        select = functools.partial(module.set_device, target.index)
+        # Not before the script starts the driver: it may yet fork, or choose the visible devices.
+        getattr(module, "_lazy_call", lambda action: action())(select)
 
     def set_device(original: Any, device: Any) -> None:
         named = torch.device(target.type, max(device, 0)) if isinstance(device, int) else device
@@ -59,8 +74,12 @@ def install(target: Target, undo: ExitStack) -> None:
     wrap(undo, module, "set_device", set_device)
 
 
-class _Mover(TorchFunctionMode):
+class _Mover(FunctionMode):
     def __init__(self, target: Target) -> None:
+        self.resting = False  # The script keeps to the device by itself.
+        self._helped = False
+        self._trained = False
+        self._model_calls = 0
         self._target = target
         self._process = os.getpid()
         self._thread = threading.local()
@@ -74,6 +93,24 @@ class _Mover(TorchFunctionMode):
             return True
         return os.getpid() != self._process and torch.utils.data.get_worker_info() is not None
 
+    def _note(self, sentence: str) -> None:
+        self._target.note(sentence)
+        self._helped = True
+        if self.resting:
+            self.resting = False
+            self.come_back(0)
+
+    def backward(self, run: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.resting:
+            return run(*args, **kwargs)
+        self._trained = True
+        return self.run_with_mode(run, *args, **kwargs)
+
+    def _can_rest(self) -> bool:
+        """Whether a whole step, or a long evaluation, has run with nothing to move or copy."""
+        shown = self._trained or self._model_calls > _CALLS_WITHOUT_TRAINING
+        return shown and not self._helped and torch._C._current_autograd_node() is None
+
     def run_with_mode(self, run: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self in torch.overrides._get_current_function_mode_stack():
             return run(*args, **kwargs)
@@ -86,6 +123,10 @@ class _Mover(TorchFunctionMode):
         if self._settle_module(module):
             # For TorchScript and compiled code, which no mode sees into.
             args = tuple(self._carry(a) if _is_float(a) and a.is_cpu else a for a in args)
+            self._model_calls += 1
+            if self._can_rest() and self.leave() >= 0:
+                self.resting = True
+                return call(module, *args, **kwargs)
         self._thread.in_module = True
         try:
             return self.run_with_mode(call, module, *args, **kwargs)
@@ -128,13 +169,13 @@ class _Mover(TorchFunctionMode):
                 moved = Parameter(moved, False) if type(tensor) is Parameter else moved
                 torch.utils.swap_tensors(tensor, moved.requires_grad_(tensor.requires_grad))
             tensor.grad = None if gradient is None else gradient.to(tensor.device)
-        self._target.note(f"parameters and buffers were moved to {self._target}")
+        self._note(f"parameters and buffers were moved to {self._target}")
 
     def _carry(self, tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
         device = device or self._target.device
         if tensor.device == device or tensor.is_meta:
             return tensor
-        self._target.note(f"tensors were copied to {device.type} to meet others there")
+        self._note(f"tensors were copied to {device.type} to meet others there")
         return tensor.to(device)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -155,7 +196,7 @@ class _Mover(TorchFunctionMode):
         if moved is None:
             return func(*args, **kwargs)
         if name in _NEED_HOST_DATA:
-            self._target.note(".numpy() read a copy on the cpu")
+            self._note(".numpy() read a copy on the cpu")
             return func(args[0].cpu(), *args[1:], **kwargs)
         if name in self._need_host_lengths:
             args = _map(lambda t: self._carry(t, moved) if _is_float(t) else t.cpu(), args)
@@ -170,7 +211,7 @@ class _Mover(TorchFunctionMode):
         device = kwargs.get("device") or (moved[0].device if moved else "cpu")
         if torch.device(device).type != self._target.type:
             return func(*args, **kwargs)
-        self._target.note("a CPU Generator drew on the cpu, and the numbers were copied")
+        self._note("a CPU Generator drew on the cpu, and the numbers were copied")
         copies = {id(t): t.cpu() for t in moved}
         args, kwargs = _map(lambda t: copies.get(id(t), t), (args, kwargs))
         result = func(*args, **(kwargs | {"device": "cpu"} if "device" in kwargs else kwargs))

@@ -15,6 +15,8 @@ def accelerator_types() -> tuple[str, ...]:
 
 
 def device_count(kind: str) -> int:
+    if kind == "cuda":  # `is_available` would start the driver, and a script may yet fork.
+        return torch.cuda.device_count()
     module = getattr(torch, kind, None) if kind in accelerator_types() else None
     return int(module.device_count()) if module and module.is_available() else 0
 
@@ -27,17 +29,21 @@ class Target:
         # The type of accelerator that the script believes its tensors are on, if it is wrong.
         self.believed: str | None = None
         self._asked = device
-        self._count = device_count(device.type)
 
     def __str__(self) -> str:
         return str(self._asked)
 
     @property
+    def _count(self) -> int:
+        """Asked late, because a script may set CUDA_VISIBLE_DEVICES after it imports torch."""
+        return device_count(self.type)
+
+    @property
     def device(self) -> torch.device:
         """Without an index, each rank has its own. The rank may be set after torch loads."""
         rank = os.environ.get("LOCAL_RANK", "")
-        if self.index is None and self._count and rank.isdigit():
-            return torch.device(self.type, int(rank) % self._count)
+        if self.index is None and rank.isdigit() and (count := self._count):
+            return torch.device(self.type, int(rank) % count)
         return self._asked
 
     def overrules(self, named: Any) -> bool:
@@ -55,7 +61,7 @@ class Target:
         if kind != self.type:
             return True
         if self.index is None:
-            return (index or 0) >= self._count
+            return bool(index and index >= self._count)
         return (index or 0) != self.index
 
     def instead_of(self, named: Any, spelling: str) -> Any:

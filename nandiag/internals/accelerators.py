@@ -1,0 +1,77 @@
+"""Ask an accelerator about its streams, its memory and CUDA graphs. Nothing here waits for it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, Protocol
+
+import torch
+
+from nandiag.internals.patching import wrap
+
+_cuda = torch.cuda
+_TORCHS_OWN_TEST = _cuda.is_current_stream_capturing
+
+
+def capturing() -> bool:
+    """Whether this thread is capturing a CUDA graph. Then no op runs, and any wait raises."""
+    test = _cuda.is_current_stream_capturing
+    # Torch's own would start the driver, or raise for want of one. An imitation does neither.
+    return (_cuda._initialized or test is not _TORCHS_OWN_TEST) and test()
+
+
+def current_stream(device: torch.device) -> Any:
+    """The stream that this thread's ops on `device` go to, or None if it has no streams."""
+    getter = getattr(getattr(torch, device.type, None), "current_stream", None)
+    return getter(device) if getter else None
+
+
+def stream_id(device: torch.device) -> Hashable:
+    """Tells the current stream from all others, cheaply enough to be asked for every op."""
+    if _cuda._initialized and device.type == "cuda":
+        index = device.index
+        return index, torch._C._cuda_getCurrentRawStream(index)
+    return device, current_stream(device)
+
+
+def on_stream(device: torch.device, stream: Any) -> AbstractContextManager[Any]:
+    return getattr(torch, device.type).stream(stream) if stream else ExitStack()
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait for all of the device's streams."""
+    if current_stream(device) is not None:
+        getattr(torch, device.type).synchronize(device)
+
+
+def spare_bytes(device: torch.device) -> int:
+    """The memory that the script has not needed even at its peak. 0 if that can't be told."""
+    if device.type != "cuda":
+        return 0
+    free, total = _cuda.mem_get_info(device)
+    stats = _cuda.memory_stats_as_nested_dict(device)
+    usable = free + stats["reserved_bytes"]["all"]["current"]
+    if share := getattr(_cuda, "get_per_process_memory_fraction", None):
+        usable = min(usable, total * share(device))
+    return int(usable - stats["allocated_bytes"]["all"]["peak"])
+
+
+class GraphListener(Protocol):
+    def capture_ended(self, graph: object) -> None: ...
+    def replay(self, run: Callable[[], Any], graph: object) -> Any: ...
+
+
+def tap_graphs(undo: ExitStack, listener: GraphListener) -> None:
+    """A graph's replay runs its kernels past every hook and mode."""
+
+    def capture_end(original: Any, graph: object) -> None:
+        original(graph)
+        listener.capture_ended(graph)
+
+    def replay(original: Any, graph: object) -> Any:
+        return listener.replay(functools.partial(original, graph), graph)
+
+    wrap(undo, _cuda.CUDAGraph, "capture_end", capture_end)
+    wrap(undo, _cuda.CUDAGraph, "replay", replay)

@@ -1,0 +1,185 @@
+"""Account for memory that is written where no op shows it: by Triton, a C extension or a graph.
+
+Such a write can't be run again. So its result goes on the tape as a stored value, and is checked
+as if it came from one op, named after the custom Function or the CUDA graph that it happened in.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+
+from nandiag import causes
+from nandiag.internals.modes import building_graph
+from nandiag.internals.tensors import inside_transform, unobserved
+from nandiag.observe.position import Position, Site
+from nandiag.trace import ops
+from nandiag.trace.checker import Checker, is_whole
+from nandiag.trace.record import Call, Kernel, Ref, Slot
+from nandiag.trace.reel import Reel
+from nandiag.trace.slots import Slots
+
+_UNNAMED = "custom kernel"
+_MOST_OPERANDS = 64
+
+
+@dataclass(frozen=True)
+class _Function:
+    """A custom Function's forward or backward that is running."""
+
+    kernel: Kernel
+    depth: int  # Modules that were running as it began. One that it calls is no part of it.
+    began: int  # The serial of the last op before it.
+    handed_out: set[Slot]
+
+
+class _Thread(threading.local):
+    function: _Function | None = None
+    launch: tuple[int, list[Ref]] = (-1, [])  # Pointers taken since the op with this serial.
+
+
+class Kernels:
+    """Notes which storages a kernel may have written, and checks each before it is next used."""
+
+    def __init__(self, position: Position, slots: Slots, reel: Reel, checker: Checker) -> None:
+        self._position, self._slots, self._reel, self._checker = position, slots, reel, checker
+        self._thread = _Thread()
+        self._captured: tuple[dict[Slot, Ref], set[Slot]] = {}, set()  # Read, and written.
+        self._graphs: weakref.WeakKeyDictionary[Any, tuple[list[Ref], list[Slot]]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._retired = False
+        self.functions_running = 0  # On any thread.
+
+    def retire(self) -> None:
+        self._retired = True
+
+    def _stands_aside(self) -> bool:
+        return bool(self._retired or inside_transform() or building_graph())
+
+    def _running_function(self) -> _Function | None:
+        function = self._thread.function
+        inside = function and function.depth == len(self._position.thread.layers)
+        return function if inside else None
+
+    # What may be a kernel's work.
+
+    def function(self, name: str, run: Callable[[], Any], args: Any, frame: FrameType) -> Any:
+        """Run a custom Function's forward or backward, and check what it returns."""
+        if self._stands_aside():
+            return run()
+        with unobserved():
+            reads = [ref for ref, _ in self.check_written(ops.results(args))]
+            self._checker.before_write(reads)
+        kernel = Kernel(name, self._site(frame), reads)
+        function = _Function(kernel, len(self._position.thread.layers), self._reel.serial, set())
+        outer, self._thread.function = self._thread.function, function
+        self.functions_running += 1
+        try:
+            value = run()
+        finally:
+            self.functions_running -= 1
+            self._thread.function = outer
+        with unobserved():
+            for ref, tensor in self._slots.parts(ops.results(value)):
+                if ref.slot.writer or ref.slot in function.handed_out:
+                    self._check(ref.slot.writer or kernel, ref, tensor)
+                elif ref.span[1] <= tensor.untyped_storage().nbytes():
+                    # A C extension is given tensors, and can write them without asking for more.
+                    self._checker.check_again(self._as_call(kernel, ref), ref, tensor)
+        return value
+
+    def op_ended(self, facts: ops.Facts, outputs: list[tuple[Ref, Tensor]]) -> None:
+        """Inside a custom Function, a kernel may write an op's results at any moment."""
+        if function := self._running_function():
+            self._checker.measure()
+            for ref, _ in outputs if facts.blank else ():
+                ref.slot.writer = function.kernel
+
+    def memory_handed_out(self, tensor: Tensor, frame: FrameType) -> None:
+        """Code outside torch is about to get at this tensor's memory."""
+        if self._stands_aside() or self._position.preparing:
+            return
+        with unobserved():
+            refs = [ref for ref, _ in self._slots.parts([tensor])]
+            self._checker.before_write(refs)
+        function = self._running_function()
+        reads = function.kernel.reads if function else self._operands_of_launch()
+        reads += [ref for ref in refs if ref not in reads]
+        for slot in (ref.slot for ref in refs):
+            if function:
+                function.handed_out.add(slot)
+                if slot.nature == "blank" or slot.written_by > function.began:
+                    slot.writer = function.kernel
+            elif slot.nature == "blank":
+                slot.writer = Kernel(_UNNAMED, self._site(frame), reads)
+
+    def _operands_of_launch(self) -> list[Ref]:
+        """Outside any Function, the pointers that are taken between two ops are one kernel's."""
+        serial, reads = self._thread.launch
+        if serial != self._reel.serial or len(reads) > _MOST_OPERANDS:
+            self._thread.launch = self._reel.serial, []
+        return self._thread.launch[1]
+
+    def _site(self, frame: FrameType) -> Site:
+        return self._position.site(frame, lambda: False)
+
+    def captured(self, operands: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """An op went into a CUDA graph. It will read and write these at each replay."""
+        reads, written = self._captured
+        for ref, _ in self._slots.parts(operands):
+            if ref.slot not in written:
+                reads.setdefault(ref.slot, ref)
+        written.update(ref.slot for ref, _ in self._slots.parts(outputs))
+
+    def capture_ended(self, graph: object) -> None:
+        (reads, written), self._captured = self._captured, ({}, set())
+        self._graphs[graph] = list(reads.values()), [slot for slot in written if slot.is_alive()]
+
+    def graph_replays(self, graph: object, frame: FrameType) -> None:
+        """Call this just before the replay."""
+        reads, written = self._graphs.get(graph, ([], []))
+        self._checker.measure()
+        kernel = Kernel(causes.GRAPH_REPLAY, self._site(frame), reads)
+        for slot in written:
+            self._reel.disown(slot)
+            slot.writer = kernel
+
+    # Checking it.
+
+    def before_op(self, facts: ops.Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """An op is about to use memory that a kernel may have written."""
+        if facts.shape_only:
+            return
+        if facts.unread:  # It is the op that fills this memory.
+            for ref, _ in self._slots.parts(facts.written(args, kwargs)):
+                ref.slot.writer = None
+        self.check_written(ops.results([args, list(kwargs.values())]))
+
+    def check_written(self, values: Iterable[Any]) -> list[tuple[Ref, Tensor]]:
+        """Check the tensors among `values` that a kernel may have written. Returns them all."""
+        parts = self._slots.parts(values)
+        for ref, tensor in parts:
+            if ref.slot.writer:
+                self._check(ref.slot.writer, ref, tensor)
+        return parts
+
+    def _check(self, kernel: Kernel, ref: Ref, tensor: Tensor) -> None:
+        slot, storage = ref.slot, tensor.untyped_storage()
+        if not is_whole(ref, storage.nbytes()):  # Its other views won't be checked by themselves.
+            tensor = tensor.new_empty(0).set_(storage)
+        self._reel.disown(slot, changes=False)
+        call = self._as_call(kernel, self._slots.ref(tensor))
+        slot.writer, slot.nature, slot.site, slot.written_by = None, None, kernel.site, call.serial
+        self._checker.check(call, [(call.written[0], tensor)])
+
+    def _as_call(self, kernel: Kernel, written: Ref) -> Call:
+        reads = [ref for ref in kernel.reads if ref.slot.nature != "blank"]
+        facts, serial = ops.facts_of_kernel(kernel.name), self._reel.next_serial()
+        return Call(serial, facts, [], {}, reads, [], [written], kernel.site, None)
