@@ -1,9 +1,10 @@
-# Each target sets up its own environment in $(VENV). For another torch or Python:
+# Each target but test-gpu sets up its own environment in $(VENV). For another torch or Python:
 #   make test TORCH=2.11.0 PYTHON=python3.12 VENV=.venv-2.11
 PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
+DEVICE ?= cuda
 
 .PHONY: demo test test-gpu lint sweeps benchmark
 
@@ -13,8 +14,9 @@ demo: $(VENV)/.package
 test: $(VENV)/.tools
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-test-gpu: $(VENV)/.tools
-	$(BIN)/python -m pytest -q -m gpu
+# This one installs nothing: it uses the torch that $(PYTHON) has.
+test-gpu:
+	$(PYTHON) -m sweeps.gpu --device $(DEVICE)
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -28,6 +30,7 @@ sweeps: $(VENV)/.tools
 
 benchmark: $(VENV)/.tools
 	$(BIN)/python benchmarks/overhead.py
+	OMP_NUM_THREADS=1 NANDIAG_DEFER_CHECKS=1 $(BIN)/python benchmarks/overhead.py --workloads tiny_gpt2 --counts
 	$(BIN)/python benchmarks/memory.py
 
 $(VENV)/.package: pyproject.toml

@@ -1,6 +1,7 @@
 """The script that `overhead.py` times: trainee.py WORKLOAD DEVICE [DEBUGGER].
 
-For each number on its input it trains that many steps, and prints the seconds per step.
+For each number on its input it trains that many steps, and prints the seconds per step. For "count"
+it trains one step, and prints what that asked of the device.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ import sys
 import time
 
 import torch
+from counting import count
 from torch import nn
 from workloads import WORKLOADS
 
@@ -46,6 +48,9 @@ def main(name: str, device: str, debugger: str | None = None) -> None:
     wait = getattr(torch, torch.device(device).type).synchronize
     print(f"torch {torch.__version__}, {device}, threads: {torch.get_num_threads()}", flush=True)
     for line in sys.stdin:
+        if line.strip() == "count":
+            print(*count(workload.step, device), flush=True)
+            continue
         start = time.perf_counter()
         for _ in range(int(line)):
             workload.step()

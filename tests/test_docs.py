@@ -93,6 +93,9 @@ def test_make(line):
     """A dry run: the targets install packages, and then run the commands above or these tests."""
     command = [*shlex.split(line), "--dry-run", "--always-make"]
     plan = subprocess.check_output(command, cwd=ROOT, text=True, env=environment(MAKEFLAGS=""))
+    if "test-gpu" in line:
+        assert "sweeps.gpu" in plan and "pip" not in plan
+        return
     wanted = re.search(r"TORCH=(\S+)", line)
     assert f"torch=={wanted[1] if wanted else ''}" in plan
 
