@@ -1,5 +1,6 @@
 """The definitions of step, layer, line and harm, and the traps around them, in both commands."""
 
+import gc
 import re
 import runpy
 import textwrap
@@ -434,10 +435,13 @@ def test_a_script_that_switches_anomaly_mode(command, switch):
     assert (*where(found), found.fault.origin.line) == (2, "backward", None, line_of("loss ="))
 
 
-def test_the_bad_output_of_a_node_is_the_one_that_anomaly_mode_names():
+@pytest.mark.parametrize("deferred", ["", "1"])
+def test_the_bad_output_of_a_node_is_the_one_that_anomaly_mode_names(deferred, monkeypatch):
+    monkeypatch.setenv("NANDIAG_DEFER_CHECKS", deferred)
     text = """
         a, b = torch.ones(2, requires_grad=True), torch.full((2,), 1e-30, requires_grad=True)
         opt = torch.optim.SGD([a, b], lr=0.1)
+        (a * 0).sum().backward(); opt.step()
         ((a * 1e-20) / b * 0 + 1).sum().backward(); opt.step()
     """.replace("1e-20", "1e-10")
     with pytest.raises(RuntimeError, match=r"'DivBackward0' returned nan values in its 1th"):
@@ -767,3 +771,19 @@ def test_checking_goes_on_after_an_export(command):
     loss = f"(step == 1 and {export}, model(x, step == 3).mean())[1]"
     origin = diagnose(MODEL + LOOP.format(loss=loss), command).fault.origin
     assert (origin.step, origin.layer) == (3, "root")
+
+
+def test_the_scripts_own_garbage_is_still_collected():
+    before = gc.get_threshold()
+    found = diagnose(
+        script("""
+        import weakref; alive = weakref.WeakSet()
+        class Cycle: pass
+        for step in range(20):
+            for _ in range(1000):
+                cycle = Cycle(); cycle.own = [cycle, {}]; alive.add(cycle)
+            assert len(alive) < 5000, len(alive)
+            opt.zero_grad(); model(x).mean().backward(); opt.step()
+        """)
+    )
+    assert (found.verdict, found.message, gc.get_threshold()) == ("clean", None, before)

@@ -22,28 +22,33 @@ def capturing() -> bool:
     return (_cuda._initialized or test is not _TORCHS_OWN_TEST) and test()
 
 
+@functools.cache
+def _backend(device: torch.device) -> Any:
+    """Such as `torch.cuda`. Asking a device for its type takes as long as a small op."""
+    return getattr(torch, device.type, None)
+
+
 def current_stream(device: torch.device) -> Any:
     """The stream that this thread's ops on `device` go to, or None if it has no streams."""
-    getter = getattr(getattr(torch, device.type, None), "current_stream", None)
+    getter = getattr(_backend(device), "current_stream", None)
     return getter(device) if getter else None
 
 
 def stream_id(device: torch.device) -> Hashable:
     """Tells the current stream from all others, cheaply enough to be asked for every op."""
-    if _cuda._initialized and device.type == "cuda":
-        index = device.index
-        return index, torch._C._cuda_getCurrentRawStream(index)
+    if _backend(device) is _cuda:
+        return device, torch._C._cuda_getCurrentRawStream(device.index)
     return device, current_stream(device)
 
 
 def on_stream(device: torch.device, stream: Any) -> AbstractContextManager[Any]:
-    return getattr(torch, device.type).stream(stream) if stream else ExitStack()
+    return _backend(device).stream(stream) if stream else ExitStack()
 
 
 def synchronize(device: torch.device) -> None:
     """Wait for all of the device's streams."""
     if current_stream(device) is not None:
-        getattr(torch, device.type).synchronize(device)
+        _backend(device).synchronize(device)
 
 
 def spare_bytes(device: torch.device) -> int:

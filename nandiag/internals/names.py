@@ -133,6 +133,9 @@ def norms(tensors: list[Tensor], order: float, dtype: torch.dtype | None = None)
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets[0].is_cpu:
+        torch._foreach_copy_(targets, sources)
+        return
     for alike, _ in grouped([targets, sources]):
         torch._foreach_copy_(*alike)
 

@@ -10,6 +10,13 @@ import torch
 
 _Key = torch._C.DispatchKey
 _BACKEND_KEYS = (_Key.CPU, _Key.CUDA, _Key.CompositeExplicitAutograd)
+# The commonest views. These methods take the same arguments, and parse them in a third of the time.
+_METHODS: dict[str, Callable[..., Any]] = {
+    "aten.detach.default": torch._C.TensorBase.detach,
+    "aten.t.default": torch._C.TensorBase.t,
+    "aten.transpose.int": torch._C.TensorBase.transpose,
+    "aten.view.default": torch._C.TensorBase.view,
+}
 
 
 @dataclass(frozen=True)
@@ -65,7 +72,7 @@ def has_kernel(op: Any) -> bool:
 
 def direct(op: Any) -> Callable[..., Any]:
     """The operator without its Python wrapper, which costs as much as a small kernel."""
-    return op._op if isinstance(op, torch._ops.OpOverload) else op
+    return _METHODS.get(str(op), op._op) if isinstance(op, torch._ops.OpOverload) else op
 
 
 def is_composite(op: Any) -> bool:

@@ -121,7 +121,11 @@ class BackwardPasses:
         if loss.dim() or supervisor.gauge.is_remote(loss) or loss.is_complex():
             return None
         supervisor.saw_device(loss.device)
-        value = loss.item()
+        if supervisor.source.traces:
+            with unobserved():
+                value = loss.item()
+        else:  # No mode is on, and stepping past them costs more than the reading.
+            value = loss.item()
         return value if math.isfinite(value) else None
 
     def _before_update_by_hand(self) -> None:

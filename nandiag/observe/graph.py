@@ -1,4 +1,4 @@
-"""One walk over the autograd graph before each backward pass."""
+"""Walk the autograd graph before a backward pass."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ OBSERVER_SENSITIVE = frozenset(
         "CumprodBackward0",
     }
 )
+# The ops that make those nodes.
+OBSERVER_SENSITIVE_OPS = frozenset({"max", "min", "median", "nanmedian", "prod", "cumprod"})
 
 
 def nodes(roots: Sequence[Any]) -> Iterator[tuple[Any, int]]:

@@ -86,12 +86,12 @@ def floats_in(value: Any, prefix: str = "", depth: int = 4) -> Iterator[tuple[st
 def tensors_in(value: Any, prefix: str = "", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         yield prefix, value
+    elif depth and isinstance(value, (list, tuple)):
+        for index, item in enumerate(value):
+            yield from tensors_in(item, f"{prefix}[{index}]", depth - 1)
     elif depth and isinstance(value, Mapping):
         for key, item in value.items():
             yield from tensors_in(item, f"{prefix}[{key!r}]", depth - 1)
-    elif depth and isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from tensors_in(item, f"{prefix}[{index}]", depth - 1)
     elif depth and (isinstance(value, _RECORDS) or hasattr(type(value), "__dataclass_fields__")):
         for key, item in getattr(value, "__dict__", {}).items():
             yield from tensors_in(item, f"{prefix}.{key}", depth - 1)

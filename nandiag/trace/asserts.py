@@ -12,6 +12,8 @@ from nandiag.observe.position import Site
 from nandiag.observe.probe import Gauge
 from nandiag.trace.record import Call
 
+_CPU = torch.device("cpu")
+
 
 class AssertingOps:
     """The ops that can assert, among those that the device is not known to have got through."""
@@ -22,6 +24,8 @@ class AssertingOps:
         self._sites: dict[object, tuple[str, Site]] = {}
 
     def note(self, call: Call) -> None:
+        if all(ref.slot.device == _CPU for ref in call.reads) and not self._gauge.defer_on_cpu:
+            return
         if self._waits != self._gauge.waits:
             self._waits, self._sites = self._gauge.waits, {}
         self._sites.setdefault((call.facts.name, call.site.stack), (call.facts.name, call.site))

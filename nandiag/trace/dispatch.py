@@ -51,8 +51,13 @@ class Dispatcher(DispatchMode):
         self._ledger, self._reel, self._coroner = ledger, reel, coroner
         self._kernels, self._gauge = kernels, gauge
         self._facts: dict[int, Facts] = {}  # By id: an operator's hash is computed in Python.
+        self._seen: set[str] = set()
         self._retired = False
         self._outside: Call | None = None
+
+    def has_seen(self, names: frozenset[str]) -> bool:
+        """Whether any op with one of these base names has run."""
+        return not self._seen.isdisjoint(names)
 
     def retire(self) -> None:
         """Let ops pass from now on, for threads and forked children that still have the mode."""
@@ -65,6 +70,7 @@ class Dispatcher(DispatchMode):
         facts = self._facts.get(id(op))
         if facts is None:
             facts = self._facts[id(op)] = facts_of(op)
+            self._seen.add(facts.base)
             self._slots.negations |= facts.base == "_neg_view"
         if kwargs is None:
             kwargs = {}

@@ -43,6 +43,7 @@ class Recorder:
         asserting: AssertingOps,
         relieve: Callable[[bool], None],
         make_room: Callable[[], None],
+        on_birth: Callable[[], None],
         complain: Callable[[str, Exception], None],
     ) -> None:
         self.failure: tuple[Call, Exception, Sequence[Any], dict[str, Any]] | None = None
@@ -50,6 +51,7 @@ class Recorder:
         self._position, self._slots, self._reel, self._checker = position, slots, reel, checker
         self._kernels, self._asserting = kernels, asserting
         self._relieve, self._make_room, self._complain = relieve, make_room, complain
+        self._on_birth = on_birth
         self._described: dict[object, int] = {}
 
     def run(self, facts: Facts, args: Sequence[Any], kwargs: dict[str, Any], frame: Any) -> Any:
@@ -101,8 +103,10 @@ class Recorder:
             segment.entries.append(call)
             if facts.blank:
                 outputs[0][0].slot.nature = "blank"
-            elif (birth := self._checker.check(call, outputs)) and not written:
-                self._describe(birth, call, args, kwargs, outputs, False)
+            elif birth := self._checker.check(call, outputs):
+                self._on_birth()
+                if not written:
+                    self._describe(birth, call, args, kwargs, outputs, False)
             if self._kernels.functions_running:
                 self._kernels.op_ended(facts, outputs)
         except OddTensor:
@@ -244,6 +248,8 @@ class Recorder:
             birth = None if call.facts.blank else self._checker.check(call, outputs)
             self._checker.keep_operands(call)
             self._kernels.op_ended(call.facts, outputs)
+            if birth:
+                self._on_birth()
             # A NaN that is only filled in needs no operand's old values to be explained.
             if birth and describe and (before or not call.written or birth.nature == "written"):
                 self._describe(birth, call, before or args, kwargs, outputs, True)

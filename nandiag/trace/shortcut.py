@@ -10,6 +10,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -25,6 +26,8 @@ from nandiag.trace.checker import is_whole
 from nandiag.trace.record import Segment, Slot
 from nandiag.trace.reel import COPY_BUDGET, Reel
 from nandiag.trace.slots import Slots
+
+_taints_of, _site_of = attrgetter("taints"), attrgetter("site")
 
 
 @dataclass
@@ -82,10 +85,11 @@ class Shortcut:
         with unobserved():
             tensors = _overwritten_by(optimizer)
             backup = self._backup(optimizer, tensors) if tensors else None
-            if backup is None or any(slot.taints for slot in backup.slots):
+            if backup is None or any(map(_taints_of, backup.slots)):
                 return "seen"
             # State that the script has loaded or written may be anything, such as negative.
-            safe = bounded and all(slot.site and slot.site.optimizer for slot in backup.slots)
+            writes = set(map(_site_of, backup.slots))
+            safe = bounded and all(site and site.optimizer for site in writes)
             if backup.size <= COPY_BUDGET:
                 self._copy(tensors, backup, site)
             elif safe:

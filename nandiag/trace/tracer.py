@@ -18,7 +18,8 @@ from nandiag import frames
 from nandiag.diagnosis import Kind
 from nandiag.internals import anomaly, functions
 from nandiag.internals.compiling import uncompiled
-from nandiag.internals.modes import AtThreadExit, faking
+from nandiag.internals.garbage import Collector
+from nandiag.internals.modes import AtThreadExit, current_node, faking
 from nandiag.internals.tensors import before_resizing, unobserved
 from nandiag.observe import graph, probe
 from nandiag.observe.census import Held
@@ -54,14 +55,16 @@ class Tracer(Source):
         self.checker = Checker(self.ledger, self.reel, gauge, supervisor.history, self._position)
         core = self._position, self.slots, self.reel, self.checker
         self._kernels, self._asserting = Kernels(*core), AssertingOps(gauge)
-        self.recorder = Recorder(
-            *core, self._kernels, self._asserting, self._relieve, self._make_room, self._complain
-        )
+        callbacks = self._relieve, self._make_room, self._hook_running_node, self._complain
+        self.recorder = Recorder(*core, self._kernels, self._asserting, *callbacks)
         parts = self.slots, self.checker, self.ledger, self.reel
         self.coroner = Coroner(self.recorder, self.checker, self.ledger, self.reel)
         self.dispatcher = Dispatcher(self.recorder, *parts, self.coroner, self._kernels, gauge)
         self.harms = Harms(self._kernels, *parts, supervisor.ignore)
         self._shortcut = Shortcut(self.slots, self.reel)
+        self._collector = Collector()
+        self._node_hooks: ExitStack | None = None  # Of the running backward pass.
+        self._walked = False
         self._stepped_out = False
         self._line = ""
         self._threads = threading.local()
@@ -71,6 +74,7 @@ class Tracer(Source):
         anomaly.hold_on(undo, self._locate)
         layers.follow(undo, self._supervisor, self._before_model, self._join_thread)
         before_resizing(undo, self._resizing)
+        self._collector.install(undo)
         functions.tap(undo, self._kernels)
         self.dispatcher.install(undo)
         undo.callback(self.retire)
@@ -155,22 +159,36 @@ class Tracer(Source):
             self._step_began = self.reel.serial
         self.dispatcher.sent.clear()
         self._cut(page, self._step_began if same_step else None)
+        self._collector.catch_up()
 
     def backward(self, run: Callable[[], Any], roots: Sequence[Any]) -> Any:
         self._join_thread()
         self.coroner.training_goes_on()
-        handles = []
+        with ExitStack() as hooks:
+            outer, self._node_hooks = self._node_hooks, hooks
+            hooks.callback(setattr, self, "_node_hooks", outer)
+            if self._must_walk_graph():
+                self._hook_nodes(roots, hooks)
+            return run()
+
+    def _must_walk_graph(self) -> bool:
+        """On the CPU a node gets its hook at a birth. On an accelerator that is known too late."""
+        first_pass, self._walked = not self._walked, True  # Its ops may have run before we came.
+        sensitive = self.dispatcher.has_seen(graph.OBSERVER_SENSITIVE_OPS)
+        return first_pass or sensitive or self._supervisor.gauge.waits > 0
+
+    def _hook_nodes(self, roots: Sequence[Any], hooks: ExitStack) -> None:
         for node, outputs in graph.nodes(roots):
             if outputs > 1:
-                handles.append(node.register_hook(self._node_ended))
+                hooks.callback(node.register_hook(self._node_ended).remove)
             elif node.name() in graph.OBSERVER_SENSITIVE:
-                handles.append(node.register_prehook(self.dispatcher.step_out))
-                handles.append(node.register_hook(self.dispatcher.step_in))
-        try:
-            return run()
-        finally:
-            for handle in handles:
-                handle.remove()
+                hooks.callback(node.register_prehook(self.dispatcher.step_out).remove)
+                hooks.callback(node.register_hook(self.dispatcher.step_in).remove)
+
+    def _hook_running_node(self) -> None:
+        node = current_node()
+        if node is not None and self._node_hooks and len(node.next_functions) > 1:
+            self._node_hooks.callback(node.register_hook(self._node_ended).remove)
 
     @uncompiled
     def _node_ended(self, gradients: Sequence[Tensor | None], _: Any) -> None:
