@@ -83,7 +83,7 @@ def test_a_fault_around_a_kernel(way, result, place, command, device):
     kernel = BY_POINTER[device] if way == "pointer" else BY_EXTENSION
     found = diagnose(on_device(kernel, AROUND_A_KERNEL.format(result=result, place=place)), command)
     assert_origin(found, place)
-    assert found.fault.confirmed
+    assert found.fault.confirmed and found.fault.origin.output.nan == 32
     assert_origin(replay(device="cpu"), place)
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import second_device
+import torch
 from running import diagnose, line_of, nandiag, on_device, replay, write
 
 pytestmark = pytest.mark.usefixtures("scratch")
@@ -185,3 +186,25 @@ def test_without_any_room_the_cpu_explains(where, monkeypatch):
     squeeze = "full.append(lambda: True)"
     (note,) = notes_of_an_explanation(squeeze + "; leave_only(-230)", SIMULATED)
     assert "on the CPU" in note
+
+
+def test_a_script_may_recover_from_running_out_of_memory_in_our_check(device, monkeypatch):
+    """A search for the largest batch size does that."""
+    norms, calls = torch._foreach_norm, []
+
+    def fail_once(tensors, order, **options):
+        calls.extend([order] if order == torch.inf else [])
+        if calls == [order]:
+            raise torch.OutOfMemoryError("out of memory")
+        return norms(tensors, order, **options)
+
+    monkeypatch.setattr(torch, "_foreach_norm", fail_once)
+    script = """
+        net = nn.Linear(4, 4).to(dev); opt = torch.optim.SGD(net.parameters(), lr=0.1)
+        for step in range(4):
+            try: (net(torch.randn(8, 4).to(dev)).abs() - 9 * (step == 2)).log_().mean().backward()
+            except torch.OutOfMemoryError: continue
+            opt.step(); opt.zero_grad()
+    """
+    origin = diagnose(on_device(script)).fault.origin
+    assert (origin.step, origin.cause) == (1, "log_of_negative")

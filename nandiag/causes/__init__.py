@@ -10,7 +10,7 @@ import torch
 
 from nandiag.causes import operands
 from nandiag.causes.arrivals import explain_arrival
-from nandiag.causes.kernels import GRAPH_REPLAY, explain_kernel
+from nandiag.causes.kernels import CUSTOM_KERNEL, GRAPH_REPLAY, explain_kernel
 from nandiag.causes.masks import far_from_mask
 from nandiag.causes.rules import RULES
 from nandiag.causes.scene import Explanation, Operation, Scene
@@ -18,6 +18,7 @@ from nandiag.causes.site import Site
 from nandiag.causes.summary import summarise
 
 __all__ = [
+    "CUSTOM_KERNEL",
     "GRAPH_REPLAY",
     "Explanation",
     "Operation",

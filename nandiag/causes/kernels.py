@@ -6,6 +6,7 @@ from nandiag import words
 from nandiag.causes.scene import Explanation
 from nandiag.diagnosis import Event
 
+CUSTOM_KERNEL = "custom_kernel"
 GRAPH_REPLAY = "CUDAGraph.replay"
 
 
@@ -18,7 +19,7 @@ def explain_kernel(event: Event) -> Explanation:
             "Run the same step without the graph, under `nandiag run`, to get the op.",
         )
     return Explanation(
-        "custom_kernel",
+        CUSTOM_KERNEL,
         f"The result of {event.op} held {kind}. Torch does not show what happens inside it: its "
         "code computed that value, or left that memory unwritten.",
         "Compare it with a plain PyTorch version on the same input, and check that it writes "

@@ -56,7 +56,10 @@ def spare_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return 0
     free, total = _cuda.mem_get_info(device)
-    stats = _cuda.memory_stats_as_nested_dict(device)
+    try:
+        stats = _cuda.memory_stats_as_nested_dict(device)
+    except RuntimeError:  # A plugged-in allocator keeps none.
+        return 0
     usable = free + stats["reserved_bytes"]["all"]["current"]
     if share := getattr(_cuda, "get_per_process_memory_fraction", None):
         usable = min(usable, total * share(device))

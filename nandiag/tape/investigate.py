@@ -120,6 +120,11 @@ def _describe(
     events = {birth: birth.site for birth in births}
     if chain.origin.op is None and chain.origin.site.output is None:
         events[chain.origin] = _arrival(chain.origin, machine, follower)
+    elif chain.origin.site.cause == causes.CUSTOM_KERNEL and chain.origin.site.output is None:
+        result = machine.tensor(chain.origin.ref)
+        element = first_true(bad_elements(result, chain.origin.kind))
+        summary = causes.summarise("result", result)
+        events[chain.origin] = replace(chain.origin.site, output=summary, element=element)
     if entries:
         ops = [op for index in entries.values() if isinstance(op := tape.entries[index], Op)]
         forward = [op.forward for op in ops if op.forward is not None]

@@ -60,6 +60,9 @@ def replay(stored: Checkpoint, device_name: str | None, dtype_name: str | None) 
     try:
         findings = investigate(tape, device, getattr(torch, dtype_name) if dtype_name else None)
     except OutOfMemory as error:
+        if device_name is None and device.type != "cpu":
+            again = replay(stored, "cpu", dtype_name)
+            return replace(again, notes=(f"{device} has no memory for it.", *again.notes))
         raise UsageError(f"{error}.") from None
     except Unrunnable as error:
         return replace(base, message=f"{error}.")

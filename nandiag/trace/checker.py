@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 from collections.abc import Callable, Hashable
@@ -91,15 +92,16 @@ class Checker:
                 self._reel.current.has_hidden_write = True
                 self._account(call, [(ref, kind)], False)
 
+        def account_once_read(batch: _Batch, index: int) -> None:
+            if batch.peaks.values:
+                account(probe.kind_of_number(batch.peaks.values[index]))
+
         if not self._is_deferred(tensor):
-            kind = probe.kind_of(tensor)
-            self.in_turn(lambda: account(kind))
+            self.in_turn(functools.partial(account, probe.kind_of(tensor)))
         elif ref.dtype in INEXACT and tensor.numel():
             with self._lock:
-                batch, index = self._add_to_batch([(ref, tensor)])
-                self._unread.append(
-                    lambda: account(probe.kind_of_number(batch.peaks.values[index]))
-                )
+                place = self._add_to_batch([(ref, tensor)])
+                self._unread.append(functools.partial(account_once_read, *place))
 
     def _is_deferred(self, tensor: Tensor) -> bool:
         """No tape holds data preparation, so a birth there must be described on the spot."""
@@ -194,6 +196,8 @@ class Checker:
                 continue
             call, refs, batch, index = item
             peaks, site = batch.peaks.values[index : index + len(refs)], call.site
+            if not peaks:  # Measuring ran out of memory, and the script caught that.
+                continue
             if site.layer is not None and site.phase == "forward":
                 self._history.note_output(site.layer, refs[0].dtype, peaks[0])
             if call.written or not math.isfinite(sum(peaks)):
