@@ -111,6 +111,42 @@ def test_a_kernel_outside_any_function(bad, op, device):
     assert (fault.origin.op, fault.confirmed) == (op, True)
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        "torch.autograd.functional.jacobian(Twice.apply, w, vectorize=True)",
+        "Freed.apply(w)",
+        "import pickle; assert pickle.loads(pickle.dumps(torch.Tensor.numpy))(w.detach().cpu()).sum() == 3",
+    ],
+)
+def test_the_taps_on_kernels_break_no_script(use, device):
+    script = f"""
+        class Twice(torch.autograd.Function):
+            forward = backward = staticmethod(lambda ctx, x: 2 * x)
+        class Freed(Twice):
+            @staticmethod
+            def forward(ctx, x):
+                out = x.new_empty(1 << 22); out.untyped_storage().resize_(0); return out
+        w = torch.ones(3, device=dev, requires_grad=True); w.sum().backward()
+        {use}
+    """
+    found = diagnose(on_device(script))
+    assert (found.verdict, found.message) == ("clean", None)
+
+
+def test_memory_that_a_dataset_fills_through_numpy_is_data():
+    script = """
+        class Rows(torch.utils.data.Dataset):
+            def __len__(self): return 8
+            def __getitem__(self, i):
+                row = torch.empty(4); row.numpy()[:] = torch.nan if i == 5 else 1; return row
+        net = nn.Linear(4, 1)
+        for x in torch.utils.data.DataLoader(Rows(), 2): net(x).mean().backward()
+    """
+    fault = diagnose(script).fault
+    assert (fault.origin.cause, fault.sample.dataset_indices) == ("nonfinite_input", (5,))
+
+
 def births_in(work):
     """The serials of the ops that the tracer finds to give a non-finite value, with new memory full of NaN."""
     session = Session(Job(), lambda: None)

@@ -155,10 +155,10 @@ NO_ROOM = """
     def tanh(x):
         if full and full[0](): raise torch.OutOfMemoryError("out of memory")
         return 2 * (2 * x).sigmoid() - 1
-    if dev != "cuda":
-        library = torch.library.Library("aten", "IMPL"); library.impl("tanh", tanh, "CPU" if dev == "cpu" else "PrivateUse1")
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("tanh", tanh, {{"cpu": "CPU", "cuda": "CUDA"}}.get(dev, "PrivateUse1"))
     net = nn.Sequential(*(m for _ in range(6) for m in (nn.Linear(1024, 1024), nn.Tanh()))).to(dev)
-    opt = torch.optim.SGD(net.parameters(), lr=0.01); x = torch.randn(8192 if dev == "cuda" else 8, 1024).to(dev)
+    opt = torch.optim.SGD(net.parameters(), lr=0.01); x = torch.randn(8, 1024).to(dev)
     for step in range(3):
         opt.zero_grad(); out = net(x); loss = (out[:2, :2].abs() - 9 * (step == 1)).log().mean()
         if step == 1: {squeeze}
@@ -167,7 +167,7 @@ NO_ROOM = """
 
 
 def notes_of_an_explanation(squeeze, *before):
-    result = nandiag("run", write(on_device(*before, LIMIT, NO_ROOM.format(squeeze=squeeze))))
+    result = nandiag("run", write(on_device(*before, NO_ROOM.format(squeeze=squeeze))))
     assert result.code == 1, result.out + result.err
     fault, notes = result.report["fault"], result.report["notes"]
     assert (fault["origin"]["cause"], fault["confirmed"]) == ("log_of_negative", True), notes
@@ -176,7 +176,7 @@ def notes_of_an_explanation(squeeze, *before):
 
 
 def test_the_steps_activations_make_room_for_the_explanation(device):
-    squeeze = "leave_only(24); full.append(out.untyped_storage().nbytes)"
+    squeeze = "full.append(out.untyped_storage().nbytes)"
     assert notes_of_an_explanation(squeeze) == []
 
 
@@ -184,7 +184,7 @@ def test_the_steps_activations_make_room_for_the_explanation(device):
 def test_without_any_room_the_cpu_explains(where, monkeypatch):
     monkeypatch.setenv("DEVICE", where)
     squeeze = "full.append(lambda: True)"
-    (note,) = notes_of_an_explanation(squeeze + "; leave_only(-230)", SIMULATED)
+    (note,) = notes_of_an_explanation(squeeze, SIMULATED)
     assert "on the CPU" in note
 
 

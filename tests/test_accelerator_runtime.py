@@ -222,6 +222,26 @@ def test_lstm_dropout_draws_the_same_masks_again(command, device):
     assert command == "run" or torch.equal(torch.load("second.pt"), first)
 
 
+def test_a_compiled_model_with_lstm_dropout_trains_under_watch(device):
+    script = """
+        class Net(nn.Module):
+            def __init__(self): super().__init__(); self.lstm = nn.LSTM(8, 8, 2, dropout=0.5)
+            def forward(self, x): return self.lstm(x * 2)[0].square().mean()
+        net = torch.compile(Net().to(dev), backend="eager"); opt = torch.optim.SGD(net.parameters(), lr=0.01)
+        for step in range(3): opt.zero_grad(); net(torch.randn(5, 3, 8).to(dev)).backward(); opt.step()
+    """
+    found = diagnose(on_device(script), "watch")
+    assert (found.verdict, found.message) == ("clean", None)
+
+
+def test_the_rank_at_fault_waits_for_no_other_stream(monkeypatch):
+    """One may hold a receive that never ends."""
+    monkeypatch.setenv("NANDIAG_DEFER_CHECKS", "1")
+    monkeypatch.setattr(torch.cpu, "synchronize", lambda _: pytest.fail("it would hang"))
+    found = diagnose("(nn.Linear(2, 2)(torch.ones(2)).abs() - 9).log().mean().backward()")
+    assert found.fault.confirmed
+
+
 @simulated
 def test_a_device_whose_infinity_norm_drops_nan():
     """MPS's does."""

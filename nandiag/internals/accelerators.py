@@ -52,18 +52,15 @@ def synchronize(device: torch.device) -> None:
 
 
 def spare_bytes(device: torch.device) -> int:
-    """The memory that the script has not needed even at its peak. 0 if that can't be told."""
+    """The memory that torch's allocator has not taken, and still could. 0 if that can't be told."""
     if device.type != "cuda":
         return 0
     free, total = _cuda.mem_get_info(device)
     try:
-        stats = _cuda.memory_stats_as_nested_dict(device)
-    except RuntimeError:  # A plugged-in allocator keeps none.
-        return 0
-    usable = free + stats["reserved_bytes"]["all"]["current"]
-    if share := getattr(_cuda, "get_per_process_memory_fraction", None):
-        usable = min(usable, total * share(device))
-    return int(usable - stats["allocated_bytes"]["all"]["peak"])
+        allowed = total * _cuda.get_per_process_memory_fraction(device)
+        return int(min(free, allowed - _cuda.memory_reserved(device)))
+    except (AttributeError, RuntimeError):  # An older torch, or an allocator that was plugged in.
+        return int(free)
 
 
 class GraphListener(Protocol):

@@ -8,19 +8,24 @@ from typing import Any
 
 import torch
 
-from nandiag.internals.compiling import transparent
+from nandiag.internals.compiling import transparent, uncompiled
 from nandiag.internals.devices.stand_ins import replace_callable
 
 
 def tap(undo: ExitStack, before: Callable[[Any, Any, dict[str, Any]], None]) -> None:
     """`before` gets the function and its arguments, of which the first is probabilities."""
 
+    @uncompiled
+    def look(original: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        # Under a function mode this is called once more, when the mode has seen the call.
+        if not torch._C._is_torch_function_mode_enabled():
+            before(original, args, kwargs)
+
     def tapped(original: Any) -> Any:
         @transparent
         def call(*args: Any, **kwargs: Any) -> Any:
-            # Under a function mode this is called once more, when the mode has seen it.
-            if not (torch.compiler.is_compiling() or torch._C._is_torch_function_mode_enabled()):
-                before(original, args, kwargs)
+            if not torch.compiler.is_compiling():
+                look(original, args, kwargs)
             return original(*args, **kwargs)
 
         return call

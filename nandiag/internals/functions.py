@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 
 from nandiag.internals.compiling import uncompiled
+from nandiag.internals.devices.stand_ins import replace_callable
 from nandiag.internals.patching import replace, wrap
 
 # Triton, ctypes and CuPy ask for the first. NumPy and DLPack share the memory.
@@ -38,13 +39,16 @@ def tap(undo: ExitStack, listener: Listener) -> None:
         name, run = node._forward_cls.__name__, functools.partial(original, node, *gradients)
         return listener.function(f"{name}.backward", run, gradients, sys._getframe(1))
 
-    @uncompiled
-    def hand_out(original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        listener.memory_handed_out(tensor, sys._getframe(1))
-        return original(tensor, *args, **kwargs)
+    def tapped(original: Any) -> Any:
+        @uncompiled
+        def hand_out(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+            listener.memory_handed_out(tensor, sys._getframe(1))
+            return original(tensor, *args, **kwargs)
+
+        return hand_out
 
     # Beneath `Function.apply`, which a script may have bound to a name before we came.
     replace(undo, _SingleLevelFunction, "apply", classmethod(forward))
     wrap(undo, BackwardCFunction, "apply", backward)
     for name in _WAYS_OUT:
-        wrap(undo, Tensor, name, hand_out)
+        replace_callable(undo, Tensor, name, tapped(getattr(Tensor, name)))

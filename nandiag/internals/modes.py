@@ -146,4 +146,7 @@ def faking() -> bool:
 
 def building_graph() -> bool:
     """Whether ops are being traced or captured into a graph, where none of nandiag's may end up."""
-    return bool(_c._is_tracing() or _c._get_dispatch_mode(_PROXY)) or faking() or capturing()
+    if _c._is_tracing() or capturing():
+        return True
+    # The stack's length counts torch's own modes too, and is far cheaper to ask for.
+    return bool(_c._len_torch_dispatch_stack() and (_c._get_dispatch_mode(_PROXY) or faking()))

@@ -37,16 +37,20 @@ def before_dropout(
     """Call `before` with that state whenever such a layer is about to draw from it."""
     spotter = _StateSpotter(before)
 
+    @uncompiled
+    def spotted(original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        has_dropout = any(type(value) is float and value > 0 for value in args)
+        if building_graph() or not (has_dropout and is_remote(args[0])):
+            return original(*args, **kwargs)
+        with spotter.again():
+            return original(*args, **kwargs)
+
     def tapped(original: Any) -> Any:
         @transparent
         def call(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or building_graph():
+            if torch.compiler.is_compiling():
                 return original(*args, **kwargs)
-            has_dropout = any(type(value) is float and value > 0 for value in args)
-            if not (has_dropout and is_remote(args[0])):
-                return original(*args, **kwargs)
-            with spotter.again():
-                return original(*args, **kwargs)
+            return spotted(original, args, kwargs)
 
         return call
 

@@ -110,12 +110,12 @@ class Supervisor:
 
     def work_begins(self) -> None:
         """Something that no earlier step accounts for is about to run."""
-        if capturing():
+        if not (self.position.preparing or self._step_over) or capturing():
             return
         if self.position.preparing:
             self.position.preparing = False
             self._turn_page(same_step=False)
-        elif self._step_over and not self.rewinding:
+        elif not self.rewinding:
             self._step_over = False
             if self.source.traces or not self.clock.has_optimizer:
                 self.sweep()

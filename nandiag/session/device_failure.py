@@ -15,12 +15,16 @@ from nandiag.internals.tensors import unobserved
 _MOST_OPS = 12
 
 
-def error_of(devices: Iterable[torch.device]) -> Exception | None:
-    """Wait for the devices. After an assert or an illegal access, every such wait raises."""
+def error_of(devices: Iterable[torch.device], all_streams: bool = False) -> Exception | None:
+    """Wait for the devices. After an assert or an illegal access, every such wait raises.
+
+    Another stream may hold a receive that never ends, so `all_streams` needs a time limit.
+    """
     try:
         with unobserved():
             for device in devices:
-                accelerators.synchronize(device)
+                if all_streams:
+                    accelerators.synchronize(device)
                 torch.zeros((), device=device).tolist()
     except torch.OutOfMemoryError:
         return None
@@ -32,7 +36,9 @@ def error_of(devices: Iterable[torch.device]) -> Exception | None:
 def answer_within(devices: Iterable[torch.device], seconds: float) -> bool:
     """False if a device has failed, or is stuck in a collective that another rank has left."""
     errors: list[Exception | None] = []
-    waiter = threading.Thread(target=lambda: errors.append(error_of(devices)), daemon=True)
+    waiter = threading.Thread(
+        target=lambda: errors.append(error_of(devices, all_streams=True)), daemon=True
+    )
     waiter.start()
     waiter.join(seconds)
     return errors == [None]

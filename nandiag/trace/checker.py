@@ -164,6 +164,10 @@ class Checker:
             here = accelerators.stream_id(batch.device) == batch.stream_id
             with unobserved(), accelerators.on_stream(batch.device, None if here else batch.stream):
                 batch.peaks = self._gauge.peaks(tensors)
+            if (
+                not here and batch.stream
+            ):  # Or this stream could overwrite them before that is done.
+                accelerators.current_stream(batch.device).wait_stream(batch.stream)
 
     @property
     def behind(self) -> bool:

@@ -109,6 +109,11 @@ class Kernels:
         with unobserved():
             refs = [ref for ref, _ in self._slots.parts([tensor])]
             self._checker.before_write(refs)
+        if self._position.thread.loading:  # Memory that a Dataset fills holds data.
+            for slot in (ref.slot for ref in refs if ref.slot.nature == "blank"):
+                self._reel.disown(slot, changes=False)
+                slot.nature = slot.site = None
+            return
         function = self._running_function()
         reads = function.kernel.reads if function else self._operands_of_launch()
         reads += [ref for ref in refs if ref not in reads]
@@ -172,6 +177,9 @@ class Kernels:
 
     def _check(self, kernel: Kernel, ref: Ref, tensor: Tensor) -> None:
         slot, storage = ref.slot, tensor.untyped_storage()
+        if storage.nbytes() < ref.span[1]:  # The script has freed its memory.
+            slot.writer = None
+            return
         if not is_whole(ref, storage.nbytes()):  # Its other views won't be checked by themselves.
             tensor = tensor.new_empty(0).set_(storage)
         self._reel.disown(slot, changes=False)

@@ -18,7 +18,7 @@ COPY_BUDGET = 128 << 20  # Bytes of overwritten state to keep before forgetting 
 _COPY_LIMIT = 2 << 30  # Past this, a leaf is lost rather than copied.
 _MOST_SEGMENTS = 8
 # Bytes of the step's own tensors that we may keep alive. On an accelerator it is an eighth of the
-# memory that the script never needs, between the first two.
+# memory that has always been free, between the first two.
 _LEAST_ROOM, _MOST_ROOM = 8 << 20, 1 << 30
 _HOST_ROOM = 2 << 30
 
@@ -45,7 +45,9 @@ class Reel:
         self.is_full = False  # It keeps more than there is room for, until `release`.
         self.serial = 0  # The latest op's. Even, to leave a place for what each op brings in.
         self._page_began = 0
-        self._room: dict[torch.device, int] = {}
+        self._trained_pages = 0
+        self._room: dict[torch.device, int] = {}  # The least so far.
+        self._measured: set[torch.device] = set()  # On this page.
         self._defer_on_cpu = defer_on_cpu
         self._stretch = _Stretch(0, 0)
         self._on_host = 0  # Bytes that `release` has kept of the current segment.
@@ -60,8 +62,12 @@ class Reel:
             return True
         if device.type == "cpu" and not self._defer_on_cpu:
             return size <= _HOST_ROOM
-        if device not in self._room:
-            self._room[device] = min(accelerators.spare_bytes(device) // 8, _MOST_ROOM)
+        if self._trained_pages < 2:  # Only the second step has the optimizer's state at its peak.
+            return False
+        if device not in self._measured:
+            self._measured.add(device)
+            spare = accelerators.spare_bytes(device)
+            self._room[device] = min(spare // 8, self._room.get(device, _MOST_ROOM))
         return size <= self._room[device]
 
     def cut(self, page: Page, keep_from: int | None, midway: bool = False) -> None:
@@ -77,7 +83,8 @@ class Reel:
             del kept[0]
         if page is not self.current.page:
             self._page_began = serial
-            self._room.clear()
+            self._trained_pages += self.current.page.trains
+            self._measured.clear()
         self._stretch, self._on_host, self.is_full = _Stretch(serial, 0), 0, False
         self.current = Segment(self.current.number + 1, serial, page, midway=midway)
         self.segments = [*kept, self.current]

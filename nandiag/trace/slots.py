@@ -79,5 +79,11 @@ class Slots:
 
     def parts(self, values: Iterable[Any]) -> list[tuple[Ref, Tensor]]:
         """The dense parts of any tensors among `values`."""
-        tensors = (value for value in values if isinstance(value, Tensor))
-        return [(self.ref(part), part) for tensor in tensors for part in dense_parts(tensor)]
+        found = []
+        for value in values:
+            for part in dense_parts(value) if isinstance(value, Tensor) else ():
+                try:
+                    found.append((self.ref(part), part))
+                except OddTensor:  # A batched gradient looks dense, and has no storage.
+                    continue
+        return found

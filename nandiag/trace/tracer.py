@@ -114,7 +114,7 @@ class Tracer(Source):
                 if self.reel.is_full:
                     self._make_room()
                 self.reel.disown(slot)
-            slot.clean, slot.written_by = False, self.reel.next_serial()
+            slot.clean, slot.writer, slot.written_by = False, None, self.reel.next_serial()
 
     def _locate(self, frame: FrameType) -> tuple[Site, str]:
         position = self._position
