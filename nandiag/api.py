@@ -11,10 +11,10 @@ from typing import Any
 
 from nandiag import files
 from nandiag.diagnosis import Diagnosis
-from nandiag.job import Job
+from nandiag.engine import replaying
+from nandiag.engine.block import Block
+from nandiag.protocol import Job
 from nandiag.render import terminal
-from nandiag.session.block import Block
-from nandiag.tape import replaying
 
 
 class NonFiniteError(FloatingPointError):

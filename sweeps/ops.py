@@ -32,18 +32,18 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from nandiag.internals.tensors import dense_parts, is_dense, unobserved
-from nandiag.job import Job
-from nandiag.observe import probe
-from nandiag.session import faults
-from nandiag.session.block import Block
-from nandiag.session.session import Session
-from nandiag.tape import capture
+from nandiag.compat.tensors import dense_parts, is_dense, unobserved
+from nandiag.engine import faults
+from nandiag.engine.block import Block
+from nandiag.engine.session import Session
+from nandiag.protocol import Job
 from nandiag.tape import format as tape_format
+from nandiag.tape.interpreter import Interpreter
 from nandiag.tape.investigate import undisturbed
-from nandiag.tape.machine import Machine
-from nandiag.tape.model import Mark, Tape
-from nandiag.trace.record import Check
+from nandiag.tape.ops import Check, Tape
+from nandiag.tensors import stats
+from nandiag.trace import cutting
+from nandiag.trace.record import LiveCheck
 
 DTYPES = (torch.float32, torch.float16)
 SAMPLES = 4  # For each op and dtype. One of them is also run in place.
@@ -83,12 +83,12 @@ class Failure(Exception):
 
 
 def _inexact(value: Any) -> list[Tensor]:
-    return [t for t in tree_leaves(value) if isinstance(t, Tensor) and t.dtype in probe.INEXACT]
+    return [t for t in tree_leaves(value) if isinstance(t, Tensor) and t.dtype in stats.INEXACT]
 
 
 def _is_bad(value: Any) -> bool:
     with unobserved():
-        return any(probe.kind_of(part) for t in _inexact(value) for part in dense_parts(t))
+        return any(stats.kind_of(part) for t in _inexact(value) for part in dense_parts(t))
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -132,7 +132,7 @@ class Trial:
         loss = torch.zeros((), dtype=torch.float64, requires_grad=True)
         for output in _inexact(outputs):
             dense = output if output.layout is torch.strided else output.to_dense()
-            loss = loss + probe.real(dense).double().sum()
+            loss = loss + stats.real(dense).double().sum()
         return loss
 
     def results(self, backward: bool) -> list[Tensor]:
@@ -154,8 +154,8 @@ def _trace(trial: Trial, backward: bool) -> tuple[list[Tensor], Session]:
     assert session.tracer
     with ExitStack() as undo:
         session.install(undo)
-        session.supervisor.work_begins()
-        session.tracer.reel.held = True
+        session.monitor.work_begins()
+        session.tracer.op_buffer.frozen = True
         results = trial.results(backward)
         session.tracer.checker.flush()
     return results, session
@@ -164,16 +164,18 @@ def _trace(trial: Trial, backward: bool) -> tuple[list[Tensor], Session]:
 def _traced(trial: Trial, backward: bool) -> tuple[list[Tensor], Tape]:
     """The results, and a tape that leads to them although they may be harmless."""
     results, session = _trace(trial, backward)
-    supervisor, tracer = session.supervisor, session.tracer
+    monitor, tracer = session.monitor, session.tracer
     assert tracer
-    if unchecked := [note for note in supervisor.notes if "could not be checked" in note]:
+    if unchecked := [note for note in monitor.notes if "could not be checked" in note]:
         raise Failure(unchecked[0])
     parts = _parts(results)
-    check = Check("output", [("", tracer.slots.ref(t)) for t in parts], supervisor.here("forward"))
+    check = LiveCheck(
+        "output", [("", tracer.storages.ref(t)) for t in parts], monitor.here("forward")
+    )
     tracer.harms.add(check)
-    events = faults.events_of(supervisor, tracer, Path.cwd(), 0)
-    return parts, capture.cut(
-        tracer.reel.segments, [check], events, capture.Exports(), lambda _: None
+    events = faults.events_of(monitor, tracer, Path.cwd(), 0)
+    return parts, cutting.cut(
+        tracer.op_buffer.segments, [check], events, cutting.Exports(), lambda _: None
     )
 
 
@@ -182,13 +184,13 @@ def _replayed(tape: Tape) -> list[Tensor]:
     torch.save(tape_format.dump(tape), file)
     file.seek(0)
     tape = tape_format.load(torch.load(file, weights_only=True))
-    machine = Machine(tape)
+    interpreter = Interpreter(tape)
     with undisturbed(tape, None):
         for index, entry in enumerate(tape.entries):
-            if isinstance(entry, Mark):
-                return [machine.tensor(view) for view in entry.reads]
-            machine.step(entry)
-            machine.release(index)
+            if isinstance(entry, Check):
+                return [interpreter.tensor(view) for view in entry.reads]
+            interpreter.step(entry)
+            interpreter.release(index)
     raise AssertionError("a loaded tape has a check")
 
 
@@ -196,7 +198,7 @@ def _compare(ours: list[Tensor], theirs: list[Tensor], *tests: Callable[[Tensor]
     if len(ours) != len(theirs):
         raise Failure(f"{len(ours)} results instead of {len(theirs)}")
     for index, (one, other) in enumerate(zip(ours, theirs)):
-        if not all(torch.equal(test(probe.real(one)), test(probe.real(other))) for test in tests):
+        if not all(torch.equal(test(stats.real(one)), test(stats.real(other))) for test in tests):
             raise Failure(f"result {index} differs")
 
 
@@ -337,7 +339,7 @@ def _memory(example: Example) -> None:
     def births() -> set[str | None]:
         tracer = _trace(Trial(example), example.backward)[1].tracer
         assert tracer
-        return {place.first.op for place in tracer.ledger.places.values()}
+        return {place.first.op for place in tracer.tracker.places.values()}
 
     usual = births()
     torch.use_deterministic_algorithms(True, warn_only=True)  # This fills new memory with NaN.

@@ -24,8 +24,8 @@ import transformers as hf
 from torch import nn
 
 from nandiag.diagnosis import Diagnosis
-from nandiag.job import Job
-from nandiag.session.block import Block
+from nandiag.engine.block import Block
+from nandiag.protocol import Job
 from sweeps.architectures import ARCHITECTURES, Built
 
 STEPS = 4

@@ -22,7 +22,8 @@ import torch
 
 import nandiag
 from nandiag import saved
-from nandiag.tape import checkpoint, replaying
+from nandiag.engine import replaying
+from nandiag.tape import checkpoint
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests/cases"

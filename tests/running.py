@@ -14,10 +14,11 @@ from pathlib import Path
 import torch
 
 from nandiag import frames, saved
-from nandiag.job import Job
-from nandiag.session.block import Block
-from nandiag.session.resuming import Resume
-from nandiag.tape import checkpoint, replaying
+from nandiag.engine import replaying
+from nandiag.engine.block import Block
+from nandiag.protocol import Job
+from nandiag.restore.resume import Resume
+from nandiag.tape import checkpoint
 
 ROOT = Path(__file__).parent.parent
 NANDIAG = [sys.executable, "-m", "nandiag"]
@@ -42,12 +43,12 @@ def line_of(text, name="train.py"):
     return next(number for number, line in enumerate(lines, 1) if text in line)
 
 
-def inside(script="train.py", command="run", stage=None, **options):
+def inside(script="train.py", command="run", restorer=None, **options):
     """Diagnose a script file in this process. A fault leaves `checkpoint.pt`."""
     linecache.clearcache()
     frames._frame.cache_clear()
     job = Job(command, os.getcwd(), script, staging=os.path.abspath("staged."), **options)
-    block, argv = Block(job, stage), sys.argv
+    block, argv = Block(job, restorer), sys.argv
     sys.argv = [script]
     gc.freeze()  # The search for models need not wade through the test runner's objects.
     try:
@@ -61,7 +62,7 @@ def inside(script="train.py", command="run", stage=None, **options):
         gc.unfreeze()
         torch.use_deterministic_algorithms(False)
     if block.answer.staged:
-        os.replace(block.answer.staged, "checkpoint.pt" if stage is None else "again.pt")
+        os.replace(block.answer.staged, "checkpoint.pt" if restorer is None else "again.pt")
     return block.answer.diagnosis
 
 

@@ -5,14 +5,14 @@ from pathlib import Path
 import torch
 
 from nandiag import plain
+from nandiag.compat import schemas
 from nandiag.diagnosis import Diagnosis, Event, Fault
-from nandiag.internals import schemas
 from nandiag.tape import checkpoint
 from nandiag.tape import format as tape_format
+from nandiag.tape.interpreter import Interpreter
 from nandiag.tape.investigate import undisturbed
-from nandiag.tape.machine import Machine
-from nandiag.tape.model import Leaf, Mark, Op, Tape, View
-from nandiag.trace.ops import facts_of, substitute
+from nandiag.tape.operators import substitute, traits_of
+from nandiag.tape.ops import Check, Leaf, Op, Tape, TensorRef
 
 SITE = Event(0, "forward", "nan", file="train.py", line=1)
 FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
@@ -26,7 +26,7 @@ class Builder:
     def _view(self, like):
         number = len(self.tape.devices)
         self.tape.devices[number] = self._device
-        return View(number, like.dtype, 0, tuple(like.shape), like.contiguous().stride())
+        return TensorRef(number, like.dtype, 0, tuple(like.shape), like.contiguous().stride())
 
     def leaf(self, tensor):
         view = self._view(tensor)
@@ -38,25 +38,25 @@ class Builder:
         name = name if name.count(".") == 2 else f"aten.{name}.default"
         args, kwargs = substitute([list(args), kwargs], torch.Tensor, self.leaf)
         results = [None if tensor is None else self._view(tensor) for tensor in like]
-        facts = (found := schemas.lookup(name)) and facts_of(found)
-        written = facts.written(args, kwargs) if facts else []
-        rng = torch.zeros(16, dtype=torch.uint8) if facts and facts.random else None
+        traits = (found := schemas.lookup(name)) and traits_of(found)
+        written = traits.written(args, kwargs) if traits else []
+        rng = torch.zeros(16, dtype=torch.uint8) if traits and traits.random else None
         self.tape.entries.append(Op(name, args, kwargs, written, results, SITE, rng))
         return results
 
     def _checked(self, views):
-        self.tape.entries.append(Mark("loss", [("loss", view) for view in views], SITE))
+        self.tape.entries.append(Check("loss", [("loss", view) for view in views], SITE))
         return tape_format.dump(self.tape)
 
     def values(self, *views):
         """What these hold after the tape was loaded and run on the CPU."""
         tape = tape_format.load(self._checked(views))
-        machine = Machine(tape, CPU)
+        interpreter = Interpreter(tape, CPU)
         with undisturbed(tape, CPU):
             for op in tape.entries[:-1]:
-                machine.step(op)
-        self.notes = list(machine.notes)
-        return [machine.tensor(view) for view in views]
+                interpreter.step(op)
+        self.notes = list(interpreter.notes)
+        return [interpreter.tensor(view) for view in views]
 
     def checkpoint(self, *views):
         """Read back from a file's content in which non-finite values in `views` are the harm."""

@@ -11,8 +11,8 @@ from running import diagnose, line_of, nandiag, on_device, replay, stored, write
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from nandiag.job import Job
-from nandiag.session.session import Session
+from nandiag.engine.session import Session
+from nandiag.protocol import Job
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -154,10 +154,10 @@ def births_in(work):
         torch.use_deterministic_algorithms(True, warn_only=True)
         undo.callback(torch.use_deterministic_algorithms, False)
         session.install(undo)
-        session.supervisor.work_begins()
+        session.monitor.work_begins()
         work().float().sum().backward()
         session.tracer.checker.flush()
-    segment = session.tracer.reel.current
+    segment = session.tracer.op_buffer.current
     assert segment.entries
     return sorted(segment.nonfinite)
 

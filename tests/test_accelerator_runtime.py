@@ -9,7 +9,7 @@ import torch
 from running import diagnose, line_of, nandiag, on_device, replay, write
 
 from nandiag import devices
-from nandiag.observe.probe import Gauge
+from nandiag.tensors.scalars import ScalarQueue
 
 pytestmark = pytest.mark.usefixtures("scratch")
 simulated = pytest.mark.skipif(not second_device.SUPPORTED, reason="no simulated device")
@@ -151,7 +151,7 @@ def test_data_parallels_replicas_have_their_layers_names(command, device):
 
 
 def test_a_reading_waits_for_the_stream_that_it_came_from(device, monkeypatch):
-    backend, gauge = getattr(torch, device), Gauge(defer_on_cpu=True)
+    backend, queue = getattr(torch, device), ScalarQueue(defer_on_cpu=True)
     side, value = backend.Stream(), torch.zeros((), device=device)
     value.fill_(0).clone()  # Loading a kernel for the first time would wait by itself.
     torch.stack([value]).tolist()
@@ -162,8 +162,8 @@ def test_a_reading_waits_for_the_stream_that_it_came_from(device, monkeypatch):
         else:
             torch.cuda._sleep(500_000_000)
             value.fill_(1)
-        reading = gauge.scalars([value])
-    gauge.read()
+        reading = queue.scalars([value])
+    queue.read()
     assert reading.values == [1]
 
 

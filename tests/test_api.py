@@ -12,9 +12,11 @@ import torch
 from torch import nn
 
 import nandiag
-from nandiag.internals import names, twisters
-from nandiag.job import Job
-from nandiag.session.block import Block
+from nandiag.compat import names
+from nandiag.engine.block import Block
+from nandiag.protocol import Job
+from nandiag.tape.snapshot import dump_rng, load_rng
+from nandiag.tensors.rng import RngState
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -98,21 +100,14 @@ def test_a_torch_that_lacks_a_name_is_refused_at_once(monkeypatch):
         nandiag.diagnose().__enter__()
 
 
-def test_python_keeps_its_random_state_where_we_read_it():
-    random.gauss(0, 1)
-    state = twisters.read_python()
-    assert twisters.as_getstate(state) == random.getstate()
-    assert twisters.from_getstate(random.getstate()) == state
-    drawn = random.gauss(0, 1), random.random()
-    twisters.write_python(state)
-    assert (random.gauss(0, 1), random.random()) == drawn
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_random_state_includes_the_normal_that_a_generator_has_in_store(stored):
+    def draw():
+        return random.gauss(0, 1), np.random.randn(), torch.randn(()).item()
 
-
-def test_numpy_keeps_its_random_state_where_we_read_it():
-    np.random.rand(5)
-    _, key, position, *_ = np.random.get_state()
-    state = twisters.read_numpy()
-    assert twisters.as_numbers(state) == [*key.tolist(), position]
-    drawn = np.random.rand()
-    twisters.write_numpy(state)
-    assert np.random.rand() == drawn
+    np.random.seed(0)
+    draw()
+    state = RngState.now(None)
+    drawn = draw()
+    (load_rng(dump_rng(state)) if stored else state).restore()
+    assert draw() == drawn

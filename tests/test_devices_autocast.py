@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 from nandiag import devices
-from nandiag.internals.devices import cuda_casting
+from nandiag.devices.patches import cuda_casting
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 

@@ -30,8 +30,8 @@ def test_imports_point_one_way(package):
         assert not [name for name in imported(node) if name.startswith(earlier)], path
 
 
-@pytest.mark.parametrize("package", [name for name in PACKAGES if name != "internals"])
-def test_private_torch_names_stay_in_internals(package):
+@pytest.mark.parametrize("package", [name for name in PACKAGES if name != "compat"])
+def test_private_torch_names_stay_in_compat(package):
     for path, node in nodes_of(package):
         names = [ast.unparse(node)] if isinstance(node, ast.Attribute) else imported(node)
         assert not [name for name in names if re.match(PRIVATE, name)], path

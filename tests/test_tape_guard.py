@@ -14,9 +14,9 @@ from running import diagnose, stored
 from tape_building import FIXTURE, Builder, fixture, read
 
 from nandiag import files
+from nandiag.engine import replaying
 from nandiag.errors import UsageError
 from nandiag.render import github, html, junit, terminal
-from nandiag.tape import replaying
 
 ROUNDS = int(os.environ.get("NANDIAG_MUTATIONS", "200"))
 X = torch.ones(4)

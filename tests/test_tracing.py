@@ -698,7 +698,7 @@ def test_a_loss_left_in_an_attribute(command):
 @pytest.mark.parametrize("kind", ["foreach=True", "fused=True", "foreach=False"])
 @pytest.mark.parametrize("budget", [1 << 27, 64])
 def test_a_fault_inside_the_update(command, kind, budget, monkeypatch):
-    for module in ("reel", "recording", "dispatch", "shortcut"):
+    for module in ("op_buffer", "recorder", "dispatch", "fast_path"):
         monkeypatch.setattr(f"nandiag.trace.{module}.COPY_BUDGET", budget)
     found = diagnose(
         script(f"""
@@ -722,7 +722,7 @@ def test_a_fault_inside_the_update(command, kind, budget, monkeypatch):
 
 @pytest.mark.parametrize("budget", [1 << 27, 64])
 def test_adam_cannot_fail_unless_the_script_has_written_its_state(budget, monkeypatch):
-    monkeypatch.setattr("nandiag.trace.shortcut.COPY_BUDGET", budget)
+    monkeypatch.setattr("nandiag.trace.fast_path.COPY_BUDGET", budget)
     text = script("""
         opt = torch.optim.Adam(model.parameters())
         for step in range(6):

@@ -10,12 +10,13 @@ import torch
 
 from nandiag.causes import operands
 from nandiag.causes.arrivals import explain_arrival
+from nandiag.causes.failing_op import FailingOp
 from nandiag.causes.kernels import CUSTOM_KERNEL, GRAPH_REPLAY, explain_kernel
 from nandiag.causes.masks import far_from_mask
 from nandiag.causes.rules import RULES
 from nandiag.causes.scene import Explanation, Operation, Scene
-from nandiag.causes.site import Site
 from nandiag.causes.summary import summarise
+from nandiag.diagnosis import Event
 
 __all__ = [
     "CUSTOM_KERNEL",
@@ -40,18 +41,18 @@ def describe(scene: Scene) -> dict[str, Any]:
     fields: dict[str, Any] = {"element": tuple(scene.element)}
     explanation = Explanation("unknown")
     with contextlib.suppress(Exception), torch.no_grad():
-        site = Site(scene)
-        explanation = _explain(site)
-        fields["output"] = operands.output(site)
-        fields["inputs"] = tuple(operands.inputs(site))
+        op = FailingOp(scene)
+        explanation = _explain(op)
+        fields["output"] = operands.output(op)
+        fields["inputs"] = tuple(operands.inputs(op))
     return fields | asdict(_with_collapse(explanation) if scene.scale_collapsed else explanation)
 
 
-def _explain(site: Site) -> Explanation:
+def _explain(op: FailingOp) -> Explanation:
     for rule in RULES:
         # A rule that cannot read these operands has not verified its claim.
         with contextlib.suppress(Exception):
-            if explanation := rule.apply(site):
+            if explanation := rule.apply(op):
                 return explanation
     return Explanation("unknown")
 
@@ -61,3 +62,8 @@ def _with_collapse(explanation: Explanation) -> Explanation:
         return replace(explanation, why=f"{explanation.why} {_COLLAPSE}")
     remedy = "Fix or replace the op that makes the gradients non-finite; leave the scaler as it is."
     return Explanation("loss_scale_collapse", _COLLAPSE, remedy)
+
+
+def explained(event: Event) -> Event:
+    found = explain_kernel(event) if event.op else explain_arrival(event)
+    return replace(event, cause=found.cause, why=found.why, remedy=found.remedy)

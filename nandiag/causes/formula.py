@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from nandiag.causes.failing_op import OpArguments
 from nandiag.causes.phrases import number, operand
-from nandiag.causes.site import Call
 
 _TEMPLATES = {
     "add": "{self} + {alpha}{other}",
@@ -21,7 +21,7 @@ _TEMPLATES = {
 }
 
 
-def formula(call: Call) -> str:
+def formula(call: OpArguments) -> str:
     """Such as "0 / 0", "(-2) ** 0.5" or "log(-1)"."""
     numeric = (n for n, v in call.arguments.items() if type(v) in (int, float, complex))
     values = {name: call.at(name) for name in (*call.tensors, *numeric)}

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import torch
 
+from nandiag.causes.failing_op import OpArguments
 from nandiag.causes.phrases import dtype_name, epsilon, margin, number
-from nandiag.causes.site import Call
 
 _CARRIERS = ("to_copy", "clone", "expand_copy", "unsafe_view", "repeat")  # They change no value.
 _FILLS = ("masked_fill", "fill", "full", "full_like", "new_full", "scalar_tensor", "index_fill")
@@ -17,7 +17,7 @@ _FAMILIAR = {"linalg_vector_norm": "norm", "rsub": "sub", "to_copy": "a cast"}
 _GUARD_PATH = (*_CARRIERS, "sqrt", "rsub", "sub", "add", "neg", "clamp", "clamp_min", "clamp_max")
 
 
-def maker(call: Call | None, name: str) -> Call | None:
+def maker(call: OpArguments | None, name: str) -> OpArguments | None:
     """The op that computed an argument, past any copies."""
     found = call.producer(name) if call else None
     while found and found.name in _CARRIERS and (earlier := found.producer("self")):
@@ -25,7 +25,7 @@ def maker(call: Call | None, name: str) -> Call | None:
     return found
 
 
-def ancestors(call: Call, *names: str) -> Iterator[Call]:
+def ancestors(call: OpArguments, *names: str) -> Iterator[OpArguments]:
     """All known ops behind some arguments, or behind all of them, nearest first."""
     queue = [found for name in names or call.tensors if (found := call.producer(name))]
     for found in queue:
@@ -33,11 +33,11 @@ def ancestors(call: Call, *names: str) -> Iterator[Call]:
         queue += [earlier for name in found.tensors if (earlier := found.producer(name))]
 
 
-def on_line(call: Call) -> str:
+def on_line(call: OpArguments) -> str:
     return f" on line {call.operation.line}" if call.operation.line else ""
 
 
-def came_from(call: Call | None, name: str, role: str) -> str:
+def came_from(call: OpArguments | None, name: str, role: str) -> str:
     """Such as "; the denominator came from norm on line 41"; empty if that is not known."""
     if call is None:
         return ""
@@ -52,7 +52,7 @@ def came_from(call: Call | None, name: str, role: str) -> str:
     return f"; {role} came from {title}{on_line(found)}"
 
 
-def mask_behind(call: Call, *names: str) -> Call | None:
+def mask_behind(call: OpArguments, *names: str) -> OpArguments | None:
     """The op that filled in an infinite constant."""
     for found in ancestors(call, *names):
         floats = (value for value in found.arguments.values() if isinstance(value, float))
@@ -61,14 +61,14 @@ def mask_behind(call: Call, *names: str) -> Call | None:
     return None
 
 
-def selection_behind(call: Call, name: str) -> Call | None:
+def selection_behind(call: OpArguments, name: str) -> OpArguments | None:
     """The backward of the `where` or `masked_fill` that a gradient of 0 came through."""
     nodes = ("WhereBackward", "MaskedFillBackward")
     found = (c for c in ancestors(call, name) if (c.operation.grad_fn or "").startswith(nodes))
     return next(found, None)
 
 
-def lost_guard(call: Call | None, name: str) -> tuple[str, str] | None:
+def lost_guard(call: OpArguments | None, name: str) -> tuple[str, str] | None:
     """An epsilon or a clamp's bound before an argument, which its dtype rounded to 0 or 1."""
     found = call.producer(name) if call else None
     while found and found.name in _GUARD_PATH:
@@ -90,7 +90,7 @@ def lost_guard(call: Call | None, name: str) -> tuple[str, str] | None:
     return None
 
 
-def blame(call: Call | None, name: str, role: str, why: str, remedy: str) -> tuple[str, str]:
+def blame(call: OpArguments | None, name: str, role: str, why: str, remedy: str) -> tuple[str, str]:
     """Finish a finding about an operand at a singular point, for which users often had a guard."""
     clause, remedy = lost_guard(call, name) or (came_from(call, name, role), remedy)
     return f"{why}{clause}.", remedy

@@ -9,20 +9,20 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from nandiag.causes.failing_op import FailingOp
 from nandiag.causes.phrases import number
-from nandiag.causes.site import Site
 from nandiag.causes.summary import summarise
 from nandiag.diagnosis import TensorSummary
 
 _NEUTRAL = ("alpha", "beta", "value")  # Factors that say nothing while they are 1.
 
 
-def inputs(site: Site) -> Iterator[TensorSummary]:
-    for name, value in site.arguments.items():
-        key = site.keys[name]
+def inputs(op: FailingOp) -> Iterator[TensorSummary]:
+    for name, value in op.arguments.items():
+        key = op.keys[name]
         if isinstance(value, Tensor):
-            yield _with_value(site, key, value) if site.elementwise else summarise(key, value)
-        elif _matters(site, name, value):
+            yield _with_value(op, key, value) if op.elementwise else summarise(key, value)
+        elif _matters(op, name, value):
             nan = cmath.isnan(value)
             inf = cmath.isinf(value) and not nan
             size = None if nan or inf else float(abs(value))
@@ -30,18 +30,18 @@ def inputs(site: Site) -> Iterator[TensorSummary]:
             yield TensorSummary(key, (), kind, int(nan), int(inf), size, number(value))
 
 
-def output(site: Site) -> TensorSummary:
-    return _with_value(site, "output", site.scene.output)
+def output(op: FailingOp) -> TensorSummary:
+    return _with_value(op, "output", op.scene.output)
 
 
-def _matters(site: Site, name: str, value: object) -> bool:
+def _matters(op: FailingOp, name: str, value: object) -> bool:
     # An integer is an operand of an elementwise op, and a dimension or a code of any other.
-    numeric = isinstance(value, float | complex) or (site.elementwise and type(value) is int)
+    numeric = isinstance(value, float | complex) or (op.elementwise and type(value) is int)
     return numeric and not (name in _NEUTRAL and value == 1)
 
 
-def _with_value(site: Site, name: str, tensor: Tensor) -> TensorSummary:
+def _with_value(op: FailingOp, name: str, tensor: Tensor) -> TensorSummary:
     summary = summarise(name, tensor)
     with contextlib.suppress(Exception):
-        return replace(summary, value=number(site.pick(tensor)))
+        return replace(summary, value=number(op.pick(tensor)))
     return summary

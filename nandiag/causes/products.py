@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from nandiag.causes.site import Site
+from nandiag.causes.failing_op import FailingOp
 
 FACTORS = {
     "mm": ("self", "mat2"),
@@ -19,11 +19,11 @@ FACTORS = {
 }
 
 
-def row_and_column(site: Site) -> tuple[Tensor, Tensor]:
+def row_and_column(op: FailingOp) -> tuple[Tensor, Tensor]:
     """The two vectors whose dot product is the element, in float64 on the CPU."""
-    left, right = (site[name] for name in FACTORS[site.name])
-    right = right.t() if site.name == "linear" else right
-    batch = list(site.element)
+    left, right = (op[name] for name in FACTORS[op.name])
+    right = right.t() if op.name == "linear" else right
+    batch = list(op.element)
     j = batch.pop() if right.ndim > 1 else None
     i = batch.pop() if left.ndim > 1 else None
     row = left if i is None else _matrix(left, batch)[i]
@@ -33,12 +33,12 @@ def row_and_column(site: Site) -> tuple[Tensor, Tensor]:
     return row.cpu().double(), column.cpu().double()
 
 
-def bias(site: Site) -> float:
+def bias(op: FailingOp) -> float:
     """What was added to the product."""
-    name = "bias" if site.name == "linear" else "self"
-    if name in FACTORS[site.name] or site.get(name) is None or site.get("beta") == 0:
+    name = "bias" if op.name == "linear" else "self"
+    if name in FACTORS[op.name] or op.get(name) is None or op.get("beta") == 0:
         return 0.0
-    return float(site.get("beta", 1) * site.at(name))
+    return float(op.get("beta", 1) * op.at(name))
 
 
 def _matrix(tensor: Tensor, batch: list[int]) -> Tensor:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from nandiag.causes.failing_op import FailingOp
 from nandiag.causes.scene import Explanation
-from nandiag.causes.site import Site
 
 Finding = tuple[str, str] | None  # Why, and the remedy; None if the rule does not fit.
-Check = Callable[[Site], Finding]
+Check = Callable[[FailingOp], Finding]
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,8 @@ class Rule:
     ops: tuple[str, ...]  # As `Call.name` spells them; empty for any op.
     check: Check
 
-    def apply(self, site: Site) -> Explanation | None:
-        finding = self.check(site) if not self.ops or site.name in self.ops else None
+    def apply(self, op: FailingOp) -> Explanation | None:
+        finding = self.check(op) if not self.ops or op.name in self.ops else None
         return Explanation(self.cause, *finding) if finding else None
 
 

@@ -10,51 +10,51 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nandiag.causes.site import Site
+from nandiag.causes.failing_op import FailingOp
 
 _MOST_ELEMENTS = 1 << 26  # Half a gigabyte in float64.
 
 
-def rerun(site: Site, *, without_inf: bool = False) -> Any:
+def rerun(op: FailingOp, *, without_inf: bool = False) -> Any:
     """The element's value in float64; None if the op cannot be run that way.
 
     With `without_inf`, each infinite operand value is replaced by 1 first. That test needs no
     precision, so kernels that lack float64 get it in their own dtype.
     """
-    run = _one_element if site.elementwise else _whole_op
+    run = _one_element if op.elementwise else _whole_op
     for wide in (True, False) if without_inf else (True,):
         with contextlib.suppress(Exception):
-            return run(site, partial(_copy, wide=wide, without_inf=without_inf))
+            return run(op, partial(_copy, wide=wide, without_inf=without_inf))
     return None
 
 
-def _one_element(site: Site, copy: Callable[[Any], Any]) -> Any:
-    arguments = dict(site.arguments)
-    for name, tensor in site.tensors.items():
-        arguments[name] = torch.tensor(site.at(name), dtype=tensor.dtype, device="cpu")
-    op = getattr(torch.ops.aten, site.name)
-    return op(**{name: copy(value) for name, value in arguments.items()}).item()
+def _one_element(op: FailingOp, copy: Callable[[Any], Any]) -> Any:
+    arguments = dict(op.arguments)
+    for name, tensor in op.tensors.items():
+        arguments[name] = torch.tensor(op.at(name), dtype=tensor.dtype, device="cpu")
+    operator = getattr(torch.ops.aten, op.name)
+    return operator(**{name: copy(value) for name, value in arguments.items()}).item()
 
 
-def _whole_op(site: Site, copy: Callable[[Any], Any]) -> Any:
-    namespace, name, overload = site.operation.op.split(".")
-    if namespace != "aten" or site.listed:
+def _whole_op(op: FailingOp, copy: Callable[[Any], Any]) -> Any:
+    namespace, name, overload = op.operation.op.split(".")
+    if namespace != "aten" or op.listed:
         return None
-    op = getattr(getattr(torch.ops.aten, name), overload)
-    dropout = site.get("dropout_p", site.get("dropout"))
-    random = torch.Tag.nondeterministic_seeded in op.tags and dropout != 0
-    if random or sum(map(torch.numel, site.tensors.values())) > _MOST_ELEMENTS:
+    operator = getattr(getattr(torch.ops.aten, name), overload)
+    dropout = op.get("dropout_p", op.get("dropout"))
+    random = torch.Tag.nondeterministic_seeded in operator.tags and dropout != 0
+    if random or sum(map(torch.numel, op.tensors.values())) > _MOST_ELEMENTS:
         return None
-    result = op(**{name: copy(value) for name, value in site.operation.arguments.items()})
+    result = operator(**{name: copy(value) for name, value in op.operation.arguments.items()})
     items = result if isinstance(result, list | tuple) else [result]
     made = [item for item in items if _is_inexact(item)]
     # `outputs` also holds the arguments that it wrote, and any workspace for a backward pass.
-    shapes = [output.shape for output in site.operation.outputs if _is_inexact(output)]
-    position = sum(map(_is_inexact, site.operation.outputs[: site.scene.output_index]))
+    shapes = [output.shape for output in op.operation.outputs if _is_inexact(output)]
+    position = sum(map(_is_inexact, op.operation.outputs[: op.scene.output_index]))
     for skipped in (len(shapes) - len(made), 0):
         fits = [output.shape for output in made] == shapes[skipped : skipped + len(made)]
         if fits and position >= skipped:
-            return made[position - skipped][site.element].item()
+            return made[position - skipped][op.element].item()
     return None
 
 

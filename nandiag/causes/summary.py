@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nandiag.causes.phrases import dtype_name
 from nandiag.diagnosis import TensorSummary
-from nandiag.tally import pieces, tally
+from nandiag.tensors.counting import pieces, tally
 
 
 def summarise(name: str, tensor: Tensor) -> TensorSummary:

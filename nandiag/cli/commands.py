@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Literal
 
 from nandiag import files
-from nandiag.cli import checks, delivery, merging, shelter
+from nandiag.cli import backup, checks, delivery, merging
 from nandiag.cli.launching import launch_script, launch_worker
 from nandiag.cli.options import Options
 from nandiag.cli.signals import Signals
 from nandiag.diagnosis import EXIT_CODES, Diagnosis
 from nandiag.errors import UsageError
-from nandiag.job import Job
+from nandiag.protocol import Job
 
 
 def run(command: Literal["run", "watch"], options: Options, config: Path | None) -> int:
@@ -64,7 +64,7 @@ def replay(checkpoint: str, options: Options, trust_pickle: bool) -> int:
         return delivery.deliver(_with_next(diagnosis, words), options, out, None)
     if options.args is None and outcome.replies:
         job = replace(job, args=outcome.replies[0].recorded_args)
-    with shelter.sheltered(path) as kept:
+    with backup.backed_up(path) as kept:
         job = replace(job, checkpoint=str(kept.copy))
         return _run_script(job, signals, options, out, None, kept)
 
@@ -80,7 +80,7 @@ def _run_script(
     options: Options,
     out: Path,
     config: Path | None,
-    kept: shelter.Shelter | None = None,
+    kept: backup.CheckpointBackup | None = None,
 ) -> int:
     job = replace(job, staging=files.staging_prefix(out))
     assert job.staging

@@ -18,7 +18,7 @@ from nandiag.cli.mailbox import Mailbox
 from nandiag.cli.progress import StatusLine
 from nandiag.cli.signals import Relay, Signals
 from nandiag.errors import UsageError
-from nandiag.job import JOB_VARIABLE, OWNER_VARIABLE, Job, Reply, Scratch
+from nandiag.protocol import JOB_VARIABLE, OWNER_VARIABLE, Job, Reply, Scratch
 
 _PACKAGE = Path(__file__).parent.parent
 _POLL = 0.02
@@ -43,7 +43,7 @@ def launch_script(job: Job, signals: Signals) -> Outcome:
         target = ["--module", "--", job.module] if job.module else ["--", *target]
 
     def start(scratch: Scratch) -> subprocess.Popen[bytes]:
-        environment = _environment(job, _PACKAGE / "child" / "boot") | {
+        environment = _environment(job, _PACKAGE / "agent" / "boot") | {
             JOB_VARIABLE: str(scratch.folder)
         }
         return subprocess.Popen(
@@ -69,7 +69,7 @@ def launch_worker(job: Job, signals: Signals) -> Outcome:
 
 _WORKER = (
     "import sys; sys.path.append(sys.path.pop(0)); sys.path.insert(-1, sys.argv[2]); "
-    "from nandiag.child import worker; worker.main(sys.argv[1])"
+    "from nandiag.agent import worker; worker.main(sys.argv[1])"
 )
 
 

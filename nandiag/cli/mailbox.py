@@ -9,7 +9,7 @@ import select
 from pathlib import Path
 
 from nandiag import plain
-from nandiag.job import Reply
+from nandiag.protocol import Reply
 
 
 class Mailbox:

@@ -11,7 +11,7 @@ from nandiag import frames
 from nandiag.cli.launching import Outcome
 from nandiag.diagnosis import Diagnosis
 from nandiag.errors import OwnBug, UsageError
-from nandiag.job import RECEIVED, Answer, Job
+from nandiag.protocol import RECEIVED, Answer, Job
 
 
 def raise_errors(outcome: Outcome) -> None:

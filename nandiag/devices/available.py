@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from nandiag.devices.patches.target import accelerator_types, device_count
 from nandiag.errors import UsageError
-from nandiag.internals.devices.target import accelerator_types, device_count
 
 
 def resolve(name: str) -> torch.device:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from nandiag import frames
-from nandiag.internals.devices.target import Target
+from nandiag.devices.patches.target import Target
 
 _ACCELERATOR = re.compile(r"(?<![a-z])(cuda|cudnn|nccl|nvidia|(?:gpus?|mps|xpu)(?![a-z]))", re.I)
 _NEEDS_ACCELERATOR = re.compile(r"accelerator device|No supported gpu|active drivers|pin_memory")

@@ -7,9 +7,9 @@ from contextlib import ExitStack
 import torch
 
 from nandiag.devices.obstacles import obstacle
+from nandiag.devices.patches import arguments, autocast, cuda_runtime, distributed, moving
+from nandiag.devices.patches.target import Target
 from nandiag.devices.substitutions import Substitutions
-from nandiag.internals.devices import arguments, autocast, cuda_runtime, distributed, moving
-from nandiag.internals.devices.target import Target
 
 
 class Placement:

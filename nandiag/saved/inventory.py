@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nandiag.internals.unpickling import module_members
+from nandiag.compat.unpickling import module_members
 from nandiag.saved.formats.inert_pickle import StandIn
 
 KeyPath = tuple[str, ...]
@@ -46,7 +46,7 @@ class Weights:
 
 
 @dataclass(eq=False)
-class Slot:
+class ParameterState:
     """What an optimizer keeps for one parameter."""
 
     index: int
@@ -59,7 +59,7 @@ class Slot:
 class OptimizerState:
     path: KeyPath
     groups: list[dict[Any, Any]]
-    slots: list[Slot] = field(default_factory=list)
+    slots: list[ParameterState] = field(default_factory=list)
 
     @property
     def label(self) -> str:
@@ -186,7 +186,9 @@ def _optimizer(path: KeyPath, inside: dict[Any, Any]) -> OptimizerState | None:
             if not isinstance(kept, dict):
                 return None
             name = names.get(position, key)
-            slot = Slot(len(found.slots), number, kept, name if isinstance(name, str) else None)
+            slot = ParameterState(
+                len(found.slots), number, kept, name if isinstance(name, str) else None
+            )
             found.slots.append(slot)
     # State that belongs to no parameter would go unscanned: treat it all as ordinary dicts.
     return found if sum(bool(s.state) for s in found.slots) >= _filled(state) else None

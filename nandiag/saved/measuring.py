@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nandiag.tally import pieces, tally
+from nandiag.tensors.counting import pieces, tally
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from nandiag.saved.inventory import OptimizerState, Slot, Weights, is_copy, is_plain
+from nandiag.saved.inventory import OptimizerState, ParameterState, Weights, is_copy, is_plain
 from nandiag.saved.roles import is_buffer
 
 # State that always has its parameter's shape, unlike Adafactor's or L-BFGS's.
@@ -21,7 +21,7 @@ _OPTIONS = {"betas", "amsgrad", "nesterov", "centered", "rho", "lr_decay", "etas
 _OPTIONS |= {"history_size", "momentum_decay", "beta2_decay", "ns_steps"}
 
 
-def _shape(slot: Slot) -> tuple[int, ...] | None:
+def _shape(slot: ParameterState) -> tuple[int, ...] | None:
     moments = (slot.state.get(name) for name in _MOMENTS)
     return next((tuple(moment.shape) for moment in moments if isinstance(moment, Tensor)), None)
 

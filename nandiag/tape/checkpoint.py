@@ -14,9 +14,9 @@ import torch
 from nandiag import plain
 from nandiag.diagnosis import Diagnosis
 from nandiag.errors import UsageError
-from nandiag.job import Job
+from nandiag.protocol import Job
 from nandiag.tape import format as tape_format
-from nandiag.tape.model import Tape
+from nandiag.tape.ops import Tape
 from nandiag.tape.snapshot import Snapshot
 
 FORMAT = 1

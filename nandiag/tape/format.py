@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from nandiag import plain
+from nandiag.compat.tensors import is_dense
 from nandiag.diagnosis import Event, Frame, Kind, Reached, Sample
-from nandiag.internals.tensors import is_dense
-from nandiag.observe.probe import INEXACT
 from nandiag.plain import expect
 from nandiag.tape import guard
-from nandiag.tape.machine import facts_named
-from nandiag.tape.model import Carried, Leaf, Mark, Op, Tape, View
-from nandiag.trace.chains import Nature
+from nandiag.tape.interpreter import traits_named
+from nandiag.tape.ops import Carried, Check, Leaf, Op, Tape, TensorRef
+from nandiag.tape.provenance import Nature
+from nandiag.tensors.stats import INEXACT
 
 _DEEPEST = 3  # Lists within lists. A file can make one list stand for very many.
 _EXACT = ("torch.bool", "torch.int", "torch.uint", "torch.float")  # With the packed floats.
@@ -36,8 +36,8 @@ def dump(tape: Tape) -> dict[str, Any]:
     def site(event: Event) -> int:
         return sites.setdefault(event, len(sites))
 
-    def entry(item: Op | Mark) -> dict[str, Any]:
-        if isinstance(item, Mark):
+    def entry(item: Op | Check) -> dict[str, Any]:
+        if isinstance(item, Check):
             tensors = [[name, _dump(view)] for name, view in item.tensors]
             return {"check": item.reached, "tensors": tensors, "only": item.only}
         return {
@@ -82,7 +82,7 @@ def dump(tape: Tape) -> dict[str, Any]:
 
 
 def _dump(value: Any) -> Any:
-    if isinstance(value, View):
+    if isinstance(value, TensorRef):
         fields = {
             "size": list(value.size),
             "stride": list(value.stride),
@@ -126,7 +126,7 @@ def load(data: Any) -> Tape:
         bool(data["scale_collapsed"]),
         bool(data["reproduced"]),
     )
-    if not any(isinstance(entry, Mark) and entry.tensors for entry in tape.entries):
+    if not any(isinstance(entry, Check) and entry.tensors for entry in tape.entries):
         raise ValueError("the tape checks nothing")
     if len(tape.dataset_indices) not in (0, tape.batch_size):
         raise ValueError("the dataset indices do not fit the batch")
@@ -158,7 +158,7 @@ def _choice(value: Any, choices: Any) -> Any:
     return value
 
 
-def _view(data: Any) -> View:
+def _view(data: Any) -> TensorRef:
     size, stride = (tuple(map(_count, data[key])) for key in ("size", "stride"))
     if len(size) != len(stride) or len(size) > 64:
         raise ValueError("a view's sizes and strides do not match")
@@ -167,7 +167,7 @@ def _view(data: Any) -> View:
     if dtype not in INEXACT and not str(dtype).startswith(_EXACT):
         raise ValueError(f"{dtype} is not a type of plain tensors")
     bits = _optional(lambda pair: (bool(pair[0]) and dtype.is_complex, bool(pair[1])), data["bits"])
-    return View(_count(data["storage"]), dtype, _count(data["offset"]), size, stride, bits)
+    return TensorRef(_count(data["storage"]), dtype, _count(data["offset"]), size, stride, bits)
 
 
 def _value(data: Any, depth: int = 0) -> Any:
@@ -185,12 +185,12 @@ def _value(data: Any, depth: int = 0) -> Any:
     return complex(*value) if key == "complex" else expect(vars(torch).get(value), _NAMED[key])
 
 
-def _entry(data: Any, sites: list[Event], index: int) -> Op | Mark:
+def _entry(data: Any, sites: list[Event], index: int) -> Op | Check:
     site = sites[data["site"]]
     if "check" in data:
         tensors = [(expect(name, str), _view(view)) for name, view in data["tensors"]]
         only = _optional(lambda kind: _choice(kind, Kind), data["only"])
-        return Mark(_choice(data["check"], Reached), tensors, site, only)
+        return Check(_choice(data["check"], Reached), tensors, site, only)
     forward = data["forward"]
     op = Op(
         expect(data["op"], str),
@@ -205,7 +205,7 @@ def _entry(data: Any, sites: list[Event], index: int) -> Op | Mark:
         bool(data["garbage"]),
     )
     if op.name in _RECURRENT and not op.written:  # An older tape leaves their dropout state out.
-        op.written = facts_named(op.name).written(op.args, op.kwargs)
+        op.written = traits_named(op.name).written(op.args, op.kwargs)
     guard.check_op(op)
     return op
 

@@ -6,11 +6,11 @@ import math
 import os
 import re
 
+from nandiag.compat import schemas
 from nandiag.errors import UsageError
-from nandiag.internals import schemas
 from nandiag.plain import expect
-from nandiag.tape.model import Op, Tape, View
-from nandiag.trace.ops import facts_of, is_refused
+from nandiag.tape.operators import is_refused, traits_of
+from nandiag.tape.ops import Op, Tape, TensorRef
 
 _MOST_ELEMENTS = 1 << 33  # In one tensor. A view with stride 0 needs no memory, but takes time.
 _FREE_ELEMENTS = 1 << 28  # An op may ask for this many without a tensor of that order to show.
@@ -29,12 +29,14 @@ def check_op(op: Op) -> None:
     found = schemas.lookup(op.name)
     if found is None and _ATEN_NAME.fullmatch(op.name) and not is_refused(op.name.split(".")[1]):
         return  # Another version of torch has it. Running the tape will say so.
-    if found is None or not schemas.has_kernel(found) or not facts_of(found).replayable:
+    if found is None or not schemas.has_kernel(found) or not traits_of(found).replayable:
         raise UsageError(
             f"the tape calls {op.name!r:.80}, which is not an ATen op that only computes"
         )
     # Writing to any other storage would change the checkpoint's own tensors.
-    targets = [expect(view, View).storage for view in facts_of(found).written(op.args, op.kwargs)]
+    targets = [
+        expect(view, TensorRef).storage for view in traits_of(found).written(op.args, op.kwargs)
+    ]
     if len(targets) != len(op.written) or not set(targets) <= {v.storage for v in op.written}:
         raise ValueError(f"{op.name} does not write what the tape says")
     named = schemas.by_name(found, op.args, op.kwargs)

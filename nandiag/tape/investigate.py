@@ -10,16 +10,22 @@ from dataclasses import dataclass, replace
 import torch
 
 from nandiag import causes
+from nandiag.causes import explained
+from nandiag.compat.tensors import unobserved
 from nandiag.diagnosis import Event, Fault, Hop, Sample
-from nandiag.internals.tensors import unobserved
-from nandiag.observe.journal import Randomness
-from nandiag.tape import evidence
-from nandiag.tape.follow import Follower, Trail
-from nandiag.tape.machine import Machine, OutOfMemory, Unrunnable, first_line, is_out_of_memory
-from nandiag.tape.model import Op, Tape
-from nandiag.trace.births import bad_elements, first_true
-from nandiag.trace.chains import Birth, Chain, culprit
-from nandiag.trace.events import dated, explained
+from nandiag.tape import scenes
+from nandiag.tape.attribution import Attribution, Trail
+from nandiag.tape.interpreter import (
+    Interpreter,
+    OutOfMemory,
+    Unrunnable,
+    first_line,
+    is_out_of_memory,
+)
+from nandiag.tape.ops import Op, Tape
+from nandiag.tape.provenance import Origin, Provenance, culprit, dated
+from nandiag.tensors.rng import RngState
+from nandiag.tensors.stats import bad_elements, first_true
 
 _LONGEST_PATH = 40
 
@@ -30,7 +36,7 @@ class Findings:
     notes: tuple[str, ...]
     redrawn: bool
     entry: int | None = None  # The origin's op, if it is on the tape.
-    chain: Chain | None = None
+    chain: Provenance | None = None
     trail: Trail | None = None  # Where it left that op.
     moved_to_cpu: bool = False  # The device had no memory for it.
 
@@ -40,7 +46,7 @@ def undisturbed(tape: Tape, device: torch.device | None) -> Iterator[None]:
     """Running a tape is seen by no mode, and leaves the random number generators as they were."""
     used = device or max(map(torch.device, tape.devices.values()), key=lambda d: d.type != "cpu")
     with unobserved(autograd=True):
-        before = Randomness.now(used)
+        before = RngState.now(used)
         try:
             yield
         except (RuntimeError, MemoryError) as error:  # Torch refused to measure or copy a tensor.
@@ -56,34 +62,36 @@ def investigate(
 ) -> Findings:
     """Raises Unrunnable if an op can't run here."""
     with undisturbed(tape, device):
-        machine = Machine(tape, device, dtype)
-        follower = Follower(tape, machine)
-        follower.run()
-        chain = culprit([hit.chains for hit in follower.hits])
+        interpreter = Interpreter(tape, device, dtype)
+        attribution = Attribution(tape, interpreter)
+        attribution.run()
+        chain = culprit([hit.chains for hit in attribution.hits])
         if chain is None:
-            return Findings(None, tuple(machine.notes), machine.redrawn)
-        first = follower.hits[0]
+            return Findings(None, tuple(interpreter.notes), interpreter.redrawn)
+        first = attribution.hits[0]
         step = first.mark.site.step
-        trails = (hit.trails[chain.origin] for hit in follower.hits if chain.origin in hit.trails)
+        trails = (
+            hit.trails[chain.origin] for hit in attribution.hits if chain.origin in hit.trails
+        )
         path = _unwind(next(trails, None))
-        events = _describe(tape, Machine(tape, device, dtype), follower, chain, path)
+        events = _describe(tape, Interpreter(tape, device, dtype), attribution, chain, path)
     entered = step if chain.entered is None else chain.entered
-    harmful = {other.origin for hit in follower.hits for other in hit.chains}
-    leaf = follower.leaf_of.get(chain.origin)
+    harmful = {other.origin for hit in attribution.hits for other in hit.chains}
+    leaf = attribution.leaf_of.get(chain.origin)
     fault = Fault(
         step=step,
         reached=first.mark.reached,
         origin=dated(events[chain.origin], entered),
         first_nan=dated(events[chain.first_nan], entered) if chain.first_nan else None,
         harmed=first.names,
-        confirmed=chain.origin not in follower.doubted,
+        confirmed=chain.origin not in attribution.doubted,
         ruled_out=len(path[-1].met - harmful) if path else 0,
         path=_hops(tape, path),
         sample=(leaf and leaf.sample) or _sample(tape, path),
     )
     entry = _entry(chain.origin)
     trail = next((trail for trail in path if trail.entry == entry), None)
-    return Findings(fault, tuple(machine.notes), machine.redrawn, entry, chain, trail)
+    return Findings(fault, tuple(interpreter.notes), interpreter.redrawn, entry, chain, trail)
 
 
 def investigate_anywhere(tape: Tape, free_memory: Callable[[], None] | None) -> Findings:
@@ -100,7 +108,7 @@ def investigate_anywhere(tape: Tape, free_memory: Callable[[], None] | None) -> 
     return replace(investigate(tape, torch.device("cpu")), moved_to_cpu=True)
 
 
-def _entry(birth: Birth) -> int | None:
+def _entry(birth: Origin) -> int | None:
     return birth.serial // 2 if birth.ref is None else None
 
 
@@ -113,25 +121,29 @@ def _unwind(trail: Trail | None) -> list[Trail]:
 
 
 def _describe(
-    tape: Tape, machine: Machine, follower: Follower, chain: Chain, path: list[Trail]
-) -> dict[Birth, Event]:
+    tape: Tape,
+    interpreter: Interpreter,
+    attribution: Attribution,
+    chain: Provenance,
+    path: list[Trail],
+) -> dict[Origin, Event]:
     births = list(dict.fromkeys(filter(None, (chain.origin, chain.first_nan))))
     entries = {birth: index for birth in births if (index := _entry(birth)) is not None}
     events = {birth: birth.site for birth in births}
     if chain.origin.op is None and chain.origin.site.output is None:
-        events[chain.origin] = _arrival(chain.origin, machine, follower)
+        events[chain.origin] = _arrival(chain.origin, interpreter, attribution)
     elif chain.origin.site.cause == causes.CUSTOM_KERNEL and chain.origin.site.output is None:
-        result = machine.tensor(chain.origin.ref)
+        result = interpreter.tensor(chain.origin.ref)
         element = first_true(bad_elements(result, chain.origin.kind))
         summary = causes.summarise("result", result)
         events[chain.origin] = replace(chain.origin.site, output=summary, element=element)
     if entries:
         ops = [op for index in entries.values() if isinstance(op := tape.entries[index], Op)]
         forward = [op.forward for op in ops if op.forward is not None]
-        found = evidence.operations(tape, machine, [*entries.values(), *forward])
+        found = scenes.operations(tape, interpreter, [*entries.values(), *forward])
         trails = {trail.entry: trail for trail in path}
         for birth, index in entries.items():
-            scene = evidence.scene(tape, found, index, birth.kind, trails.get(index))
+            scene = scenes.scene(tape, found, index, birth.kind, trails.get(index))
             if scene and birth is not chain.origin:
                 scene = replace(scene, scale_collapsed=False)  # It is said once, of the origin.
             details = causes.describe(scene) if scene else {}
@@ -145,10 +157,10 @@ def _describe(
     return events
 
 
-def _arrival(birth: Birth, machine: Machine, follower: Follower) -> Event:
-    sample = follower.leaf_of[birth].sample
+def _arrival(birth: Origin, interpreter: Interpreter, attribution: Attribution) -> Event:
+    sample = attribution.leaf_of[birth].sample
     name = birth.site.tensor or (sample and sample.field)
-    tensor = machine.tensor(birth.ref)
+    tensor = interpreter.tensor(birth.ref)
     element = first_true(bad_elements(tensor, birth.kind))
     summary = causes.summarise(name or "value", tensor)
     return explained(

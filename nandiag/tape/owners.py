@@ -7,9 +7,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from nandiag.observe.probe import COMPLEX, INEXACT
-from nandiag.tape.model import View
-from nandiag.trace.chains import Chain
+from nandiag.tape.ops import TensorRef
+from nandiag.tape.provenance import Provenance
+from nandiag.tensors.stats import COMPLEX, INEXACT
 
 
 class Owners:
@@ -17,8 +17,8 @@ class Owners:
 
     def __init__(self) -> None:
         self._shadows: dict[int, Tensor] = {}  # A chain's number for each real number; 0 is none.
-        self._numbers: dict[Chain, int] = {}
-        self._chains: list[Chain] = []
+        self._numbers: dict[Provenance, int] = {}
+        self._chains: list[Provenance] = []
 
     def has(self, storage: int) -> bool:
         return storage in self._shadows
@@ -26,7 +26,7 @@ class Owners:
     def release(self, storage: int) -> None:
         self._shadows.pop(storage, None)
 
-    def _window(self, view: View, tensor: Tensor) -> Tensor:
+    def _window(self, view: TensorRef, tensor: Tensor) -> Tensor:
         """With a last dimension for the one or two parts of each number."""
         parts = 2 if view.dtype in COMPLEX else 1
         shadow = self._shadows.get(view.storage)
@@ -41,20 +41,22 @@ class Owners:
             (*view.size, parts), strides, view.offset * parts if view.end else 0
         )
 
-    def of(self, view: View, tensor: Tensor) -> Tensor:
+    def of(self, view: TensorRef, tensor: Tensor) -> Tensor:
         window = self._window(view, tensor)
         return window.amax(-1) if view.dtype in COMPLEX else window[..., 0]
 
     @staticmethod
-    def once(view: View, tensor: Tensor) -> Tensor:
+    def once(view: TensorRef, tensor: Tensor) -> Tensor:
         """Each element of an expanded view one time, so that it can be written."""
         return tensor[tuple(slice(None) if step else slice(1) for step in view.stride)]
 
-    def clear(self, view: View, tensor: Tensor) -> None:
+    def clear(self, view: TensorRef, tensor: Tensor) -> None:
         if self.has(view.storage) and view.dtype in INEXACT:
             self.once(view, self._window(view, tensor)).zero_()
 
-    def assign(self, view: View, tensor: Tensor, mask: Tensor | None, chain: Chain) -> None:
+    def assign(
+        self, view: TensorRef, tensor: Tensor, mask: Tensor | None, chain: Provenance
+    ) -> None:
         """Without a mask, every element."""
         if chain not in self._numbers:
             self._chains.append(chain)
@@ -65,16 +67,16 @@ class Owners:
             return
         window.masked_fill_(self.once(view, mask).unsqueeze(-1), self._numbers[chain])
 
-    def chains(self, owner: Tensor) -> list[Chain]:
+    def chains(self, owner: Tensor) -> list[Provenance]:
         low, high = (int(end) for end in torch.aminmax(owner)) if owner.numel() else (0, 0)
         numbers = [low] if low == high else owner.flatten().bincount().nonzero().flatten().tolist()
         return [self._chains[number - 1] for number in numbers if number]
 
-    def among(self, owner: Tensor, chains: Iterable[Chain]) -> Tensor:
+    def among(self, owner: Tensor, chains: Iterable[Provenance]) -> Tensor:
         found = torch.zeros_like(owner, dtype=torch.bool)
         for chain in set(chains):
             found |= owner == self._numbers[chain]
         return found
 
-    def owned(self, view: View, tensor: Tensor, chains: Iterable[Chain]) -> Tensor:
+    def owned(self, view: TensorRef, tensor: Tensor, chains: Iterable[Provenance]) -> Tensor:
         return self.among(self.of(view, tensor), chains)

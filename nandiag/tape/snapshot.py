@@ -10,10 +10,11 @@ from typing import Any
 
 from torch import Tensor
 
-from nandiag.internals import twisters
-from nandiag.observe.journal import Randomness
+from nandiag.tensors.rng import RngState
 
 _POSITION = ("step", "last_step", "updates", "backwards", "grads", "calls", "call", "trains")
+
+LOOSE = "(no model)"  # Stands for the model of parameters that belong to none.
 
 
 @dataclass
@@ -40,20 +41,35 @@ class Snapshot:
         return snapshot
 
 
-def dump_rng(state: Randomness | None) -> dict[str, Any]:
+def dump_rng(state: RngState | None) -> dict[str, Any]:
+    """NumPy's Mersenne Twister is stored as its key, then its position."""
     if state is None:
         return {}
-    numpy = twisters.as_numbers(state.numpy) if state.numpy else None
-    python = twisters.as_getstate(state.python) if state.python else None
-    return {"torch": state.devices, "python": python, "numpy": numpy}
+    stored: dict[str, Any] = {"torch": state.devices, "python": state.python, "numpy": None}
+    if state.numpy and state.numpy["bit_generator"] == "MT19937":
+        twister = state.numpy["state"]
+        stored["numpy"] = [*map(int, twister["key"]), int(twister["pos"])]
+        if state.numpy["has_gauss"]:
+            stored["numpy_normal"] = float(state.numpy["gauss"])
+    return stored
 
 
-def load_rng(data: dict[str, Any]) -> Randomness | None:
+def load_rng(data: dict[str, Any]) -> RngState | None:
     if not data:
         return None
-    python = twisters.from_getstate(data["python"]) if data["python"] else None
-    numpy = twisters.from_numbers(data["numpy"]) if data["numpy"] else None
-    return Randomness(data["torch"], python, numpy)
+    python = numpy = None
+    if data["python"]:
+        version, key, normal = data["python"]
+        python = version, tuple(key), normal
+    if data["numpy"]:
+        *key, position = data["numpy"]
+        numpy = {
+            "bit_generator": "MT19937",
+            "state": {"key": key, "pos": position},
+            "has_gauss": int("numpy_normal" in data),
+            "gauss": data.get("numpy_normal", 0.0),
+        }
+    return RngState(data["torch"], python, numpy)
 
 
 def as_plain(value: Any, export: Callable[[Tensor], Tensor | None], depth: int = 6) -> Any:

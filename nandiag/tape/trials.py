@@ -7,32 +7,32 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from nandiag.observe.probe import BENIGN, INEXACT
-from nandiag.tape.machine import Machine
-from nandiag.tape.model import Op, View
+from nandiag.tape.interpreter import Interpreter
+from nandiag.tape.ops import Op, TensorRef
 from nandiag.tape.owners import Owners
-from nandiag.trace.chains import Chain
+from nandiag.tape.provenance import Provenance
+from nandiag.tensors.stats import BENIGN, INEXACT
 
 
 class Trials:
     def __init__(
         self,
-        machine: Machine,
+        interpreter: Interpreter,
         owners: Owners,
         op: Op,
-        tainted: dict[View, Tensor],
-        before: dict[View, Tensor],
+        tainted: dict[TensorRef, Tensor],
+        before: dict[TensorRef, Tensor],
         outputs: list[Tensor],
     ) -> None:
-        self._machine, self._owners, self._op = machine, owners, op
+        self._interpreter, self._owners, self._op = interpreter, owners, op
         self._tainted, self._before, self._outputs = tainted, before, outputs
         self._done: dict[object, list[Tensor]] = {}
 
-    def keeping(self, chains: Iterable[Chain]) -> list[Tensor]:
+    def keeping(self, chains: Iterable[Provenance]) -> list[Tensor]:
         """With the non-finite values of all other chains made finite."""
         kept = tuple(chains)
 
-        def patch(view: View, tensor: Tensor) -> Tensor:
+        def patch(view: TensorRef, tensor: Tensor) -> Tensor:
             owner = self._tainted.get(view)
             if owner is None:
                 return tensor
@@ -40,11 +40,11 @@ class Trials:
 
         return self._run(kept, patch)
 
-    def only_bad(self, chains: Iterable[Chain]) -> list[Tensor]:
+    def only_bad(self, chains: Iterable[Provenance]) -> list[Tensor]:
         """With every other number harmless: what is bad then depends on these chains."""
         kept = tuple(chains)
 
-        def patch(view: View, tensor: Tensor) -> Tensor:
+        def patch(view: TensorRef, tensor: Tensor) -> Tensor:
             if view.dtype not in INEXACT:
                 return tensor
             owner = self._tainted.get(view)
@@ -57,14 +57,16 @@ class Trials:
 
         return self._run(("only", kept), patch)
 
-    def _run(self, key: object, patch: Callable[[View, Tensor], Tensor]) -> list[Tensor]:
-        def operand(view: View) -> Tensor:
+    def _run(self, key: object, patch: Callable[[TensorRef, Tensor], Tensor]) -> list[Tensor]:
+        def operand(view: TensorRef) -> Tensor:
             if view in self._before:
                 return patch(view, self._before[view].clone())
-            return patch(view, self._machine.tensor(view))
+            return patch(view, self._interpreter.tensor(view))
 
         if key not in self._done:
-            results = self._machine.call(self._op, *self._machine.operands(self._op, operand))
+            results = self._interpreter.call(
+                self._op, *self._interpreter.operands(self._op, operand)
+            )
             self._done[key] = [
                 torch.zeros_like(real) if result is None else result.to(real.device)
                 for result, real in zip(results, self._outputs)

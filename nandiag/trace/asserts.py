@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nandiag.observe.position import Site
-from nandiag.observe.probe import Gauge
-from nandiag.trace.record import Call
+from nandiag.loop.position import Site
+from nandiag.tensors.scalars import ScalarQueue
+from nandiag.trace.record import LiveOp
 
 _CPU = torch.device("cpu")
 
@@ -18,20 +18,20 @@ _CPU = torch.device("cpu")
 class AssertingOps:
     """The ops that can assert, among those that the device is not known to have got through."""
 
-    def __init__(self, gauge: Gauge) -> None:
-        self._gauge = gauge
-        self._waits = gauge.waits
+    def __init__(self, queue: ScalarQueue) -> None:
+        self._queue = queue
+        self._waits = queue.waits
         self._sites: dict[object, tuple[str, Site]] = {}
 
-    def note(self, call: Call) -> None:
-        if all(ref.slot.device == _CPU for ref in call.reads) and not self._gauge.defer_on_cpu:
+    def note(self, call: LiveOp) -> None:
+        if all(ref.slot.device == _CPU for ref in call.reads) and not self._queue.defer_on_cpu:
             return
-        if self._waits != self._gauge.waits:
-            self._waits, self._sites = self._gauge.waits, {}
-        self._sites.setdefault((call.facts.name, call.site.stack), (call.facts.name, call.site))
+        if self._waits != self._queue.waits:
+            self._waits, self._sites = self._queue.waits, {}
+        self._sites.setdefault((call.traits.name, call.site.stack), (call.traits.name, call.site))
 
     def since_last_wait(self) -> list[tuple[str, Site]]:
-        return list(self._sites.values()) if self._waits == self._gauge.waits else []
+        return list(self._sites.values()) if self._waits == self._queue.waits else []
 
 
 def try_on_the_cpu(run: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:

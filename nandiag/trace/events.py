@@ -6,18 +6,21 @@ import functools
 from dataclasses import replace
 from pathlib import Path
 
-from nandiag import causes, frames
+from nandiag import frames
+from nandiag.causes import explained
 from nandiag.diagnosis import Event, Frame, Kind, SourceLine
-from nandiag.observe.census import Held
-from nandiag.observe.clock import Clock
-from nandiag.observe.position import Site
-from nandiag.trace.chains import Birth, Chain
-from nandiag.trace.record import Slot
+from nandiag.loop.position import Site
+from nandiag.loop.registry import StateTensor
+from nandiag.loop.steps import StepCounter
+from nandiag.tape.provenance import Origin, Provenance, dated
+from nandiag.trace.record import StorageInfo
 
 
-class Events:
-    def __init__(self, clock: Clock, folder: Path, rank: int, state: dict[Slot, Held]) -> None:
-        self._clock, self._folder, self._rank, self._state = clock, folder, rank, state
+class EventBuilder:
+    def __init__(
+        self, counter: StepCounter, folder: Path, rank: int, state: dict[StorageInfo, StateTensor]
+    ) -> None:
+        self._counter, self._folder, self._rank, self._state = counter, folder, rank, state
         self._place = functools.cache(self._locate)
         self._shown = functools.cache(self._shorten)
 
@@ -39,7 +42,7 @@ class Events:
         chain, blamed, source = self._place(site.stack)
         layer = site.layer
         return Event(
-            step=self._clock.step(site.moment),
+            step=self._counter.step(site.moment),
             phase=site.phase,
             kind=kind,
             rank=self._rank,
@@ -55,7 +58,7 @@ class Events:
             stack=chain + self._place(site.inner)[0],
         )
 
-    def arrival(self, slot: Slot | None, site: Site, kind: Kind = "nan") -> Event:
+    def arrival(self, slot: StorageInfo | None, site: Site, kind: Kind = "nan") -> Event:
         """A value that no op made: state if it lies in a model or an optimizer, or else data."""
         held = self._state.get(slot) if slot else None
         if held:
@@ -63,7 +66,7 @@ class Events:
             return replace(event, tensor=held.name)
         return self.at(Site(site.moment, "input", None, site.stack), kind)
 
-    def of(self, birth: Birth) -> Event:
+    def of(self, birth: Origin) -> Event:
         if birth.op is None and birth.site.phase != "state":
             event = self.arrival(birth.ref and birth.ref.slot, birth.site, birth.kind)
         else:
@@ -71,26 +74,16 @@ class Events:
         is_custom = event.op and not event.op.startswith("aten.")
         return explained(event) if not event.op or (is_custom and not event.why) else event
 
-    def is_state(self, slot: Slot) -> bool:
+    def is_state(self, slot: StorageInfo) -> bool:
         return slot in self._state
 
-    def is_undated(self, chain: Chain) -> bool:
+    def is_undated(self, chain: Provenance) -> bool:
         origin = chain.origin
         in_state = origin.op is None and origin.ref and origin.ref.slot in self._state
         return chain.entered is None and origin.is_data and not in_state
 
-    def of_chain(self, chain: Chain, harm_step: int) -> tuple[Event, Event | None]:
+    def of_chain(self, chain: Provenance, harm_step: int) -> tuple[Event, Event | None]:
         origin = self.of(chain.origin)
         first_nan = self.of(chain.first_nan) if chain.first_nan else None
-        step = harm_step if chain.entered is None else self._clock.step(chain.entered)
+        step = harm_step if chain.entered is None else self._counter.step(chain.entered)
         return dated(origin, step), first_nan and dated(first_nan, step)
-
-
-def dated(event: Event, step: int) -> Event:
-    """Bad data belongs to the step whose batch carried it in."""
-    return replace(event, step=step) if event.phase == "input" else event
-
-
-def explained(event: Event) -> Event:
-    found = causes.explain_kernel(event) if event.op else causes.explain_arrival(event)
-    return replace(event, cause=found.cause, why=found.why, remedy=found.remedy)

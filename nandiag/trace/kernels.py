@@ -16,14 +16,14 @@ from typing import Any
 from torch import Tensor
 
 from nandiag import causes
-from nandiag.internals.modes import building_graph
-from nandiag.internals.tensors import inside_transform, unobserved
-from nandiag.observe.position import Position, Site
-from nandiag.trace import ops
-from nandiag.trace.checker import Checker, is_whole
-from nandiag.trace.record import Call, Kernel, Ref, Slot
-from nandiag.trace.reel import Reel
-from nandiag.trace.slots import Slots
+from nandiag.compat.modes import building_graph
+from nandiag.compat.tensors import inside_transform, unobserved
+from nandiag.loop.position import Position, Site
+from nandiag.tape import operators
+from nandiag.trace.op_buffer import OpBuffer
+from nandiag.trace.op_checker import OpChecker, is_whole
+from nandiag.trace.record import Kernel, LiveOp, LiveRef, StorageInfo
+from nandiag.trace.storages import StorageTable
 
 _UNNAMED = "custom kernel"
 _MOST_OPERANDS = 64
@@ -36,22 +36,32 @@ class _Function:
     kernel: Kernel
     depth: int  # Modules that were running as it began. One that it calls is no part of it.
     began: int  # The serial of the last op before it.
-    handed_out: set[Slot]
+    handed_out: set[StorageInfo]
 
 
 class _Thread(threading.local):
     function: _Function | None = None
-    launch: tuple[int, list[Ref]] = (-1, [])  # Pointers taken since the op with this serial.
+    launch: tuple[int, list[LiveRef]] = (-1, [])  # Pointers taken since the op with this serial.
 
 
 class Kernels:
     """Notes which storages a kernel may have written, and checks each before it is next used."""
 
-    def __init__(self, position: Position, slots: Slots, reel: Reel, checker: Checker) -> None:
-        self._position, self._slots, self._reel, self._checker = position, slots, reel, checker
+    def __init__(
+        self, position: Position, storages: StorageTable, op_buffer: OpBuffer, checker: OpChecker
+    ) -> None:
+        self._position, self._storages, self._op_buffer, self._checker = (
+            position,
+            storages,
+            op_buffer,
+            checker,
+        )
         self._thread = _Thread()
-        self._captured: tuple[dict[Slot, Ref], set[Slot]] = {}, set()  # Read, and written.
-        self._graphs: weakref.WeakKeyDictionary[Any, tuple[list[Ref], list[Slot]]] = (
+        self._captured: tuple[dict[StorageInfo, LiveRef], set[StorageInfo]] = (
+            {},
+            set(),
+        )  # Read, and written.
+        self._graphs: weakref.WeakKeyDictionary[Any, tuple[list[LiveRef], list[StorageInfo]]] = (
             weakref.WeakKeyDictionary()
         )
         self._retired = False
@@ -75,10 +85,12 @@ class Kernels:
         if self._stands_aside():
             return run()
         with unobserved():
-            reads = [ref for ref, _ in self.check_written(ops.results(args))]
+            reads = [ref for ref, _ in self.check_written(operators.results(args))]
             self._checker.before_write(reads)
         kernel = Kernel(name, self._site(frame), reads)
-        function = _Function(kernel, len(self._position.thread.layers), self._reel.serial, set())
+        function = _Function(
+            kernel, len(self._position.thread.layers), self._op_buffer.serial, set()
+        )
         outer, self._thread.function = self._thread.function, function
         self.functions_running += 1
         try:
@@ -87,7 +99,7 @@ class Kernels:
             self.functions_running -= 1
             self._thread.function = outer
         with unobserved():
-            for ref, tensor in self._slots.parts(ops.results(value)):
+            for ref, tensor in self._storages.parts(operators.results(value)):
                 if ref.slot.writer or ref.slot in function.handed_out:
                     self._check(ref.slot.writer or kernel, ref, tensor)
                 elif ref.span[1] <= tensor.untyped_storage().nbytes():
@@ -95,11 +107,11 @@ class Kernels:
                     self._checker.check_again(self._as_call(kernel, ref), ref, tensor)
         return value
 
-    def op_ended(self, facts: ops.Facts, outputs: list[tuple[Ref, Tensor]]) -> None:
+    def op_ended(self, traits: operators.OpTraits, outputs: list[tuple[LiveRef, Tensor]]) -> None:
         """Inside a custom Function, a kernel may write an op's results at any moment."""
         if function := self._running_function():
             self._checker.measure()
-            for ref, _ in outputs if facts.blank else ():
+            for ref, _ in outputs if traits.blank else ():
                 ref.slot.writer = function.kernel
 
     def memory_handed_out(self, tensor: Tensor, frame: FrameType) -> None:
@@ -107,11 +119,11 @@ class Kernels:
         if self._stands_aside() or self._position.preparing:
             return
         with unobserved():
-            refs = [ref for ref, _ in self._slots.parts([tensor])]
+            refs = [ref for ref, _ in self._storages.parts([tensor])]
             self._checker.before_write(refs)
         if self._position.thread.loading:  # Memory that a Dataset fills holds data.
             for slot in (ref.slot for ref in refs if ref.slot.nature == "blank"):
-                self._reel.disown(slot, changes=False)
+                self._op_buffer.disown(slot, changes=False)
                 slot.nature = slot.site = None
             return
         function = self._running_function()
@@ -125,11 +137,11 @@ class Kernels:
             elif slot.nature == "blank":
                 slot.writer = Kernel(_UNNAMED, self._site(frame), reads)
 
-    def _operands_of_launch(self) -> list[Ref]:
+    def _operands_of_launch(self) -> list[LiveRef]:
         """Outside any Function, the pointers that are taken between two ops are one kernel's."""
         serial, reads = self._thread.launch
-        if serial != self._reel.serial or len(reads) > _MOST_OPERANDS:
-            self._thread.launch = self._reel.serial, []
+        if serial != self._op_buffer.serial or len(reads) > _MOST_OPERANDS:
+            self._thread.launch = self._op_buffer.serial, []
         return self._thread.launch[1]
 
     def _site(self, frame: FrameType) -> Site:
@@ -138,10 +150,10 @@ class Kernels:
     def captured(self, operands: Sequence[Any], outputs: Sequence[Any]) -> None:
         """An op went into a CUDA graph. It will read and write these at each replay."""
         reads, written = self._captured
-        for ref, _ in self._slots.parts(operands):
+        for ref, _ in self._storages.parts(operands):
             if ref.slot not in written:
                 reads.setdefault(ref.slot, ref)
-        written.update(ref.slot for ref, _ in self._slots.parts(outputs))
+        written.update(ref.slot for ref, _ in self._storages.parts(outputs))
 
     def capture_ended(self, graph: object) -> None:
         (reads, written), self._captured = self._captured, ({}, set())
@@ -153,41 +165,43 @@ class Kernels:
         self._checker.measure()
         kernel = Kernel(causes.GRAPH_REPLAY, self._site(frame), reads)
         for slot in written:
-            self._reel.disown(slot)
+            self._op_buffer.disown(slot)
             slot.writer = kernel
 
     # Checking it.
 
-    def before_op(self, facts: ops.Facts, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def before_op(
+        self, traits: operators.OpTraits, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> None:
         """An op is about to use memory that a kernel may have written."""
-        if facts.shape_only:
+        if traits.shape_only:
             return
-        if facts.unread:  # It is the op that fills this memory.
-            for ref, _ in self._slots.parts(facts.written(args, kwargs)):
+        if traits.unread:  # It is the op that fills this memory.
+            for ref, _ in self._storages.parts(traits.written(args, kwargs)):
                 ref.slot.writer = None
-        self.check_written(ops.results([args, list(kwargs.values())]))
+        self.check_written(operators.results([args, list(kwargs.values())]))
 
-    def check_written(self, values: Iterable[Any]) -> list[tuple[Ref, Tensor]]:
+    def check_written(self, values: Iterable[Any]) -> list[tuple[LiveRef, Tensor]]:
         """Check the tensors among `values` that a kernel may have written. Returns them all."""
-        parts = self._slots.parts(values)
+        parts = self._storages.parts(values)
         for ref, tensor in parts:
             if ref.slot.writer:
                 self._check(ref.slot.writer, ref, tensor)
         return parts
 
-    def _check(self, kernel: Kernel, ref: Ref, tensor: Tensor) -> None:
+    def _check(self, kernel: Kernel, ref: LiveRef, tensor: Tensor) -> None:
         slot, storage = ref.slot, tensor.untyped_storage()
         if storage.nbytes() < ref.span[1]:  # The script has freed its memory.
             slot.writer = None
             return
         if not is_whole(ref, storage.nbytes()):  # Its other views won't be checked by themselves.
             tensor = tensor.new_empty(0).set_(storage)
-        self._reel.disown(slot, changes=False)
-        call = self._as_call(kernel, self._slots.ref(tensor))
+        self._op_buffer.disown(slot, changes=False)
+        call = self._as_call(kernel, self._storages.ref(tensor))
         slot.writer, slot.nature, slot.site, slot.written_by = None, None, kernel.site, call.serial
         self._checker.check(call, [(call.written[0], tensor)])
 
-    def _as_call(self, kernel: Kernel, written: Ref) -> Call:
+    def _as_call(self, kernel: Kernel, written: LiveRef) -> LiveOp:
         reads = [ref for ref in kernel.reads if ref.slot.nature != "blank"]
-        facts, serial = ops.facts_of_kernel(kernel.name), self._reel.next_serial()
-        return Call(serial, facts, [], {}, reads, [], [written], kernel.site, None)
+        traits, serial = operators.traits_of_kernel(kernel.name), self._op_buffer.next_serial()
+        return LiveOp(serial, traits, [], {}, reads, [], [written], kernel.site, None)

@@ -16,20 +16,20 @@ from torch.nn.modules.module import (
     register_module_forward_pre_hook,
 )
 
-from nandiag.internals import names
-from nandiag.internals.modes import building_graph
-from nandiag.internals.patching import wrap
-from nandiag.observe.forward import ModelCalls
-from nandiag.observe.supervisor import Supervisor
+from nandiag.compat import names
+from nandiag.compat.modes import building_graph
+from nandiag.compat.patching import wrap
+from nandiag.loop.forward import ModelCalls
+from nandiag.loop.monitor import LoopMonitor
 
 
 def follow(
     undo: ExitStack,
-    supervisor: Supervisor,
+    monitor: LoopMonitor,
     before_model: Callable[[], None],
     join_thread: Callable[[], None],
 ) -> None:
-    position, census, calls = supervisor.position, supervisor.census, ModelCalls(supervisor)
+    position, registry, calls = monitor.position, monitor.registry, ModelCalls(monitor)
     thread = position.thread
 
     def is_the_scripts_call() -> bool:
@@ -41,9 +41,9 @@ def follow(
         layers = thread.layers
         if names.is_replica(module):  # In its own thread, but inside the model's call.
             join_thread()
-            layers.append(census.layer_of_replica(module))
+            layers.append(registry.layer_of_replica(module))
             return
-        found = census.find(module, not layers)
+        found = registry.find(module, not layers)
         if not layers and found and is_the_scripts_call():
             before_model()
             calls.begin(module, found[1], args or names.hooked_kwargs(sys._getframe(1)))
@@ -57,13 +57,13 @@ def follow(
             return
         if not is_the_scripts_call():
             return
-        if found := census.find(module, True):
+        if found := registry.find(module, True):
             calls.end(module, found[1], output)
 
     def buffer_replaced(module: nn.Module, name: str, new: Tensor | None) -> None:
         old = getattr(module, name, None)
         if isinstance(old, Tensor) and new is not old and not position.preparing:
-            replaced = supervisor.page.replaced
+            replaced = monitor.context.replaced
             replaced[id(new)] = replaced.pop(id(old), old)
 
     def hook() -> None:

@@ -9,17 +9,18 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
+from nandiag.compat import names
 from nandiag.diagnosis import Kind, Reached
-from nandiag.internals import names
-from nandiag.observe.journal import Page
-from nandiag.observe.position import Site
-from nandiag.trace.ops import Facts
+from nandiag.loop.context import StepContext
+from nandiag.loop.position import Site
+from nandiag.tape.operators import OpTraits
+from nandiag.tape.ops import extent
 
 if TYPE_CHECKING:
-    from nandiag.trace.chains import Chain
+    from nandiag.tape.provenance import Provenance
 
 
-class Slot:
+class StorageInfo:
     """What is known about one storage. It outlives the storage if the record mentions it."""
 
     __slots__ = (
@@ -43,7 +44,7 @@ class Slot:
         self.born = -1  # The segment whose op made it.
         self.segment = -1  # The latest segment that knows its content.
         self.generation = 0  # Grows at each write that is on no tape.
-        self.leaf: weakref.ref[Leaf] | None = None  # A leaf that still shares its memory.
+        self.leaf: weakref.ref[LiveLeaf] | None = None  # A leaf that still shares its memory.
         self.site: Site | None = None  # Of the latest write.
         self.written_by = -1  # The serial of that write.
         self.writer: Kernel | None = None  # One that may have written it since it was checked.
@@ -59,10 +60,10 @@ class Slot:
         return names.revive(self._storage())
 
 
-class Ref(NamedTuple):
+class LiveRef(NamedTuple):
     """A tensor, as a window on a storage."""
 
-    slot: Slot
+    slot: StorageInfo
     generation: int
     dtype: torch.dtype
     offset: int
@@ -85,27 +86,22 @@ class Ref(NamedTuple):
         return empty.set_(storage, self.offset, self.size, self.stride)
 
 
-def extent(size: Any, stride: Any) -> int:
-    """How many elements lie between a view's first and last, both included."""
-    return 0 if 0 in size else 1 + sum((count - 1) * step for count, step in zip(size, stride))
-
-
 class Kernel(NamedTuple):
     """Code that reads and writes tensors without any op showing it."""
 
     name: str
     site: Site
-    reads: list[Ref]
+    reads: list[LiveRef]
 
 
 class Taint(NamedTuple):
     """Part of a storage holds non-finite values that came by these chains."""
 
-    ref: Ref
-    chains: tuple[Chain, ...]
+    ref: LiveRef
+    chains: tuple[Provenance, ...]
 
 
-class Leaf:
+class LiveLeaf:
     """A storage that a segment reads from outside: shared until just before it is overwritten."""
 
     __slots__ = ("__weakref__", "storage", "taints")
@@ -115,40 +111,42 @@ class Leaf:
         self.taints: tuple[Taint, ...] | None = None  # As they were, once it has been copied.
 
 
-class Call(NamedTuple):
+class LiveOp(NamedTuple):
     serial: int
-    facts: Facts
+    traits: OpTraits
     args: list[Any]  # With a Ref for each tensor.
     kwargs: dict[str, Any]
-    reads: list[Ref]  # Every tensor argument.
-    results: list[Ref | None]  # The returned values; None for all but new tensors.
-    written: list[Ref]
+    reads: list[LiveRef]  # Every tensor argument.
+    results: list[LiveRef | None]  # The returned values; None for all but new tensors.
+    written: list[LiveRef]
     site: Site
     rng: Tensor | None
 
 
 @dataclass(eq=False)
-class Check:
+class LiveCheck:
     """A place where non-finite values in these tensors are harm."""
 
     reached: Reached
-    refs: list[tuple[str, Ref]]
+    refs: list[tuple[str, LiveRef]]
     site: Site
     only: Kind | None = None
-    chains: tuple[Chain, ...] = ()
+    chains: tuple[Provenance, ...] = ()
 
 
 @dataclass(eq=False)
 class Segment:
     number: int
     first_serial: int
-    page: Page
-    entries: list[Call | Check] = field(default_factory=list)
-    leaves: dict[tuple[Slot, int], Leaf] = field(default_factory=dict)
-    first_leaves: dict[Slot, Leaf] = field(default_factory=dict)  # Each storage's earliest.
+    context: StepContext
+    entries: list[LiveOp | LiveCheck] = field(default_factory=list)
+    leaves: dict[tuple[StorageInfo, int], LiveLeaf] = field(default_factory=dict)
+    first_leaves: dict[StorageInfo, LiveLeaf] = field(
+        default_factory=dict
+    )  # Each storage's earliest.
     nonfinite: set[int] = field(default_factory=set)  # The serials of ops with such an output.
     has_hidden_write: bool = False  # A kernel made a tensor non-finite, and the tape lacks that.
     # What an update overwrote without an op on the tape.
-    backups: list[tuple[list[Slot], list[Tensor]]] = field(default_factory=list)
+    backups: list[tuple[list[StorageInfo], list[Tensor]]] = field(default_factory=list)
     copied: int = 0  # Bytes.
     midway: bool = False  # It begins inside an update, part of which is done and forgotten.

@@ -15,53 +15,56 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from nandiag import frames
+from nandiag.compat.compiling import uncompiled
+from nandiag.compat.hooks import anomaly, custom_kernels
+from nandiag.compat.modes import AtThreadExit, current_node, faking
+from nandiag.compat.tensors import before_resizing, unobserved
 from nandiag.diagnosis import Kind
-from nandiag.internals import anomaly, functions
-from nandiag.internals.compiling import uncompiled
-from nandiag.internals.garbage import Collector
-from nandiag.internals.modes import AtThreadExit, current_node, faking
-from nandiag.internals.tensors import before_resizing, unobserved
-from nandiag.observe import graph, probe
-from nandiag.observe.census import Held
-from nandiag.observe.harm import Harm
-from nandiag.observe.journal import Page
-from nandiag.observe.position import Site
-from nandiag.observe.source import Passage, Source
-from nandiag.observe.supervisor import Supervisor
+from nandiag.loop import graph
+from nandiag.loop.backend import Backend, Passage
+from nandiag.loop.context import StepContext
+from nandiag.loop.harm_checker import Harm
+from nandiag.loop.monitor import LoopMonitor
+from nandiag.loop.position import Site
+from nandiag.loop.registry import StateTensor
+from nandiag.tensors import stats
 from nandiag.trace import layers
 from nandiag.trace.asserts import AssertingOps
-from nandiag.trace.checker import Checker
-from nandiag.trace.crash import Coroner
+from nandiag.trace.crash import CrashAttributor
 from nandiag.trace.dispatch import Dispatcher
-from nandiag.trace.harms import Harms
+from nandiag.trace.fast_path import OptimizerFastPath
+from nandiag.trace.garbage import Collector
+from nandiag.trace.harms import HarmRecorder
 from nandiag.trace.kernels import Kernels
-from nandiag.trace.ledger import Ledger
-from nandiag.trace.record import Ref
-from nandiag.trace.recording import Recorder
-from nandiag.trace.reel import Reel, value_before
-from nandiag.trace.shortcut import Shortcut
-from nandiag.trace.slots import Slots
+from nandiag.trace.op_buffer import OpBuffer, value_before
+from nandiag.trace.op_checker import OpChecker
+from nandiag.trace.record import LiveRef
+from nandiag.trace.recorder import Recorder
+from nandiag.trace.storages import StorageTable
+from nandiag.trace.taint import TaintTracker
 
 
-class Tracer(Source):
+class Tracer(Backend):
     traces = True
 
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
-        self._position = supervisor.position
-        gauge = supervisor.gauge
-        self.slots, self.ledger = Slots(), Ledger()
-        self.reel = Reel(supervisor.page, gauge.defer_on_cpu)
-        self.checker = Checker(self.ledger, self.reel, gauge, supervisor.history, self._position)
-        core = self._position, self.slots, self.reel, self.checker
-        self._kernels, self._asserting = Kernels(*core), AssertingOps(gauge)
+    def __init__(self, monitor: LoopMonitor) -> None:
+        self._monitor = monitor
+        self._position = monitor.position
+        queue = monitor.queue
+        self.storages, self.tracker = StorageTable(), TaintTracker()
+        self.op_buffer = OpBuffer(monitor.context, queue.defer_on_cpu)
+        self.checker = OpChecker(
+            self.tracker, self.op_buffer, queue, monitor.history, self._position
+        )
+        core = self._position, self.storages, self.op_buffer, self.checker
+        self._kernels, self._asserting = Kernels(*core), AssertingOps(queue)
         callbacks = self._relieve, self._make_room, self._hook_running_node, self._complain
         self.recorder = Recorder(*core, self._kernels, self._asserting, *callbacks)
-        parts = self.slots, self.checker, self.ledger, self.reel
-        self.coroner = Coroner(self.recorder, self.checker, self.ledger, self.reel)
-        self.dispatcher = Dispatcher(self.recorder, *parts, self.coroner, self._kernels, gauge)
-        self.harms = Harms(self._kernels, *parts, supervisor.ignore)
-        self._shortcut = Shortcut(self.slots, self.reel)
+        parts = self.storages, self.checker, self.tracker, self.op_buffer
+        self.crashes = CrashAttributor(self.recorder, self.checker, self.tracker, self.op_buffer)
+        self.dispatcher = Dispatcher(self.recorder, *parts, self.crashes, self._kernels, queue)
+        self.harms = HarmRecorder(self._kernels, *parts, monitor.ignore)
+        self._fast_path = OptimizerFastPath(self.storages, self.op_buffer)
         self._collector = Collector()
         self._node_hooks: ExitStack | None = None  # Of the running backward pass.
         self._walked = False
@@ -72,10 +75,10 @@ class Tracer(Source):
 
     def install(self, undo: ExitStack) -> None:
         anomaly.hold_on(undo, self._locate)
-        layers.follow(undo, self._supervisor, self._before_model, self._join_thread)
+        layers.follow(undo, self._monitor, self._before_model, self._join_thread)
         before_resizing(undo, self._resizing)
         self._collector.install(undo)
-        functions.tap(undo, self._kernels)
+        custom_kernels.tap(undo, self._kernels)
         self.dispatcher.install(undo)
         undo.callback(self.retire)
         undo.callback(self.step_back_in)
@@ -88,13 +91,13 @@ class Tracer(Source):
 
     def inherit(self, earlier: Tracer) -> None:
         """Take over the births whose values an earlier tracer left in memory."""
-        self.reel.serial = earlier.reel.serial
+        self.op_buffer.serial = earlier.op_buffer.serial
         with unobserved():
-            for taint in earlier.ledger.taints():
+            for taint in earlier.tracker.taints():
                 storage = taint.ref.slot.storage()
                 known = tuple(chain for chain in taint.chains if chain.origin.op)
                 if known and storage is not None and storage.nbytes() >= taint.ref.span[1]:
-                    self.ledger.mark(self.slots.ref(taint.ref.on(storage)), known)
+                    self.tracker.mark(self.storages.ref(taint.ref.on(storage)), known)
 
     def _before_model(self) -> None:
         self._join_thread()
@@ -108,18 +111,18 @@ class Tracer(Source):
             self._threads.joined = AtThreadExit(self.dispatcher.pop_here)
 
     def _resizing(self, storage: torch.UntypedStorage) -> None:
-        if slot := self.slots.find(storage):
+        if slot := self.storages.find(storage):
             with unobserved():
                 self.checker.measure()
-                if self.reel.is_full:
+                if self.op_buffer.is_full:
                     self._make_room()
-                self.reel.disown(slot)
-            slot.clean, slot.writer, slot.written_by = False, None, self.reel.next_serial()
+                self.op_buffer.disown(slot)
+            slot.clean, slot.writer, slot.written_by = False, None, self.op_buffer.next_serial()
 
     def _locate(self, frame: FrameType) -> tuple[Site, str]:
         position = self._position
         if position.preparing and not position.thread.loading and not frames.is_constructing(frame):
-            self._supervisor.work_begins()
+            self._monitor.work_begins()
         made = self.recorder.node_site  # One op makes a node for each new leaf too.
         if made is None or made[0] is not frame or made[1] != frame.f_lasti:
             site = position.site(frame, _never)
@@ -130,40 +133,40 @@ class Tracer(Source):
     def _complain(self, op: str, error: Exception) -> None:
         """A check that fails must never be the script's crash."""
         if not faking():
-            self._supervisor.note(f"{op} could not be checked ({type(error).__name__})")
+            self._monitor.note(f"{op} could not be checked ({type(error).__name__})")
 
     def _relieve(self, midway: bool) -> None:
-        self._supervisor.sweep()
-        self._cut(self._supervisor.page, None, midway)
+        self._monitor.check_state()
+        self._cut(self._monitor.context, None, midway)
 
     def _make_room(self) -> None:
         self.checker.flush()
-        chains = (chain for taint in self.ledger.taints() for chain in taint.chains)
+        chains = (chain for taint in self.tracker.taints() for chain in taint.chains)
         births = (birth for chain in chains for birth in (chain.origin, chain.first_nan) if birth)
         with unobserved():
-            self.reel.release(birth.serial for birth in births if birth.nature == "made")
+            self.op_buffer.release(birth.serial for birth in births if birth.nature == "made")
 
-    def _cut(self, page: Page, keep_from: int | None, midway: bool = False) -> None:
+    def _cut(self, context: StepContext, keep_from: int | None, midway: bool = False) -> None:
         self.checker.flush()
-        oldest = self.reel.segments[0].first_serial
-        births = (chain.origin for taint in self.ledger.taints() for chain in taint.chains)
+        oldest = self.op_buffer.segments[0].first_serial
+        births = (chain.origin for taint in self.tracker.taints() for chain in taint.chains)
         living = [b.serial for b in births if b.nature == "made" and b.serial > oldest]
         wanted = living if keep_from is None else [*living, keep_from]
         first = None if midway else min(wanted, default=None)
-        self.reel.cut(page, first, midway)
+        self.op_buffer.cut(context, first, midway)
 
     # What the supervisor asks of a source.
 
-    def begin(self, page: Page, same_step: bool) -> None:
+    def begin(self, context: StepContext, same_step: bool) -> None:
         if not same_step:
-            self._step_began = self.reel.serial
+            self._step_began = self.op_buffer.serial
         self.dispatcher.sent.clear()
-        self._cut(page, self._step_began if same_step else None)
+        self._cut(context, self._step_began if same_step else None)
         self._collector.catch_up()
 
     def backward(self, run: Callable[[], Any], roots: Sequence[Any]) -> Any:
         self._join_thread()
-        self.coroner.training_goes_on()
+        self.crashes.training_goes_on()
         with ExitStack() as hooks:
             outer, self._node_hooks = self._node_hooks, hooks
             hooks.callback(setattr, self, "_node_hooks", outer)
@@ -175,7 +178,7 @@ class Tracer(Source):
         """On the CPU a node gets its hook at a birth. On an accelerator that is known too late."""
         first_pass, self._walked = not self._walked, True  # Its ops may have run before we came.
         sensitive = self.dispatcher.has_seen(graph.OBSERVER_SENSITIVE_OPS)
-        return first_pass or sensitive or self._supervisor.gauge.waits > 0
+        return first_pass or sensitive or self._monitor.queue.waits > 0
 
     def _hook_nodes(self, roots: Sequence[Any], hooks: ExitStack) -> None:
         for node, outputs in graph.nodes(roots):
@@ -193,22 +196,22 @@ class Tracer(Source):
     @uncompiled
     def _node_ended(self, gradients: Sequence[Tensor | None], _: Any) -> None:
         """Note which of a node's outputs were bad, as anomaly mode would say."""
-        if not (self.ledger.dirty or self.checker.behind):
+        if not (self.tracker.dirty or self.checker.behind):
             return
         site = self._position.site_of_node()
         if site is None or site.outputs is None:
             return
-        refs = [self.slots.refs_of(gradient) for gradient in gradients]
+        refs = [self.storages.refs_of(gradient) for gradient in gradients]
         self.checker.in_turn(functools.partial(self._note_outputs, site.outputs, refs))
 
-    def _note_outputs(self, outputs: list[int], refs: list[list[Ref]]) -> None:
-        outputs[:] = [i for i, own in enumerate(refs) if any(map(self.ledger.chains, own))]
+    def _note_outputs(self, outputs: list[int], refs: list[list[LiveRef]]) -> None:
+        outputs[:] = [i for i, own in enumerate(refs) if any(map(self.tracker.chains, own))]
 
     def fetched(self, batch: Any) -> None:
         """The tape starts from the batch, unless loading it made the non-finite values."""
-        for ref, part in self.slots.parts(tensor for _, tensor in probe.tensors_in(batch)):
+        for ref, part in self.storages.parts(tensor for _, tensor in stats.tensors_in(batch)):
             if not self.was_made(part):
-                self.reel.disown(ref.slot, changes=False)
+                self.op_buffer.disown(ref.slot, changes=False)
 
     def capture_ended(self, graph: object) -> None:
         self._kernels.capture_ended(graph)
@@ -224,15 +227,17 @@ class Tracer(Source):
         return self._asserting.since_last_wait()
 
     def was_made(self, tensor: Tensor) -> bool:
-        if self._supervisor.gauge.is_remote(tensor):
+        if self._monitor.queue.is_remote(tensor):
             self.checker.flush()
-        return any(c.origin.nature == "made" for c in self.ledger.chains(self.slots.ref(tensor)))
+        return any(
+            c.origin.nature == "made" for c in self.tracker.chains(self.storages.ref(tensor))
+        )
 
     def lets_update_pass(self, optimizer: Optimizer, bounded: Callable[[], bool]) -> Passage:
-        if self._supervisor.rewinding or not self.dispatcher.pop_here():
+        if self._monitor.rerunning or not self.dispatcher.pop_here():
             return "seen"
         self.checker.flush()
-        passage = self._shortcut.take(optimizer, self._position.update, bounded())
+        passage = self._fast_path.take(optimizer, self._position.update, bounded())
         self._stepped_out = passage != "seen"
         if not self._stepped_out:
             self.dispatcher.push_here()
@@ -245,37 +250,37 @@ class Tracer(Source):
 
     def undo_update(self) -> None:
         with unobserved():
-            self._shortcut.undo()
+            self._fast_path.undo()
 
     def updated(self) -> None:
-        self.coroner.training_goes_on()
-        self._shortcut.finish()
+        self.crashes.training_goes_on()
+        self._fast_path.finish()
 
     def changed(self) -> bool:
         self.checker.flush()
-        dirty, self.ledger.dirty = self.ledger.dirty, False
+        dirty, self.tracker.dirty = self.tracker.dirty, False
         return dirty
 
     def forget(self, tensors: list[Tensor]) -> None:
-        for ref, _ in self.slots.parts(tensors):
-            self.reel.disown(ref.slot, changes=False)
+        for ref, _ in self.storages.parts(tensors):
+            self.op_buffer.disown(ref.slot, changes=False)
             ref.slot.clean, ref.slot.taints = False, ()
 
-    def as_page_began(self, tensor: Tensor) -> Tensor | None:
-        return value_before(self.slots.ref(tensor), [self.reel.current])
+    def value_before_step(self, tensor: Tensor) -> Tensor | None:
+        return value_before(self.storages.ref(tensor), [self.op_buffer.current])
 
     def wrote_parameters(self) -> bool:
-        tensors = [held.tensor for held in self._supervisor.census.parameters()]
+        tensors = [held.tensor for held in self._monitor.registry.parameters()]
         with unobserved():
-            sites = [ref.slot.site for ref, _ in self.slots.parts(tensors)]
+            sites = [ref.slot.site for ref, _ in self.storages.parts(tensors)]
         return any(site and site.phase == "optimizer" for site in sites)
 
     def may_be_bad(self, tensor: Tensor) -> bool:
         self.checker.flush()
-        slot = self.slots.find(tensor.untyped_storage())
+        slot = self.storages.find(tensor.untyped_storage())
         return slot is not None and bool(slot.taints)
 
-    def found_in_state(self, held: Held, tensor: Tensor, kind: Kind, site: Site) -> None:
+    def found_in_state(self, held: StateTensor, tensor: Tensor, kind: Kind, site: Site) -> None:
         self.harms.found_in_state(held, tensor, kind, site)
 
     def confirm(self, harm: Harm) -> bool:

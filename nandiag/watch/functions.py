@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple
 
 
-class Traits(NamedTuple):
+class FunctionTraits(NamedTuple):
     idle: bool = False  # It neither makes a tensor nor changes one.
     writes: bool = False
     has_effect: bool = False  # It must run again, even if it returns no tensor.
@@ -17,8 +17,8 @@ class Traits(NamedTuple):
     can_assert: bool = False  # On an accelerator it may fail by a device-side assert.
 
 
-OPAQUE = Traits(has_effect=True)
-OPAQUE_RANDOM = Traits(has_effect=True, random=True)
+OPAQUE = FunctionTraits(has_effect=True)
+OPAQUE_RANDOM = FunctionTraits(has_effect=True, random=True)
 
 _NAMES = {
     "idle": """
@@ -44,7 +44,9 @@ _NAMES = {
 
 
 @functools.cache
-def traits_of(name: str) -> Traits:
+def function_traits(name: str) -> FunctionTraits:
     name = name.partition(".")[0]  # An operator's name ends in its overload's.
     patterns = {trait: "|".join(text.split()) for trait, text in _NAMES.items()}
-    return Traits(**{trait: bool(re.fullmatch(own, name)) for trait, own in patterns.items()})
+    return FunctionTraits(
+        **{trait: bool(re.fullmatch(own, name)) for trait, own in patterns.items()}
+    )

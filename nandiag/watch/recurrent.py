@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from nandiag.internals.tensors import unobserved
-from nandiag.observe.journal import Randomness
+from nandiag.compat.tensors import unobserved
+from nandiag.tensors.rng import RngState
 
 
 class Draw(NamedTuple):
     state: Tensor | None  # A copy. None if it is as the draw before left it.
-    generators: Randomness
+    generators: RngState
 
 
 class DrawRecorder:
@@ -30,7 +30,7 @@ class DrawRecorder:
         with unobserved():
             known = self._latest is not None and self._latest.is_set_to(state)
             self._latest = state
-            return Draw(None if known else state.clone(), Randomness.of_torch(state.device))
+            return Draw(None if known else state.clone(), RngState.of_torch(state.device))
 
 
 class DrawRepeater:

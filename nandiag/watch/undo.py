@@ -8,14 +8,14 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
-from nandiag.internals import names
-from nandiag.observe import probe
+from nandiag.compat import names
+from nandiag.tensors import stats
 from nandiag.watch.attributes import Table
 
 _BUDGET = 32 << 20  # Bytes of tensors that are copied before an in-place write.
 
 
-class Overwritten:
+class UndoLog:
     def __init__(self) -> None:
         self.unlimited = False  # Harm is on its way, so copies are worth their cost.
         self.buffers: list[tuple[Table, str, Tensor, Tensor]] | None = None
@@ -35,7 +35,7 @@ class Overwritten:
         """`tensor.data = ...` is about to run."""
         self._rebound.append((tensor, tensor.data))
 
-    def extend(self, later: Overwritten) -> None:
+    def extend(self, later: UndoLog) -> None:
         self._rebound += later._rebound
         self._copies += later._copies
         self.buffers = later.buffers if self.buffers is None else self.buffers
@@ -66,5 +66,5 @@ def put_back_on_exit(scope: ExitStack, tensors: Iterable[Tensor]) -> None:
 def _write(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
     with torch.inference_mode():
         for target, values in pairs:
-            if not probe.same_values(target, values):  # It may be expanded, or mapped read-only.
+            if not stats.same_values(target, values):  # It may be expanded, or mapped read-only.
                 target.copy_(values)

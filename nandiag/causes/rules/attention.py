@@ -7,10 +7,10 @@ import math
 import torch
 from torch import Tensor
 
+from nandiag.causes.failing_op import FailingOp
 from nandiag.causes.lineage import came_from
 from nandiag.causes.phrases import index, limit, mask_value, number
 from nandiag.causes.registry import Family, Finding
-from nandiag.causes.site import Site
 from nandiag.words import count
 
 rule = Family()
@@ -20,10 +20,10 @@ _LAYERS = ("native_multi_head_attention", "transformer_encoder_layer_fwd")
 _KEY_PADDING = 1  # The `mask_type` of a mask with one row per sample.
 
 
-def _keep_one(site: Site) -> str:
+def _keep_one(op: FailingOp) -> str:
     return (
         "Leave one position of every row unmasked, or mask with "
-        f"{mask_value(site.dtype)} instead of -inf."
+        f"{mask_value(op.dtype)} instead of -inf."
     )
 
 
@@ -32,23 +32,23 @@ def _hidden(mask: Tensor) -> Tensor:
 
 
 @rule("softmax_fully_masked", *_SOFTMAX)
-def softmax_fully_masked(site: Site) -> Finding:
-    if site.lane.max() != -math.inf:
+def softmax_fully_masked(op: FailingOp) -> Finding:
+    if op.lane.max() != -math.inf:
         return None
     return (
-        f"Row {index(site.lane_index())} of the softmax is all -Inf: each of its "
-        f"{count(site.lane.numel(), 'position')} is masked, which leaves 0 / 0"
-        f"{came_from(site, 'self', 'the scores')}.",
-        _keep_one(site),
+        f"Row {index(op.lane_index())} of the softmax is all -Inf: each of its "
+        f"{count(op.lane.numel(), 'position')} is masked, which leaves 0 / 0"
+        f"{came_from(op, 'self', 'the scores')}.",
+        _keep_one(op),
     )
 
 
 @rule("softmax_fully_masked", *_LAYERS)
-def fast_path_fully_masked(site: Site) -> Finding:
-    if site.get("mask") is None:
+def fast_path_fully_masked(op: FailingOp) -> Finding:
+    if op.get("mask") is None:
         return None
-    sample, rows = site.element[0], _hidden(site["mask"]).all(-1)
-    if site.get("mask_type") == _KEY_PADDING:
+    sample, rows = op.element[0], _hidden(op["mask"]).all(-1)
+    if op.get("mask_type") == _KEY_PADDING:
         if not rows[sample]:
             return None
         blind = f"Every key of sample {sample}"
@@ -64,37 +64,37 @@ def fast_path_fully_masked(site: Site) -> Finding:
 
 
 @rule("softmax_over_inf", *_SOFTMAX)
-def softmax_over_inf(site: Site) -> Finding:
-    if site.lane.max() != math.inf:
+def softmax_over_inf(op: FailingOp) -> Finding:
+    if op.lane.max() != math.inf:
         return None
     return (
-        f"Row {index(site.lane_index())} of the softmax holds Inf, so subtracting its maximum "
-        f"computes Inf - Inf{came_from(site, 'self', 'the scores')}.",
+        f"Row {index(op.lane_index())} of the softmax holds Inf, so subtracting its maximum "
+        f"computes Inf - Inf{came_from(op, 'self', 'the scores')}.",
         "Remove the Inf where it arises; if it is a mask, its sign should be negative.",
     )
 
 
 @rule("softmax_fully_masked")
-def fused_fully_masked(site: Site) -> Finding:
-    mask = site.get("attn_mask", site.get("attn_bias"))
-    if "scaled_dot_product" not in site.name or "backward" in site.name or mask is None:
+def fused_fully_masked(op: FailingOp) -> Finding:
+    mask = op.get("attn_mask", op.get("attn_bias"))
+    if "scaled_dot_product" not in op.name or "backward" in op.name or mask is None:
         return None
     # Unlike in the layers, True means visible here.
-    row = mask.expand(*site["query"].shape[:-1], -1)[site.element[: site["query"].ndim - 1]]
+    row = mask.expand(*op["query"].shape[:-1], -1)[op.element[: op["query"].ndim - 1]]
     if row.any() if row.dtype == torch.bool else row.max() != -math.inf:
         return None
     return (
-        f"Every key of the query at {index(site.element[:-1])} is masked, so its softmax is 0 / 0.",
-        _keep_one(site),
+        f"Every key of the query at {index(op.element[:-1])} is masked, so its softmax is 0 / 0.",
+        _keep_one(op),
     )
 
 
 @rule("attention_overflow")
-def fused_scores_overflow(site: Site) -> Finding:
-    if "scaled_dot_product" not in site.name or "backward" in site.name:
+def fused_scores_overflow(op: FailingOp) -> Finding:
+    if "scaled_dot_product" not in op.name or "backward" in op.name:
         return None
-    query, key = site["query"], site["key"]
-    *batch, row = site.element[: query.ndim - 1]
+    query, key = op["query"], op["key"]
+    *batch, row = op.element[: query.ndim - 1]
     # With grouped queries, several heads share one head's keys.
     keys = key[tuple(i * k // q for i, k, q in zip(batch, key.shape, query.shape))]
     score = float((keys.cpu().double() @ query[(*batch, row)].cpu().double()).abs().max())

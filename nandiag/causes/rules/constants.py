@@ -6,9 +6,9 @@ import cmath
 
 from torch import Tensor
 
+from nandiag.causes.failing_op import FailingOp
 from nandiag.causes.phrases import number
 from nandiag.causes.registry import Family, Finding
-from nandiag.causes.site import Site
 from nandiag.causes.summary import summarise
 from nandiag.words import count
 
@@ -20,17 +20,17 @@ _SETTINGS = ("ord", "p", "min", "max", "threshold")  # Infinite by design, and n
 
 
 @rule("uninitialised_memory", *_ALLOCATIONS, "new_empty", "new_empty_strided", "resize")
-def uninitialised_memory(site: Site) -> Finding:
+def uninitialised_memory(op: FailingOp) -> Finding:
     return (
-        f"{site.name} allocated {count(site.scene.output.numel(), 'element')} of uninitialised "
+        f"{op.name} allocated {count(op.scene.output.numel(), 'element')} of uninitialised "
         "memory, which was read before it was written.",
         "Initialise the tensor: use torch.zeros, or nn.init for a parameter.",
     )
 
 
 @rule("nonfinite_scalar", "scalar_tensor")
-def nan_constant(site: Site) -> Finding:
-    if site.kind != "nan":
+def nan_constant(op: FailingOp) -> Finding:
+    if op.kind != "nan":
         return None
     return (
         "This line filled in a constant NaN: its own, or one by which a torch function reports "
@@ -40,24 +40,24 @@ def nan_constant(site: Site) -> Finding:
 
 
 @rule("nonfinite_scalar")
-def nonfinite_scalar(site: Site) -> Finding:
-    for name, value in site.arguments.items():
+def nonfinite_scalar(op: FailingOp) -> Finding:
+    for name, value in op.arguments.items():
         if not isinstance(value, float | complex):
             continue
         # An infinite number that became NaN met other arithmetic, which has its own rules.
-        infinite = cmath.isinf(value) and site.kind == "inf" and name not in _SETTINGS
+        infinite = cmath.isinf(value) and op.kind == "inf" and name not in _SETTINGS
         if cmath.isnan(value) or infinite:
-            such_as = ", such as a learning rate" if site.phase == "optimizer" else ""
+            such_as = ", such as a learning rate" if op.phase == "optimizer" else ""
             return (
-                f"{site.name} was given the Python number {number(value)} as its argument {name}.",
+                f"{op.name} was given the Python number {number(value)} as its argument {name}.",
                 f"Fix the Python or NumPy code that supplies this number{such_as}.",
             )
     return None
 
 
 @rule("nonfinite_scalar", *_ASSIGNED)
-def nan_assigned(site: Site) -> Finding:
-    value = site.get(_ASSIGNED[site.name])
+def nan_assigned(op: FailingOp) -> Finding:
+    value = op.get(_ASSIGNED[op.name])
     if not isinstance(value, Tensor) or value.numel() != 1 or not cmath.isnan(value.item()):
         return None
     return (
@@ -68,10 +68,10 @@ def nan_assigned(site: Site) -> Finding:
 
 
 @rule("nonfinite_scalar", "lift_fresh", "lift_fresh_copy")
-def nonfinite_literal(site: Site) -> Finding:
-    held = summarise("", site.scene.output)
+def nonfinite_literal(op: FailingOp) -> Finding:
+    held = summarise("", op.scene.output)
     return (
-        f"The Python or NumPy values that became this tensor held {number(site.pick(site.first))}"
-        f"{site.where} ({held.nan + held.inf:,} of {site.first.numel():,} not finite).",
+        f"The Python or NumPy values that became this tensor held {number(op.pick(op.first))}"
+        f"{op.where} ({held.nan + held.inf:,} of {op.first.numel():,} not finite).",
         "Fix the Python or NumPy code that supplies these values.",
     )

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
+from nandiag.causes.failing_op import FailingOp
 from nandiag.causes.formula import formula
 from nandiag.causes.lineage import blame, came_from, maker
 from nandiag.causes.phrases import epsilon, margin, number
 from nandiag.causes.registry import Family, Finding
-from nandiag.causes.site import Site
 
 rule = Family()
 
@@ -25,96 +25,94 @@ _DOMAINS = dict.fromkeys(("acos", "asin", "atanh", "erfinv"), (-1, 1)) | {
 }
 
 
-def _clamp_log(site: Site) -> str:
-    least = f"-1 + {margin(site.dtype)}" if _LOGS[site.name][1] else epsilon(site.dtype)
+def _clamp_log(op: FailingOp) -> str:
+    least = f"-1 + {margin(op.dtype)}" if _LOGS[op.name][1] else epsilon(op.dtype)
     return f"x.clamp(min={least})"
 
 
-def _clamp_inside(site: Site) -> str:
-    (low, high), gap = _DOMAINS[site.name], margin(site.dtype)
+def _clamp_inside(op: FailingOp) -> str:
+    (low, high), gap = _DOMAINS[op.name], margin(op.dtype)
     lower = f"{low} + {gap}" if low else gap
     return f"x.clamp(min={lower})" if math.isinf(high) else f"x.clamp({lower}, {high} - {gap})"
 
 
 @rule("log_of_negative", *_LOGS)
-def log_of_negative(site: Site) -> Finding:
-    name, shift = _LOGS[site.name]
-    if not site.at(name) + shift < 0:
+def log_of_negative(op: FailingOp) -> Finding:
+    name, shift = _LOGS[op.name]
+    if not op.at(name) + shift < 0:
         return None
-    remedy = f"Find out why it is negative; if that is expected, take the log of {_clamp_log(site)}"
-    if site.name == "xlogy" and "kl_div" in site.scene.functions:
+    remedy = f"Find out why it is negative; if that is expected, take the log of {_clamp_log(op)}"
+    if op.name == "xlogy" and "kl_div" in op.scene.functions:
         remedy = "kl_div's target must be probabilities; for their logs, pass log_target=True"
     return (
-        f"{formula(site)}{site.where} is the log of a negative number"
-        f"{came_from(site, name, 'that')}.",
+        f"{formula(op)}{op.where} is the log of a negative number{came_from(op, name, 'that')}.",
         f"{remedy}.",
     )
 
 
 @rule("log_of_zero", *_LOGS)
-def log_of_zero(site: Site) -> Finding:
-    name, shift = _LOGS[site.name]
-    if site.at(name) + shift != 0:
+def log_of_zero(op: FailingOp) -> Finding:
+    name, shift = _LOGS[op.name]
+    if op.at(name) + shift != 0:
         return None
-    source = maker(site, name)
+    source = maker(op, name)
     if source and source.name == "rsub":  # log(1 - p)
         inner = maker(source, "self")
         source = inner if inner and inner.name == "sigmoid" else None
     remedy = {
         "softmax": "Use log_softmax, which does not underflow, instead of softmax and log.",
         "sigmoid": "Use F.logsigmoid or binary_cross_entropy_with_logits on the logits.",
-    }.get(source.name if source and not shift else "", f"Take the log of {_clamp_log(site)}.")
-    why = f"{formula(site)}{site.where} is {number(site.pick(site.scene.output))}"
-    return blame(site, name, "the argument", why, remedy)
+    }.get(source.name if source and not shift else "", f"Take the log of {_clamp_log(op)}.")
+    why = f"{formula(op)}{op.where} is {number(op.pick(op.scene.output))}"
+    return blame(op, name, "the argument", why, remedy)
 
 
 @rule("sqrt_of_negative", "sqrt", "rsqrt")
-def sqrt_of_negative(site: Site) -> Finding:
-    if not site.at("self") < 0:
+def sqrt_of_negative(op: FailingOp) -> Finding:
+    if not op.at("self") < 0:
         return None
     return (
-        f"{formula(site)}{site.where} is the root of a negative number"
-        f"{came_from(site, 'self', 'that')}.",
-        f"Clamp before the root: x.clamp(min={epsilon(site.dtype)}).{site.name}().",
+        f"{formula(op)}{op.where} is the root of a negative number{came_from(op, 'self', 'that')}.",
+        f"Clamp before the root: x.clamp(min={epsilon(op.dtype)}).{op.name}().",
     )
 
 
 @rule("fractional_power_of_negative", "pow")
-def fractional_power_of_negative(site: Site) -> Finding:
-    if site.kind != "nan" or not site.at("self") < 0 or site.at("exponent") % 1 == 0:
+def fractional_power_of_negative(op: FailingOp) -> Finding:
+    if op.kind != "nan" or not op.at("self") < 0 or op.at("exponent") % 1 == 0:
         return None
     return (
-        f"{formula(site)}{site.where} is a fractional power of a negative number"
-        f"{came_from(site, 'self', 'the base')}.",
+        f"{formula(op)}{op.where} is a fractional power of a negative number"
+        f"{came_from(op, 'self', 'the base')}.",
         "Find out why the base is negative; if that is expected, use "
-        f"x.clamp(min={epsilon(site.dtype)}) or x.abs().",
+        f"x.clamp(min={epsilon(op.dtype)}) or x.abs().",
     )
 
 
 @rule("outside_domain", *_DOMAINS)
-def outside_domain(site: Site) -> Finding:
-    low, high = _DOMAINS[site.name]
-    if not (site.at("self") < low or site.at("self") > high):
+def outside_domain(op: FailingOp) -> Finding:
+    low, high = _DOMAINS[op.name]
+    if not (op.at("self") < low or op.at("self") > high):
         return None
     return (
-        f"{formula(site)}{site.where} is outside the domain [{low}, {number(high)}]"
-        f"{came_from(site, 'self', 'the argument')}.",
-        f"Clamp the argument: {_clamp_inside(site)}.",
+        f"{formula(op)}{op.where} is outside the domain [{low}, {number(high)}]"
+        f"{came_from(op, 'self', 'the argument')}.",
+        f"Clamp the argument: {_clamp_inside(op)}.",
     )
 
 
 @rule("function_at_pole", "atanh", "erfinv", "logit", "special_ndtri")
-def edge_of_open_domain(site: Site) -> Finding:
-    if site.at("self") not in _DOMAINS[site.name]:
+def edge_of_open_domain(op: FailingOp) -> Finding:
+    if op.at("self") not in _DOMAINS[op.name]:
         return None
-    why = f"{formula(site)}{site.where} is infinite"
-    return blame(site, "self", "the argument", why, f"Clamp the argument: {_clamp_inside(site)}.")
+    why = f"{formula(op)}{op.where} is infinite"
+    return blame(op, "self", "the argument", why, f"Clamp the argument: {_clamp_inside(op)}.")
 
 
 @rule("function_at_pole", "lgamma", "digamma", "polygamma")
-def gamma_pole(site: Site) -> Finding:
-    if site.at("self") > 0 or site.at("self") % 1 != 0:
+def gamma_pole(op: FailingOp) -> Finding:
+    if op.at("self") > 0 or op.at("self") % 1 != 0:
         return None
-    why = f"{formula(site)}{site.where} is at a pole, as are 0 and all negative integers"
-    remedy = f"Keep the argument above 0: F.softplus(x) + {epsilon(site.dtype)}."
-    return blame(site, "self", "the argument", why, remedy)
+    why = f"{formula(op)}{op.where} is at a pole, as are 0 and all negative integers"
+    remedy = f"Keep the argument above 0: F.softplus(x) + {epsilon(op.dtype)}."
+    return blame(op, "self", "the argument", why, remedy)

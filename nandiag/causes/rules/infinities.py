@@ -7,140 +7,140 @@ import math
 
 import torch
 
+from nandiag.causes.failing_op import FailingOp
 from nandiag.causes.formula import formula
 from nandiag.causes.lineage import came_from, mask_behind, on_line
 from nandiag.causes.phrases import mask_value, number
 from nandiag.causes.products import FACTORS, bias, row_and_column
 from nandiag.causes.registry import Family, Finding
 from nandiag.causes.rerun import rerun
-from nandiag.causes.site import Site
 from nandiag.causes.summary import summarise
-from nandiag.tally import pieces
+from nandiag.tensors.counting import pieces
 from nandiag.words import count
 
 rule = Family()
 
 
-def _finding(site: Site, name: str, why: str) -> Finding:
+def _finding(op: FailingOp, name: str, why: str) -> Finding:
     """Say where the Inf in an argument came from, and how to do without it."""
-    finite = mask_value(site.dtype)
-    if name not in site.tensors:
+    finite = mask_value(op.dtype)
+    if name not in op.tensors:
         return (
             f"{why}; the Inf is a Python number.",
             f"Apply a mask with masked_fill, or use a finite number such as {finite}.",
         )
-    if mask := mask_behind(site, name):
+    if mask := mask_behind(op, name):
         return (
             f"{why}; an infinite constant was filled in{on_line(mask)}.",
             f"Fill with a finite number such as {finite}, or leave the masked elements out.",
         )
-    mask_hint = f"; if it is a mask, use {finite} instead" if site.phase == "forward" else ""
+    mask_hint = f"; if it is a mask, use {finite} instead" if op.phase == "forward" else ""
     return (
-        f"{why}{came_from(site, name, 'the Inf')}.",
+        f"{why}{came_from(op, name, 'the Inf')}.",
         f"Remove the Inf where it arises{mask_hint}.",
     )
 
 
-def _infinite(site: Site) -> str | None:
+def _infinite(op: FailingOp) -> str | None:
     """The first argument with an Inf that can have reached the element."""
-    if site.elementwise:
-        return next((name for name, v in site.numbers.items() if cmath.isinf(v)), None)
-    return next((name for name, t in site.tensors.items() if summarise("", t).inf), None)
+    if op.elementwise:
+        return next((name for name, v in op.numbers.items() if cmath.isinf(v)), None)
+    return next((name for name, t in op.tensors.items() if summarise("", t).inf), None)
 
 
 @rule("zero_times_inf", "mul", "addcmul", "add", "sub")
-def zero_times_inf(site: Site) -> Finding:
+def zero_times_inf(op: FailingOp) -> Finding:
     factors = {"mul": ("self", "other"), "addcmul": ("tensor1", "tensor2")}
-    pair = factors.get(site.name, ("alpha", "other"))
+    pair = factors.get(op.name, ("alpha", "other"))
     for zero, other in (pair, pair[::-1]):
-        if zero in site.arguments and site.at(zero) == 0 and cmath.isinf(site.at(other)):
-            return _finding(site, other, f"{formula(site)}{site.where} is NaN")
+        if zero in op.arguments and op.at(zero) == 0 and cmath.isinf(op.at(other)):
+            return _finding(op, other, f"{formula(op)}{op.where} is NaN")
     return None
 
 
 @rule("zero_times_inf", *FACTORS)
-def zero_times_inf_in_product(site: Site) -> Finding:
-    row, column = row_and_column(site)
-    for name, infinite, zero in zip(FACTORS[site.name], (row, column), (column, row)):
+def zero_times_inf_in_product(op: FailingOp) -> Finding:
+    row, column = row_and_column(op)
+    for name, infinite, zero in zip(FACTORS[op.name], (row, column), (column, row)):
         terms = (infinite.isinf() & (zero == 0)).nonzero()
         if len(terms):
             k = int(terms[0])
-            why = f"Term {k} of the dot product{site.where} is 0 × {number(float(infinite[k]))}"
-            return _finding(site, name, why)
+            why = f"Term {k} of the dot product{op.where} is 0 × {number(float(infinite[k]))}"
+            return _finding(op, name, why)
     return None
 
 
 @rule("inf_minus_inf", "add", "sub", "rsub", "addcmul")
-def inf_minus_inf(site: Site) -> Finding:
-    name = _infinite(site)
-    if site.kind != "nan" or name is None or any(map(cmath.isnan, site.numbers.values())):
+def inf_minus_inf(op: FailingOp) -> Finding:
+    name = _infinite(op)
+    if op.kind != "nan" or name is None or any(map(cmath.isnan, op.numbers.values())):
         return None
-    return _finding(site, name, f"{formula(site)}{site.where} subtracts one Inf from another")
+    return _finding(op, name, f"{formula(op)}{op.where} subtracts one Inf from another")
 
 
 @rule("inf_minus_inf", "sum", "mean", "nansum", "cumsum")
-def sum_of_opposite_infinities(site: Site) -> Finding:
+def sum_of_opposite_infinities(op: FailingOp) -> Finding:
     above, below = (
-        sum(int((piece == infinity).sum()) for piece in pieces(site.lane))
+        sum(int((piece == infinity).sum()) for piece in pieces(op.lane))
         for infinity in (math.inf, -math.inf)
     )
-    if site.kind != "nan" or not (above and below):
+    if op.kind != "nan" or not (above and below):
         return None
-    why = f"The {site.name}{site.where} adds up {above:,} Inf and {below:,} -Inf"
-    return _finding(site, "self", why)
+    why = f"The {op.name}{op.where} adds up {above:,} Inf and {below:,} -Inf"
+    return _finding(op, "self", why)
 
 
 @rule("inf_minus_inf", *FACTORS)
-def product_of_opposite_infinities(site: Site) -> Finding:
-    row, column = row_and_column(site)
-    terms = torch.cat([row * column, row.new_tensor([bias(site)])])
+def product_of_opposite_infinities(op: FailingOp) -> Finding:
+    row, column = row_and_column(op)
+    terms = torch.cat([row * column, row.new_tensor([bias(op)])])
     above, below = int((terms == math.inf).sum()), int((terms == -math.inf).sum())
-    if site.kind != "nan" or not (above and below):
+    if op.kind != "nan" or not (above and below):
         return None
-    why = f"The dot product{site.where} adds up {above:,} Inf and {below:,} -Inf"
-    return _finding(site, FACTORS[site.name][0 if row.isinf().any() else 1], why)
+    why = f"The dot product{op.where} adds up {above:,} Inf and {below:,} -Inf"
+    return _finding(op, FACTORS[op.name][0 if row.isinf().any() else 1], why)
 
 
 @rule("inf_minus_inf", "var", "std", "var_mean", "std_mean")
-def spread_of_inf(site: Site) -> Finding:
-    if site.kind != "nan" or not (infinite := summarise("", site.lane).inf):
+def spread_of_inf(op: FailingOp) -> Finding:
+    if op.kind != "nan" or not (infinite := summarise("", op.lane).inf):
         return None
     why = (
-        f"The {site.name}{site.where} takes in {count(infinite, 'infinite value')}, so "
+        f"The {op.name}{op.where} takes in {count(infinite, 'infinite value')}, so "
         "subtracting the mean computes Inf - Inf"
     )
-    return _finding(site, "self", why)
+    return _finding(op, "self", why)
 
 
 @rule("inf_over_inf", "div", "addcdiv")
-def inf_over_inf(site: Site) -> Finding:
-    top, bottom = ("self", "other") if site.name == "div" else ("tensor1", "tensor2")
-    if not (cmath.isinf(site.at(top)) and cmath.isinf(site.at(bottom))):
+def inf_over_inf(op: FailingOp) -> Finding:
+    top, bottom = ("self", "other") if op.name == "div" else ("tensor1", "tensor2")
+    if not (cmath.isinf(op.at(top)) and cmath.isinf(op.at(bottom))):
         return None
-    return _finding(site, top, f"{formula(site)}{site.where} is NaN")
+    return _finding(op, top, f"{formula(op)}{op.where} is NaN")
 
 
 @rule("nan_from_inf")
-def nan_from_inf(site: Site) -> Finding:
-    if site.kind != "nan" or (name := _infinite(site)) is None:
+def nan_from_inf(op: FailingOp) -> Finding:
+    if op.kind != "nan" or (name := _infinite(op)) is None:
         return None
-    value = rerun(site, without_inf=True)
+    value = rerun(op, without_inf=True)
     if value is None or not cmath.isfinite(value):
         return None
-    if site.elementwise:
-        return _finding(site, name, f"{formula(site)}{site.where} has no value")
-    held = count(summarise("", site[name]).inf, "infinite value")
-    return _finding(site, name, f"{site.name} turns the {held} in {name} into NaN{site.where}")
+    if op.elementwise:
+        return _finding(op, name, f"{formula(op)}{op.where} has no value")
+    held = count(summarise("", op[name]).inf, "infinite value")
+    return _finding(op, name, f"{op.name} turns the {held} in {name} into NaN{op.where}")
 
 
 @rule("infinite_operand")
-def infinite_operand(site: Site) -> Finding:
-    if site.kind != "inf" or (name := _infinite(site)) is None:
+def infinite_operand(op: FailingOp) -> Finding:
+    if op.kind != "inf" or (name := _infinite(op)) is None:
         return None
-    if site.elementwise:
-        return _finding(site, name, f"{formula(site)}{site.where} passes on the Inf it was given")
-    value = rerun(site, without_inf=True)
-    if value is not None and not abs(value) <= torch.finfo(site.dtype).max:
+    if op.elementwise:
+        return _finding(op, name, f"{formula(op)}{op.where} passes on the Inf it was given")
+    value = rerun(op, without_inf=True)
+    if value is not None and not abs(value) <= torch.finfo(op.dtype).max:
         return None  # It would be infinite anyway.
-    held = count(summarise("", site[name]).inf, "infinite value")
-    return _finding(site, name, f"{site.name} was given {held} in {name}, and passes Inf on")
+    held = count(summarise("", op[name]).inf, "infinite value")
+    return _finding(op, name, f"{op.name} was given {held} in {name}, and passes Inf on")

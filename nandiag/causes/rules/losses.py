@@ -6,11 +6,11 @@ import math
 
 import torch
 
+from nandiag.causes.failing_op import FailingOp, OpArguments
 from nandiag.causes.formula import formula
 from nandiag.causes.lineage import maker, mask_behind, on_line
 from nandiag.causes.phrases import index
 from nandiag.causes.registry import Family, Finding
-from nandiag.causes.site import Call, Site
 from nandiag.words import count
 
 rule = Family()
@@ -24,7 +24,7 @@ _NEEDS_LABELS = (
 )
 
 
-def _all_ignored(loss: Call) -> str | None:
+def _all_ignored(loss: OpArguments) -> str | None:
     target, ignored = loss["target"], loss["ignore_index"]
     if not target.numel() or not (target == ignored).all():
         return None
@@ -32,31 +32,31 @@ def _all_ignored(loss: Call) -> str | None:
 
 
 @rule("all_labels_ignored", *_NLL)
-def mean_over_ignored_labels(site: Site) -> Finding:
-    if site["reduction"] != _MEAN or not (ignored := _all_ignored(site)):
+def mean_over_ignored_labels(op: FailingOp) -> Finding:
+    if op["reduction"] != _MEAN or not (ignored := _all_ignored(op)):
         return None
     return f"{ignored}, so the mean loss is 0 / 0.", _NEEDS_LABELS
 
 
 @rule("all_labels_ignored", "div")
-def sum_over_ignored_labels(site: Site) -> Finding:
-    loss = maker(site, "self")
-    if not loss or loss.name not in _NLL or site.at("other") != 0:
+def sum_over_ignored_labels(op: FailingOp) -> Finding:
+    loss = maker(op, "self")
+    if not loss or loss.name not in _NLL or op.at("other") != 0:
         return None
     if not (ignored := _all_ignored(loss)):
         return None
     return (
-        f"{ignored}, so the summed loss is divided by a count of 0: {formula(site)}.",
+        f"{ignored}, so the summed loss is divided by a count of 0: {formula(op)}.",
         _NEEDS_LABELS,
     )
 
 
 @rule("zero_class_weights", *_NLL)
-def zero_class_weights(site: Site) -> Finding:
-    if site["reduction"] != _MEAN or site.get("weight") is None:
+def zero_class_weights(op: FailingOp) -> Finding:
+    if op["reduction"] != _MEAN or op.get("weight") is None:
         return None
-    labels = site["target"][site["target"] != site["ignore_index"]].unique()
-    if not len(labels) or site["weight"][labels].sum() != 0:
+    labels = op["target"][op["target"] != op["ignore_index"]].unique()
+    if not len(labels) or op["weight"][labels].sum() != 0:
         return None
     return (
         f"The weights of the batch's classes {index(labels[:8].tolist())} sum to 0, so the "
@@ -66,16 +66,16 @@ def zero_class_weights(site: Site) -> Finding:
 
 
 @rule("masked_target", *_NLL)
-def masked_target(site: Site) -> Finding:
-    target, scores = site["target"], site["self"]
-    kept = target != site["ignore_index"]
+def masked_target(op: FailingOp) -> Finding:
+    target, scores = op["target"], op["self"]
+    kept = target != op["ignore_index"]
     axis = min(1, scores.ndim - 1)
     chosen = scores.gather(axis, (target * kept).long().unsqueeze(axis)).squeeze(axis)
     impossible = ((chosen == -math.inf) & kept).nonzero()
-    if site.kind != "inf" or not len(impossible):
+    if op.kind != "inf" or not len(impossible):
         return None
-    place = site.element or tuple(impossible[0].tolist())
-    mask = mask_behind(site, "self")
+    place = op.element or tuple(impossible[0].tolist())
+    mask = mask_behind(op, "self")
     return (
         f"The label{f' at {index(place)}' if place else ''} is class {int(target[place])}, whose "
         f"log-probability is -Inf{f': the mask{on_line(mask)} rules it out' if mask else ''}.",
@@ -84,14 +84,14 @@ def masked_target(site: Site) -> Finding:
 
 
 @rule("ctc_impossible_target", *_CTC)
-def ctc_impossible_target(site: Site) -> Finding:
+def ctc_impossible_target(op: FailingOp) -> Finding:
     frames, lengths = (
-        torch.as_tensor(site[name]).reshape(-1).tolist()
+        torch.as_tensor(op[name]).reshape(-1).tolist()
         for name in ("input_lengths", "target_lengths")
     )
-    targets, backward = site["targets"], site.name == "ctc_loss_backward"
+    targets, backward = op["targets"], op.name == "ctc_loss_backward"
     # The loss and its gradient name the sample. The forward's table is full of harmless -Inf.
-    named = site.element[1:2] if backward else site.element if len(site.element) == 1 else ()
+    named = op.element[1:2] if backward else op.element if len(op.element) == 1 else ()
     for sample in named or range(len(frames)):
         row = targets[sample] if targets.ndim == 2 else targets[sum(lengths[:sample]) :]
         symbols = row[: lengths[sample]]

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from nandiag.causes.failing_op import FailingOp
 from nandiag.causes.lineage import came_from, maker
 from nandiag.causes.phrases import number
 from nandiag.causes.registry import Family, Finding
-from nandiag.causes.site import Site
 from nandiag.causes.summary import is_finite
 from nandiag.words import count
 
@@ -20,40 +20,40 @@ _MEAN_LOSSES = (
 
 
 @rule("empty_reduction", "mean", "nanmean", "median", "nanmedian", *_SPREADS, *_MEAN_LOSSES)
-def empty_reduction(site: Site) -> Finding:
-    if site.first.numel():
+def empty_reduction(op: FailingOp) -> Finding:
+    if op.first.numel():
         return None
-    name = "mean loss" if site.name in _MEAN_LOSSES else site.name
+    name = "mean loss" if op.name in _MEAN_LOSSES else op.name
     return (
-        f"The {name} of an empty tensor, of shape {list(site.first.shape)}, is "
-        f"{'undefined' if 'median' in name else '0 / 0'}{came_from(site, 'self', 'the tensor')}.",
+        f"The {name} of an empty tensor, of shape {list(op.first.shape)}, is "
+        f"{'undefined' if 'median' in name else '0 / 0'}{came_from(op, 'self', 'the tensor')}.",
         "Skip this term when the selection is empty (x.numel() == 0).",
     )
 
 
 @rule("empty_reduction", "div")
-def nanmean_of_nothing(site: Site) -> Finding:
-    total = maker(site, "self")
-    if not total or total.name != "nansum" or not site.at("self") == site.at("other") == 0:
+def nanmean_of_nothing(op: FailingOp) -> Finding:
+    total = maker(op, "self")
+    if not total or total.name != "nansum" or not op.at("self") == op.at("other") == 0:
         return None
     if total.first.numel() and is_finite(total.first):
         return None
     return (
-        f"The nanmean{site.where} has no value left once it skips the NaNs, so it is 0 / 0.",
+        f"The nanmean{op.where} has no value left once it skips the NaNs, so it is 0 / 0.",
         "Skip this term when every value is missing.",
     )
 
 
 @rule("variance_of_one_element", *_SPREADS)
-def variance_of_one_element(site: Site) -> Finding:
-    size = site.lane.numel()
-    correction = site.get("correction", int(site.get("unbiased", True)))
+def variance_of_one_element(op: FailingOp) -> Finding:
+    size = op.lane.numel()
+    correction = op.get("correction", int(op.get("unbiased", True)))
     if size > correction:
         return None
-    name = "standard deviation" if site.name.startswith("std") else "variance"
+    name = "standard deviation" if op.name.startswith("std") else "variance"
     return (
         f"The {name} of {'one element' if size == 1 else count(size, 'element')} divides by "
         f"n - {number(correction)} = {number(size - correction)}"
-        f"{came_from(site, 'self', 'the input')}.",
+        f"{came_from(op, 'self', 'the input')}.",
         "Pass correction=0, or avoid groups of one, such as a last batch (drop_last=True).",
     )

@@ -11,7 +11,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-from nandiag.internals.unpickling import TensorBuilders, torch_constant
+from nandiag.compat.unpickling import TensorBuilders, torch_constant
 
 _NUMPY_CODES = {"i4": "i", "i8": "q", "f4": "f", "f8": "d"}
 

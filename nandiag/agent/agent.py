@@ -1,0 +1,223 @@
+"""Lives in one of the script's processes: starts its session, and answers when that ends."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import torch
+
+from nandiag import devices
+from nandiag.agent import cleanup, tracebacks
+from nandiag.agent.bootstrap import hold_lifeline
+from nandiag.agent.exits import Exit
+from nandiag.agent.peers import Peers
+from nandiag.compat import names, ranks
+from nandiag.engine.session import Session
+from nandiag.errors import UsageError
+from nandiag.protocol import Answer, Job, Reply, Scratch
+from nandiag.restore.choosing import restorer_for
+
+_GRACE = 2.0  # Seconds that a rank has, after another's alarm, to find its own harm.
+_LONGEST_RERUN = 120.0
+
+
+class _Ended(BaseException):
+    """Leaves the last look for harm, once that has found some."""
+
+
+class Agent:
+    def __init__(self, job: Job, scratch: Scratch) -> None:
+        self._job, self._scratch = job, scratch
+        self._undo, self._session_undo = ExitStack(), ExitStack()
+        self._session: Session | None = None
+        self._placement: devices.Placement | None = None
+        self._peers: Peers | None = None
+        self._ending = threading.RLock()  # Whoever holds it speaks for the process.
+        self._answered = self._script_over = self._is_bystander = False
+        self._exit = Exit()
+        self._thread_errors: list[BaseException] = []
+
+    def attach(self, is_script: bool) -> None:
+        """A process that the script started is followed once it shows that it trains."""
+        with self._answering_for_errors():
+            if reason := names.unsupported():
+                if is_script:
+                    raise UsageError(reason)
+                return
+            if self._job.device:  # The command has checked it, in another process.
+                self._placement = devices.place(torch.device(self._job.device), self._undo)
+            ranks.on_process_group(self._undo, self._joined_group)
+            ranks.on_optimizer(self._undo, self._begin)
+            ranks.around_spawned(self._undo, self._run_spawned)
+            os.register_at_fork(after_in_child=self._forked)
+            atexit.register(self._at_exit)
+            self._exit.install(self._undo, self._finish)
+            if is_script:
+                self._begin(is_script)
+
+    def _begin(self, is_script: bool = False) -> None:
+        if self._session is not None:
+            return
+        with self._answering_for_errors():
+            if not is_script:
+                hold_lifeline(self._job, self._scratch)
+            job, restorer = restorer_for(self._job, self._refuse)
+            steps = os.open(self._scratch.of(os.getpid(), "steps"), os.O_CREAT | os.O_WRONLY)
+
+            def progress(count: int) -> None:
+                self._exit.forget()
+                with contextlib.suppress(OSError):
+                    os.pwrite(steps, b"%-20d" % count, 0)
+
+            crash = os.open(self._scratch.of(os.getpid(), "crash"), os.O_CREAT | os.O_WRONLY)
+            if not faulthandler.is_enabled():
+                faulthandler.enable(crash, all_threads=False)
+            self._session = Session(job, self._stop, progress, restorer)
+            self._session.install(self._session_undo)
+            tracebacks.install(self._session_undo)
+            tracebacks.on_thread_error(self._session_undo, self._thread_errors)
+
+    def _forked(self) -> None:
+        """A DataLoader worker inherits the hooks and the mode. It has no use for them."""
+        if self._session is not None:
+            self._session.retire()
+            self._session_undo.close()
+        self._session = self._peers = None
+        self._ending, self._answered = threading.RLock(), False
+
+    def _joined_group(self) -> None:
+        self._begin()
+        assert self._session
+        self._peers = Peers(self._on_alarm)
+        self._session.join_ranks(self._peers.rank, self._peers.size)
+
+    def _run_spawned(self, run: Callable[[], Any]) -> Any:
+        self._begin()
+        try:
+            result = run()
+        except Exception as error:
+            traceback.print_exception(
+                type(error), error, tracebacks.without_own_frames(error.__traceback__)
+            )
+            self._finish(error, stopped=True)
+            self._leave()
+        self._finish(None)
+        return result
+
+    # The ways in which a process ends.
+
+    def _stop(self) -> None:
+        """End without unwinding the script, whose handlers would save or delete checkpoints."""
+        if self._script_over:
+            raise _Ended
+        self._ending.acquire()
+        self._answer(None, stopped=True)
+        self._leave()
+
+    def _refuse(self, error: UsageError) -> NoReturn:
+        self._scratch.send(Reply(usage_error=str(error)))
+        self._leave()
+
+    def _at_exit(self) -> None:
+        self._finish(getattr(sys, "last_value", None) or next(iter(self._thread_errors), None))
+
+    def _on_alarm(self) -> None:
+        """Another rank has ended the run, and this one may be waiting for it in a collective."""
+        session = self._session
+        assert session
+        deadline, activity = time.monotonic() + _LONGEST_RERUN, None
+        while activity != session.activity and time.monotonic() < deadline:
+            activity = session.activity
+            time.sleep(_GRACE)
+        self._is_bystander = True
+        session.monitor.limit = 0  # If it is running after all, it stops at its next move.
+        time.sleep(_GRACE / 8)
+        self._ending.acquire()
+        if not self._answered:
+            self._answer(None, stopped=True)
+            self._leave()
+
+    def _finish(self, error: BaseException | None, stopped: bool = False) -> None:
+        with self._ending:
+            if self._session is None or self._answered:
+                return
+            if isinstance(error, SystemExit):
+                error = None
+            if (
+                error is not None
+                and tracebacks.is_our_bug(error)
+                and not self._session.device_error()
+            ):
+                self._scratch.send(Reply(bug="".join(traceback.format_exception(error))))
+                self._leave()
+            self._script_over = True
+            with (
+                self._answering_for_errors(),
+                contextlib.suppress(_Ended),
+                warnings.catch_warnings(),
+            ):
+                warnings.simplefilter("ignore")  # A rewind would give them a second time.
+                self._session.look_once_more(error, self._exit.frames)
+            self._answer(error, stopped)
+
+    def _answer(self, error: BaseException | None, stopped: bool) -> None:
+        session, peers = self._session, self._peers
+        assert session
+        self._answered = True
+        # Ranks that end well leave in their own time, unless only they can gather the answers.
+        urgent = bool(stopped or error or self._exit.frames or session.has_harm)
+        final = stopped and not self._is_bystander  # A bystander's script may yet be running.
+        with self._answering_for_errors():
+            if peers and urgent:
+                peers.sound_alarm()
+            answer = self._placed(session.conclude(error, self._is_bystander, final), error)
+            answer = replace(answer, exit_status=self._exit.status if peers else 0)
+            self._scratch.send(Reply((answer,)))
+            if peers:
+                peers.post(answer)
+            if peers and (urgent or self._job.launched):
+                self._scratch.send(peers.collect(answer))
+                if session.has_harm:
+                    self._leave()
+
+    def _placed(self, answer: Answer, error: BaseException | None) -> Answer:
+        if self._placement is None:
+            return answer
+        diagnosis = replace(answer.diagnosis, substitutions=self._placement.substitutions)
+        obstacle = error and diagnosis.verdict == "script_error" and self._placement.obstacle(error)
+        if obstacle:
+            diagnosis = replace(diagnosis, verdict="inconclusive", message=obstacle)
+        return replace(answer, diagnosis=diagnosis)
+
+    def _leave(self) -> NoReturn:
+        """The command ends all processes at once, so that none reacts to this one's end."""
+        cleanup.flush_files()
+        cleanup.release_worker_files()
+        with contextlib.suppress(OSError):
+            self._scratch.done.touch()
+            time.sleep(10)
+        os.kill(os.getpid(), signal.SIGKILL)
+        raise AssertionError("unreachable")
+
+    @contextlib.contextmanager
+    def _answering_for_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            self._refuse(error)
+        except Exception:
+            self._scratch.send(Reply(bug=traceback.format_exc()))
+            self._leave()

@@ -1,0 +1,95 @@
+"""The process for work that needs torch but no script: a replay, a scan or a device check."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pdb
+import resource
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nandiag import devices, saved
+from nandiag.agent.bootstrap import hold_lifeline, read_job
+from nandiag.compat import names
+from nandiag.engine import replaying
+from nandiag.errors import UsageError
+from nandiag.protocol import Answer, Job, Reply
+from nandiag.tape import checkpoint
+from nandiag.tape.checkpoint import Checkpoint
+from nandiag.tape.guard import peak_bytes
+
+_HEADROOM = 4 << 30
+
+
+def _work(job: Job) -> Reply:
+    if reason := names.unsupported():
+        raise UsageError(reason)
+    if job.device:
+        devices.resolve(job.device)
+    if job.checkpoint is None:
+        return Reply()
+    path = Path(job.checkpoint)
+    file = saved.open_saved(path, trust=job.trust_pickle)
+    if not checkpoint.is_ours(file.content):
+        given = {"--dtype": job.dtype, "--pdb": job.pdb, "--skip-ahead": job.skip_ahead}
+        if flags := [flag for flag, value in given.items() if value]:
+            raise UsageError(
+                f"{flags[0]} needs a checkpoint that nandiag wrote, and {path} is not one."
+            )
+        return Reply() if job.script else Reply((Answer(saved.scan(file)),))
+    stored = checkpoint.read(file.content, path)
+    if job.script:
+        return Reply(recorded_args=stored.args)
+    _cap_memory(stored, job.device)
+    diagnosis = replaying.replay(stored, job.device, job.dtype)
+    if job.pdb and diagnosis.fault and diagnosis.fault.origin:
+        _debug(stored, job.device)
+    script = file.content["command"].get("script")
+    return Reply((Answer(diagnosis),), recorded_script=script if isinstance(script, str) else None)
+
+
+def _cap_memory(stored: Checkpoint, device: str | None) -> None:
+    """An op may ask for far more than the tape declares. Then it fails, and not the machine."""
+    if stored.tape is None or sys.platform != "linux":
+        return
+    if replaying.choose_device(stored.tape, device)[0].type == "cpu":
+        in_use = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+        wanted = (
+            in_use + _HEADROOM + (os.cpu_count() or 1) * (128 << 20) + 32 * peak_bytes(stored.tape)
+        )
+        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        if soft == resource.RLIM_INFINITY or wanted < soft:
+            resource.setrlimit(resource.RLIMIT_DATA, (wanted, hard))
+
+
+def _debug(stored: Checkpoint, device: str | None) -> None:
+    event, operands = replaying.operands_of(stored, device)
+    scope: dict[str, Any] = {"torch": torch, **operands}
+    place = f" at {event.file}:{event.line}" if event.file else ""
+    heading = f"{event.op or event.tensor}{place}. In scope: {', '.join(operands)}."
+    print(heading.encode("unicode_escape").decode())
+    with contextlib.suppress(SystemExit):
+        pdb.Pdb().run(compile("pass", "<culprit>", "exec"), scope)
+    print()  # Piped commands leave the prompt's line open.
+
+
+def main(folder: str) -> None:
+    job, scratch = read_job(folder)
+    hold_lifeline(job, scratch)
+    try:
+        reply = _work(job)
+    except UsageError as error:
+        reply = Reply(usage_error=str(error))
+    except KeyboardInterrupt:
+        return
+    except Exception:
+        reply = Reply(bug=traceback.format_exc())
+    scratch.send(reply)
+    with contextlib.suppress(OSError, AttributeError):  # Closed, or never open.
+        sys.stdout.flush()
+    scratch.done.touch()

@@ -1,0 +1,109 @@
+"""Taps that let `watch` treat a module, a custom Function or a helper of torch's as one call."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from nandiag.compat.compiling import on_compiled_functions, transparent
+from nandiag.compat.names import is_replica
+from nandiag.compat.patching import replace, wrap
+
+
+class Listener(Protocol):
+    thread: Any  # Its `busy` is true inside a recorded call.
+
+    def is_idle(self) -> bool: ...
+    def begin_model(self, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> Any: ...
+    def end_model(self, module: nn.Module, output: Any, begun: Any, failed: bool) -> None: ...
+    def aside(self, function: Any, /, *args: Any, **kwargs: Any) -> Any: ...
+    def load(self, run: Callable[[], Any]) -> Any: ...
+    def swapping(self, tensors: tuple[Tensor, Tensor]) -> None: ...
+    def opaque(self, function: Any, args: Any, kwargs: Any, compiled: bool = False) -> Any: ...
+
+
+def tap(undo: ExitStack, listener: Listener) -> None:
+    _tap_modules(undo, listener)
+
+    def as_one_call(function: Any, compiled: bool = False) -> Any:
+        @transparent
+        @functools.wraps(function)
+        def one_call(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():
+                return function(*args, **kwargs)
+            return listener.opaque(function, args, kwargs, compiled)
+
+        return one_call
+
+    on_compiled_functions(undo, functools.partial(as_one_call, compiled=True))
+    wrap(undo, torch, "load", lambda load, *a, **k: listener.load(functools.partial(load, *a, **k)))
+    replace(undo, torch.serialization, "load", torch.load)  # Pickle finds it by this name.
+    wrap(undo, torch.export, "export", listener.aside)  # Torch 2.11 would compile the mode too.
+
+    def swap_tensors(original: Any, t1: Tensor, t2: Tensor) -> None:
+        listener.swapping((t1, t2))
+        original(t1, t2)
+
+    wrap(undo, torch.utils, "swap_tensors", swap_tensors)
+    # A function mode sees a custom Function's inner ops, but not the node that it makes.
+    method = vars(torch.autograd.Function)["apply"]
+
+    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return method.__get__(None, cls)(*args, **kwargs)
+
+    replace(undo, torch.autograd.Function, "apply", classmethod(as_one_call(apply)))
+    # These loop over every parameter; recorded call by call they would cost milliseconds.
+    for owner, name in (
+        (Tensor, "backward"),  # It only takes a shorter way than through the mode.
+        (torch.optim.Optimizer, "zero_grad"),
+        (nn.Module, "zero_grad"),
+        (torch.amp.GradScaler, "_unscale_grads_"),
+    ):
+        replace(undo, owner, name, as_one_call(getattr(owner, name)))
+    for name in ("clip_grad_norm_", "clip_grad_value_"):
+        clip = _with_a_list(as_one_call(getattr(nn.utils, name)))
+        replace(undo, nn.utils, name, clip)
+        replace(undo, nn.utils.clip_grad, name, clip)
+
+
+def _with_a_list(clip: Any) -> Any:
+    """A generator of parameters could not be given to the call a second time."""
+
+    @functools.wraps(clip)
+    def listed(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        return clip(
+            parameters if isinstance(parameters, Tensor) else list(parameters), *args, **kwargs
+        )
+
+    return listed
+
+
+def _tap_modules(undo: ExitStack, listener: Listener) -> None:
+    """Not a global hook: that would slow every inner module, and break `fullgraph=True`."""
+    original, thread = nn.Module.__call__, listener.thread
+
+    @transparent
+    @functools.wraps(original)
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or thread.busy or not listener.is_idle():
+            return original(module, *args, **kwargs)
+        if is_replica(module):  # In its own thread, but inside DataParallel's call.
+            return listener.aside(original, module, *args, **kwargs)
+        begun = listener.begin_model(module, args, kwargs, sys._getframe(1))
+        output, failed = None, True
+        try:
+            output = original(module, *args, **kwargs)
+            failed = False
+        finally:
+            listener.end_model(module, output, begun, failed)
+        return output
+
+    replace(undo, nn.Module, "__call__", call)

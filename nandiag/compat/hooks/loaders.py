@@ -1,0 +1,64 @@
+"""A tap on every DataLoader, which also learns each batch's dataset indices."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from torch.utils.data import IterableDataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from nandiag.compat.hooks.training import Run
+from nandiag.compat.patching import wrap
+
+
+class Fetch:
+    """One `next()` on a DataLoader."""
+
+    def __init__(self, iterator: Any, run: Run, indices: collections.deque[Any]) -> None:
+        self._iterator, self._run, self._indices = iterator, run, indices
+        self.dataset_id = id(iterator._dataset)
+        self.is_first = iterator._num_yielded == 0
+        self.indices: Any = None  # The sampler's keys for this batch, where they are known.
+        self.again: Run | None = None  # Loads the same samples once more, in this process.
+
+    def run(self) -> Any:
+        try:
+            return self._run()
+        finally:
+            iterator = self._iterator
+            dataset = iterator._dataset
+            ordered = getattr(iterator, "_in_order", True)
+            if self._indices and ordered and not isinstance(dataset, IterableDataset):
+                self.indices = self._indices.popleft()
+                fetcher = getattr(iterator, "_dataset_fetcher", None)
+                self.again = fetcher and functools.partial(fetcher.fetch, self.indices)
+
+
+def tap(undo: ExitStack, fetch: Callable[[Fetch], Any]) -> None:
+    """Workers are sent their indices ahead of time, and their batches come back in that order."""
+    queues: weakref.WeakKeyDictionary[Any, collections.deque[Any]] = weakref.WeakKeyDictionary()
+
+    def queue(iterator: Any) -> collections.deque[Any]:
+        return queues.setdefault(iterator, collections.deque(maxlen=4096))
+
+    def next_index(original: Any, iterator: Any) -> Any:
+        index = original(iterator)
+        queue(iterator).append(index)
+        return index
+
+    def reset(original: Any, iterator: Any, *args: Any, **kwargs: Any) -> Any:
+        queue(iterator).clear()
+        return original(iterator, *args, **kwargs)
+
+    def next_batch(original: Any, iterator: Any) -> Any:
+        run = functools.partial(original, iterator)
+        return fetch(Fetch(iterator, run, queue(iterator)))
+
+    wrap(undo, _BaseDataLoaderIter, "_next_index", next_index)
+    wrap(undo, _BaseDataLoaderIter, "_reset", reset)
+    wrap(undo, _BaseDataLoaderIter, "__next__", next_batch)

@@ -1,0 +1,146 @@
+"""Taps on the training loop: backward, optimizers, GradScaler and saving."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from nandiag.compat.compiling import uncompiled
+from nandiag.compat.patching import replace, wrap
+
+Run = Callable[[], Any]
+
+
+# In these listeners, a method that takes `run` must call it and return its result.
+
+
+class BackwardListener(Protocol):
+    def backward(self, run: Run, roots: Sequence[Any], accumulates: bool, last: bool) -> Any: ...
+    def loss_scaled(self, loss: Any) -> None: ...
+
+
+class UpdateListener(Protocol):
+    def update_begins(self, optimizer: Optimizer, has_closure: bool) -> None: ...
+    def closure(self, run: Run, optimizer: Optimizer) -> Any: ...
+    def update_ends(self, optimizer: Optimizer) -> None: ...
+    def scaled_update(self, run: Run, scaler: GradScaler, optimizer: Optimizer) -> Any: ...
+
+
+def tap(undo: ExitStack, passes: BackwardListener, updates: UpdateListener) -> None:
+    _tap_backward(undo, passes)
+    _tap_optimizers(undo, updates)
+    _tap_scaler(undo, passes, updates)
+
+
+def _tap_backward(undo: ExitStack, listener: BackwardListener) -> None:
+    """The one function behind `backward` and `grad`, however the script imported them."""
+    engine = torch.autograd._engine_run_backward
+
+    @uncompiled
+    def run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        create_graph = args[2] if len(args) > 2 else kwargs.get("create_graph", False)
+        run = functools.partial(engine, roots, *args, **kwargs)
+        return listener.backward(run, roots, kwargs.get("accumulate_grad", False), not create_graph)
+
+    replace(undo, torch.autograd, "_engine_run_backward", run_backward)
+
+
+def _tap_optimizers(undo: ExitStack, listener: UpdateListener) -> None:
+    # The frame of the outermost `step`. Wrapped optimizers fire the hooks twice, and a depth
+    # count would go wrong after an exception, which fires no second hook.
+    outermost: list[FrameType | None] = [None]
+
+    @uncompiled
+    def before(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        frame = sys._getframe(1)
+        caller = frame.f_back if outermost[0] else None
+        while caller is not None:
+            if caller is outermost[0]:
+                return None
+            caller = caller.f_back
+        outermost[0] = frame
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        listener.update_begins(optimizer, callable(closure))
+        if not callable(closure):
+            return None
+        watched = functools.partial(listener.closure, closure, optimizer)
+        if len(args) > 1:
+            return (args[0], watched, *args[2:]), kwargs
+        return args, {**kwargs, "closure": watched}
+
+    @uncompiled
+    def after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if sys._getframe(1) is outermost[0]:
+            listener.update_ends(optimizer)
+            outermost[0] = None
+
+    undo.callback(register_optimizer_step_pre_hook(before).remove)
+    undo.callback(register_optimizer_step_post_hook(after).remove)
+
+
+def _tap_scaler(undo: ExitStack, passes: BackwardListener, listener: UpdateListener) -> None:
+    """No optimizer hook fires for an update that the scaler skips."""
+
+    @uncompiled
+    def scale(original: Any, scaler: GradScaler, outputs: Any) -> Any:
+        if scaler.is_enabled():
+            passes.loss_scaled(outputs)
+        return original(scaler, outputs)
+
+    @uncompiled
+    def step(original: Any, scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(original, scaler, optimizer, *args, **kwargs)
+        return listener.scaled_update(run, scaler, optimizer) if scaler.is_enabled() else run()
+
+    wrap(undo, GradScaler, "scale", scale)
+    wrap(undo, GradScaler, "step", step)
+
+
+def innermost(optimizer: Any) -> Any:
+    """The optimizer inside Lightning's or Accelerate's wrapper."""
+    own = vars(optimizer)
+    inner = own.get("_optimizer", own.get("optimizer"))
+    return innermost(inner) if isinstance(inner, Optimizer) else optimizer
+
+
+def pre_hooks(optimizer: Optimizer) -> list[Any]:
+    return list(getattr(optimizer, "_optimizer_step_pre_hooks", {}).values())
+
+
+def has_own_hooks(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def fused_scaling(optimizer: Optimizer) -> tuple[Tensor | None, Tensor | None]:
+    """A fused optimizer unscales and skips by itself: the scaler hands it these two tensors."""
+    return getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
+
+
+def before_saving(undo: ExitStack, saving: Callable[[], None]) -> None:
+    """Every way of saving a model starts with one of these two."""
+
+    def save(original: Any, *args: Any, **kwargs: Any) -> Any:
+        saving()
+        return original(*args, **kwargs)
+
+    def state_dict(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not args and kwargs.get("destination") is None:
+            saving()
+        return original(module, *args, **kwargs)
+
+    wrap(undo, torch, "save", save)
+    replace(undo, torch.serialization, "save", torch.save)  # Pickle finds it by this name.
+    wrap(undo, nn.Module, "state_dict", state_dict)

@@ -1,0 +1,152 @@
+"""The dispatch mode and the function mode, and how to step out of them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.fx
+from torch._library import simple_registry
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from nandiag.compat.accelerators import capturing
+from nandiag.compat.compiling import uncompiled
+from nandiag.compat.patching import replace, wrap
+
+current_node: Callable[[], Any] = torch._C._current_autograd_node
+
+_c: Any = torch._C
+has_function_modes: Callable[[], int] = _c._len_torch_function_stack
+_FAKE, _PROXY = _c._TorchDispatchModeKey.FAKE, _c._TorchDispatchModeKey.PROXY
+
+
+class DispatchMode(TorchDispatchMode):
+    """A mode under which `cond` and `flex_attention`, which compile themselves, still run."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Torch's guard costs microseconds per op; `compiling.uncompiled` does its job."""
+        return False
+
+    def install(self, undo: ExitStack) -> None:
+        undo.enter_context(self)
+        find_rule, own = simple_registry.find_torch_dispatch_rule, type(self)
+        # Torch asks this for every op, at the cost of a small kernel. Nobody has a rule for us.
+        replace(
+            undo,
+            simple_registry,
+            "find_torch_dispatch_rule",
+            uncompiled(lambda op, kind: None if kind is own else find_rule(op, kind)),
+        )
+        for name in ("trace", "trace_module"):  # Their checks of a graph fail under any mode.
+            if hasattr(torch.jit, name):  # Torch 2.16 has neither.
+                wrap(undo, torch.jit, name, self._without)
+        wrap(undo, torch.fx.Tracer, "trace", self._without)  # `make_fx` would record our checks.
+        wrap(undo, torch.export, "export", self._without)
+        if hasattr(TorchDispatchMode, "supports_higher_order_operators"):
+            return
+
+        def dispatch(original: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+            """An older torch wants a rule for each pair of a higher-order op and a mode."""
+            op.python_key_table[type(self)] = lambda _, *a, **k: self.__torch_dispatch__(
+                op, (), a, k
+            )
+            try:
+                return original(op, *args, **kwargs)
+            finally:
+                op.python_key_table.pop(type(self), None)
+
+        wrap(undo, torch._ops.HigherOrderOperator, "dispatch", dispatch)
+
+    def _without(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        stepped_out = self.pop_here()
+        try:
+            return original(*args, **kwargs)
+        finally:
+            if stepped_out:
+                self.push_here()
+
+    def push_here(self) -> None:
+        """Join this thread's stack, without the process-wide flags that `with` sets."""
+        _c._push_on_torch_dispatch_stack(self)
+
+    def pop_here(self) -> bool:
+        """Leave this thread's stack, if on top of it."""
+        depth = _c._len_torch_dispatch_stack()
+        if depth == 0 or _c._get_dispatch_stack_at(depth - 1) is not self:
+            return False
+        _c._pop_torch_dispatch_stack(None)
+        return True
+
+    @contextmanager
+    def again(self) -> Iterator[None]:
+        """From inside the handler, also see the ops that the handler calls."""
+        self.push_here()
+        try:
+            yield
+        finally:
+            self.pop_here()
+
+
+class FunctionMode(TorchFunctionMode):
+    """A mode that can leave the stack and come back, even from beneath the script's own modes."""
+
+    def leave(self) -> int:
+        """Returns the number of modes that were above it, or -1 if it was not on the stack."""
+        if _c._len_torch_function_stack() == 1 and _c._get_function_stack_at(0) is self:
+            _c._pop_torch_function_stack()
+            return 0
+        above = []
+        found = False
+        while _c._len_torch_function_stack() and not found:
+            mode = _c._pop_torch_function_stack()
+            found = mode is self
+            if not found:
+                above.append(mode)
+        for mode in reversed(above):
+            _c._push_on_torch_function_stack(mode)
+        return len(above) if found else -1
+
+    def come_back(self, beneath: int) -> None:
+        if beneath == 0:
+            _c._push_on_torch_function_stack(self)
+        if beneath <= 0:
+            return
+        count = min(beneath, _c._len_torch_function_stack())
+        above = [_c._pop_torch_function_stack() for _ in range(count)]
+        for mode in (self, *reversed(above)):
+            _c._push_on_torch_function_stack(mode)
+
+
+class AtThreadExit:
+    """Keep one in a thread-local. A mode left on a dying thread's stack can deadlock Python."""
+
+    def __init__(self, action: Callable[[], object]) -> None:
+        self._action, self._ident, self._thread = action, threading.get_ident, threading.get_ident()
+
+    def __del__(self) -> None:
+        if self._ident() == self._thread:
+            self._action()
+
+
+def faking() -> bool:
+    """Whether torch is only working out shapes, as DTensor and the compiler do."""
+    return _c._get_dispatch_mode(_FAKE) is not None
+
+
+def building_graph() -> bool:
+    """Whether ops are being traced or captured into a graph, where none of nandiag's may end up."""
+    if _c._is_tracing() or capturing():
+        return True
+    # The stack's length counts torch's own modes too, and is far cheaper to ask for.
+    return bool(_c._len_torch_dispatch_stack() and (_c._get_dispatch_mode(_PROXY) or faking()))

@@ -1,0 +1,161 @@
+"""Single private names of torch, and the check that this torch has them all."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+T = TypeVar("T")
+
+OLDEST_TORCH = (2, 6)
+
+# The attributes in which DDP, torch.compile and their like keep the model that they wrap.
+WRAPPERS = frozenset(
+    {"module", "_orig_mod", "_forward_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+)
+
+_NEEDS_REVIVAL = hasattr(UntypedStorage, "_fix_weakref")
+_NEEDED = (
+    "_C._AutoDispatchBelowAutograd",
+    "_C._DisableAutocast",
+    "_C._DisableFuncTorch",
+    "_C._pop_torch_dispatch_stack",
+    "_C._current_autograd_node",
+    "_C._dispatch_has_kernel_for_dispatch_key",
+    "_C._functorch.get_unwrapped",
+    "_C._pop_torch_function_stack",
+    "_C._is_tracing",
+    "_C._group_tensors_by_device_and_dtype",
+    "autograd.function._SingleLevelFunction",
+    "cuda._initialized",
+    "_foreach_norm",
+    "_library.simple_registry.find_torch_dispatch_rule",
+    "autograd._engine_run_backward",
+    "amp.GradScaler._unscale_grads_",
+    "utils._python_dispatch.TorchDispatchMode",
+    "utils.data.dataloader._BaseDataLoaderIter._next_index",
+)
+
+
+any_autocast = torch._C._is_any_autocast_enabled
+next_node_number = torch.autograd._get_sequence_nr  # Autograd numbers a thread's nodes.
+
+
+def unsupported() -> str | None:
+    """Why nandiag cannot work on this torch, or None if it can."""
+    version = torch.__version__
+    if tuple(int(part) for part in version.split(".")[:2]) < OLDEST_TORCH:
+        return f"nandiag needs torch {'.'.join(map(str, OLDEST_TORCH))} or newer; this is {version}"
+    for path in _NEEDED:
+        try:
+            functools.reduce(getattr, path.split("."), torch)
+        except AttributeError:
+            return f"torch {version} lacks torch.{path}, which nandiag needs. Update nandiag."
+    return None
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The live table, so that a tensor which replaces another is found without a new search."""
+    return module._parameters
+
+
+def entry(table: dict[str, Any], key: str) -> Any:
+    """TorchScript's tables have no `get`."""
+    return table[key] if key in table else None  # noqa: SIM401
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def module_tables(modules: list[nn.Module]) -> list[dict[str, Any]]:
+    """`functional_call` swaps parameters in the second kind. TorchScript's are no dicts."""
+    attributes = list(map(vars, modules))
+    return attributes + [t for own in attributes if type(t := own.get("_parameters")) is dict and t]
+
+
+def hooked_kwargs(caller: FrameType) -> Any:
+    """Global hooks are not given the keyword arguments, but the frame that calls them has them."""
+    return caller.f_locals.get("kwargs", ())
+
+
+def is_built(module: nn.Module) -> bool:
+    """False for a module whose `__init__` has not run, on which every method raises."""
+    return "_modules" in vars(module)
+
+
+def revive(thing: T) -> T:
+    """Older torches free a tensor or storage that came from a weak reference or from `gc`."""
+    if _NEEDS_REVIVAL and thing is not None:
+        thing._fix_weakref()  # type: ignore[attr-defined]
+    return thing
+
+
+def free(storage: UntypedStorage) -> None:
+    """Give its memory back, unseen by the tracer's tap on resizing."""
+    if storage.resizable():
+        torch._C.StorageBase.resize_(storage, 0)  # type: ignore[attr-defined]
+
+
+def is_base(tensor: Tensor) -> bool:
+    """Asking a view about its autograd node can raise, if its base has been written."""
+    return tensor._base is None
+
+
+def version(tensor: Tensor) -> int:
+    """A count of in-place writes. Inference tensors keep none."""
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def norms(tensors: list[Tensor], order: float, dtype: torch.dtype | None = None) -> list[Tensor]:
+    """On an accelerator that takes a few launches for each dtype, however long the list is."""
+    if tensors[0].is_cpu and tensors[-1].is_cpu:
+        return list(torch._foreach_norm(tensors, order, dtype=dtype))
+    found = list(tensors)
+    for (alike,), places in grouped([tensors]):
+        for place, norm in zip(places, torch._foreach_norm(alike, order, dtype=dtype)):
+            found[place] = norm
+    return found
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets[0].is_cpu:
+        torch._foreach_copy_(targets, sources)
+        return
+    for alike, _ in grouped([targets, sources]):
+        torch._foreach_copy_(*alike)
+
+
+def grouped(lists: Any) -> Iterable[tuple[Any, list[int]]]:
+    """The lists split by device and dtype, with each part's places. A mixed list is slow."""
+    return torch._C._group_tensors_by_device_and_dtype(lists, True).values()
+
+
+def replica_key(module: nn.Module) -> int:
+    """The same for a module and for the replicas that DataParallel makes, which share its hooks."""
+    return id(module._forward_hooks)
+
+
+def is_replica(module: nn.Module) -> bool:
+    return "_is_replica" in vars(module)
+
+
+def scaler_tensors(scaler: torch.amp.GradScaler) -> dict[str, Tensor]:
+    """`get_scale` and `state_dict` would wait for the device. Empty before the first use."""
+    scale, tracker = scaler._scale, scaler._growth_tracker
+    return {} if scale is None or tracker is None else {"scale": scale, "growth_tracker": tracker}
+
+
+def restore_scaler(scaler: torch.amp.GradScaler, saved: dict[str, Tensor]) -> None:
+    """Unlike `load_state_dict`, this leaves the scaler's hyperparameters alone."""
+    state = {"scale": float(saved["scale"]), "_growth_tracker": int(saved["growth_tracker"])}
+    scaler.load_state_dict({**scaler.state_dict(), **state})

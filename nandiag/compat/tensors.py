@@ -1,0 +1,120 @@
+"""Reach the numbers inside any kind of tensor, unseen by modes and autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nandiag.compat.patching import wrap
+
+_functorch = torch._C._functorch
+_NO_DISPATCH = Tensor.__torch_dispatch__
+PLAIN_TYPES = (Tensor, nn.Parameter)
+# None, unless `vmap`, `grad` or another torch.func transform is running.
+inside_transform: Callable[[], object] = _functorch.peek_interpreter_stack
+
+
+class unobserved:
+    """Run nandiag's own arithmetic past every mode, transform, autocast and autograd."""
+
+    __slots__ = ("_autograd", "_guards", "_modes")
+
+    def __init__(self, autograd: bool = False) -> None:
+        self._autograd = autograd
+
+    def __enter__(self) -> None:
+        # This runs several times a step, and asking is far cheaper than a guard.
+        c: Any = torch._C
+        self._guards = guards = [
+            torch.enable_grad() if self._autograd else c._AutoDispatchBelowAutograd()
+        ]
+        if c._len_torch_function_stack():
+            guards.append(c.DisableTorchFunction())
+        # Taken off the stack, not just masked: kernels written in Python look at the stack itself.
+        self._modes = [
+            c._pop_torch_dispatch_stack(None) for _ in range(c._len_torch_dispatch_stack())
+        ]
+        if _functorch.peek_interpreter_stack() is not None:
+            guards.append(c._DisableFuncTorch())
+        if c._is_any_autocast_enabled():
+            guards.append(c._DisableAutocast())
+        for guard in guards:
+            guard.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
+        for mode in reversed(self._modes):
+            torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def intercepts(kind: type[Tensor]) -> bool:
+    """Whether this subclass handles ops itself, as DTensor does."""
+    return kind.__torch_dispatch__ is not _NO_DISPATCH
+
+
+def is_fake(kind: type) -> bool:
+    return kind.__name__ in ("FakeTensor", "FunctionalTensor")
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the tensor is nothing but a strided window on real memory."""
+    return (
+        (type(tensor) in PLAIN_TYPES or not intercepts(type(tensor)))
+        and tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+        # The zero tensors of forward-mode autograd have no memory; reading one is a segfault.
+        and not tensor._is_zerotensor()
+        and not _functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def dense_parts(tensor: Tensor) -> list[Tensor]:
+    """The dense tensors that hold this one's values, sharing its memory. Maybe none."""
+    if nn.parameter.is_lazy(tensor):
+        return []
+    if is_dense(tensor):
+        return [tensor]
+    if _functorch.is_functorch_wrapped_tensor(tensor):
+        return dense_parts(_functorch.get_unwrapped(tensor))
+    if is_fake(type(tensor)):
+        return []
+    if intercepts(type(tensor)):
+        flatten = getattr(tensor, "__tensor_flatten__", None)
+        inner = (
+            [getattr(tensor, name) for name in flatten()[0]] if flatten else vars(tensor).values()
+        )
+        return [part for value in inner if isinstance(value, Tensor) for part in dense_parts(value)]
+    if tensor.is_meta or tensor.is_quantized or tensor._is_zerotensor() or tensor.is_mkldnn:
+        return []
+    if tensor.is_nested:
+        empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return [empty.set_(tensor.untyped_storage())]
+    return [tensor._values() if tensor.is_sparse else tensor.values()]
+
+
+def before_resizing(undo: ExitStack, note: Callable[[torch.UntypedStorage], None]) -> None:
+    """FSDP frees a gathered weight by shrinking its storage, which no op shows."""
+
+    def resize(original: Any, storage: torch.UntypedStorage, size: int) -> Any:
+        note(storage)
+        return original(storage, size)
+
+    wrap(undo, torch.UntypedStorage, "resize_", resize)
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "_local_tensor")
+
+
+def with_bits(tensor: Tensor, conjugate: bool, negative: bool) -> Tensor:
+    """Set the flags by which a view is lazily conjugated or negated."""
+    if conjugate:
+        torch._C._set_conj(tensor, True)
+    if negative:
+        torch._C._set_neg(tensor, True)
+    return tensor

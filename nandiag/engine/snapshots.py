@@ -1,0 +1,191 @@
+"""Gather, at a fault, the state that the step started from and the batch that it ran on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from nandiag.compat import names
+from nandiag.compat.tensors import dense_parts, is_dense, unobserved
+from nandiag.diagnosis import Sample
+from nandiag.loop.context import Batch, StepContext
+from nandiag.loop.monitor import LoopMonitor
+from nandiag.loop.registry import parameters_of
+from nandiag.tape.snapshot import LOOSE, Snapshot, as_plain, dump_rng
+from nandiag.tensors import stats
+from nandiag.tensors.stats import bad_elements
+from nandiag.trace.cutting import Exports
+from nandiag.trace.op_buffer import value_before
+from nandiag.trace.record import LiveOp, Segment
+from nandiag.trace.tracer import Tracer
+
+
+class SnapshotBuilder:
+    def __init__(self, monitor: LoopMonitor, tracer: Tracer, exports: Exports) -> None:
+        self._monitor, self._storages, self._exports = monitor, tracer.storages, exports
+        self._segments = tracer.op_buffer.segments
+
+    def _since(self, step: int) -> list[Segment]:
+        counter = self._monitor.counter
+        later = [s for s in self._segments if counter.step(s.context.moment) >= step]
+        return later or self._segments[-1:]
+
+    def _before(self, tensor: Tensor, segments: Sequence[Segment]) -> Tensor | None:
+        for segment in reversed(segments):
+            tensor = segment.context.replaced.get(id(tensor), tensor)
+        parts = dense_parts(tensor)
+        if len(parts) != 1 or tensor.layout is not torch.strided:
+            return None
+        return value_before(self._storages.ref(parts[0]), segments)
+
+    def _export(self, tensor: Tensor, segments: Sequence[Segment]) -> Tensor | None:
+        """As it was before the step, or as it is if the step made it."""
+        found = self._before(tensor, segments)
+        if found is None and is_dense(tensor):
+            found = tensor
+        return None if found is None else self._exports.tensor(found)
+
+    def batches(self, segments: Sequence[Segment]) -> list[Batch]:
+        """Those that the step used, which are not always those that it fetched."""
+        contexts = _contexts(segments)
+        inputs = [tensor for context in contexts for _, tensor in context.inputs]
+        read = {slot for segment in segments for slot, _ in segment.leaves}
+
+        def was_used(batch: Batch) -> bool:
+            tensors = [tensor for _, tensor in stats.tensors_in(batch.content)]
+            if any(ref.slot in read for ref, _ in self._storages.parts(tensors)):
+                return True
+            return any(stats.same_values(tensor, other) for tensor in tensors for other in inputs)
+
+        return [
+            b
+            for b in dict.fromkeys(b for context in contexts for b in context.batches)
+            if was_used(b)
+        ]
+
+    def batch_facts(self, step: int) -> dict[str, Any]:
+        """What a tape needs to know to name rows of the batch."""
+        segments = self._since(step)
+        batches = self.batches(segments)
+        shapes = [
+            tuple(t.shape)
+            for context in _contexts(segments)
+            for _, t in context.inputs
+            if is_dense(t)
+        ]
+        firsts = {shape[0] for shape in shapes if shape}
+        indices = _indices(batches[0]) if len(batches) == 1 else ()
+        size = (
+            len(indices) if len(indices) in firsts else firsts.pop() if len(firsts) == 1 else None
+        )
+        return {
+            "batch_size": size,
+            "dataset_indices": indices if len(indices) == size else (),
+            "input_shapes": tuple(dict.fromkeys(shapes)),
+        }
+
+    def sample_of(self, values: Tensor) -> Sample | None:
+        """The field and rows of the batch that hold exactly these non-finite values."""
+        contexts = _contexts(self._segments)[::-1]
+        fields = [
+            (name, tensor, _indices(batch))
+            for context in contexts
+            for batch in reversed(context.batches)
+            for name, tensor in stats.floats_in(batch.content, "batch")
+        ] + [(name, tensor, ()) for context in contexts for name, tensor in context.inputs]
+        wanted = bad_elements(values).cpu().reshape(-1)
+        for name, tensor, indices in fields:
+            if not is_dense(tensor) or tensor.numel() != len(wanted) or not tensor.dim():
+                continue
+            bad = bad_elements(tensor).cpu()
+            if wanted.any() and torch.equal(bad.reshape(-1), wanted):
+                rows = tuple(bad.reshape(len(bad), -1).any(1).nonzero().flatten().tolist())
+                chosen = tuple(indices[row] for row in rows) if len(indices) == len(bad) else ()
+                return Sample(rows, len(bad), name, chosen)
+        return None
+
+    def free_activations(self) -> None:
+        """Give back the memory that the step's ops made. The script can't go on after."""
+        contexts = _contexts(self._segments)
+        kept = [held.tensor for held in self._monitor.registry.everything()]
+        kept += [tensor for context in contexts for _, tensor in context.inputs]
+        kept += [t for p in contexts for b in p.batches for _, t in stats.tensors_in(b.content)]
+        kept += [tensor for context in contexts for tensor in context.replaced.values()]
+        with unobserved():
+            wanted = {ref.slot for ref, _ in self._storages.parts(kept)}
+        calls = (e for segment in self._segments for e in segment.entries if isinstance(e, LiveOp))
+        for slot in {ref.slot for call in calls for ref in call.results if ref} - wanted:
+            storage = slot.storage()
+            # One that went into a collective is no longer `born` here, and may still be in use.
+            if storage is not None and slot.born >= 0:
+                names.free(storage)
+
+    def snapshot(self, step: int, last_step: int) -> Snapshot:
+        monitor, segments = self._monitor, self._since(step)
+        registry, contexts = monitor.registry, _contexts(segments)
+        context = next((context for context in contexts if context.rng), contexts[0])
+        moment = context.moment
+
+        def export(tensor: Tensor) -> Tensor | None:
+            return self._export(tensor, segments)
+
+        models: dict[str, dict[str, Tensor]] = {}
+        for held in registry.parameters() + registry.buffers():
+            if (tensor := export(held.tensor)) is not None:
+                models.setdefault(held.layer.model if held.layer else LOOSE, {})[held.name] = tensor
+        return Snapshot(
+            position={
+                "step": monitor.counter.step(moment),
+                "last_step": last_step,
+                "updates": moment.updates,
+                "backwards": moment.backwards,
+                "grads": moment.grads,
+                "calls": context.first_call,
+                "call": context.calls_before,
+                "trains": int(any(context.trains for context in contexts)),
+            },
+            complete=not any(segment.midway for segment in segments),
+            models=models,
+            optimizers=[self._optimizer(optimizer, segments) for optimizer in registry.optimizers],
+            scalers=[as_plain(names.scaler_tensors(scaler), export) for scaler in registry.scalers],
+            rng=dump_rng(context.rng),
+            rng_before_data=dump_rng(context.rng_before_data),
+            batches=[
+                {"content": as_plain(batch.content, export), "indices": list(_indices(batch))}
+                for batch in self.batches(segments)
+            ],
+            inputs=[t for p in contexts for _, own in p.inputs if (t := export(own)) is not None],
+        )
+
+    def _optimizer(self, optimizer: Optimizer, segments: Sequence[Segment]) -> dict[str, Any]:
+        held = {id(held.tensor): held for held in self._monitor.registry.parameters()}
+        state = []
+        for parameter in parameters_of(optimizer):
+            own = optimizer.state.get(parameter, {})
+            tensors = [value for value in own.values() if isinstance(value, Tensor)]
+            new = any(self._before(tensor, segments) is None for tensor in tensors)
+            values = {} if new else as_plain(own, lambda tensor: self._export(tensor, segments))
+            owner = held[id(parameter)]
+            model = owner.layer.model if owner.layer else LOOSE
+            state.append({"model": model, "parameter": owner.name, "state": values})
+        groups = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
+        return {
+            "class": type(optimizer).__name__,
+            "groups": as_plain(groups, lambda tensor: self._export(tensor, segments)),
+            "parameters": state,
+        }
+
+
+def _contexts(segments: Sequence[Segment]) -> list[StepContext]:
+    return list(dict.fromkeys(segment.context for segment in segments))
+
+
+def _indices(batch: Batch) -> tuple[int, ...]:
+    indices = batch.indices
+    if isinstance(indices, list | tuple) and all(hasattr(i, "__index__") for i in indices):
+        return tuple(map(int, indices))
+    return ()

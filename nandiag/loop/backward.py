@@ -1,0 +1,143 @@
+"""Backward passes: the loss is checked as one begins."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from nandiag.compat.hooks.training import Run
+from nandiag.compat.tensors import dense_parts, inside_transform, unobserved
+from nandiag.diagnosis import Kind
+from nandiag.loop import graph
+from nandiag.loop.monitor import LoopMonitor
+from nandiag.loop.position import Site
+from nandiag.tensors import stats
+from nandiag.tensors.scalars import Reading
+
+_MOST_SCALED = 16
+
+
+class BackwardPasses:
+    def __init__(self, monitor: LoopMonitor) -> None:
+        self._monitor = monitor
+        self._scaled: list[Any] = []
+        self._overflowed: Reading | None = None
+
+    def loss_scaled(self, loss: Any) -> None:
+        if self._monitor.observing:
+            self._scaled = [*self._scaled[-_MOST_SCALED:], loss]
+
+    def backward(self, run: Run, roots: Sequence[Any], accumulates: bool, last: bool) -> Any:
+        """`accumulates` is false for `autograd.grad`, and `last` for `create_graph=True`."""
+        monitor = self._monitor
+        if not monitor.observing:
+            return run()
+        position, counter = monitor.position, monitor.counter
+        outermost = position.backward is None  # Reentrant checkpointing runs a pass inside a pass.
+        if outermost and not monitor.rerunning:
+            if not counter.has_optimizer:
+                self._find_trained_tensors(roots)
+            monitor.start(model=False)
+        site = monitor.here("backward")
+        if not outermost:
+            return monitor.backend.backward(lambda: position.beneath(site.stack, run), roots)
+        scaled = bool(self._scaled)
+        self._check_loss(roots, accumulates, site)
+        position.backward = site
+        try:
+            result = monitor.backend.backward(lambda: position.beneath(site.stack, run), roots)
+        finally:
+            position.backward = None
+        if accumulates:
+            self._overflowed = None
+        elif scaled and not last:
+            self._note_overflow(result)
+        if monitor.harm_checker.tolerated:
+            monitor.check_state_in_use("parameter", site)
+        if monitor.rerunning or not (accumulates or last):
+            return result
+        monitor.context.trains = True
+        ends_step = not counter.has_optimizer and (accumulates or not counter.now.backwards)
+        if ends_step:
+            self._before_update_by_hand()
+        counter.backward_ended(accumulates)
+        if accumulates or ends_step:
+            position.trailing = site
+        if ends_step:
+            monitor.step_ended()
+        return result
+
+    def _note_overflow(self, gradients: Sequence[Tensor | None]) -> None:
+        """A gradient penalty puts scaled gradients into the loss: their overflow is no harm."""
+        with unobserved():
+            flags = [~tensor.isfinite().all() for _, tensor in stats.floats_in(gradients)]
+            self._overflowed = self._monitor.queue.scalars([flag.float() for flag in flags])
+
+    def _find_trained_tensors(self, roots: Sequence[Any]) -> None:
+        monitor = self._monitor
+        counter = monitor.counter
+        count = counter.now.backwards + counter.now.grads + 1
+        if count.bit_count() != 1 or inside_transform():
+            return
+        if count <= 4:
+            monitor.search()
+        if not counter.has_optimizer:
+            with unobserved():
+                monitor.registry.add_loose(graph.leaves(roots))
+
+    def _check_loss(self, roots: Sequence[Any], accumulates: bool, site: Site) -> None:
+        """Under GradScaler the loss counts as it was before scaling."""
+        monitor = self._monitor
+        losses, self._scaled = self._scaled or list(roots), []
+
+        if len(losses) == 1 and accumulates and (value := self._at_a_glance(losses[0])) is not None:
+            monitor.history.row.loss = value
+            return
+
+        overflowed = self._overflowed
+
+        def measure() -> None:
+            tensors = [tensor for _, tensor in stats.tensors_in(losses)]
+            scalar = all(tensor.numel() == 1 for tensor in tensors)
+            if tensors and (scalar or accumulates):
+                monitor.saw_device(tensors[0].device)
+                named = [("loss", part) for tensor in tensors for part in dense_parts(tensor)]
+                only: Kind | None = None if scalar else "nan"
+                later = not monitor.backend.traces
+                reading = monitor.harm_checker.values("loss", named, site, only, overflowed, later)
+                row = monitor.history.row
+                if scalar and not monitor.rerunning and (accumulates or row.loss is None):
+                    row.loss = reading
+
+        monitor.inspect(measure, monitor.backend.traces)
+
+    def _at_a_glance(self, loss: Any) -> float | None:
+        """The usual loss on the CPU, one finite number, needs no more than reading."""
+        monitor = self._monitor
+        if type(loss) is not Tensor or monitor.rerunning or inside_transform():
+            return None
+        if loss.dim() or monitor.queue.is_remote(loss) or loss.is_complex():
+            return None
+        monitor.saw_device(loss.device)
+        if monitor.backend.traces:
+            with unobserved():
+                value = loss.item()
+        else:  # No mode is on, and stepping past them costs more than the reading.
+            value = loss.item()
+        return value if math.isfinite(value) else None
+
+    def _before_update_by_hand(self) -> None:
+        """Bad gradients are no harm until the script applies them, which only its writes show."""
+        monitor = self._monitor
+        parameters = monitor.context.models[0] = monitor.registry.parameters()
+        with unobserved():
+            named, layers = monitor.state_index.gradients([held.tensor for held in parameters])
+            reading = monitor.queue.norms([tensor for _, tensor in named])
+            monitor.queue.read()
+        monitor.history.row.gradients = (layers, reading, None)
+        if not reading.finite:
+            monitor.backend.expect_harm()
+        monitor.check_state()

@@ -1,0 +1,56 @@
+"""What each step started from, beyond the tensors on its tape: RNG state and batches."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from nandiag.loop.steps import Moment
+from nandiag.tensors.rng import RngState
+
+_MOST_BATCHES = 256
+_CONTEXT_BYTES = 512 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """What one `next()` on a DataLoader gave."""
+
+    content: Any
+    indices: Any
+    reload: Callable[[], Any] | None = None
+
+
+@dataclass(eq=False, slots=True)
+class StepContext:
+    """The notes of one step, or of the part of it that leads to one optimizer's update."""
+
+    moment: Moment
+    rng_before_data: RngState | None  # As the step before ended.
+    rng: RngState | None = None  # At the first model call.
+    # A framework may fetch a batch ahead, so the page also holds the last ones before it.
+    batches: deque[Batch] = field(default_factory=lambda: deque(maxlen=_MOST_BATCHES))
+    inputs: list[tuple[str, Tensor]] = field(default_factory=list)  # Of the outermost model calls.
+    replaced: dict[int, Tensor] = field(default_factory=dict)  # A new buffer's id: the old buffer.
+    models: dict[int, object] = field(default_factory=dict)  # Kept alive to the step's end.
+    first_call: int = 0  # Its first model call's number in the run,
+    calls_before: int = 0  # and in its step.
+    calls: int = 0
+    fetches: int = 0
+    ahead: int = 0  # Fetches since the latest model call. Trainer takes a step's all first.
+    bytes: int = 0  # Of the batches and the models' inputs.
+    trains: bool = False  # A model was called with gradients on.
+
+    @property
+    def is_heavy(self) -> bool:
+        return self.bytes > _CONTEXT_BYTES
+
+    def following(self, moment: Moment, rng_before_data: RngState | None) -> StepContext:
+        context = StepContext(moment, rng_before_data)
+        if self.batches:
+            context.batches.extend(list(self.batches)[-2 - self.ahead :])
+        return context

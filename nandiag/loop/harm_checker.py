@@ -1,0 +1,240 @@
+"""The definition of harm: which non-finite values count, and where."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nandiag.compat.ranks import summed_over_ranks
+from nandiag.compat.tensors import dense_parts
+from nandiag.diagnosis import Kind, Reached
+from nandiag.harm import Ignore
+from nandiag.loop.position import Site
+from nandiag.loop.registry import ModelRegistry, Role, StateTensor
+from nandiag.tensors import stats
+from nandiag.tensors.scalars import Reading, ScalarQueue
+from nandiag.tensors.stats import INEXACT
+
+Named = tuple[str, Tensor]
+
+
+class BadTensor(NamedTuple):
+    name: str
+    tensor: Tensor
+    kind: Kind
+    held: StateTensor | None = None
+
+
+@dataclass(eq=False)
+class Harm:
+    reached: Reached
+    site: Site
+    bad_tensors: list[BadTensor]
+    only: Kind | None = None  # Inf is no harm here.
+    beside: list[Named] = field(default_factory=list)  # Checked with them, and finite.
+
+    @property
+    def has_nan(self) -> bool:
+        return any(bad.kind == "nan" for bad in self.bad_tensors)
+
+
+def floats_of(held: Iterable[StateTensor]) -> list[tuple[StateTensor, Tensor]]:
+    return [(h, part) for h in held for part in dense_parts(h.tensor) if part.dtype in INEXACT]
+
+
+class HarmChecker:
+    """Takes measurements without waiting for them, and rules on them all at once."""
+
+    def __init__(self, queue: ScalarQueue, registry: ModelRegistry, ignore: Ignore) -> None:
+        self._queue, self._registry, self._ignore = queue, registry, ignore
+        self._open: list[tuple[Reading, Callable[[], list[Harm]]]] = []
+        self._values: list[Reading] = []  # Those of the open readings that are not of state.
+        self._seen: set[object] = set()
+        # State that is non-finite without having been harmed: it came so, or it is meant to be.
+        self.tolerated: dict[object, tuple[StateTensor, Kind]] = {}
+
+    def values(
+        self,
+        reached: Reached,
+        named: Sequence[Named],
+        site: Site,
+        only: Kind | None = None,
+        unless: Reading | None = None,
+        later: bool = False,
+    ) -> Reading:
+        """A differentiated loss, gradients about to be applied, or outputs in evaluation.
+
+        For a ruling that comes `later`, one number stands for each tensor: by then the script may
+        want its memory back, or a CUDA graph may have overwritten it.
+        """
+        tensors = [tensor for _, tensor in named]
+        if reached == "loss" and all(t.dim() == 0 and not t.is_complex() for t in tensors):
+            reading = self._queue.scalars([t.clone() if later else t.detach() for t in tensors])
+        else:
+            reading = self._queue.norms(tensors)
+        if later:
+            named = [(name, number) for (name, _), number in zip(named, reading.scalars)]
+
+        def rule() -> list[Harm]:
+            if unless and any(unless.values):
+                return []
+            harm = Harm(reached, site, [], only)
+            for (name, tensor), norm in zip(named, reading.values):
+                kind = _kind(tensor, norm)
+                if kind and reached == "output" and self._ignore.matches(name):
+                    continue
+                if kind and only in (None, kind):
+                    harm.bad_tensors.append(BadTensor(name, tensor, kind))
+                elif not kind:
+                    harm.beside.append((name, tensor))
+            return [harm] if harm.bad_tensors else []
+
+        self._open.append((reading, rule))
+        self._values.append(reading)
+        return reading
+
+    def await_reading(self, reading: Reading) -> None:
+        """Have it read with the next ruling, although nothing in it is harm."""
+        self._open.append((reading, list))
+
+    def tolerate_starting_values(self, state: Sequence[tuple[StateTensor, Tensor]]) -> None:
+        """An Inf in new optimizer state, made from calm gradients, is where a minimum starts."""
+        reading = self._queue.norms([tensor for _, tensor in state])
+
+        def rule() -> list[Harm]:
+            for (held, tensor), norm in zip(state, reading.values):
+                if tensor.dtype in stats.WIDE and _kind(tensor, norm) == "inf":
+                    self.tolerate(held, "inf")
+            return []
+
+        self._open.append((reading, rule))
+
+    def state(self, state: Sequence[tuple[StateTensor, Tensor]], site: Site, by_look: bool) -> None:
+        """Harm is a change for the worse. With `by_look`, what looks like a sentinel is none."""
+        reading = self._queue.norms([tensor for _, tensor in state])
+
+        def rule() -> list[Harm]:
+            harms: dict[Reached, Harm] = {}
+            for (held, tensor), norm in zip(state, reading.values):
+                before = self.tolerated.get(_key(held), (held, None))[1]
+                if before and not math.isfinite(norm) and (before == "nan" or norm == norm):
+                    continue
+                kind = _kind(tensor, norm)
+                self.tolerated.pop(_key(held), None)
+                meant = kind == "inf" and _looks_meant(held, tensor, by_look)
+                if kind and (meant or self._is_ignored(held)):
+                    self.tolerate(held, kind)
+                elif kind:
+                    harm = harms.setdefault(held.role, Harm(held.role, site, []))
+                    harm.bad_tensors.append(
+                        BadTensor(self._registry.label(held), tensor, kind, held)
+                    )
+            return list(harms.values())
+
+        self._open.append((reading, rule))
+
+    def _is_ignored(self, held: StateTensor) -> bool:
+        return self._ignore.matches(held.name) or self._ignore.matches(
+            held.layer and held.layer.path
+        )
+
+    def forget(self, state: Iterable[StateTensor]) -> None:
+        for key in map(_key, state):
+            self._seen.discard(key)
+            self.tolerated.pop(key, None)
+
+    @property
+    def tolerates_more_than_buffers(self) -> bool:
+        return bool(self.tolerated) and any(h.role != "buffer" for h, _ in self.tolerated.values())
+
+    def is_tolerated(self, held: StateTensor) -> bool:
+        return _key(held) in self.tolerated
+
+    def tolerate(self, held: StateTensor, kind: Kind) -> None:
+        self.tolerated[_key(held)] = (held, kind)
+
+    def survey(self) -> list[BadTensor]:
+        """The non-finite tensors among the state that has not been seen before."""
+        new = floats_of(
+            held for held in self._registry.everything() if _key(held) not in self._seen
+        )
+        reading = self._queue.norms([tensor for _, tensor in new])
+        if new:
+            self._queue.read()
+        self._seen.update(_key(held) for held, _ in new)
+        found = []
+        for (held, tensor), norm in zip(new, reading.values):
+            if kind := _kind(tensor, norm):
+                self.tolerate(held, kind)
+                if not self._is_ignored(held):
+                    found.append(BadTensor(self._registry.label(held), tensor, kind, held))
+        return found
+
+    def in_use(self, role: Role, site: Site) -> list[Harm]:
+        """A NaN that came in a weight or in running statistics is harm once they are used."""
+        used = [
+            held
+            for held, kind in self.tolerated.values()
+            if kind == "nan" and held.role == role and held.must_be_finite
+            if role == "buffer" or held.tensor.grad is not None
+            if self._registry.is_in_use(held) and not self._is_ignored(held)
+        ]
+        bad_tensors = []
+        for held, tensor in floats_of(used):
+            self.tolerated.pop(_key(held), None)
+            if stats.kind_of(tensor) == "nan":
+                bad_tensors.append(BadTensor(self._registry.label(held), tensor, "nan", held))
+        return [Harm(role, site, bad_tensors)] if bad_tensors else []
+
+    def rule_with_ranks(self, device: torch.device) -> tuple[list[Harm], bool]:
+        """Also says whether any rank found harm. On a healthy step that takes one collective."""
+        unread = [s.to(device, torch.float32) for reading in self._values for s in reading.scalars]
+        own = torch.stack(unread).sum() if unread else torch.zeros((), device=device)
+        total = self._queue.scalars([summed_over_ranks(own)])
+        harms = self.rule()
+        if total.finite:
+            return harms, bool(harms)
+        return harms, bool(summed_over_ranks(torch.tensor(len(harms), device=device)))
+
+    def abandon(self) -> None:
+        """The device can't be read any more, so there will be no ruling on what is open."""
+        self._open, self._values = [], []
+
+    @property
+    def has_open(self) -> bool:
+        return bool(self._open)
+
+    def rule(self) -> list[Harm]:
+        """The harms among everything measured so far, in order. This waits for the device."""
+        pending, self._open, self._values = self._open, [], []
+        if not pending:
+            return []
+        self._queue.read()
+        return [
+            harm
+            for reading, rule in pending
+            if self.tolerated or not reading.finite
+            for harm in rule()
+        ]
+
+
+def _key(held: StateTensor) -> object:
+    return held.name, held.layer and held.layer.model
+
+
+def _kind(tensor: Tensor, norm: float) -> Kind | None:
+    if math.isfinite(norm):
+        return None
+    return "nan" if norm != norm else stats.kind_of(tensor)
+
+
+def _looks_meant(held: StateTensor, tensor: Tensor, by_look: bool) -> bool:
+    """A mask of 0 and -inf is meant however it was made, as by the log of a triangle of ones."""
+    if held.role != "buffer" or held.must_be_finite or not stats.is_sentinel(tensor):
+        return False
+    return by_look or (tensor.dim() > 1 and bool((stats.real(tensor) == 0).any()))

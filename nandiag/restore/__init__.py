@@ -1,0 +1,1 @@
+"""Put stored state under a script, for `replay --script`."""

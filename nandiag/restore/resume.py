@@ -1,0 +1,292 @@
+"""`replay --script`: put a stored state under the script, at the step where it failed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from nandiag import saved, words
+from nandiag.compat import names
+from nandiag.compat.hooks.loaders import Fetch
+from nandiag.compat.tensors import dense_parts, unobserved
+from nandiag.diagnosis import Diagnosis, Event, Replay
+from nandiag.errors import UsageError
+from nandiag.loop.context import StepContext
+from nandiag.loop.monitor import LoopMonitor, StateRestorer
+from nandiag.loop.registry import StateTensor, parameters_of
+from nandiag.loop.steps import Moment, Round
+from nandiag.restore.batches import OtherShape, restore_batch
+from nandiag.restore.edits import Edits
+from nandiag.tape.checkpoint import Checkpoint
+from nandiag.tape.snapshot import LOOSE, load_rng
+from nandiag.tensors import stats
+from nandiag.verdict.replay import Outcome, compare
+
+_MOST_CONTEXTS = 64  # In which the recorded batch is looked for.
+
+Refuse = Callable[[UsageError], None]  # Ends the run; an exception might be caught by the script.
+
+
+class LoadSaved(StateRestorer):
+    """Loads the user's own checkpoint into the script's model, just before its first call."""
+
+    def __init__(self, file: saved.Saved, refuse: Refuse) -> None:
+        self._file, self._refuse = file, refuse
+        self._loaded = False
+
+    def before_work(self, monitor: LoopMonitor, model: bool) -> None:
+        if self._loaded:
+            return
+        self._loaded = True
+        monitor.search()
+        models = [root for m in monitor.registry.stateful if (root := m.root()) is not None]
+        try:
+            with unobserved(autograd=True):
+                notes = saved.load_into(self._file, models, monitor.registry.optimizers)
+        except UsageError as error:
+            self._refuse(error)
+        for note in (*self._file.notes, *notes):
+            monitor.note(note)
+        monitor.state_replaced(monitor.registry.everything())
+
+
+class Resume(StateRestorer):
+    """Restores one of nandiag's checkpoints. Hyperparameters stay the script's."""
+
+    def __init__(self, stored: Checkpoint, skip_ahead: bool, refuse: Refuse) -> None:
+        self._stored, self._state, self._skip, self._refuse = (
+            stored,
+            stored.snapshot,
+            skip_ahead,
+            refuse,
+        )
+        self._at = stored.snapshot.position
+        self._monitor: LoopMonitor | None = None  # Once the state is restored.
+        self._owners: dict[int, tuple[str, str]] = {}  # A parameter's id: its recorded names.
+        self._optimizers: set[int] = set()
+        self._rng_pending = True
+        self._contexts: dict[StepContext, None] = {}
+        self._fed = 0
+        self._datasets: set[int] = set()
+        self._edits = Edits(stored)
+        self._replaced: list[str] = []  # The tensors in which the script had other values.
+
+    @property
+    def last_step(self) -> int:
+        return self._at["last_step"]
+
+    def limit(self, steps: int | None) -> int:
+        """`steps` counts from the restored step, and can only make the run longer."""
+        return max(self.last_step + 1, self._at["step"] + (steps or 0))
+
+    def _is_due(self, monitor: LoopMonitor) -> bool:
+        counter, at = monitor.counter, self._at
+        rule = self._stored.diagnosis.step_rule
+        if rule == "optimizer updates":
+            return counter.now.updates >= at["updates"]
+        return counter.completed >= at["step"]
+
+    def step_ended(self, monitor: LoopMonitor) -> None:
+        due = self._monitor is None and self._is_due(monitor)
+        if due and (rng := load_rng(self._state.rng_before_data)):
+            self._edits.note_seed()
+            with unobserved():
+                rng.restore()
+
+    def before_work(self, monitor: LoopMonitor, model: bool) -> None:
+        if self._monitor is None:
+            if not (self._skip or self._is_due(monitor)):
+                self._edits.note_buffers(monitor.registry)
+                return
+            self._edits.note_seed()
+            self._monitor = monitor
+            monitor.search()
+            self._restore(monitor)
+        if len(self._contexts) < _MOST_CONTEXTS:
+            self._contexts[monitor.context] = None
+        # An evaluation may come first in the step; the random numbers are the failing call's.
+        if self._skip:
+            reached = torch.is_grad_enabled() or not self._at["trains"]
+        else:
+            reached = monitor.calls_in_step >= self._at["call"]
+        if self._rng_pending and model and reached:
+            self._rng_pending = False
+            with unobserved():
+                if rng := load_rng(self._state.rng):
+                    rng.restore()
+
+    def _restore(self, monitor: LoopMonitor) -> None:
+        registry, at = monitor.registry, self._at
+        if self._skip:
+            counts = (at["updates"], at["backwards"], at["grads"], at["calls"])
+            monitor.counter.jump(Moment(Round(at["step"]), *counts))
+            monitor.context.moment = monitor.counter.now
+            monitor.note("The script's own counters and schedules were not restored.")
+        with unobserved(), torch.no_grad():
+            differing, missed = self._match(monitor)
+            kept = self._edits.edited_constants([held for held, _ in differing])
+            for held, value in differing:
+                if not any(held is constant for constant in kept):
+                    dense_parts(held.tensor)[0].data.copy_(value)
+                    self._replaced.append(held.name)
+            for scaler, state in zip(registry.scalers, self._state.scalers):
+                if state:
+                    names.restore_scaler(scaler, state)
+        shown = words.listing(missed, 5)
+        if missed and not self._owners:
+            self._refuse(
+                UsageError(f"The script's model has none of the recorded tensors: {shown}.")
+            )
+        if missed:
+            monitor.note(f"Not restored, since the script has no such tensor: {shown}.")
+        if kept:
+            shown = words.listing([held.name for held in kept], 5)
+            monitor.note(f"Not restored, since the script now sets other constants: {shown}.")
+        if not self._state.complete:
+            monitor.note("Part of the restored state had already taken the failing update.")
+        monitor.state_replaced(monitor.registry.everything())
+
+    def _match(self, monitor: LoopMonitor) -> tuple[list[tuple[StateTensor, Tensor]], list[str]]:
+        """The script's tensors that differ, with their recorded values, and the names it lacks."""
+        live: dict[str, dict[str, StateTensor]] = {}
+        for held in monitor.registry.parameters() + monitor.registry.buffers():
+            live.setdefault(held.layer.model if held.layer else LOOSE, {})[held.name] = held
+        differing, missed = [], []
+        for name, tensors in self._state.models.items():
+            own = _take_best(live, name, tensors)
+            for key, value in tensors.items():
+                parts = dense_parts(own[key].tensor) if key in own else []
+                if len(parts) != 1 or parts[0].shape != value.shape:
+                    missed.append(key)
+                    continue
+                self._owners[id(own[key].tensor)] = (name, key)
+                # If the script got there by itself, what it has written since stands.
+                found = monitor.backend.value_before_step(parts[0])
+                if found is None or not stats.same_values(found, value):
+                    differing.append((own[key], value))
+        return differing, missed
+
+    def before_update(self, monitor: LoopMonitor, optimizer: Optimizer) -> None:
+        if self._monitor is None or id(optimizer) in self._optimizers:
+            return
+        self._optimizers.add(id(optimizer))
+        kind = type(optimizer).__name__
+        recorded = {
+            (entry["model"], entry["parameter"]): entry["state"]
+            for stored in self._state.optimizers
+            for entry in stored["parameters"]
+            if stored["class"] == kind
+        }
+        if not recorded:
+            monitor.note(f"The state of {kind} was not restored: the recorded run had no {kind}.")
+        with unobserved():
+            for parameter in parameters_of(optimizer):
+                state = recorded.get(self._owners.get(id(parameter), ("", "")))
+                if state is not None:
+                    optimizer.state[parameter] = _fitted(state, parameter, optimizer)
+        monitor.state_replaced(monitor.registry.optimizer_state())
+
+    def next_batch(self, fetch: Fetch) -> Any:
+        live = fetch.run()
+        untrained = self._monitor is None or not any(context.trains for context in self._contexts)
+        if self._at["trains"] and untrained and fetch.is_first:
+            # A look at the first batch, or a sanity check, has used up what was meant for training.
+            if self._monitor is not None or fetch.dataset_id in self._datasets:
+                self._fed = 0
+            self._datasets.add(fetch.dataset_id)
+        if not self._skip or self._fed >= len(self._state.batches):
+            return live
+        try:
+            with unobserved():
+                batch = restore_batch(self._state.batches[self._fed]["content"], live)
+        except OtherShape:
+            return live
+        self._fed += 1
+        fetch.indices = self._state.batches[self._fed - 1]["indices"]
+        return batch
+
+    def _batch_matched(self) -> bool | None:
+        wanted = [t for b in self._state.batches for _, t in stats.tensors_in(b["content"])]
+        found = [
+            t for p in self._contexts for b in p.batches for _, t in stats.tensors_in(b.content)
+        ]
+        if not wanted:
+            wanted, found = self._state.inputs, [t for p in self._contexts for _, t in p.inputs]
+        with unobserved():
+            return (
+                all(any(stats.same_values(w, f) for f in found) for w in wanted) if wanted else None
+            )
+
+    def finish(self, diagnosis: Diagnosis) -> Diagnosis:
+        assert self._stored.diagnosis.fault
+        recorded, monitor = self._stored.diagnosis.fault.origin, self._monitor
+        matched = self._batch_matched() if monitor else None
+        replay = Replay("inconclusive", "script", None, matched, recorded)
+        if diagnosis.fault:
+            outcome, notes = self._compare(recorded, diagnosis.fault.origin)
+            replay = replace(replay, outcome=outcome)
+            return replace(diagnosis, replay=replay, notes=(*notes, *diagnosis.notes))
+        message = None
+        if monitor is None or diagnosis.steps_run < self.last_step:
+            message = (
+                f"The script ended after {diagnosis.steps_run} steps, before step {self.last_step}."
+            )
+        elif self._skip and not matched:
+            message = "The recorded batch could not be fed to a DataLoader. Drop --skip-ahead."
+        elif matched is False and not self._edits.seeded_alike:
+            message = (
+                "The script is not seeded as the recorded run was, and drew another batch, so the "
+                "fault may have stayed away by luck. Feed it the recorded one with --skip-ahead."
+            )
+        if diagnosis.verdict != "clean":
+            return replace(diagnosis, replay=replay)
+        if message:
+            return replace(diagnosis, verdict="inconclusive", message=message, replay=replay)
+        return replace(diagnosis, replay=replace(replay, outcome="not_reproduced"))
+
+    def _compare(self, recorded: Event | None, found: Event | None) -> tuple[Outcome, list[str]]:
+        """With a note on the fixes that the restoring may have undone."""
+        if self._skip and recorded and found and recorded.phase == found.phase == "input":
+            note = "The recorded batch was fed as is. Test a fix in loading without --skip-ahead."
+            return "reproduced", [note]
+        outcome = compare(recorded, found, same_source=False)
+        edited = self._replaced and not self._skip and self._edits.seeded_alike
+        if outcome != "reproduced" or not edited:
+            return outcome, []
+        shown = words.listing(self._replaced, 3)
+        return outcome, [
+            f"The recorded values replaced the script's own in {shown}. A fix in how they start "
+            "or grow can only be tested with `run`."
+        ]
+
+
+def _take_best(
+    live: dict[str, dict[str, StateTensor]], name: str, tensors: Mapping[str, Any]
+) -> dict[str, StateTensor]:
+    """The script's model of that name, or else the one that shares the most tensor names."""
+    ranked = sorted(live, key=lambda own: (len(live[own].keys() & tensors.keys()), own == name))
+    return live.pop(ranked[-1]) if ranked and live[ranked[-1]].keys() & tensors.keys() else {}
+
+
+def _fitted(state: dict[str, Any], parameter: Tensor, optimizer: Optimizer) -> dict[str, Any]:
+    """Moments follow the parameter's device and type, which the fix may have changed."""
+    on_device = any(optimizer.defaults.get(option) for option in ("fused", "capturable"))
+
+    def fit(key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [fit(key, item) for item in value]
+        if not isinstance(value, Tensor):
+            return value
+        if value.shape == parameter.shape and value.is_floating_point() and key != "step":
+            dtype = torch.promote_types(value.dtype, parameter.dtype)
+            return value.to(
+                parameter.device, dtype if value.dim() == 0 else parameter.dtype, copy=True
+            )
+        return value.to(parameter.device if on_device or value.dim() else "cpu", copy=True)
+
+    return {key: fit(key, value) for key, value in state.items()}

@@ -1,0 +1,1 @@
+"""Find, measure and read tensors. Nothing here knows about training."""

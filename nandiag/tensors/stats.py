@@ -1,0 +1,109 @@
+"""Measure tensors, waiting for an accelerator as seldom as possible."""
+
+from __future__ import annotations
+
+import math
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nandiag.compat.tensors import dense_parts, is_dense
+from nandiag.diagnosis import Kind
+
+WIDE = frozenset({torch.float32, torch.float64})
+HALF = frozenset({torch.float16, torch.bfloat16})
+COMPLEX = frozenset({torch.complex32, torch.complex64, torch.complex128})
+_FLOAT8 = frozenset(getattr(torch, name) for name in dir(torch) if name.startswith("float8_"))
+INEXACT = WIDE | HALF | COMPLEX | _FLOAT8  # The types that can hold a NaN.
+REAL = WIDE | HALF
+BENIGN = 0.37  # Stands in for a bad value: in every function's domain, and no root of a divisor.
+_RECORDS = (torch.distributions.Distribution, SimpleNamespace, Namespace)
+
+
+def real(tensor: Tensor) -> Tensor:
+    """The same numbers in a type that reductions accept; a complex number becomes two."""
+    if tensor.dtype in COMPLEX:
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor.float() if tensor.dtype in _FLOAT8 else tensor
+
+
+def kind_of_number(number: float) -> Kind | None:
+    return None if math.isfinite(number) else "nan" if math.isnan(number) else "inf"
+
+
+def kind_of(tensor: Tensor) -> Kind | None:
+    """The worst that a dense tensor holds."""
+    dtype = tensor.dtype
+    # A finite sum proves every term finite. Half types overflow too soon for that to help.
+    if dtype not in INEXACT or (dtype in WIDE and math.isfinite(tensor.sum().item())):
+        return None
+    return kind_of_number(peak_of(real(tensor)))
+
+
+def peak_of(tensor: Tensor) -> float:
+    """The largest magnitude, or NaN if there is one."""
+    if not tensor.is_contiguous():  # `aminmax` would copy it, though the order does not matter.
+        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    if not tensor.numel():
+        return 0.0
+    low, high = torch.aminmax(tensor)
+    return max(-low.item(), high.item())
+
+
+def is_sentinel(tensor: Tensor) -> bool:
+    """Whether its infinities look written on purpose: nothing but 0 and -inf, or only +inf."""
+    values = real(tensor)
+    return bool(((values == 0) | (values == -math.inf)).all() or (values == math.inf).all())
+
+
+def same_values(one: Tensor, other: Tensor) -> bool:
+    alike = one.shape == other.shape and one.dtype == other.dtype
+    if not (alike and is_dense(one) and is_dense(other)):
+        return False
+    one, other = real(one), real(other)
+    if one.device != other.device:
+        one, other = one.cpu(), other.cpu()
+    return bool(((one == other) | ((one != one) & (other != other))).all())
+
+
+def size_of(tensor: Tensor) -> int:
+    """In bytes. `nbytes` refuses sparse tensors."""
+    return tensor.numel() * tensor.element_size()
+
+
+def floats_in(value: Any, prefix: str = "", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
+    """The dense floating-point tensors in a batch or a model's output, each with its path."""
+    for name, tensor in tensors_in(value, prefix, depth):
+        yield from ((name, part) for part in dense_parts(tensor) if part.dtype in INEXACT)
+
+
+def tensors_in(value: Any, prefix: str = "", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield prefix, value
+    elif depth and isinstance(value, (list, tuple)):
+        for index, item in enumerate(value):
+            yield from tensors_in(item, f"{prefix}[{index}]", depth - 1)
+    elif depth and isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from tensors_in(item, f"{prefix}[{key!r}]", depth - 1)
+    elif depth and (isinstance(value, _RECORDS) or hasattr(type(value), "__dataclass_fields__")):
+        for key, item in getattr(value, "__dict__", {}).items():
+            yield from tensors_in(item, f"{prefix}.{key}", depth - 1)
+
+
+def bad_elements(tensor: Tensor, kind: Kind | None = None) -> Tensor:
+    values = tensor if tensor.is_complex() else real(tensor)
+    return values.isnan() if kind == "nan" else ~values.isfinite()
+
+
+def first_true(mask: Tensor) -> tuple[int, ...]:
+    flat = int(mask.reshape(-1).to(torch.uint8).argmax())
+    index = []
+    for count in reversed(mask.shape):
+        flat, rest = divmod(flat, count)
+        index.append(rest)
+    return tuple(reversed(index))

@@ -1,0 +1,209 @@
+"""Keeps the last few segments of the record runnable, within a bound on memory."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from nandiag.compat import accelerators
+from nandiag.loop.context import StepContext
+from nandiag.loop.position import Site
+from nandiag.trace.record import LiveCheck, LiveLeaf, LiveOp, LiveRef, Segment, StorageInfo
+
+COPY_BUDGET = 128 << 20  # Bytes of overwritten state to keep before forgetting the earlier ops.
+_COPY_LIMIT = 2 << 30  # Past this, a leaf is lost rather than copied.
+_MOST_SEGMENTS = 8
+# Bytes of the step's own tensors that we may keep alive. On an accelerator it is an eighth of the
+# memory that has always been free, between the first two.
+_LEAST_ROOM, _MOST_ROOM = 8 << 20, 1 << 30
+_HOST_ROOM = 2 << 30
+
+
+@dataclass
+class _Stretch:
+    """The ops of the current segment since its start, or since it last ran out of room."""
+
+    began: int  # The serial of the op before them.
+    first_entry: int
+    # Their leaves that this step made: a custom op's result, say. The script may be done with them.
+    results: list[tuple[StorageInfo, int]] = field(default_factory=list)
+    bytes: int = 0
+    copied: int = 0
+
+
+class OpBuffer:
+    """The record of the latest ops, with the tensors that they need to run again."""
+
+    def __init__(self, context: StepContext, defer_on_cpu: bool = False) -> None:
+        self.current = Segment(0, 0, context)
+        self.segments = [self.current]
+        self.frozen = False  # Harm was found: nothing more may be forgotten.
+        self.is_full = False  # It keeps more than there is room for, until `release`.
+        self.serial = 0  # The latest op's. Even, to leave a place for what each op brings in.
+        self._context_began = 0
+        self._trained_contexts = 0
+        self._room: dict[torch.device, int] = {}  # The least so far.
+        self._measured: set[torch.device] = set()  # On this page.
+        self._defer_on_cpu = defer_on_cpu
+        self._stretch = _Stretch(0, 0)
+        self._on_host = 0  # Bytes that `release` has kept of the current segment.
+
+    def next_serial(self) -> int:
+        self.serial += 2
+        return self.serial
+
+    def has_room(self, device: torch.device, size: int) -> bool:
+        """Whether we may keep `size` bytes of the script's tensors alive on this device."""
+        if size <= _LEAST_ROOM:
+            return True
+        if device.type == "cpu" and not self._defer_on_cpu:
+            return size <= _HOST_ROOM
+        if (
+            self._trained_contexts < 2
+        ):  # Only the second step has the optimizer's state at its peak.
+            return False
+        if device not in self._measured:
+            self._measured.add(device)
+            spare = accelerators.spare_bytes(device)
+            self._room[device] = min(spare // 8, self._room.get(device, _MOST_ROOM))
+        return size <= self._room[device]
+
+    def cut(self, context: StepContext, keep_from: int | None, midway: bool = False) -> None:
+        """Start a segment, and forget those that lie wholly before the op `keep_from`."""
+        if self.frozen:
+            return
+        serial = self.serial
+        ends = [segment.first_serial for segment in self.segments[1:]] + [serial]
+        kept = [
+            s for s, end in zip(self.segments, ends) if keep_from is not None and end > keep_from
+        ]
+        while kept and (len(kept) >= _MOST_SEGMENTS or sum(s.copied for s in kept) > COPY_BUDGET):
+            del kept[0]
+        if context is not self.current.context:
+            self._context_began = serial
+            self._trained_contexts += self.current.context.trains
+            self._measured.clear()
+        self._stretch, self._on_host, self.is_full = _Stretch(serial, 0), 0, False
+        self.current = Segment(self.current.number + 1, serial, context, midway=midway)
+        self.segments = [*kept, self.current]
+
+    def touch(self, slot: StorageInfo) -> None:
+        """The current segment is about to use a storage that it has not seen."""
+        leaf = slot.leaf() if slot.leaf else None
+        if leaf is None:
+            leaf = LiveLeaf(slot.storage())
+            slot.leaf = weakref.ref(leaf)
+        segment = self.current
+        segment.leaves[slot, slot.generation] = leaf
+        segment.first_leaves.setdefault(slot, leaf)
+        slot.segment = segment.number
+        if slot.written_by > self._context_began and leaf.storage is not None:
+            stretch = self._stretch
+            stretch.results.append((slot, slot.generation))
+            stretch.bytes += leaf.storage.nbytes()
+            self.is_full = not self.has_room(slot.device, stretch.bytes)
+
+    def release(self, living_births: Iterable[int]) -> None:
+        """Let go of the step's own tensors that the latest ops read, such as gathered weights.
+
+        Those ops are forgotten, and the tape goes on from what they left. If they hold a birth
+        whose value lives, or a harm, they stay, and their tensors move to the host.
+        """
+        segment, stretch = self.current, self._stretch
+        entries = segment.entries[stretch.first_entry :]
+        matters = any(serial > stretch.began for serial in living_births) or any(
+            isinstance(entry, LiveCheck) and entry.chains for entry in entries
+        )
+        keep = matters and self._on_host <= _HOST_ROOM
+        for slot, generation in stretch.results:
+            if keep:
+                _move_to_host(segment.leaves[slot, generation], slot)
+            elif segment.leaves.pop((slot, generation), None) is segment.first_leaves.get(slot):
+                segment.first_leaves.pop(slot, None)
+            slot.leaf = None
+        if keep:
+            self._on_host += stretch.bytes
+        else:
+            del segment.entries[stretch.first_entry :]
+        segment.copied -= stretch.copied
+        calls = (entry for entry in entries if isinstance(entry, LiveOp))
+        written = {ref.slot for call in calls for ref in call.written + call.results if ref}
+        for slot in written.union(slot for slot, _ in stretch.results):
+            self.disown(slot, changes=False)
+        self._stretch, self.is_full = _Stretch(self.serial, len(segment.entries)), False
+
+    def add_check(self, check: LiveCheck) -> None:
+        for _, ref in check.refs:
+            if ref.slot.segment != self.current.number and ref.generation == ref.slot.generation:
+                self.touch(ref.slot)
+        self.current.entries.append(check)
+
+    def preserve(self, slot: StorageInfo) -> None:
+        """A storage is about to change: give the leaf that shares it a copy."""
+        leaf = slot.leaf() if slot.leaf else None
+        slot.leaf = None
+        if leaf is None or leaf.storage is None:
+            return
+        leaf.taints = slot.taints
+        size = leaf.storage.nbytes()
+        if self.current.copied + size > _COPY_LIMIT and not self.frozen:
+            leaf.storage = None
+            return
+        self.current.copied += size
+        if slot.written_by > self._context_began:
+            self._stretch.copied += size
+        whole = as_bytes(leaf.storage)
+        # After harm the rest of the update is kept, which the accelerator may have no room for.
+        leaf.storage = (
+            whole.to("cpu", copy=True) if self.frozen else whole.clone()
+        ).untyped_storage()
+
+    def hand_over(
+        self, slots: list[StorageInfo], copies: list[Tensor] | None, size: int, site: Site | None
+    ) -> None:
+        """Like `disown`, for storages of which the caller has made the copies, or wants none."""
+        if copies:
+            self.current.copied += size
+            self.current.backups.append((slots, copies))
+        for index, slot in enumerate(slots):
+            if slot.leaf and (leaf := slot.leaf()):
+                leaf.storage, leaf.taints = copies[index].untyped_storage() if copies else None, ()
+            slot.leaf, slot.site = None, site
+            slot.generation += 1
+            slot.born = slot.segment = -1
+
+    def disown(self, slot: StorageInfo, changes: bool = True) -> None:
+        """From here on the storage is a new leaf: an op that is on no tape writes it."""
+        if changes:
+            self.preserve(slot)
+        slot.generation += 1
+        slot.born = slot.segment = -1
+
+
+def _move_to_host(leaf: LiveLeaf, slot: StorageInfo) -> None:
+    if leaf.storage is not None:
+        leaf.storage = as_bytes(leaf.storage).to("cpu", copy=True).untyped_storage()
+        leaf.taints = slot.taints if leaf.taints is None else leaf.taints
+
+
+def as_bytes(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def value_before(ref: LiveRef, segments: Iterable[Segment]) -> Tensor | None:
+    """What a tensor held when the first of `segments` began, or None if it did not exist."""
+    for segment in segments:
+        leaf = segment.first_leaves.get(ref.slot)
+        if leaf and leaf.storage is not None:
+            return ref.on(leaf.storage)
+        for slots, copies in segment.backups:
+            if ref.slot in slots:
+                return ref.on(copies[slots.index(ref.slot)].untyped_storage())
+        if ref.slot.born == segment.number:
+            return None
+    storage = ref.slot.storage()
+    return None if storage is None else ref.on(storage)

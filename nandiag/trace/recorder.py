@@ -1,0 +1,349 @@
+"""Run one op: put it on the tape, and have its outputs checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nandiag.compat import names
+from nandiag.compat.modes import faking
+from nandiag.compat.tensors import is_dense
+from nandiag.loop.position import Position, Site
+from nandiag.tape import operators
+from nandiag.tape.operators import OpTraits
+from nandiag.tape.provenance import Origin
+from nandiag.tensors.rng import rng_state
+from nandiag.trace.asserts import AssertingOps
+from nandiag.trace.births import describe_on_the_spot
+from nandiag.trace.kernels import Kernels
+from nandiag.trace.op_buffer import COPY_BUDGET, OpBuffer
+from nandiag.trace.op_checker import OpChecker, is_whole
+from nandiag.trace.record import LiveOp, LiveRef
+from nandiag.trace.storages import OddTensor, StorageTable
+
+_LARGE = 16 << 20  # Bytes. Writing into a larger storage must not cost a copy of it every step.
+_LARGEST_DESCRIBED = 1 << 20  # Elements, for a birth that may well be harmless.
+_LARGEST_COPIED = 256 << 20  # Bytes.
+_LONGEST_SEGMENT = 200_000
+_new_tuple = tuple.__new__
+
+
+class Recorder:
+    def __init__(
+        self,
+        position: Position,
+        storages: StorageTable,
+        op_buffer: OpBuffer,
+        checker: OpChecker,
+        kernels: Kernels,
+        asserting: AssertingOps,
+        relieve: Callable[[bool], None],
+        make_room: Callable[[], None],
+        on_birth: Callable[[], None],
+        complain: Callable[[str, Exception], None],
+    ) -> None:
+        self.failure: tuple[LiveOp, Exception, Sequence[Any], dict[str, Any]] | None = None
+        self.node_site: tuple[FrameType, int, Site] | None = None
+        self._position, self._storages, self._op_buffer, self._checker = (
+            position,
+            storages,
+            op_buffer,
+            checker,
+        )
+        self._kernels, self._asserting = kernels, asserting
+        self._relieve, self._make_room, self._complain = relieve, make_room, complain
+        self._on_birth = on_birth
+        self._described: dict[object, int] = {}
+
+    def run(self, traits: OpTraits, args: Sequence[Any], kwargs: dict[str, Any], frame: Any) -> Any:
+        op_buffer = self._op_buffer
+        if op_buffer.is_full:
+            self._make_room()
+        reads: list[LiveRef] = []
+        try:
+            refs = self._storages.with_refs(args, reads)
+            named = (
+                dict(zip(kwargs, self._storages.with_refs(kwargs.values(), reads)))
+                if kwargs
+                else {}
+            )
+        except OddTensor:
+            return self.run_untaped(traits, args, kwargs, frame)
+        for ref in () if traits.shape_only else reads:
+            if ref[0].writer is not None:
+                self._kernels.before_op(traits, args, kwargs)
+                return self.run(traits, args, kwargs, frame)
+        site = self.site(frame, reads, args)
+        written = traits.written(refs, named) if traits.writes else []
+        if self._position.preparing or traits.gathers or written:
+            if not self._belongs_on_tape(traits, site, args, reads, written):
+                return self.run_untaped(traits, args, kwargs, frame, site)
+            if (
+                written
+                and site.phase == "optimizer"
+                and self._op_buffer.current.copied > COPY_BUDGET
+            ):
+                self._relieve(True)
+        if len(op_buffer.current.entries) > _LONGEST_SEGMENT:
+            self._relieve(False)
+        segment = op_buffer.current
+        number = segment.number
+        for ref in reads:
+            if ref[0].segment != number:
+                op_buffer.touch(ref[0])
+        if written:
+            self._checker.before_write(written)
+            for ref in written:
+                if ref[0].leaf is not None:
+                    op_buffer.preserve(ref[0])
+        serial = op_buffer.next_serial()
+        rng = _rng_state(args, kwargs) if traits.random else None
+        results: list[LiveRef | None] = []
+        call = _new_tuple(LiveOp, (serial, traits, refs, named, reads, results, written, site, rng))
+        if traits.can_assert:
+            self._asserting.note(call)
+        try:
+            value = traits.run(*args, **kwargs)
+        except Exception as error:
+            self.failure = (call, error, args, kwargs)
+            raise
+        try:
+            outputs = self._outputs(call, value, args, kwargs, number)
+            segment.entries.append(call)
+            if traits.blank:
+                outputs[0][0].slot.nature = "blank"
+            elif birth := self._checker.check(call, outputs):
+                self._on_birth()
+                if not written:
+                    self._describe(birth, call, args, kwargs, outputs, False)
+            if self._kernels.functions_running:
+                self._kernels.op_ended(traits, outputs)
+        except OddTensor:
+            self.check_untaped(call, value, args, kwargs)
+        except Exception as error:
+            self._complain(traits.name, error)
+        return value
+
+    def site(self, frame: FrameType, reads: list[LiveRef], args: Sequence[Any]) -> Site:
+        # Autograd makes an op's node just before the op. One site for both ties them together.
+        made, self.node_site = self.node_site, None
+        if made is not None and made[0] is frame and made[1] == frame.f_lasti:
+            return made[2]
+        return self._position.site(frame, lambda: _is_update(reads, args))
+
+    def _outputs(
+        self, call: LiveOp, value: Any, args: Sequence[Any], kwargs: dict[str, Any], number: int
+    ) -> list[tuple[LiveRef, Tensor]]:
+        traits, site, results = call.traits, call.site, call.results
+        outputs: list[tuple[LiveRef, Tensor]] = []
+        if call.written:
+            tensors = traits.written(args, kwargs)
+            if traits.unread:  # An `out=` argument may have been resized.
+                call.written[:] = map(self._storages.ref, tensors)
+            outputs += zip(call.written, tensors)
+            for target in call.written:
+                target[0].site, target[0].written_by = site, call.serial
+            if value is None or value is tensors[0]:
+                return outputs
+        for item in (value,) if type(value) is Tensor else operators.results(value):
+            ref = self._storages.ref(item) if isinstance(item, Tensor) else None
+            if ref is not None and ref[0].segment != number:
+                slot = ref[0]
+                slot.born = slot.segment = number
+                slot.site, slot.written_by = site, call.serial
+                outputs.append((ref, item))
+                results.append(ref)
+            else:
+                results.append(None)
+        if traits.main_results:
+            side = traits.side_outputs(call.args, results)
+            return [output for output in outputs if output[0] not in side]
+        return outputs
+
+    def _belongs_on_tape(
+        self,
+        traits: OpTraits,
+        site: Site,
+        args: Sequence[Any],
+        reads: list[LiveRef],
+        written: list[LiveRef],
+    ) -> bool:
+        """A tape holds the batch, never the dataset or what it took to build it."""
+        if site.phase in ("backward", "optimizer"):
+            return True
+        position = self._position
+        if position.preparing and not position.thread.loading:
+            return False
+        if traits.gathers:
+            source = args[0]
+            made_here = reads[0].slot.born >= self._op_buffer.segments[0].number
+            return made_here or source.requires_grad or isinstance(source, nn.Parameter)
+        for ref in written:
+            slot = ref.slot
+            if slot.leaf is None and slot.segment != self._op_buffer.current.number:
+                storage = slot.storage()
+                if storage is not None and storage.nbytes() > _LARGE:
+                    return False
+        return True
+
+    def run_untaped(
+        self,
+        traits: OpTraits,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        frame: FrameType,
+        site: Site | None = None,
+    ) -> Any:
+        """For an op that can't be run again. Its outputs are leaves to the ops that read them."""
+        if faking():
+            return traits.run(*args, **kwargs)
+        try:
+            if self._op_buffer.is_full:
+                self._make_room()
+            self._kernels.before_op(traits, args, kwargs)
+            call = self.untaped_call(traits, args, kwargs, frame, site)
+            before = _before_writing(traits, args) if self._position.preparing else None
+        except Exception as error:
+            self._complain(traits.name, error)
+            return traits.run(*args, **kwargs)
+        if traits.can_assert:
+            self._asserting.note(call)
+        try:
+            value = traits.run(*args, **kwargs)
+        except Exception as error:
+            self.failure = (call, error, args, kwargs)
+            raise
+        self.check_untaped(call, value, args, kwargs, before)
+        return value
+
+    def untaped_call(
+        self,
+        traits: OpTraits,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        frame: FrameType,
+        site: Site | None = None,
+    ) -> LiveOp:
+        values = operators.results([args, list(kwargs.values())])
+        parts = {id(v): self._storages.parts([v]) for v in values if isinstance(v, Tensor)}
+        reads = [ref for found in parts.values() for ref, _ in found]
+        site = site or self.site(frame, reads, args)
+        written = [ref for t in traits.written(args, kwargs) for ref, _ in parts.get(id(t), ())]
+        self._checker.before_write(written)
+        for ref in written:
+            self._op_buffer.disown(ref.slot)
+        serial = self._op_buffer.next_serial()
+
+        def stand_in(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return [ref for ref, _ in parts[id(value)]]
+            return [stand_in(item) for item in value] if isinstance(value, list | tuple) else value
+
+        named = {name: stand_in(value) for name, value in kwargs.items()}
+        return LiveOp(serial, traits, stand_in(args), named, reads, [], written, site, None)
+
+    def check_untaped(
+        self,
+        call: LiveOp,
+        value: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        before: Sequence[Any] | None = None,
+        describe: bool = True,
+    ) -> None:
+        """`before` is `args`, with a copy of what the op has since overwritten."""
+        try:
+            read = {ref.slot for ref in call.reads}
+            made = [
+                o for o in self._storages.parts(operators.results(value)) if o[0].slot not in read
+            ]
+            outputs = self._storages.parts(call.traits.written(args, kwargs)) + made
+            for ref, _ in outputs:
+                ref.slot.site, ref.slot.written_by = call.site, call.serial
+                ref.slot.nature = "blank" if call.traits.blank else ref.slot.nature
+            birth = None if call.traits.blank else self._checker.check(call, outputs)
+            self._checker.keep_operands(call)
+            self._kernels.op_ended(call.traits, outputs)
+            if birth:
+                self._on_birth()
+            # A NaN that is only filled in needs no operand's old values to be explained.
+            if birth and describe and (before or not call.written or birth.nature == "written"):
+                self._describe(birth, call, before or args, kwargs, outputs, True)
+        except Exception as error:
+            self._complain(call.traits.name, error)
+
+    def _describe(
+        self,
+        birth: Origin,
+        call: LiveOp,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        outputs: list[tuple[LiveRef, Tensor]],
+        untaped: bool,
+    ) -> None:
+        """Keep the operands' story, in case this op's tape is gone when its value does harm."""
+        if birth.nature != "made" and birth.kind != "nan":
+            return
+        if not untaped and outputs[0][1].numel() > _LARGEST_DESCRIBED:
+            return
+        key = (birth.op, birth.kind, call.site.stack)
+        count = self._described.get(key, 0)
+        if count < (64 if untaped else 4) and len(self._described) < 1000:  # Some come every step.
+            self._described[key] = count + 1
+            describe_on_the_spot(birth, call.traits, args, kwargs, [t for _, t in outputs])
+
+    def spare_copy_of_gradient(self, tensor: Tensor) -> None:
+        """`tensor` is about to be zeroed. If it is a gradient, the tape starts it from nothing."""
+        for ref, part in self._storages.parts([tensor]):
+            slot, number = ref.slot, self._op_buffer.current.number
+            stale = slot.segment != number and _is_update([ref], ()) and not part.requires_grad
+            if stale and is_whole(ref, part.untyped_storage().nbytes()):
+                self._op_buffer.preserve(slot)
+                slot.born = slot.segment = number
+
+    @property
+    def ops(self) -> int:
+        return self._op_buffer.serial // 2
+
+    @property
+    def loading(self) -> bool:
+        return bool(self._position.thread.loading)
+
+
+def _before_writing(traits: OpTraits, args: Sequence[Any]) -> list[Any] | None:
+    """No tape holds data preparation, so the operand of its `x /= y` is copied for a moment."""
+    if not (traits.pointwise and traits.writes == ((0, "self"),)) or traits.unread:
+        return None
+    target = args[0]
+    if not (is_dense(target) and target.is_cpu and target.nbytes <= _LARGEST_COPIED):
+        return None
+    return [target.clone(), *args[1:]]
+
+
+def _is_update(reads: list[LiveRef], args: Sequence[Any]) -> bool:
+    """Whether an op touches a gradient, a parameter, or something computed from them."""
+    if any(ref.slot.site and ref.slot.site.phase in ("backward", "optimizer") for ref in reads):
+        return True
+    values = operators.flatten(args)
+    return not torch.is_grad_enabled() and any(
+        isinstance(v, nn.Parameter) or _is_trained(v) for v in values
+    )
+
+
+def _is_trained(value: Any) -> bool:
+    return (
+        isinstance(value, Tensor) and value.requires_grad and names.is_base(value) and value.is_leaf
+    )
+
+
+def _rng_state(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    values = (*args, *kwargs.values())
+    generator = next((v for v in values if isinstance(v, torch.Generator)), None)
+    if generator is not None:
+        return generator.get_state()
+    device = kwargs.get("device") or next((v.device for v in args if isinstance(v, Tensor)), None)
+    return rng_state(device or torch.device("cpu"))

@@ -1,0 +1,1 @@
+"""Decide the verdict from plain evidence. Nothing here imports torch or touches a live run."""

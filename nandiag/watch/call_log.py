@@ -1,0 +1,317 @@
+"""The record of one step's outermost calls, and how to run it again."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import gc
+import weakref
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from nandiag.compat import names
+from nandiag.compat.tensors import dense_parts
+from nandiag.loop.context import StepContext
+from nandiag.loop.position import Site
+from nandiag.tensors import stats
+from nandiag.tensors.rng import RngState
+from nandiag.watch.attributes import ABSENT, Attributes, Changes, Table, changes, refill
+from nandiag.watch.recurrent import Draw, DrawRecorder
+from nandiag.watch.undo import UndoLog
+
+_ATOMS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, slice})
+
+
+class Output(NamedTuple):
+    """Stands for a tensor that an earlier call returned."""
+
+    call: int
+    position: int
+
+
+class Stray(NamedTuple):
+    """Stands for a tensor that an earlier call made but left in an attribute or a hook's list."""
+
+    call: int
+    node: int  # Autograd's number for its node, counted from that call's first.
+    tensor: Tensor
+
+
+Modes = tuple[bool, bool, tuple[tuple[str, torch.dtype], ...]]  # Grad, inference, autocast.
+
+
+@dataclass(slots=True)
+class LoggedCall:
+    function: Callable[..., Any]
+    args: Any
+    kwargs: Any
+    site: Site
+    modes: Modes
+    first_node: int
+    rng: RngState | None = None
+    tables: Sequence[Table] = ()  # For a model: the attributes of its modules and arguments,
+    found: Sequence[Table] = ()  # and what it found in them.
+    compiled: bool = False
+    draws: tuple[Draw, ...] = ()  # Of dropout masks, by cuDNN's recurrent layers.
+
+
+def tensors_of(value: Any, depth: int = 4) -> Iterator[Tensor]:
+    """In a fixed order, also from inside a result such as a distribution."""
+    if isinstance(value, Tensor):
+        yield value
+    elif depth and type(value) not in _ATOMS and not isinstance(value, nn.Module | type):
+        if isinstance(value, Mapping):
+            value = list(value.values())
+        elif not isinstance(value, list | tuple):
+            value = list(getattr(value, "__dict__", {}).values())
+        for item in value:
+            yield from tensors_of(item, depth - 1)
+
+
+def is_plain_object(value: Any) -> bool:
+    """Whether a model that is given it may set attributes on it, which `rebuild` won't copy."""
+    other = isinstance(value, nn.Module | Mapping) or dataclasses.is_dataclass(value)
+    return not other and type(getattr(value, "__dict__", None)) is dict
+
+
+def rebuild(value: Any, change: Callable[[Any], Any], depth: int = 5) -> Any:
+    """A copy of the containers in `value`, with `change` applied to each tensor or stand-in."""
+    kind = type(value)
+    if kind is Output or kind is Stray or isinstance(value, Tensor):
+        return change(value)
+    if not depth:
+        return value
+    if kind is tuple or kind is list:  # This runs for every recorded call, so it spares calls.
+        items = list(value)
+        for index, item in enumerate(items):
+            if type(item) is Tensor:
+                items[index] = change(item)
+            elif type(item) not in _ATOMS:
+                items[index] = rebuild(item, change, depth - 1)
+        return kind(items)
+    if kind is dict:
+        if _ATOMS.issuperset(map(type, value.values())):
+            return value.copy()
+        return {key: rebuild(item, change, depth - 1) for key, item in value.items()}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return tuple.__new__(kind, [rebuild(item, change, depth - 1) for item in value])
+    if isinstance(value, nn.Module | torch.optim.Optimizer):
+        return value
+    if isinstance(value, MutableMapping):
+        twin = copy.copy(value)
+        for key, item in list(value.items()):
+            twin[key] = rebuild(item, change, depth - 1)
+        return twin
+    if dataclasses.is_dataclass(kind) and hasattr(value, "__dict__"):
+        twin = copy.copy(value)
+        vars(twin).update(rebuild(vars(value), change, depth - 1))
+        return twin
+    return value
+
+
+class CallLog:
+    """It holds the tensors that came from outside the step, and no result of the step's own."""
+
+    def __init__(self, earlier: CallLog | None = None, after_update: bool = False) -> None:
+        self.calls: list[LoggedCall] = []
+        self.leaves: list[Tensor] = []
+        self.undo_log, self.attributes = UndoLog(), Attributes()
+        self.draws = DrawRecorder()
+        self.written: dict[object, Tensor] = {}  # What in-place calls wrote outside the step.
+        self.computed: list[Tensor] = []  # Those of them that no longer hold the script's data.
+        self.has_backward = False
+        self.flaw: str | None = None  # Why a second run would not start where this one did.
+        self.earlier, self.after_update = earlier, after_update  # The same step's part before.
+        self.context_before: StepContext | None = (
+            None  # If the first calls belong to the page before.
+        )
+        self.context: StepContext | None = None
+        self._outputs: dict[int, tuple[weakref.ref[Tensor], Output]] = {}
+        self._leaf_storages: set[int] = set()
+        self._leaves_indexed = 0
+
+    def stand_in(self, tensor: Tensor) -> Any:
+        known = self._outputs.get(id(tensor))
+        if known is not None and known[0]() is tensor:
+            return known[1]
+        if tensor.requires_grad and torch.is_grad_enabled() and tensor.grad_fn is not None:
+            found = self._made_before(len(self.calls), tensor)
+            if found is not tensor:
+                return found
+        self.leaves.append(tensor)
+        return tensor
+
+    def _made_before(self, end: int, tensor: Tensor) -> Any:
+        """A stand-in if one of the calls before `end` made it, or else the tensor."""
+        known = self._outputs.get(id(tensor))
+        if known is not None and known[0]() is tensor and known[1].call < end:
+            return known[1]
+        if (node := _node_of(tensor)) is not None:
+            for index in reversed(range(end)):
+                if self.calls[index].first_node <= node:
+                    return Stray(index, node - self.calls[index].first_node, tensor.detach())
+        return tensor
+
+    def note_outputs(self, index: int, value: Any) -> bool:
+        """Returns whether there were any."""
+        position = -1
+        for position, tensor in enumerate((value,) if type(value) is Tensor else tensors_of(value)):
+            known = self._outputs.get(id(tensor))
+            if known is None or known[0]() is not tensor:
+                self._outputs[id(tensor)] = (weakref.ref(tensor), Output(index, position))
+        return position >= 0
+
+    def before_write(self, target: Any, computes: bool) -> None:
+        """Keep what an in-place call is about to overwrite, if it came from outside the step."""
+        for leaf in self.leaves[self._leaves_indexed :]:
+            self._leaf_storages.update(id(part.untyped_storage()) for part in dense_parts(leaf))
+        self._leaves_indexed = len(self.leaves)
+        for part in (part for tensor in tensors_of(target) for part in dense_parts(tensor)):
+            if id(part.untyped_storage()) in self._leaf_storages:
+                self.undo_log.keep(part)
+                if part.is_floating_point() and (part.dim() or part.requires_grad):
+                    self.written[part.data_ptr(), part.shape] = part
+                    self.computed += [part] if computes else []
+
+    def before_rebinding(self, tensor: Tensor) -> None:
+        self.written[id(tensor)] = tensor
+        self.undo_log.keep_data(tensor)
+
+    def let_go_of(self, tensor: Tensor) -> None:
+        """It is about to be swapped, which torch refuses while there is a weak reference to it."""
+        if self._outputs.pop(id(tensor), None) or any(leaf is tensor for leaf in self.leaves):
+            self.flaw = "a tensor was swapped for another"
+        if self.earlier:
+            self.earlier.let_go_of(tensor)
+
+    def whole(self, needs_backward: bool) -> CallLog:
+        """With as many of the step's earlier parts as a second run depends on."""
+        earlier = self.earlier
+        if earlier is None:
+            return self
+        end = len(earlier.calls)
+        theirs = (leaf for leaf in self.leaves if earlier._made_before(end, leaf) is not leaf)
+        needs_backward &= not self.has_backward
+        if not needs_backward and not any(t.requires_grad or _is_bad(t) for t in theirs):
+            return self
+        earlier = earlier.whole(needs_backward)
+        earlier._append(self)
+        return earlier
+
+    def _append(self, later: CallLog) -> None:
+        shift = len(self.calls)
+
+        def moved(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return self._made_before(shift, value)
+            return value._replace(call=value.call + shift)
+
+        for call in later.calls:
+            call.args, call.kwargs = rebuild((call.args, call.kwargs), moved)
+            call.found = [
+                found if type(found) is Changes else self.attributes.since_last_call(table, found)
+                for table, found in zip(call.tables, call.found)
+            ]
+        self.attributes.extend(later.attributes)
+        self.calls += later.calls
+        self._outputs |= {key: (weak, moved(own)) for key, (weak, own) in later._outputs.items()}
+        self.undo_log.extend(later.undo_log)
+        self.flaw = self.flaw or later.flaw
+        self.context_before = self.context_before or (self.context if later.after_update else None)
+
+    def _assignments(self, index: int) -> Iterator[tuple[Table, str, Any]]:
+        """What must be set for this call to find its attributes as it did the first time."""
+        for table, found in zip(self.calls[index].tables, self.calls[index].found):
+            for key, value in (found if type(found) is Changes else changes(table, found)).items():
+                tensor = isinstance(value, Tensor)
+                yield table, key, self._made_before(index, value) if tensor else value
+
+    def run_again(self, run: Callable[[LoggedCall, Callable[[], Any]], Any]) -> None:
+        """`run` is given each call and a function that makes it."""
+        assignments = [list(self._assignments(index)) for index in range(len(self.calls))]
+        needed: dict[Any, int] = {}
+        for index, call in enumerate(self.calls):
+            given = (
+                call.args,
+                call.kwargs,
+                [v for *_, v in assignments[index] if type(v) is Output],
+            )
+            rebuild(given, lambda v, i=index: needed.update({_as_key(v): i}))  # type: ignore[misc]
+        results: dict[Output, Tensor] = {}
+        first_nodes: list[int] = []
+
+        def real(value: Any) -> Any:
+            if type(value) is Stray:
+                return _find_stray(value, first_nodes[value.call] + value.node)
+            return results[value] if type(value) is Output else value
+
+        with ExitStack() as at_end:
+            for table in {id(t): t for call in self.calls for t in call.tables}.values():
+                at_end.callback(refill, table, dict(table))
+            for index, call in enumerate(self.calls):
+                for table, key, value in assignments[index]:
+                    table[key] = real(value)
+                    if value is ABSENT:
+                        del table[key]
+                args, kwargs = rebuild((call.args, call.kwargs), real)
+                first_nodes.append(names.next_node_number())
+                with ExitStack() as scope:
+                    _enter(call, scope)
+                    value = run(call, lambda: call.function(*args, **kwargs))  # noqa: B023
+                for position, tensor in enumerate(tensors_of(value)):
+                    results[Output(index, position)] = tensor
+                results = {key: t for key, t in results.items() if needed.get(key, 0) > index}
+
+
+def _is_bad(tensor: Tensor) -> bool:
+    return any(map(stats.kind_of, dense_parts(tensor)))
+
+
+def _node_of(tensor: Tensor) -> int | None:
+    with suppress(RuntimeError):  # A stale view has no node to ask for.
+        if tensor.requires_grad and tensor.grad_fn is not None:
+            return names.node_number(tensor.grad_fn)
+    return None
+
+
+def _as_key(value: Any) -> Any:
+    return value if type(value) is Output else None
+
+
+def _find_stray(stray: Stray, node: int) -> Tensor:
+    """The same code has just run again, and left the new tensor wherever it left the old."""
+    old = stray.tensor
+    tensors: list[Tensor] = [thing for thing in gc.get_objects() if type(thing) is Tensor]
+    same = (
+        t for t in tensors if _node_of(t) == node and (t.shape, t.dtype) == (old.shape, old.dtype)
+    )
+    return names.revive(next(same, old))
+
+
+def modes_now(device_types: tuple[str, ...]) -> Modes:
+    autocast: tuple[tuple[str, torch.dtype], ...] = ()
+    if names.any_autocast():
+        enabled = (kind for kind in device_types if torch.is_autocast_enabled(kind))
+        autocast = tuple((kind, torch.get_autocast_dtype(kind)) for kind in enabled)
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast
+
+
+def _enter(call: LoggedCall, scope: ExitStack) -> None:
+    grad, inference, autocast = call.modes
+    scope.enter_context(torch.inference_mode(inference))
+    scope.enter_context(torch.set_grad_enabled(grad))
+    wanted = dict(autocast)
+    for kind in {"cpu", "cuda", *wanted}:
+        scope.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
+        scope.callback(torch.set_autocast_dtype, kind, torch.get_autocast_dtype(kind))
+        torch.set_autocast_enabled(kind, kind in wanted)
+        torch.set_autocast_dtype(kind, wanted.get(kind, torch.get_autocast_dtype(kind)))
+    if not wanted:
+        torch.clear_autocast_cache()
+    if call.rng:
+        call.rng.restore()

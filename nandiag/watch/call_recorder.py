@@ -1,0 +1,323 @@
+"""Record the outermost module calls, and the few torch calls between them."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nandiag import frames
+from nandiag.compat import compiling, names
+from nandiag.compat.compiling import uncompiled
+from nandiag.compat.modes import AtThreadExit, FunctionMode, building_graph, current_node
+from nandiag.compat.ranks import without_collectives
+from nandiag.compat.tensors import dense_parts, inside_transform, unobserved
+from nandiag.loop.forward import ModelCalls
+from nandiag.loop.monitor import LoopMonitor
+from nandiag.loop.registry import Model
+from nandiag.tensors.rng import RngState
+from nandiag.trace import guards
+from nandiag.watch.attributes import Table
+from nandiag.watch.call_log import (
+    CallLog,
+    LoggedCall,
+    is_plain_object,
+    modes_now,
+    rebuild,
+    tensors_of,
+)
+from nandiag.watch.functions import OPAQUE, OPAQUE_RANDOM, FunctionTraits, function_traits
+
+_SMALL_BUFFER, _LARGEST_BUFFER = 1 << 18, 1 << 24  # Elements.
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_MOST_CALLS = 50_000
+_DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu", "privateuseone")
+
+# What `end_model` needs: the mode's place, the model, and if the call was recorded, its transcript,
+# its index there, the attributes, and each input with its version and whether it was copied.
+Begun = tuple[int, Model, tuple[CallLog, int, list[Table], list[tuple[Tensor, int, bool]]] | None]
+
+
+class _Thread(threading.local):
+    busy = False  # Inside a recorded call, whose own calls are not recorded.
+    away = -1  # The mode's place on the stack while it has left.
+    joined: object = None
+
+
+class CallRecorder(FunctionMode):
+    def __init__(self, monitor: LoopMonitor) -> None:
+        super().__init__()
+        self.call_log = CallLog()
+        self.guarded: CallLog | None = None  # A test for NaN fired in it; no training followed.
+        self.on = True
+        self.wrote = False  # A recorded call has written in place after a backward pass.
+        self.changed = False  # A call may have changed a model's state.
+        self.data: weakref.WeakSet[Any] = weakref.WeakSet()  # Storages that hold the script's data.
+        self.thread = _Thread()
+        self._monitor, self._position = monitor, monitor.position
+        self._versions: dict[str, int] = {}
+        self._calls = ModelCalls(monitor)
+        self._device_types = tuple(filter(_has_autocast, _DEVICE_TYPES))
+
+    @uncompiled
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = function.__name__
+        if name == "__get__":  # Most attributes are not tensors, and reading one changes nothing.
+            value = function(*args)
+            if not isinstance(value, Tensor) or not self.on or self.thread.busy:
+                return value
+            return self.record(
+                function, args, kwargs, sys._getframe(1), function_traits(name), lambda: value
+            )
+        traits = function_traits(name)
+        if traits.idle or not self.on or self.thread.busy:
+            return function(*args, **kwargs)
+        return self.record(function, args, kwargs, sys._getframe(1), traits)
+
+    def record(
+        self,
+        function: Any,
+        args: Any,
+        kwargs: dict[str, Any],
+        frame: FrameType,
+        traits: FunctionTraits,
+        run: Callable[[], Any] | None = None,
+    ) -> Any:
+        thread = self.thread
+        thread.busy = True
+        try:
+            if self._position.preparing or inside_transform() or building_graph():
+                value = run() if run else function(*args, **kwargs)
+                if not self._ends_preparation(value, frame):
+                    return value
+                run = lambda: value  # noqa: E731
+            call_log, call = self._note(function, args, kwargs, frame, traits)
+            index = len(call_log.calls) - 1
+            value = run() if run else function(*args, **kwargs)
+            made = not (traits.writes or value is None) and call_log.note_outputs(index, value)
+            useful = made or traits.writes or traits.has_effect
+            if not useful and call_log.calls[-1] is call:
+                call_log.calls.pop()
+            if traits.reads_number and (guard := guards.of_reading(call.site.stack)):
+                self.guarded = call_log if guard.may_fire_on(value) else self.guarded
+            if traits.moves and (not traits.writes or function is Tensor.set_):
+                self._pass_on_data(args[1:] if traits.writes else args[:1], value)
+            return value
+        finally:
+            thread.busy = False
+
+    def _note(
+        self,
+        function: Any,
+        args: Any,
+        kwargs: dict[str, Any],
+        frame: FrameType,
+        traits: FunctionTraits,
+    ) -> tuple[CallLog, LoggedCall]:
+        site = self._position.site(frame)  # This may start a new step, and so a new transcript.
+        if len(self.call_log.calls) > _MOST_CALLS:
+            self._monitor.check_state()
+            self.turn()
+        call_log = self.call_log
+        modes = modes_now(self._device_types)
+        kept = rebuild(args, call_log.stand_in)
+        named = rebuild(kwargs, call_log.stand_in) if kwargs else kwargs
+        call = LoggedCall(function, kept, named, site, modes, names.next_node_number())
+        if traits.random:
+            call.rng = RngState.of_torch(self._monitor.device)
+        if traits.writes or (kwargs and ("out" in kwargs or kwargs.get("inplace"))):
+            self.wrote |= site.phase == "optimizer"
+            self.changed = True
+            with unobserved():
+                target = kwargs.get("out", args[0] if args else kwargs.get("tensor"))
+                call_log.before_write(target, not (traits.moves and self._holds_data(args[1:])))
+        elif traits.has_effect and function == _SET_DATA:
+            self.wrote = self.changed = True
+            call_log.before_rebinding(args[0])
+        call_log.calls.append(call)
+        return call_log, call
+
+    def _ends_preparation(self, value: Any, frame: FrameType) -> bool:
+        """A script without modules begins its first step with its first differentiable result."""
+        if inside_transform() or building_graph():
+            return False
+        tracked = isinstance(value, Tensor) and torch.is_grad_enabled() and value.requires_grad
+        if tracked and not frames.is_constructing(frame) and value.grad_fn:
+            self._monitor.work_begins()
+            return True
+        self.trust(value)
+        return False
+
+    def trust(self, value: Any) -> None:
+        with unobserved():
+            for tensor in tensors_of(value):
+                self.data.update(part.untyped_storage() for part in dense_parts(tensor))
+
+    def is_data(self, storage: torch.UntypedStorage) -> bool:
+        """Memory that torch can't resize is NumPy's or a file's."""
+        return storage in self.data or not storage.resizable()
+
+    def _holds_data(self, values: Any) -> bool:
+        parts = (part for tensor in tensors_of(values) for part in dense_parts(tensor))
+        return all(self.is_data(p.untyped_storage()) for p in parts if p.is_floating_point())
+
+    def _pass_on_data(self, sources: Any, value: Any) -> None:
+        plain = type(value) is Tensor and not value.requires_grad and value.is_floating_point()
+        if plain and self._holds_data(sources):
+            self.data.update(part.untyped_storage() for part in dense_parts(value))
+
+    def turn(self, earlier: CallLog | None = None, after_update: bool = False) -> None:
+        """Begin a new transcript. What the old one computed into is no longer plain data."""
+        if self.call_log.computed:
+            with unobserved():
+                self.data -= {tensor.untyped_storage() for tensor in self.call_log.computed}
+        self.call_log = CallLog(earlier, after_update)
+        self.call_log.context = self._monitor.context
+
+    def aside(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call `function` unrecorded. A model call in it would bring the mode back, unless busy."""
+        thread = self.thread
+        place, was_busy = self.leave(), thread.busy
+        thread.busy = True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            thread.busy = was_busy
+            self.come_back(place)
+
+    def load(self, run: Callable[[], Any]) -> Any:
+        """What comes from a file is the script's data, and is not read again in a rewind."""
+        value = self.aside(run)
+        self.aside(self.trust, value)
+        return value
+
+    def swapping(self, tensors: tuple[Tensor, Tensor]) -> None:
+        for call_log in filter(None, (self.call_log, self.guarded)):
+            for tensor in tensors:
+                call_log.let_go_of(tensor)
+
+    def is_idle(self) -> bool:
+        """Whether a call that begins now is an outermost one."""
+        position = self._position
+        if not self.on or self.thread.busy or position.update or position.thread.loading:
+            return False
+        return current_node() is None  # On a GPU, backward has its own thread, which is not busy.
+
+    def opaque(
+        self, function: Any, args: Any, kwargs: dict[str, Any], compiled: bool = False
+    ) -> Any:
+        """Record a function as one call, with the mode out of its way."""
+        if not self.is_idle():
+            return function(*args, **kwargs)
+        place = self.leave()
+        try:
+            if compiled and not building_graph():
+                self._monitor.work_begins()
+                self._keep_buffers()
+            traits = OPAQUE_RANDOM if compiled else OPAQUE
+            run = functools.partial(self._run_marked, function, args, kwargs) if compiled else None
+            return self.record(function, args, kwargs, sys._getframe(1), traits, run)
+        finally:
+            self.come_back(place)
+
+    def _run_marked(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.call_log.calls[-1].compiled = True
+        return function(*args, **kwargs)
+
+    @uncompiled
+    def begin_model(self, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> Begun:
+        monitor = self._monitor
+        place = self.leave()
+        found = monitor.registry.find(module, True)
+        assert found
+        model = found[1]
+        if building_graph():
+            self.thread.busy = True
+            return place, model, None
+        self._calls.begin(module, model, args or kwargs)
+        if self._position.preparing or not self.on:
+            return place, model, None
+        self._keep_buffers()
+        self.thread.busy = True
+        if inside_transform():
+            return place, model, None
+        call_log, call = self._note(without_collectives(module), args, kwargs, frame, OPAQUE)
+        context = monitor.context
+        first = context.calls == 1 and model.parameters  # Then the page has just taken the state.
+        call.rng = context.rng if first else RngState.of_torch(monitor.device)
+        call.compiled = compiling.is_compiled(module)
+        tables, inputs = monitor.registry.tables(module), []
+        for value in (*args, *kwargs.values()):
+            if not isinstance(value, Tensor) and is_plain_object(value):
+                tables.append(vars(value))
+            for tensor in (value,) if type(value) is Tensor else tensors_of(value, 2):
+                if not tensor.requires_grad:
+                    kept = model.writes_inputs is not False and _keep(call_log, tensor)
+                    inputs.append((tensor, names.version(tensor), kept))
+        call.tables, call.found = tables, call_log.attributes.before_call(tables)
+        self.changed |= bool(model.buffers) and module.training
+        return place, model, (call_log, len(call_log.calls) - 1, tables, inputs)
+
+    @uncompiled
+    def end_model(self, module: nn.Module, output: Any, begun: Begun, failed: bool) -> None:
+        place, model, recorded = begun
+        thread = self.thread
+        thread.busy = False
+        try:
+            if recorded:
+                call_log, index, tables, inputs = recorded
+                call_log.attributes.after_call(tables)
+                model.writes_inputs = bool(model.writes_inputs)
+                for tensor, version, kept in inputs:
+                    if names.version(tensor) != version:
+                        model.writes_inputs = True
+                        call_log.flaw = call_log.flaw if kept else "a model wrote into its input"
+                call_log.note_outputs(index, output)
+            if not failed and self.on and not self._position.preparing and not building_graph():
+                self._calls.end(module, model, output)
+        finally:
+            if place < 0 and not self._position.update:  # A new thread, or a `step` that raised.
+                place, thread.away = 0, -1
+                thread.joined = thread.joined or AtThreadExit(self.leave)
+            self.come_back(place)
+
+    def _keep_buffers(self) -> None:
+        undo_log = self.call_log.undo_log
+        if undo_log.buffers is not None:
+            return
+        undo_log.buffers = []
+        if not self._monitor.state_index.has_buffers:
+            return
+        listed = [entry for model in self._monitor.registry.stateful for entry in model.buffers]
+        with unobserved():
+            for name, _, table, key in listed:
+                buffer = names.entry(table, key)
+                if type(buffer) is Tensor and self._is_worth_a_copy(name, buffer):
+                    undo_log.buffers.append((table, key, buffer, buffer.clone()))
+
+    def _is_worth_a_copy(self, name: str, buffer: Tensor) -> bool:
+        """A large buffer is a table or a mask, unless the last step wrote it, as into a queue."""
+        if buffer.numel() <= _SMALL_BUFFER:
+            return True
+        version = names.version(buffer)
+        before, self._versions[name] = self._versions.get(name, version), version
+        return before != version and buffer.numel() <= _LARGEST_BUFFER
+
+
+def _keep(call_log: CallLog, tensor: Tensor) -> bool:
+    with unobserved():
+        return all(map(call_log.undo_log.keep, dense_parts(tensor)))
+
+
+def _has_autocast(device_type: str) -> bool:
+    return bool(torch.amp.is_autocast_available(device_type))

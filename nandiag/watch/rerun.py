@@ -1,0 +1,258 @@
+"""Run the recorded step, or the update, again under a tracer, which then takes over."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from nandiag import frames
+from nandiag.compat import compiling
+from nandiag.compat.modes import current_node
+from nandiag.compat.tensors import dense_parts, unobserved
+from nandiag.loop.context import StepContext
+from nandiag.loop.harm_checker import Harm
+from nandiag.loop.monitor import LoopMonitor
+from nandiag.loop.position import Site
+from nandiag.tensors import stats
+from nandiag.tensors.rng import RngState
+from nandiag.tensors.stats import bad_elements
+from nandiag.trace.tracer import Tracer
+from nandiag.watch.attributes import refill
+from nandiag.watch.call_log import LoggedCall
+from nandiag.watch.call_recorder import CallRecorder
+from nandiag.watch.recurrent import DrawRepeater
+from nandiag.watch.undo import put_back_on_exit
+
+
+class Rerun:
+    def __init__(
+        self,
+        monitor: LoopMonitor,
+        call_recorder: CallRecorder,
+        harms: list[Harm],
+        brief: Callable[[Tracer], None],
+    ) -> None:
+        """`harms` raised the alarm. There are none after a crash, or if another rank saw them."""
+        self.seen = next(iter(harms), None)
+        self.tracer = Tracer(monitor)
+        self.error: Exception | None = None  # What the second run raised.
+        self.only_compiled: Site | None = None
+        self.reconstructed = False
+        self.draws = DrawRepeater()
+        self._monitor, self._position = monitor, monitor.position
+        self._call_recorder, self._brief = call_recorder, brief
+        self._reached = {harm.reached for harm in harms}
+        self._call_log = call_recorder.call_log
+        self._tracing = ExitStack()
+        # Values in state or in outputs may be intended. Then training goes on as if unwatched.
+        self._may_resume = bool(harms) and self._reached.isdisjoint(("loss", "gradient"))
+        self._present = ExitStack()
+        with unobserved():
+            self._present.callback(RngState.now(monitor.device).restore)
+
+    @property
+    def crosses_update(self) -> bool:
+        """Whether the second run had weights that one of the step's optimizers had since moved."""
+        return (
+            self._call_log is not self._call_recorder.call_log
+            and self._call_recorder.call_log.after_update
+        )
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why the second run can't speak for the first."""
+        if self.error:
+            return f"failed ({frames.summary_of(self.error)})"
+        if self._call_log.flaw:
+            return f"could not start from the same values ({self._call_log.flaw})"
+        if self._reached and (harm := next(iter(self._monitor.harms), None)):
+            new = harm.reached in ("loss", "output") and harm.reached not in self._reached
+            if new or (harm.reached == "gradient" and "loss" in self._reached):
+                return "went wrong in another way"
+        return None
+
+    def _start_tracing(self) -> None:
+        monitor = self._monitor
+        self._call_recorder.on = False
+        self._call_recorder.leave()
+        self._tracing.callback(setattr, monitor, "source", monitor.backend)
+        monitor.backend = self.tracer
+        self._brief(self.tracer)
+        compiling.force_eager(self._tracing)
+        self.tracer.install(self._tracing)
+
+    def stop_tracing(self) -> None:
+        self._tracing.close()
+
+    def return_to_the_present(self) -> None:
+        self.stop_tracing()
+        with unobserved():
+            self._present.close()
+
+    def redo_step(self, look_again: Callable[[], None]) -> None:
+        monitor = self._monitor
+        if self.seen and self.seen.site.phase == "state":
+            self._start_tracing()
+        else:
+            with unobserved(autograd=True):
+                self._call_log = self._call_log.whole("gradient" in self._reached)
+            self._again(self._go_back)
+            self._start_tracing()
+            self._again(self._run_calls)
+        if self.error is None:
+            look_again()
+            if self._may_resume and not monitor.harms and not monitor.excused:
+                monitor.check_state(
+                    everything=True
+                )  # A tracer does not look at what it holds meant.
+
+    def redo_update(self, optimizer: Optimizer, look_again: Callable[[], None]) -> None:
+        """No copy of the state was kept, so the ruined entries are made finite."""
+        monitor = self._monitor
+        self.reconstructed = True
+        states = [state for state in optimizer.state.values() if isinstance(state, dict)]
+        with unobserved():
+            state = [
+                entry for entry in monitor.state_index.everything() if entry[0].role != "buffer"
+            ]
+            if not monitor.state_index.traits(optimizer).stock:  # Torch's own intend no Inf.
+                put_back_on_exit(self._present, (tensor for _, tensor in state))
+                for own in states:
+                    self._present.callback(refill, own, dict(own))
+            ruined = [
+                (held, tensor, ~tensor.isfinite())
+                for held, tensor in state
+                if not monitor.harm_checker.is_tolerated(held) and stats.kind_of(tensor)
+            ]
+        self._start_tracing()
+        # Zeros come second: they make a 0 / 0 of their own in a trust ratio.
+        for weight in (stats.BENIGN, 0.0):
+            with unobserved():
+                for held, tensor, bad in ruined:
+                    self.tracer.forget([tensor])
+                    tensor.detach().masked_fill_(bad, weight if held.role == "parameter" else 0)
+                for own in states:
+                    if "step" in own and own["step"] > 0:
+                        own["step"] -= 1
+            self._again(lambda: self._run_update(optimizer))
+            if self.error is None:
+                look_again()
+            if self.error or monitor.harms or monitor.excused:
+                return
+            self.tracer.begin(monitor.context, same_step=False)
+
+    def _run_update(self, optimizer: Optimizer) -> None:
+        assert self.seen
+        site = self._position.update = self._position.thread.pinned = self.seen.site
+        self._position.beneath(site.stack, optimizer.step)
+
+    def try_compiled(self) -> None:
+        """The step was finite when run eagerly. See whether it fails again as it was."""
+        call_log, monitor = self._call_log, self._monitor
+        compiled = next((call for call in call_log.calls if call.compiled), None)
+        if compiled is None or self.obstacle or self.reconstructed:
+            return
+        self.stop_tracing()
+        monitor.active = False
+        results: list[Any] = []
+
+        def run(call: LoggedCall, make: Callable[[], Any]) -> Any:
+            self.draws.expect(call.draws)
+            value = make()
+            if call.compiled:
+                results.append(value)
+            return value
+
+        self._again(self._go_back)
+        self._again(lambda: call_log.run_again(run))
+        with unobserved():
+            results += [held.tensor.grad for held in monitor.registry.parameters()]
+            if not self.obstacle and any(stats.kind_of(t) for _, t in stats.floats_in(results)):
+                backward = self.seen and self.seen.reached == "gradient"
+                self.only_compiled = replace(
+                    compiled.site, phase="backward" if backward else "forward"
+                )
+
+    def _go_back(self) -> None:
+        weights = [held.tensor for held in self._monitor.registry.parameters()]
+        with unobserved():
+            gradients = [p for w in weights if w.grad is not None for p in dense_parts(w.grad)]
+            if self._may_resume:
+                for weight in weights:
+                    self._present.callback(setattr, weight, "grad", weight.grad)
+                put_back_on_exit(self._present, gradients)
+                self._call_log.undo_log.redo_on_exit(self._present)
+            self._call_log.undo_log.undo()
+            with torch.inference_mode():
+                for gradient in gradients:
+                    gradient.zero_()
+            torch.clear_autocast_cache()
+
+    def _again(self, run: Callable[[], None]) -> None:
+        """The script's prints have been seen once already. After an error, nothing more runs."""
+        if self.error:
+            return
+        monitor, position = self._monitor, self._position
+        thread = position.thread
+        before = position.update, position.backward, thread.layers
+        position.update = position.backward = None
+        thread.layers, monitor.rerunning, position.alarmed_node = [], True, current_node()
+        try:
+            with contextlib.redirect_stdout(io.StringIO()):
+                run()
+        except Exception as error:
+            self.error = error
+        finally:
+            position.update, position.backward, thread.layers = before
+            thread.pinned, monitor.rerunning, position.alarmed_node = None, False, None
+
+    def _run_calls(self) -> None:
+        context = self._monitor.context
+        self._reload_batches(context)
+        if context.rng:
+            context.rng.restore()
+        if self._call_log.context_before:  # Its weights are gone: they have taken an update since.
+            self.tracer.op_buffer.current.context = self._call_log.context_before
+            self.tracer.op_buffer.current.midway = True
+        self._call_log.run_again(self._run_call)
+
+    def _run_call(self, call: LoggedCall, run: Callable[[], Any]) -> Any:
+        position, monitor = self._position, self._monitor
+        last = position.thread.pinned
+        if last and last.moment.updates < call.site.moment.updates:
+            trailing, position.trailing = position.trailing, last
+            monitor.check_state()  # What followed that update is judged as part of its step.
+            position.trailing = trailing
+            self.tracer.begin(monitor.context, same_step=True)
+        position.thread.pinned = call.site
+        self.draws.expect(call.draws)
+        return position.beneath(call.site.stack, run)
+
+    def _reload_batches(self, context: StepContext) -> None:
+        """Load a bad batch again under the tracer, to see whether a torch op made its values."""
+        thread = self._position.thread
+        for batch in list(context.batches)[-4:]:
+            with unobserved():
+                old = [tensor for _, tensor in stats.floats_in(batch.content)]
+                if batch.reload is None or not any(map(stats.kind_of, old)):
+                    continue
+            if context.rng_before_data:
+                context.rng_before_data.restore()
+            thread.loading += 1
+            try:
+                new = [t for _, t in stats.floats_in(self._position.beneath((), batch.reload))]
+                for target, source in zip(old, new):
+                    with unobserved():
+                        same = torch.equal(bad_elements(target), bad_elements(source))
+                        made = self.tracer.was_made(source)
+                    if same and made:
+                        target.copy_(source)
+            finally:
+                thread.loading -= 1
