@@ -11,8 +11,9 @@ from nandiag.tape import checkpoint
 from nandiag.tape import format as tape_format
 from nandiag.tape.interpreter import Interpreter
 from nandiag.tape.investigate import undisturbed
-from nandiag.tape.operators import substitute, traits_of
-from nandiag.tape.ops import Check, Leaf, Op, Tape, TensorRef
+from nandiag.tape.operators import substitute, traits_of, traits_of_kernel
+from nandiag.tape.ops import Check, Leaf, Op, Tape, refs_among
+from nandiag.tape.refs import TensorRef
 
 SITE = Event(0, "forward", "nan", file="train.py", line=1)
 FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
@@ -38,10 +39,12 @@ class Builder:
         name = name if name.count(".") == 2 else f"aten.{name}.default"
         args, kwargs = substitute([list(args), kwargs], torch.Tensor, self.leaf)
         results = [None if tensor is None else self._view(tensor) for tensor in like]
-        traits = (found := schemas.lookup(name)) and traits_of(found)
-        written = traits.written(args, kwargs) if traits else []
-        rng = torch.zeros(16, dtype=torch.uint8) if traits and traits.random else None
-        self.tape.entries.append(Op(name, args, kwargs, written, results, SITE, rng))
+        traits = traits_of(found) if (found := schemas.lookup(name)) else traits_of_kernel(name)
+        written = traits.written(args, kwargs)
+        rng = torch.zeros(16, dtype=torch.uint8) if traits.random else None
+        self.tape.entries.append(
+            Op(traits, args, kwargs, refs_among(args, kwargs), written, results, SITE, rng)
+        )
         return results
 
     def _checked(self, views):

@@ -159,3 +159,8 @@ def restore_scaler(scaler: torch.amp.GradScaler, saved: dict[str, Tensor]) -> No
     """Unlike `load_state_dict`, this leaves the scaler's hyperparameters alone."""
     state = {"scale": float(saved["scale"]), "_growth_tracker": int(saved["growth_tracker"])}
     scaler.load_state_dict({**scaler.state_dict(), **state})
+
+
+def private_backend() -> str:
+    """The device type of an out-of-tree backend, which has no public getter."""
+    return torch._C._get_privateuse1_backend_name()

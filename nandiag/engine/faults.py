@@ -37,9 +37,9 @@ class Case:
 def events_of(monitor: LoopMonitor, tracer: Tracer, folder: Path, rank: int) -> EventBuilder:
     with unobserved():
         state = {
-            ref.slot: held
-            for held in monitor.registry.everything()
-            for ref, _ in tracer.storages.parts([held.tensor])
+            ref.storage: tracked
+            for tracked in monitor.registry.everything()
+            for ref, _ in tracer.storages.parts([tracked.tensor])
         }
     return EventBuilder(monitor.counter, folder, rank, state)
 
@@ -47,12 +47,12 @@ def events_of(monitor: LoopMonitor, tracer: Tracer, folder: Path, rank: int) -> 
 def from_tracker(monitor: LoopMonitor, checks: list[LiveCheck], events: EventBuilder) -> Case:
     """The answer that was worked out while the script ran. It needs no tensor."""
     step = monitor.counter.step(checks[0].site.moment)
-    chain = culprit([check.chains for check in checks])
-    assert chain is not None
-    origin, first_nan = events.of_chain(chain, step)
-    if chain.origin.nature == "received":
+    provenance = culprit([check.provenances for check in checks])
+    assert provenance is not None
+    origin, first_nan = events.of_provenance(provenance, step)
+    if provenance.origin.nature == "received":
         origin = replace(origin, cause=RECEIVED, why="It came from another rank.", remedy=None)
-    names = tuple(name for name, _ in checks[0].refs)
+    names = tuple(name for name, _ in checks[0].tensors)
     return Case(Fault(step, checks[0].reached, origin, first_nan, names))
 
 
@@ -95,7 +95,7 @@ def prove(
             case.notes.append("There it drew other random numbers, and stayed finite.")
         else:
             case.notes.append(f"Run again, the recorded step stayed finite: {_UNSEEN}")
-    suspects = {c.origin for c in checks[0].chains if not c.intended}
+    suspects = {p.origin for p in checks[0].provenances if not p.intended}
     if not case.fault.confirmed and len(suspects) > 1:
         case.notes.append("Several births could explain the harm; the earliest is named.")
     assert case.fault.origin

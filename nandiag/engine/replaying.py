@@ -94,13 +94,15 @@ def operands_of(stored: Checkpoint, device_name: str | None) -> tuple[Event, dic
         findings = investigate(tape, device)
     except Unrunnable as error:
         raise UsageError(f"{error}.") from None
-    if not findings.fault or not findings.fault.origin or not findings.chain:
+    if not findings.fault or not findings.fault.origin or not findings.provenance:
         raise UsageError("The fault was not reproduced, so there is no culprit to show.")
     origin, index = findings.fault.origin, findings.entry
     with undisturbed(tape, device):
         interpreter = Interpreter(tape, device)
         if index is None:
-            return origin, {"result": interpreter.tensor(findings.chain.origin.ref).clone()}
+            return origin, {
+                "result": interpreter.tensor(findings.provenance.origin.found_in).clone()
+            }
         found = scenes.operations(tape, interpreter, [index])
         scene = scenes.scene(tape, found, index, origin.kind, findings.trail)
     if scene is None:

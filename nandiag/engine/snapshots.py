@@ -15,12 +15,12 @@ from nandiag.diagnosis import Sample
 from nandiag.loop.context import Batch, StepContext
 from nandiag.loop.monitor import LoopMonitor
 from nandiag.loop.registry import parameters_of
-from nandiag.tape.snapshot import LOOSE, Snapshot, as_plain, dump_rng
+from nandiag.tape.ops import Op
+from nandiag.tape.snapshot import Snapshot, as_plain, dump_rng
 from nandiag.tensors import stats
 from nandiag.tensors.stats import bad_elements
 from nandiag.trace.cutting import Exports
-from nandiag.trace.op_buffer import value_before
-from nandiag.trace.record import LiveOp, Segment
+from nandiag.trace.op_buffer import Segment, value_before
 from nandiag.trace.tracer import Tracer
 
 
@@ -53,11 +53,11 @@ class SnapshotBuilder:
         """Those that the step used, which are not always those that it fetched."""
         contexts = _contexts(segments)
         inputs = [tensor for context in contexts for _, tensor in context.inputs]
-        read = {slot for segment in segments for slot, _ in segment.leaves}
+        read = {info for segment in segments for info, _ in segment.leaves}
 
         def was_used(batch: Batch) -> bool:
             tensors = [tensor for _, tensor in stats.tensors_in(batch.content)]
-            if any(ref.slot in read for ref, _ in self._storages.parts(tensors)):
+            if any(ref.storage in read for ref, _ in self._storages.parts(tensors)):
                 return True
             return any(stats.same_values(tensor, other) for tensor in tensors for other in inputs)
 
@@ -111,17 +111,17 @@ class SnapshotBuilder:
     def free_activations(self) -> None:
         """Give back the memory that the step's ops made. The script can't go on after."""
         contexts = _contexts(self._segments)
-        kept = [held.tensor for held in self._monitor.registry.everything()]
+        kept = [tracked.tensor for tracked in self._monitor.registry.everything()]
         kept += [tensor for context in contexts for _, tensor in context.inputs]
         kept += [t for p in contexts for b in p.batches for _, t in stats.tensors_in(b.content)]
         kept += [tensor for context in contexts for tensor in context.replaced.values()]
         with unobserved():
-            wanted = {ref.slot for ref, _ in self._storages.parts(kept)}
-        calls = (e for segment in self._segments for e in segment.entries if isinstance(e, LiveOp))
-        for slot in {ref.slot for call in calls for ref in call.results if ref} - wanted:
-            storage = slot.storage()
+            wanted = {ref.storage for ref, _ in self._storages.parts(kept)}
+        calls = (e for segment in self._segments for e in segment.entries if isinstance(e, Op))
+        for info in {ref.storage for op in calls for ref in op.results if ref} - wanted:
+            storage = info.untyped()
             # One that went into a collective is no longer `born` here, and may still be in use.
-            if storage is not None and slot.born >= 0:
+            if storage is not None and info.made_in >= 0:
                 names.free(storage)
 
     def snapshot(self, step: int, last_step: int) -> Snapshot:
@@ -134,9 +134,9 @@ class SnapshotBuilder:
             return self._export(tensor, segments)
 
         models: dict[str, dict[str, Tensor]] = {}
-        for held in registry.parameters() + registry.buffers():
-            if (tensor := export(held.tensor)) is not None:
-                models.setdefault(held.layer.model if held.layer else LOOSE, {})[held.name] = tensor
+        for tracked in registry.parameters() + registry.buffers():
+            if (tensor := export(tracked.tensor)) is not None:
+                models.setdefault(tracked.model_name, {})[tracked.name] = tensor
         return Snapshot(
             position={
                 "step": monitor.counter.step(moment),
@@ -162,15 +162,15 @@ class SnapshotBuilder:
         )
 
     def _optimizer(self, optimizer: Optimizer, segments: Sequence[Segment]) -> dict[str, Any]:
-        held = {id(held.tensor): held for held in self._monitor.registry.parameters()}
+        tracked = {id(tracked.tensor): tracked for tracked in self._monitor.registry.parameters()}
         state = []
         for parameter in parameters_of(optimizer):
             own = optimizer.state.get(parameter, {})
             tensors = [value for value in own.values() if isinstance(value, Tensor)]
             new = any(self._before(tensor, segments) is None for tensor in tensors)
             values = {} if new else as_plain(own, lambda tensor: self._export(tensor, segments))
-            owner = held[id(parameter)]
-            model = owner.layer.model if owner.layer else LOOSE
+            owner = tracked[id(parameter)]
+            model = owner.model_name
             state.append({"model": model, "parameter": owner.name, "state": values})
         groups = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
         return {

@@ -81,7 +81,11 @@ def _without_fault(job: Job, monitor: LoopMonitor) -> tuple[Verdict, str | None]
 
 def _tolerated(monitor: LoopMonitor) -> list[str]:
     found = monitor.harm_checker.tolerated.values()
-    names = [held.name for held, kind in found if kind == "nan" or held.role == "optimizer_state"]
+    names = [
+        tracked.name
+        for tracked, kind in found
+        if kind == "nan" or tracked.role == "optimizer_state"
+    ]
     if not names:
         return []
     return [f"Non-finite values lay in {words.listing(names, 3)}, and reached nothing."]
@@ -90,11 +94,11 @@ def _tolerated(monitor: LoopMonitor) -> list[str]:
 def absorbed(tracer: Tracer, events: EventBuilder) -> tuple[Absorbed, ...]:
     counts: dict[tuple[object, ...], Absorbed] = {}
     for place in tracer.tracker.places.values():
-        birth = place.first
-        if birth.site.phase == "input" and birth.nature == "written":
+        origin = place.first
+        if origin.site.phase == "input" and origin.nature == "written":
             continue  # It is counted again, as data, if it comes in with a batch.
-        event = events.at(birth.site)
-        op = birth.op and (event.grad_fn or birth.op)
+        event = events.at(origin.site)
+        op = origin.op and (event.grad_fn or origin.op)
         where = (event.layer, event.file, event.line) if op else (None, None, None)
         before = counts.get((op, *where), Absorbed(op, 0, event.step, *where))
         counts[(op, *where)] = replace(before, count=before.count + place.count)

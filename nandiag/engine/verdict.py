@@ -91,8 +91,10 @@ def _checks(tracer: Tracer, cut_short: bool) -> tuple[list[LiveCheck], bool]:
     sent = [check for check in sent if check.site.phase == "backward"] or sent[-1:]
     if not checks:
         return (sent, True) if sent and cut_short else ([], False)
-    received = all(chain.origin.nature == "received" for chain in checks[0].chains)
-    shared = {c.origin for k in sent for c in k.chains} & {c.origin for c in checks[0].chains}
+    received = all(p.origin.nature == "received" for p in checks[0].provenances)
+    shared = {p.origin for k in sent for p in k.provenances} & {
+        p.origin for p in checks[0].provenances
+    }
     if sent and (received or (shared and checks[0].reached == "gradient")):
         return sent, False
     return checks, False

@@ -9,8 +9,9 @@ from nandiag.diagnosis import Event, Fault
 from nandiag.engine.faults import Case
 from nandiag.loop.harm_checker import Harm
 from nandiag.loop.monitor import LoopMonitor
-from nandiag.tape.provenance import Origin, Provenance, culprit
+from nandiag.tape.provenance import culprit
 from nandiag.trace.events import EventBuilder
+from nandiag.trace.record import LiveOrigin, LiveProvenance
 from nandiag.watch.rerun import Rerun
 from nandiag.watch.watcher import Watcher
 
@@ -39,8 +40,8 @@ def vouch(
         if case.snapshot:
             case.snapshot.complete = False
     assert case.fault.origin
-    chain = culprit([check.chains for check in rerun.tracer.harms.checks])
-    older = chain and _from_an_earlier_step(case.fault.origin, chain, watcher, events)
+    provenance = culprit([check.provenances for check in rerun.tracer.harms.checks])
+    older = provenance and _from_an_earlier_step(case.fault.origin, provenance, watcher, events)
     if not older:
         return case
     holder = older.tensor or "a tensor"
@@ -56,37 +57,37 @@ def vouch(
 
 
 def _from_an_earlier_step(
-    origin: Event, chain: Provenance, watcher: Watcher, events: EventBuilder
+    origin: Event, provenance: LiveProvenance, watcher: Watcher, events: EventBuilder
 ) -> Event | None:
     """Where the step met a value that an earlier one may have computed."""
     if origin.op is not None:
-        mask = chain.mask and chain.mask.origin
+        mask = provenance.mask and provenance.mask.origin
         return events.of(mask) if mask and _may_be_no_mask(mask, watcher, events) else None
-    if chain.origin.nature == "received":
+    if provenance.origin.nature == "received":
         return None
     # State is vouched for if it came so, or if this step copied it in from a file or from NumPy.
-    is_data = _is_data(chain.origin, watcher)
-    copied_in = is_data and not events.is_state(chain.origin.ref.slot)
+    is_data = _is_data(provenance.origin, watcher)
+    copied_in = is_data and not events.is_state(provenance.origin.found_in.storage)
     if origin.phase == "state" and (copied_in or watcher.came_nonfinite(origin.tensor)):
         return None
     return None if origin.phase == "input" and is_data else origin
 
 
-def _is_data(birth: Origin, watcher: Watcher) -> bool:
-    if birth.ref is None:
+def _is_data(origin: LiveOrigin, watcher: Watcher) -> bool:
+    if origin.ref is None:
         return False
-    storage = birth.ref.slot.storage()
+    storage = origin.found_in.storage.untyped()
     known = storage is not None and watcher.call_recorder.is_data(storage)
-    return known or birth.ref.slot.nature == "given"
+    return known or origin.found_in.storage.nature == "given"
 
 
-def _may_be_no_mask(birth: Origin, watcher: Watcher, events: EventBuilder) -> bool:
+def _may_be_no_mask(origin: LiveOrigin, watcher: Watcher, events: EventBuilder) -> bool:
     """A tensor of nothing but Inf was taken for a constant, but a kept result can be that too."""
-    if birth.op or _is_data(birth, watcher) or events.is_state(birth.ref.slot):
+    if origin.op or _is_data(origin, watcher) or events.is_state(origin.found_in.storage):
         return False
-    storage = birth.ref.slot.storage()
+    storage = origin.found_in.storage.untyped()
     with unobserved():
-        return storage is not None and bool(birth.ref.on(storage).isinf().all())
+        return storage is not None and bool(origin.found_in.on(storage).isinf().all())
 
 
 def _unreproduced(monitor: LoopMonitor, rerun: Rerun, seen: Harm, events: EventBuilder) -> Case:

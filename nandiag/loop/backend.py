@@ -52,7 +52,7 @@ class Backend:
     def expect_harm(self) -> None:
         """The gradients are non-finite, and the script may apply them by hand."""
 
-    def found_in_state(self, held: StateTensor, tensor: Tensor, kind: Kind, site: Site) -> None:
+    def found_in_state(self, tracked: StateTensor, tensor: Tensor, kind: Kind, site: Site) -> None:
         """This tensor was non-finite when it was first seen."""
 
     def forget(self, tensors: list[Tensor]) -> None:

@@ -134,7 +134,9 @@ class BackwardPasses:
         monitor = self._monitor
         parameters = monitor.context.models[0] = monitor.registry.parameters()
         with unobserved():
-            named, layers = monitor.state_index.gradients([held.tensor for held in parameters])
+            named, layers = monitor.state_index.gradients(
+                [tracked.tensor for tracked in parameters]
+            )
             reading = monitor.queue.norms([tensor for _, tensor in named])
             monitor.queue.read()
         monitor.history.row.gradients = (layers, reading, None)

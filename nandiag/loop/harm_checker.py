@@ -27,7 +27,7 @@ class BadTensor(NamedTuple):
     name: str
     tensor: Tensor
     kind: Kind
-    held: StateTensor | None = None
+    tracked: StateTensor | None = None
 
 
 @dataclass(eq=False)
@@ -43,8 +43,8 @@ class Harm:
         return any(bad.kind == "nan" for bad in self.bad_tensors)
 
 
-def floats_of(held: Iterable[StateTensor]) -> list[tuple[StateTensor, Tensor]]:
-    return [(h, part) for h in held for part in dense_parts(h.tensor) if part.dtype in INEXACT]
+def floats_of(tracked: Iterable[StateTensor]) -> list[tuple[StateTensor, Tensor]]:
+    return [(h, part) for h in tracked for part in dense_parts(h.tensor) if part.dtype in INEXACT]
 
 
 class HarmChecker:
@@ -107,9 +107,9 @@ class HarmChecker:
         reading = self._queue.norms([tensor for _, tensor in state])
 
         def rule() -> list[Harm]:
-            for (held, tensor), norm in zip(state, reading.values):
+            for (tracked, tensor), norm in zip(state, reading.values):
                 if tensor.dtype in stats.WIDE and _kind(tensor, norm) == "inf":
-                    self.tolerate(held, "inf")
+                    self.tolerate(tracked, "inf")
             return []
 
         self._open.append((reading, rule))
@@ -120,27 +120,27 @@ class HarmChecker:
 
         def rule() -> list[Harm]:
             harms: dict[Reached, Harm] = {}
-            for (held, tensor), norm in zip(state, reading.values):
-                before = self.tolerated.get(_key(held), (held, None))[1]
+            for (tracked, tensor), norm in zip(state, reading.values):
+                before = self.tolerated.get(_key(tracked), (tracked, None))[1]
                 if before and not math.isfinite(norm) and (before == "nan" or norm == norm):
                     continue
                 kind = _kind(tensor, norm)
-                self.tolerated.pop(_key(held), None)
-                meant = kind == "inf" and _looks_meant(held, tensor, by_look)
-                if kind and (meant or self._is_ignored(held)):
-                    self.tolerate(held, kind)
+                self.tolerated.pop(_key(tracked), None)
+                meant = kind == "inf" and _looks_meant(tracked, tensor, by_look)
+                if kind and (meant or self._is_ignored(tracked)):
+                    self.tolerate(tracked, kind)
                 elif kind:
-                    harm = harms.setdefault(held.role, Harm(held.role, site, []))
+                    harm = harms.setdefault(tracked.role, Harm(tracked.role, site, []))
                     harm.bad_tensors.append(
-                        BadTensor(self._registry.label(held), tensor, kind, held)
+                        BadTensor(self._registry.label(tracked), tensor, kind, tracked)
                     )
             return list(harms.values())
 
         self._open.append((reading, rule))
 
-    def _is_ignored(self, held: StateTensor) -> bool:
-        return self._ignore.matches(held.name) or self._ignore.matches(
-            held.layer and held.layer.path
+    def _is_ignored(self, tracked: StateTensor) -> bool:
+        return self._ignore.matches(tracked.name) or self._ignore.matches(
+            tracked.layer and tracked.layer.path
         )
 
     def forget(self, state: Iterable[StateTensor]) -> None:
@@ -152,43 +152,43 @@ class HarmChecker:
     def tolerates_more_than_buffers(self) -> bool:
         return bool(self.tolerated) and any(h.role != "buffer" for h, _ in self.tolerated.values())
 
-    def is_tolerated(self, held: StateTensor) -> bool:
-        return _key(held) in self.tolerated
+    def is_tolerated(self, tracked: StateTensor) -> bool:
+        return _key(tracked) in self.tolerated
 
-    def tolerate(self, held: StateTensor, kind: Kind) -> None:
-        self.tolerated[_key(held)] = (held, kind)
+    def tolerate(self, tracked: StateTensor, kind: Kind) -> None:
+        self.tolerated[_key(tracked)] = (tracked, kind)
 
     def survey(self) -> list[BadTensor]:
         """The non-finite tensors among the state that has not been seen before."""
         new = floats_of(
-            held for held in self._registry.everything() if _key(held) not in self._seen
+            tracked for tracked in self._registry.everything() if _key(tracked) not in self._seen
         )
         reading = self._queue.norms([tensor for _, tensor in new])
         if new:
             self._queue.read()
-        self._seen.update(_key(held) for held, _ in new)
+        self._seen.update(_key(tracked) for tracked, _ in new)
         found = []
-        for (held, tensor), norm in zip(new, reading.values):
+        for (tracked, tensor), norm in zip(new, reading.values):
             if kind := _kind(tensor, norm):
-                self.tolerate(held, kind)
-                if not self._is_ignored(held):
-                    found.append(BadTensor(self._registry.label(held), tensor, kind, held))
+                self.tolerate(tracked, kind)
+                if not self._is_ignored(tracked):
+                    found.append(BadTensor(self._registry.label(tracked), tensor, kind, tracked))
         return found
 
     def in_use(self, role: Role, site: Site) -> list[Harm]:
         """A NaN that came in a weight or in running statistics is harm once they are used."""
         used = [
-            held
-            for held, kind in self.tolerated.values()
-            if kind == "nan" and held.role == role and held.must_be_finite
-            if role == "buffer" or held.tensor.grad is not None
-            if self._registry.is_in_use(held) and not self._is_ignored(held)
+            tracked
+            for tracked, kind in self.tolerated.values()
+            if kind == "nan" and tracked.role == role and tracked.must_be_finite
+            if role == "buffer" or tracked.tensor.grad is not None
+            if self._registry.is_in_use(tracked) and not self._is_ignored(tracked)
         ]
         bad_tensors = []
-        for held, tensor in floats_of(used):
-            self.tolerated.pop(_key(held), None)
+        for tracked, tensor in floats_of(used):
+            self.tolerated.pop(_key(tracked), None)
             if stats.kind_of(tensor) == "nan":
-                bad_tensors.append(BadTensor(self._registry.label(held), tensor, "nan", held))
+                bad_tensors.append(BadTensor(self._registry.label(tracked), tensor, "nan", tracked))
         return [Harm(role, site, bad_tensors)] if bad_tensors else []
 
     def rule_with_ranks(self, device: torch.device) -> tuple[list[Harm], bool]:
@@ -223,8 +223,8 @@ class HarmChecker:
         ]
 
 
-def _key(held: StateTensor) -> object:
-    return held.name, held.layer and held.layer.model
+def _key(tracked: StateTensor) -> object:
+    return tracked.name, tracked.layer and tracked.layer.model
 
 
 def _kind(tensor: Tensor, norm: float) -> Kind | None:
@@ -233,8 +233,8 @@ def _kind(tensor: Tensor, norm: float) -> Kind | None:
     return "nan" if norm != norm else stats.kind_of(tensor)
 
 
-def _looks_meant(held: StateTensor, tensor: Tensor, by_look: bool) -> bool:
+def _looks_meant(tracked: StateTensor, tensor: Tensor, by_look: bool) -> bool:
     """A mask of 0 and -inf is meant however it was made, as by the log of a triangle of ones."""
-    if held.role != "buffer" or held.must_be_finite or not stats.is_sentinel(tensor):
+    if tracked.role != "buffer" or tracked.must_be_finite or not stats.is_sentinel(tensor):
         return False
     return by_look or (tensor.dim() > 1 and bool((stats.real(tensor) == 0).any()))

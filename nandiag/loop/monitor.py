@@ -203,8 +203,8 @@ class LoopMonitor:
             with unobserved():
                 confirmed = self.backend.confirm(harm)
             for bad in suspects:
-                if bad.held:
-                    self.harm_checker.tolerate(bad.held, bad.kind)
+                if bad.tracked:
+                    self.harm_checker.tolerate(bad.tracked, bad.kind)
             self.excused |= not confirmed
             if confirmed:
                 self.harms.append(harm)
@@ -243,7 +243,7 @@ class LoopMonitor:
         """A stage has written this state unseen, so nothing known about it holds."""
         self.harm_checker.forget(state)
         with unobserved():
-            self.backend.forget([held.tensor for held in state])
+            self.backend.forget([tracked.tensor for tracked in state])
         self._survey()
 
     def settle_down(self) -> None:
@@ -265,7 +265,7 @@ class LoopMonitor:
             return
 
         def measure() -> None:
-            parameters = [held.tensor for held in self.registry.parameters()]
+            parameters = [tracked.tensor for tracked in self.registry.parameters()]
             self.harm_checker.values("gradient", self.state_index.gradients(parameters)[0], site)
 
         self.inspect(measure)
@@ -277,8 +277,8 @@ class LoopMonitor:
         with unobserved():
             bad_tensors = self.harm_checker.survey()
             for bad in bad_tensors:
-                assert bad.held
-                self.backend.found_in_state(bad.held, bad.tensor, bad.kind, site)
+                assert bad.tracked
+                self.backend.found_in_state(bad.tracked, bad.tensor, bad.kind, site)
         self.check_state_in_use("buffer", site)
 
     def check_state_in_use(self, role: Role, site: Site) -> None:

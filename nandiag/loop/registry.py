@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from nandiag import frames
 from nandiag.compat import names
+from nandiag.tape.snapshot import LOOSE
 
 Role = Literal["parameter", "buffer", "optimizer_state"]
 
@@ -35,6 +36,10 @@ class StateTensor(NamedTuple):
     name: str
     layer: Layer | None
     tensor: Tensor
+
+    @property
+    def model_name(self) -> str:
+        return self.layer.model if self.layer else LOOSE
 
     @property
     def must_be_finite(self) -> bool:
@@ -215,7 +220,7 @@ class ModelRegistry:
 
     def add_loose(self, leaves: Iterable[Tensor]) -> None:
         """Tensors that are trained without a module or an optimizer."""
-        known = {id(held.tensor) for held in self.parameters()}
+        known = {id(tracked.tensor) for tracked in self.parameters()}
         new = [leaf for leaf in leaves if id(leaf) not in known]
         variables = _variables() if new else {}
         for leaf in new:
@@ -239,15 +244,15 @@ class ModelRegistry:
         awake = (m for key, m in list(self.models.items()) if key not in self._dormant)
         return [model for model in awake if model.parameters or model.buffers]
 
-    def is_in_use(self, held: StateTensor) -> bool:
-        name = held.layer and held.layer.model
+    def is_in_use(self, tracked: StateTensor) -> bool:
+        name = tracked.layer and tracked.layer.model
         return name is None or any(m.called and m.name == name for m in self.stateful)
 
     def note_called(self, model: Model) -> None:
         model.called = True
         self.generation += 1
         self.wake(model.root())
-        own = {id(held.tensor) for held in _listed("parameter", model.parameters)}
+        own = {id(tracked.tensor) for tracked in _listed("parameter", model.parameters)}
         for known in self._optimizers:
             optimizer = known()
             if optimizer is not None and own.intersection(map(id, parameters_of(optimizer))):
@@ -258,9 +263,9 @@ class ModelRegistry:
         return [StateTensor("parameter", name, None, t) for name, t in alive if t is not None]
 
     def parameters(self) -> list[StateTensor]:
-        found = [held for m in self.stateful for held in _listed("parameter", m.parameters)]
+        found = [tracked for m in self.stateful for tracked in _listed("parameter", m.parameters)]
         found += self.loose()
-        seen = {id(held.tensor) for held in found}
+        seen = {id(tracked.tensor) for tracked in found}
         for optimizer in self.optimizers:
             for index, tensor in enumerate(parameters_of(optimizer)):
                 if id(tensor) not in seen:
@@ -269,10 +274,10 @@ class ModelRegistry:
         return found
 
     def buffers(self) -> list[StateTensor]:
-        return [held for m in self.stateful for held in _listed("buffer", m.buffers)]
+        return [tracked for m in self.stateful for tracked in _listed("buffer", m.buffers)]
 
     def optimizer_state(self) -> list[StateTensor]:
-        owners = {id(held.tensor): held for held in self.parameters()}
+        owners = {id(tracked.tensor): tracked for tracked in self.parameters()}
         return [
             StateTensor("optimizer_state", f"{key} of {owner.name}", owner.layer, value)
             for optimizer in self.optimizers
@@ -285,10 +290,12 @@ class ModelRegistry:
     def everything(self) -> list[StateTensor]:
         return self.parameters() + self.buffers() + self.optimizer_state()
 
-    def label(self, held: StateTensor) -> str:
+    def label(self, tracked: StateTensor) -> str:
         """The tensor's name, with its model's if there are several."""
         several = sum(bool(model.parameters) for model in self.stateful) > 1
-        return f"{held.name} ({held.layer.model})" if several and held.layer else held.name
+        return (
+            f"{tracked.name} ({tracked.layer.model})" if several and tracked.layer else tracked.name
+        )
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

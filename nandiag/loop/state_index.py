@@ -49,8 +49,12 @@ class StateIndex:
         if self._generation != registry.generation:
             self._generation = registry.generation
             self._names = {
-                id(held.tensor): (held.name, f"gradient of {registry.label(held)}", held.layer)
-                for held in registry.parameters()
+                id(tracked.tensor): (
+                    tracked.name,
+                    f"gradient of {registry.label(tracked)}",
+                    tracked.layer,
+                )
+                for tracked in registry.parameters()
             }
             self._traits.clear()
             self._optimizers = len(registry.optimizers)
@@ -99,21 +103,21 @@ class StateIndex:
         for parameter in parameters_of(optimizer):
             if parameter.grad is not None:
                 name, _, layer = self._names.get(id(parameter), _UNNAMED)
-                held = StateTensor("parameter", name, layer, parameter)
+                tracked = StateTensor("parameter", name, layer, parameter)
                 plain = type(parameter) in PLAIN_TYPES and parameter.layout is torch.strided
-                found += [(held, parameter)] if plain else floats_of([held])
+                found += [(tracked, parameter)] if plain else floats_of([tracked])
         return found
 
     def busy_buffers(self) -> list[tuple[StateTensor, Tensor]]:
         """The buffers, without the large ones that have not been written: masks and tables."""
         found = []
-        for held, tensor in floats_of(self._registry.buffers()) if self._has_buffers else ():
+        for tracked, tensor in floats_of(self._registry.buffers()) if self._has_buffers else ():
             if tensor.numel() > _SMALL_BUFFER:
                 state = (id(tensor), names.version(tensor))
-                if self._versions.get(held.name) == state:
+                if self._versions.get(tracked.name) == state:
                     continue
-                self._versions[held.name] = state
-            found.append((held, tensor))
+                self._versions[tracked.name] = state
+            found.append((tracked, tensor))
         return found
 
     def optimizer_state(self) -> list[tuple[StateTensor, Tensor]]:

@@ -32,9 +32,9 @@ class Edits:
         if self._generation != registry.generation:
             self._generation = registry.generation
             with unobserved(autograd=True):
-                for held in registry.buffers():
-                    if id(held.tensor) not in self._first and is_dense(held.tensor):
-                        self._first[id(held.tensor)] = held.tensor, held.tensor.clone()
+                for tracked in registry.buffers():
+                    if id(tracked.tensor) not in self._first and is_dense(tracked.tensor):
+                        self._first[id(tracked.tensor)] = tracked.tensor, tracked.tensor.clone()
 
     def edited_constants(self, differing: list[StateTensor]) -> list[StateTensor]:
         """Of the tensors that differ from the recorded ones, those that are settings, not state.
@@ -50,7 +50,7 @@ class Edits:
         if self._stored.snapshot.position["calls"] == 0:
             # Nothing has run yet. If weights differ too, they may all come from another file.
             return buffers if len(buffers) == len(differing) else []
-        return [held for held in buffers if self._is_unchanged(held.tensor)]
+        return [tracked for tracked in buffers if self._is_unchanged(tracked.tensor)]
 
     def _is_unchanged(self, buffer: Tensor) -> bool:
         first = self._first.get(id(buffer))

@@ -23,7 +23,7 @@ from nandiag.loop.steps import Moment, Round
 from nandiag.restore.batches import OtherShape, restore_batch
 from nandiag.restore.edits import Edits
 from nandiag.tape.checkpoint import Checkpoint
-from nandiag.tape.snapshot import LOOSE, load_rng
+from nandiag.tape.snapshot import load_rng
 from nandiag.tensors import stats
 from nandiag.verdict.replay import Outcome, compare
 
@@ -129,11 +129,11 @@ class Resume(StateRestorer):
             monitor.note("The script's own counters and schedules were not restored.")
         with unobserved(), torch.no_grad():
             differing, missed = self._match(monitor)
-            kept = self._edits.edited_constants([held for held, _ in differing])
-            for held, value in differing:
-                if not any(held is constant for constant in kept):
-                    dense_parts(held.tensor)[0].data.copy_(value)
-                    self._replaced.append(held.name)
+            kept = self._edits.edited_constants([tracked for tracked, _ in differing])
+            for tracked, value in differing:
+                if not any(tracked is constant for constant in kept):
+                    dense_parts(tracked.tensor)[0].data.copy_(value)
+                    self._replaced.append(tracked.name)
             for scaler, state in zip(registry.scalers, self._state.scalers):
                 if state:
                     names.restore_scaler(scaler, state)
@@ -145,7 +145,7 @@ class Resume(StateRestorer):
         if missed:
             monitor.note(f"Not restored, since the script has no such tensor: {shown}.")
         if kept:
-            shown = words.listing([held.name for held in kept], 5)
+            shown = words.listing([tracked.name for tracked in kept], 5)
             monitor.note(f"Not restored, since the script now sets other constants: {shown}.")
         if not self._state.complete:
             monitor.note("Part of the restored state had already taken the failing update.")
@@ -154,8 +154,8 @@ class Resume(StateRestorer):
     def _match(self, monitor: LoopMonitor) -> tuple[list[tuple[StateTensor, Tensor]], list[str]]:
         """The script's tensors that differ, with their recorded values, and the names it lacks."""
         live: dict[str, dict[str, StateTensor]] = {}
-        for held in monitor.registry.parameters() + monitor.registry.buffers():
-            live.setdefault(held.layer.model if held.layer else LOOSE, {})[held.name] = held
+        for tracked in monitor.registry.parameters() + monitor.registry.buffers():
+            live.setdefault(tracked.model_name, {})[tracked.name] = tracked
         differing, missed = [], []
         for name, tensors in self._state.models.items():
             own = _take_best(live, name, tensors)

@@ -14,9 +14,9 @@ from nandiag.compat.tensors import is_dense
 from nandiag.diagnosis import Event, Frame, Kind, Reached, Sample
 from nandiag.plain import expect
 from nandiag.tape import guard
-from nandiag.tape.interpreter import traits_named
-from nandiag.tape.ops import Carried, Check, Leaf, Op, Tape, TensorRef
+from nandiag.tape.ops import Carried, Check, Leaf, Op, Tape, refs_among
 from nandiag.tape.provenance import Nature
+from nandiag.tape.refs import TensorRef
 from nandiag.tensors.stats import INEXACT
 
 _DEEPEST = 3  # Lists within lists. A file can make one list stand for very many.
@@ -83,12 +83,14 @@ def dump(tape: Tape) -> dict[str, Any]:
 
 def _dump(value: Any) -> Any:
     if isinstance(value, TensorRef):
-        fields = {
+        return {
+            "storage": value.storage,
+            "dtype": _name(value.dtype),
+            "offset": value.offset,
             "size": list(value.size),
             "stride": list(value.stride),
-            "dtype": _name(value.dtype),
+            "bits": value.bits and list(value.bits),
         }
-        return value._asdict() | fields | {"bits": value.bits and list(value.bits)}
     if isinstance(value, list | tuple):
         return [_dump(item) for item in value]
     if isinstance(value, torch.device):
@@ -192,20 +194,25 @@ def _entry(data: Any, sites: list[Event], index: int) -> Op | Check:
         only = _optional(lambda kind: _choice(kind, Kind), data["only"])
         return Check(_choice(data["check"], Reached), tensors, site, only)
     forward = data["forward"]
+    traits = guard.traits_of_allowed(expect(data["op"], str))
+    args = _value(expect(data["args"], list))
+    kwargs = {expect(name, str): _value(value) for name, value in data["kwargs"].items()}
+    written = [_view(view) for view in data["written"]]
+    if traits.name in _RECURRENT and not written:  # An older tape leaves their dropout state out.
+        written = traits.written(args, kwargs)
     op = Op(
-        expect(data["op"], str),
-        _value(expect(data["args"], list)),
-        {expect(name, str): _value(value) for name, value in data["kwargs"].items()},
-        [_view(view) for view in data["written"]],
+        traits,
+        args,
+        kwargs,
+        refs_among(args, kwargs),
+        written,
         [_optional(_view, view) for view in data["results"]],
         site,
         expect(data["rng"], Tensor | None),
-        forward if forward is not None and _count(forward) < index else None,
-        expect(data["optimizer"], str | None),
-        bool(data["garbage"]),
+        forward=forward if forward is not None and _count(forward) < index else None,
+        optimizer=expect(data["optimizer"], str | None),
+        garbage=bool(data["garbage"]),
     )
-    if op.name in _RECURRENT and not op.written:  # An older tape leaves their dropout state out.
-        op.written = traits_named(op.name).written(op.args, op.kwargs)
     guard.check_op(op)
     return op
 

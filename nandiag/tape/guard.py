@@ -9,8 +9,9 @@ import re
 from nandiag.compat import schemas
 from nandiag.errors import UsageError
 from nandiag.plain import expect
-from nandiag.tape.operators import is_refused, traits_of
-from nandiag.tape.ops import Op, Tape, TensorRef
+from nandiag.tape.operators import OpTraits, is_refused, traits_of, traits_of_kernel
+from nandiag.tape.ops import Op, Tape
+from nandiag.tape.refs import TensorRef
 
 _MOST_ELEMENTS = 1 << 33  # In one tensor. A view with stride 0 needs no memory, but takes time.
 _FREE_ELEMENTS = 1 << 28  # An op may ask for this many without a tensor of that order to show.
@@ -25,21 +26,24 @@ def check_size(size: tuple[int, ...]) -> None:
         )
 
 
-def check_op(op: Op) -> None:
-    found = schemas.lookup(op.name)
-    if found is None and _ATEN_NAME.fullmatch(op.name) and not is_refused(op.name.split(".")[1]):
-        return  # Another version of torch has it. Running the tape will say so.
+def traits_of_allowed(name: str) -> OpTraits:
+    """The traits of the op with this name. Raises UsageError unless it only computes."""
+    found = schemas.lookup(name)
+    if found is None and _ATEN_NAME.fullmatch(name) and not is_refused(name.split(".")[1]):
+        return traits_of_kernel(name)  # Another version of torch has it. Running it will say so.
     if found is None or not schemas.has_kernel(found) or not traits_of(found).replayable:
-        raise UsageError(
-            f"the tape calls {op.name!r:.80}, which is not an ATen op that only computes"
-        )
+        raise UsageError(f"the tape calls {name!r:.80}, which is not an ATen op that only computes")
+    return traits_of(found)
+
+
+def check_op(op: Op) -> None:
+    if op.traits.op is None:
+        return
     # Writing to any other storage would change the checkpoint's own tensors.
-    targets = [
-        expect(view, TensorRef).storage for view in traits_of(found).written(op.args, op.kwargs)
-    ]
+    targets = [expect(view, TensorRef).storage for view in op.traits.written(op.args, op.kwargs)]
     if len(targets) != len(op.written) or not set(targets) <= {v.storage for v in op.written}:
         raise ValueError(f"{op.name} does not write what the tape says")
-    named = schemas.by_name(found, op.args, op.kwargs)
+    named = schemas.by_name(op.traits.op, op.args, op.kwargs)
     largest = max((math.prod(view.size) for view in op.reads + op.outputs), default=0)
     most = min(_MOST_ELEMENTS, max(_FREE_ELEMENTS, 1024 * largest))
     for name in _SIZE_ARGUMENTS:

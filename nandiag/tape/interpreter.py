@@ -13,8 +13,9 @@ from nandiag.compat import schemas
 from nandiag.compat.tensors import with_bits
 from nandiag.tape import operators
 from nandiag.tape.fallbacks import EQUIVALENTS
-from nandiag.tape.operators import OpTraits, substitute, traits_of
-from nandiag.tape.ops import Op, Tape, TensorRef
+from nandiag.tape.operators import OpTraits, substitute
+from nandiag.tape.ops import Op, Tape
+from nandiag.tape.refs import TensorRef
 from nandiag.tensors.rng import set_rng_state
 from nandiag.tensors.stats import HALF, INEXACT, WIDE
 
@@ -35,13 +36,6 @@ class Unrunnable(Exception):
 
 class OutOfMemory(Unrunnable):
     """A refusal for a replay; for a live run, only a tape that could not be tried."""
-
-
-def traits_named(name: str) -> OpTraits:
-    found = schemas.lookup(name)
-    if found is None:
-        raise Unrunnable(f"{name} does not exist in torch {torch.__version__}")
-    return traits_of(found)
 
 
 def _conversions(tape: Tape, target: torch.dtype | None) -> dict[torch.dtype, torch.dtype]:
@@ -70,6 +64,8 @@ def _refuse_reinterpreted(tape: Tape, changes: dict[torch.dtype, torch.dtype]) -
 
 
 class Interpreter:
+    """Holds the storages of a tape, and runs its ops on them one at a time."""
+
     def __init__(
         self, tape: Tape, device: torch.device | None = None, dtype: torch.dtype | None = None
     ) -> None:
@@ -136,7 +132,7 @@ class Interpreter:
         return args, kwargs
 
     def step(self, op: Op) -> list[Tensor]:
-        """Run the op on the machine's memory. Returns a tensor for each of `op.outputs`."""
+        """Run the op on the interpreter's memory. Returns a tensor for each of `op.outputs`."""
         for view, value in zip(op.outputs, self.call(op, *self.operands(op))):
             try:
                 self._store(op, view, value)
@@ -146,7 +142,9 @@ class Interpreter:
 
     def call(self, op: Op, args: list[Any], kwargs: dict[str, Any]) -> list[Tensor | None]:
         """Run the op on these operands. None stands for a result that nothing computed."""
-        traits = traits_named(op.name)
+        traits = op.traits
+        if traits.op is None:
+            raise Unrunnable(f"{op.name} does not exist in torch {torch.__version__}")
         if traits.blank:
             return [self._blank(view, op.garbage) for view in op.outputs]
         if not op.reads and op.outputs and "dtype" in schemas.by_name(traits.op, (), {}):
@@ -223,7 +221,7 @@ class Interpreter:
             set_rng_state(self._device(self._tape.devices[op.outputs[0].storage]), op.rng)
             return
         torch.manual_seed(self._seeds.setdefault(op, len(self._seeds)))  # Alike when run again.
-        named = schemas.by_name(traits_named(op.name).op, op.args, op.kwargs)
+        named = schemas.by_name(op.traits.op, op.args, op.kwargs)
         if named.get("dropout_p", named.get("dropout", 1)):
             self.redrawn = True
 
@@ -246,7 +244,7 @@ class Interpreter:
         elif value.shape == view.size:
             once = tuple(slice(None) if step else slice(1) for step in view.stride)  # If expanded.
             self.tensor(view)[once].copy_(value[once])
-        elif torch.Tag.dynamic_output_shape in traits_named(op.name).op.tags or (
+        elif torch.Tag.dynamic_output_shape in op.traits.op.tags or (
             view.dtype in INEXACT and value.numel() and view.end
         ):  # Any other is a workspace, which each device lays out as it likes.
             shapes = f"{list(value.shape)} here, and {list(view.size)} when recorded"

@@ -36,7 +36,7 @@ class Findings:
     notes: tuple[str, ...]
     redrawn: bool
     entry: int | None = None  # The origin's op, if it is on the tape.
-    chain: Provenance | None = None
+    provenance: Provenance | None = None
     trail: Trail | None = None  # Where it left that op.
     moved_to_cpu: bool = False  # The device had no memory for it.
 
@@ -65,33 +65,35 @@ def investigate(
         interpreter = Interpreter(tape, device, dtype)
         attribution = Attribution(tape, interpreter)
         attribution.run()
-        chain = culprit([hit.chains for hit in attribution.hits])
-        if chain is None:
+        provenance = culprit([hit.provenances for hit in attribution.hits])
+        if provenance is None:
             return Findings(None, tuple(interpreter.notes), interpreter.redrawn)
         first = attribution.hits[0]
         step = first.mark.site.step
         trails = (
-            hit.trails[chain.origin] for hit in attribution.hits if chain.origin in hit.trails
+            hit.trails[provenance.origin]
+            for hit in attribution.hits
+            if provenance.origin in hit.trails
         )
         path = _unwind(next(trails, None))
-        events = _describe(tape, Interpreter(tape, device, dtype), attribution, chain, path)
-    entered = step if chain.entered is None else chain.entered
-    harmful = {other.origin for hit in attribution.hits for other in hit.chains}
-    leaf = attribution.leaf_of.get(chain.origin)
+        events = _describe(tape, Interpreter(tape, device, dtype), attribution, provenance, path)
+    entered = step if provenance.entered is None else provenance.entered
+    harmful = {other.origin for hit in attribution.hits for other in hit.provenances}
+    leaf = attribution.leaf_of.get(provenance.origin)
     fault = Fault(
         step=step,
         reached=first.mark.reached,
-        origin=dated(events[chain.origin], entered),
-        first_nan=dated(events[chain.first_nan], entered) if chain.first_nan else None,
+        origin=dated(events[provenance.origin], entered),
+        first_nan=dated(events[provenance.first_nan], entered) if provenance.first_nan else None,
         harmed=first.names,
-        confirmed=chain.origin not in attribution.doubted,
+        confirmed=provenance.origin not in attribution.doubted,
         ruled_out=len(path[-1].met - harmful) if path else 0,
         path=_hops(tape, path),
         sample=(leaf and leaf.sample) or _sample(tape, path),
     )
-    entry = _entry(chain.origin)
+    entry = _entry(provenance.origin)
     trail = next((trail for trail in path if trail.entry == entry), None)
-    return Findings(fault, tuple(interpreter.notes), interpreter.redrawn, entry, chain, trail)
+    return Findings(fault, tuple(interpreter.notes), interpreter.redrawn, entry, provenance, trail)
 
 
 def investigate_anywhere(tape: Tape, free_memory: Callable[[], None] | None) -> Findings:
@@ -108,8 +110,8 @@ def investigate_anywhere(tape: Tape, free_memory: Callable[[], None] | None) -> 
     return replace(investigate(tape, torch.device("cpu")), moved_to_cpu=True)
 
 
-def _entry(birth: Origin) -> int | None:
-    return birth.serial // 2 if birth.ref is None else None
+def _entry(origin: Origin) -> int | None:
+    return origin.serial // 2 if origin.ref is None else None
 
 
 def _unwind(trail: Trail | None) -> list[Trail]:
@@ -124,47 +126,50 @@ def _describe(
     tape: Tape,
     interpreter: Interpreter,
     attribution: Attribution,
-    chain: Provenance,
+    provenance: Provenance,
     path: list[Trail],
 ) -> dict[Origin, Event]:
-    births = list(dict.fromkeys(filter(None, (chain.origin, chain.first_nan))))
-    entries = {birth: index for birth in births if (index := _entry(birth)) is not None}
-    events = {birth: birth.site for birth in births}
-    if chain.origin.op is None and chain.origin.site.output is None:
-        events[chain.origin] = _arrival(chain.origin, interpreter, attribution)
-    elif chain.origin.site.cause == causes.CUSTOM_KERNEL and chain.origin.site.output is None:
-        result = interpreter.tensor(chain.origin.ref)
-        element = first_true(bad_elements(result, chain.origin.kind))
+    origins = list(dict.fromkeys(filter(None, (provenance.origin, provenance.first_nan))))
+    entries = {origin: index for origin in origins if (index := _entry(origin)) is not None}
+    events = {origin: origin.site for origin in origins}
+    if provenance.origin.op is None and provenance.origin.site.output is None:
+        events[provenance.origin] = _arrival(provenance.origin, interpreter, attribution)
+    elif (
+        provenance.origin.site.cause == causes.CUSTOM_KERNEL
+        and provenance.origin.site.output is None
+    ):
+        result = interpreter.tensor(provenance.origin.found_in)
+        element = first_true(bad_elements(result, provenance.origin.kind))
         summary = causes.summarise("result", result)
-        events[chain.origin] = replace(chain.origin.site, output=summary, element=element)
+        events[provenance.origin] = replace(provenance.origin.site, output=summary, element=element)
     if entries:
         ops = [op for index in entries.values() if isinstance(op := tape.entries[index], Op)]
         forward = [op.forward for op in ops if op.forward is not None]
         found = scenes.operations(tape, interpreter, [*entries.values(), *forward])
         trails = {trail.entry: trail for trail in path}
-        for birth, index in entries.items():
-            scene = scenes.scene(tape, found, index, birth.kind, trails.get(index))
-            if scene and birth is not chain.origin:
+        for origin, index in entries.items():
+            scene = scenes.scene(tape, found, index, origin.kind, trails.get(index))
+            if scene and origin is not provenance.origin:
                 scene = replace(scene, scale_collapsed=False)  # It is said once, of the origin.
             details = causes.describe(scene) if scene else {}
-            events[birth] = replace(
-                birth.site, op=birth.op, kind=birth.kind, reexecuted=True, **details
+            events[origin] = replace(
+                origin.site, op=origin.op, kind=origin.kind, reexecuted=True, **details
             )
-    mask = chain.mask
-    if mask and mask.spent and mask.spent.site.phase != chain.origin.site.phase:
+    mask = provenance.mask
+    if mask and mask.spent and mask.spent.site.phase != provenance.origin.site.phase:
         used = replace(mask.spent.site, op=mask.spent.op)
-        events[chain.origin] = causes.far_from_mask(events[chain.origin], used)
+        events[provenance.origin] = causes.far_from_mask(events[provenance.origin], used)
     return events
 
 
-def _arrival(birth: Origin, interpreter: Interpreter, attribution: Attribution) -> Event:
-    sample = attribution.leaf_of[birth].sample
-    name = birth.site.tensor or (sample and sample.field)
-    tensor = interpreter.tensor(birth.ref)
-    element = first_true(bad_elements(tensor, birth.kind))
+def _arrival(origin: Origin, interpreter: Interpreter, attribution: Attribution) -> Event:
+    sample = attribution.leaf_of[origin].sample
+    name = origin.site.tensor or (sample.field if sample else None)
+    tensor = interpreter.tensor(origin.found_in)
+    element = first_true(bad_elements(tensor, origin.kind))
     summary = causes.summarise(name or "value", tensor)
     return explained(
-        replace(birth.site, kind=birth.kind, tensor=name, output=summary, element=element)
+        replace(origin.site, kind=origin.kind, tensor=name, output=summary, element=element)
     )
 
 

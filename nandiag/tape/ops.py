@@ -1,72 +1,73 @@
-"""A tape: ATen calls on numbered storages, and the places where harm is checked."""
+"""Ops, the checks for harm between them, and the tape that stores both.
+
+An op has one form. While the script runs, it refers to live storages and sites. Cutting a tape
+swaps those for numbers and events.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Generic
 
-import torch
 from torch import Tensor
 
 from nandiag.diagnosis import Event, Kind, Reached, Sample
-from nandiag.tape.operators import flatten
-from nandiag.tape.provenance import Nature
+from nandiag.tape.operators import OpTraits, flatten
+from nandiag.tape.provenance import Nature, Provenance, SiteT
+from nandiag.tape.refs import StorageT, TensorRef
 
 
-class TensorRef(NamedTuple):
-    storage: int
-    dtype: torch.dtype
-    offset: int
-    size: tuple[int, ...]
-    stride: tuple[int, ...]
-    bits: tuple[bool, bool] | None = None
+@dataclass(eq=False, slots=True)
+class Op(Generic[StorageT, SiteT]):
+    """One call of an ATen operator."""
 
-    @property
-    def end(self) -> int:
-        """The number of elements that its storage must have."""
-        length = extent(self.size, self.stride)
-        return length and self.offset + length
-
-
-@dataclass(eq=False)
-class Op:
-    name: str
-    args: list[Any]  # With a View for each tensor.
+    traits: OpTraits
+    args: list[Any]  # With a TensorRef for each tensor.
     kwargs: dict[str, Any]
-    written: list[TensorRef]
-    results: list[TensorRef | None]
-    site: Event
+    reads: list[TensorRef[StorageT]]  # Every tensor argument.
+    written: list[TensorRef[StorageT]]
+    results: list[TensorRef[StorageT] | None]  # The returned values; None for all but new tensors.
+    site: SiteT
     rng: Tensor | None = None
+    serial: int = 0  # Its place among the ops of a live run.
+    # A live site knows these by itself. An event does not.
     forward: int | None = None  # In backward: the entry that made the autograd node.
     optimizer: str | None = None
     garbage: bool = False  # It left memory uninitialised, and a NaN in that did the harm.
 
-    @functools.cached_property
-    def reads(self) -> list[TensorRef]:
-        return [v for v in flatten([*self.args, *self.kwargs.values()]) if isinstance(v, TensorRef)]
+    @property
+    def name(self) -> str:
+        return self.traits.name
 
     @property
-    def outputs(self) -> list[TensorRef]:
-        return self.written + [view for view in self.results if view is not None]
+    def outputs(self) -> list[TensorRef[StorageT]]:
+        return self.written + [ref for ref in self.results if ref is not None]
+
+
+def refs_among(args: list[Any], kwargs: dict[str, Any]) -> list[TensorRef]:
+    """The tensor arguments of a stored op."""
+    return [value for value in flatten([*args, *kwargs.values()]) if isinstance(value, TensorRef)]
 
 
 @dataclass(eq=False)
-class Check:
-    """Non-finite values in these tensors are harm."""
+class Check(Generic[StorageT, SiteT]):
+    """A place where non-finite values in these tensors are harm."""
 
     reached: Reached
-    tensors: list[tuple[str, TensorRef]]
-    site: Event
+    tensors: list[tuple[str, TensorRef[StorageT]]]
+    site: SiteT
     only: Kind | None = None
+    # Where they came from, as far as a live run can tell. A tape finds that out by running.
+    provenances: list[Provenance[StorageT, SiteT, Any]] = field(default_factory=list)
 
     @property
-    def reads(self) -> list[TensorRef]:
-        return [view for _, view in self.tensors]
+    def reads(self) -> list[TensorRef[StorageT]]:
+        return [ref for _, ref in self.tensors]
 
     @property
-    def outputs(self) -> list[TensorRef]:
+    def outputs(self) -> list[TensorRef[StorageT]]:
         return []
 
 
@@ -114,8 +115,3 @@ class Tape:
     def last_use(self) -> dict[int, int]:
         pairs = enumerate(self.entries)
         return {view.storage: i for i, entry in pairs for view in entry.reads + entry.outputs}
-
-
-def extent(size: Any, stride: Any) -> int:
-    """How many elements lie between a view's first and last, both included."""
-    return 0 if 0 in size else 1 + sum((count - 1) * step for count, step in zip(size, stride))

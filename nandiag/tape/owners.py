@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from nandiag.tape.ops import TensorRef
 from nandiag.tape.provenance import Provenance
+from nandiag.tape.refs import TensorRef
 from nandiag.tensors.stats import COMPLEX, INEXACT
 
 
@@ -18,7 +18,7 @@ class Owners:
     def __init__(self) -> None:
         self._shadows: dict[int, Tensor] = {}  # A chain's number for each real number; 0 is none.
         self._numbers: dict[Provenance, int] = {}
-        self._chains: list[Provenance] = []
+        self._provenances: list[Provenance] = []
 
     def has(self, storage: int) -> bool:
         return storage in self._shadows
@@ -55,28 +55,28 @@ class Owners:
             self.once(view, self._window(view, tensor)).zero_()
 
     def assign(
-        self, view: TensorRef, tensor: Tensor, mask: Tensor | None, chain: Provenance
+        self, view: TensorRef, tensor: Tensor, mask: Tensor | None, provenance: Provenance
     ) -> None:
         """Without a mask, every element."""
-        if chain not in self._numbers:
-            self._chains.append(chain)
-            self._numbers[chain] = len(self._chains)
+        if provenance not in self._numbers:
+            self._provenances.append(provenance)
+            self._numbers[provenance] = len(self._provenances)
         window = self.once(view, self._window(view, tensor))
         if mask is None:
-            window.fill_(self._numbers[chain])
+            window.fill_(self._numbers[provenance])
             return
-        window.masked_fill_(self.once(view, mask).unsqueeze(-1), self._numbers[chain])
+        window.masked_fill_(self.once(view, mask).unsqueeze(-1), self._numbers[provenance])
 
-    def chains(self, owner: Tensor) -> list[Provenance]:
+    def provenances(self, owner: Tensor) -> list[Provenance]:
         low, high = (int(end) for end in torch.aminmax(owner)) if owner.numel() else (0, 0)
         numbers = [low] if low == high else owner.flatten().bincount().nonzero().flatten().tolist()
-        return [self._chains[number - 1] for number in numbers if number]
+        return [self._provenances[number - 1] for number in numbers if number]
 
-    def among(self, owner: Tensor, chains: Iterable[Provenance]) -> Tensor:
+    def among(self, owner: Tensor, provenances: Iterable[Provenance]) -> Tensor:
         found = torch.zeros_like(owner, dtype=torch.bool)
-        for chain in set(chains):
-            found |= owner == self._numbers[chain]
+        for provenance in set(provenances):
+            found |= owner == self._numbers[provenance]
         return found
 
-    def owned(self, view: TensorRef, tensor: Tensor, chains: Iterable[Provenance]) -> Tensor:
-        return self.among(self.of(view, tensor), chains)
+    def owned(self, view: TensorRef, tensor: Tensor, provenances: Iterable[Provenance]) -> Tensor:
+        return self.among(self.of(view, tensor), provenances)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Generic, Literal, Protocol
 
-from nandiag.diagnosis import Event, Kind
+from typing_extensions import TypeVar
+
+from nandiag.diagnosis import Event, Kind, Phase
 from nandiag.tape.operators import OpTraits
+from nandiag.tape.refs import StorageT, TensorRef
 
 Nature = Literal[
     "made",  # An op computed it.
@@ -19,15 +22,35 @@ Nature = Literal[
 ]
 
 
+class Place(Protocol):
+    @property
+    def phase(self) -> Phase: ...
+    @property
+    def layer(self) -> object: ...
+
+
+# Where and when an op ran: an event and a step on a stored tape, a site and a moment in a live run.
+SiteT = TypeVar("SiteT", bound=Place, default=Event)
+MomentT = TypeVar("MomentT", default=int)
+
+
 @dataclass(eq=False)
-class Origin:
+class Origin(Generic[StorageT, SiteT]):
+    """The op that made a non-finite value from finite ones, or the place where one arrived."""
+
     serial: int  # Orders births, and names the op on the tape.
-    site: Any  # A live Site, or an Event on a stored tape.
+    site: SiteT
     kind: Kind
     nature: Nature
     op: str | None = None
-    ref: Any = None  # For a value that no op made: where it was found.
+    ref: TensorRef[StorageT] | None = None  # For a value that no op made: where it was found.
     details: dict[str, Any] = field(default_factory=dict)  # Fields for its Event.
+
+    @property
+    def found_in(self) -> TensorRef[StorageT]:
+        """The tensor of an origin that is no op on the tape."""
+        assert self.ref is not None
+        return self.ref
 
     @property
     def is_data(self) -> bool:
@@ -43,60 +66,75 @@ def nature_of(traits: OpTraits, kind: Kind, from_constant: bool, optimizer: str 
 
 
 @dataclass(frozen=True)
-class Provenance:
-    origin: Origin
-    first_nan: Origin | None
+class Provenance(Generic[StorageT, SiteT, MomentT]):
+    """The history of a non-finite value: its origin, and where it first became NaN."""
+
+    origin: Origin[StorageT, SiteT]
+    first_nan: Origin[StorageT, SiteT] | None
     # For an intended Inf: the first op that used it as a number rather than as a mask.
-    spent: Origin | None = None
+    spent: Origin[StorageT, SiteT] | None = None
     # For bad data: the moment when a model took it in, which may be long after it was made.
-    entered: Any = None
+    entered: MomentT | None = None
     # For an origin that was blamed in place of an intended Inf: the chain of that Inf.
-    mask: Provenance | None = field(default=None, compare=False)
+    mask: Provenance[StorageT, SiteT, MomentT] | None = field(default=None, compare=False)
 
     @property
     def intended(self) -> bool:
         return self.origin.nature == "written" and self.first_nan is None
 
-    def turned(self, birth: Origin) -> Provenance:
+    def turned(self, origin: Origin[StorageT, SiteT]) -> Provenance[StorageT, SiteT, MomentT]:
         """This chain after `birth` made NaN of it. An intended Inf is never an origin."""
         if self.first_nan:
             return self
-        return replace(start(birth), mask=self) if self.intended else replace(self, first_nan=birth)
+        return (
+            replace(start(origin), mask=self) if self.intended else replace(self, first_nan=origin)
+        )
 
-    def through(self, birth: Origin, traits: OpTraits, now: Any) -> Provenance:
+    def through(
+        self, origin: Origin[StorageT, SiteT], traits: OpTraits, now: MomentT
+    ) -> Provenance[StorageT, SiteT, MomentT]:
         """This chain after it passed the op that `birth` stands for, at the moment `now`."""
         if self.intended:
-            spends = not self.spent and self.origin is not birth and not traits.carries
-            return replace(self, spent=birth) if spends else self
+            spends = not self.spent and self.origin is not origin and not traits.carries
+            return replace(self, spent=origin) if spends else self
         # Outside any layer, the batch may still be being fetched or moved.
-        taken_in = birth.site.layer is not None or birth.site.phase == "backward"
+        taken_in = origin.site.layer is not None or origin.site.phase == "backward"
         if taken_in and self.entered is None and self.origin.is_data:
             return replace(self, entered=now)
         return self
 
 
-def start(birth: Origin) -> Provenance:
-    return Provenance(birth, birth if birth.kind == "nan" else None)
+def start(origin: Origin[StorageT, SiteT]) -> Provenance[StorageT, SiteT, Any]:
+    return Provenance(origin, origin if origin.kind == "nan" else None)
 
 
-def earliest(chains: Iterable[Provenance]) -> list[Provenance]:
+def earliest(
+    provenances: Iterable[Provenance[StorageT, SiteT, MomentT]],
+) -> list[Provenance[StorageT, SiteT, MomentT]]:
     """Without repeats, and with the likeliest culprit first."""
     return sorted(
-        dict.fromkeys(chains),
-        key=lambda c: (c.intended, c.origin.serial, c.first_nan.serial if c.first_nan else 1 << 62),
+        dict.fromkeys(provenances),
+        key=lambda p: (p.intended, p.origin.serial, p.first_nan.serial if p.first_nan else 1 << 62),
     )
 
 
-def culprit(harms: Sequence[Sequence[Provenance]]) -> Provenance | None:
+def culprit(
+    harms: Sequence[Sequence[Provenance[StorageT, SiteT, MomentT]]],
+) -> Provenance[StorageT, SiteT, MomentT] | None:
     """The chain to blame for a step's harms, which are given in the order they happened."""
-    ranked = [earliest(chains) for chains in harms if chains]
+    ranked = [earliest(provenances) for provenances in harms if provenances]
     if not ranked:
         return None
-    best = next((chains[0] for chains in ranked if not chains[0].intended), None)
+    best = next((provenances[0] for provenances in ranked if not provenances[0].intended), None)
     if best is None:  # A mask did the harm as it is, without ever turning into NaN.
         mask = ranked[0][0]
         return replace(start(mask.spent or mask.origin), mask=mask)
-    same = (chain for chains in ranked for chain in chains if chain.origin is best.origin)
+    same = (
+        provenance
+        for provenances in ranked
+        for provenance in provenances
+        if provenance.origin is best.origin
+    )
     return earliest(same)[0]
 
 

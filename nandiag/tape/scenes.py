@@ -8,8 +8,9 @@ from nandiag import causes
 from nandiag.compat import schemas
 from nandiag.diagnosis import Kind
 from nandiag.tape.attribution import Trail
-from nandiag.tape.interpreter import Interpreter, traits_named
-from nandiag.tape.ops import Op, Tape, TensorRef
+from nandiag.tape.interpreter import Interpreter
+from nandiag.tape.ops import Op, Tape
+from nandiag.tape.refs import TensorRef
 from nandiag.tensors import stats
 from nandiag.tensors.stats import bad_elements, first_true
 
@@ -20,7 +21,7 @@ _MOST_ITEMS = 8  # Of an argument that is a list.
 
 def _named_views(op: Op, item: int | None = None) -> dict[str, TensorRef]:
     found = {}
-    for name, value in schemas.by_name(traits_named(op.name).op, op.args, op.kwargs).items():
+    for name, value in schemas.by_name(op.traits.op, op.args, op.kwargs).items():
         if isinstance(value, TensorRef):
             found[name] = value
         elif isinstance(value, list):
@@ -65,7 +66,7 @@ def operations(
     found: dict[int, causes.Operation] = {}
     for index, op in enumerate(tape.entries[: max(roots) + 1]):
         if isinstance(op, Op) and index in links:
-            arguments = schemas.by_name(traits_named(op.name).op, *interpreter.operands(op, keep))
+            arguments = schemas.by_name(op.traits.op, *interpreter.operands(op, keep))
             interpreter.step(op)
             producers = {name: found[i] for name, i in links[index].items() if i in found}
             site, outputs = op.site, tuple(map(keep, op.outputs))

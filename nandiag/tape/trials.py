@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from nandiag.tape.interpreter import Interpreter
-from nandiag.tape.ops import Op, TensorRef
+from nandiag.tape.ops import Op
 from nandiag.tape.owners import Owners
 from nandiag.tape.provenance import Provenance
+from nandiag.tape.refs import TensorRef
 from nandiag.tensors.stats import BENIGN, INEXACT
 
 
@@ -28,9 +29,9 @@ class Trials:
         self._tainted, self._before, self._outputs = tainted, before, outputs
         self._done: dict[object, list[Tensor]] = {}
 
-    def keeping(self, chains: Iterable[Provenance]) -> list[Tensor]:
+    def keeping(self, provenances: Iterable[Provenance]) -> list[Tensor]:
         """With the non-finite values of all other chains made finite."""
-        kept = tuple(chains)
+        kept = tuple(provenances)
 
         def patch(view: TensorRef, tensor: Tensor) -> Tensor:
             owner = self._tainted.get(view)
@@ -40,9 +41,9 @@ class Trials:
 
         return self._run(kept, patch)
 
-    def only_bad(self, chains: Iterable[Provenance]) -> list[Tensor]:
+    def only_bad(self, provenances: Iterable[Provenance]) -> list[Tensor]:
         """With every other number harmless: what is bad then depends on these chains."""
-        kept = tuple(chains)
+        kept = tuple(provenances)
 
         def patch(view: TensorRef, tensor: Tensor) -> Tensor:
             if view.dtype not in INEXACT:

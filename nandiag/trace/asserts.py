@@ -23,12 +23,12 @@ class AssertingOps:
         self._waits = queue.waits
         self._sites: dict[object, tuple[str, Site]] = {}
 
-    def note(self, call: LiveOp) -> None:
-        if all(ref.slot.device == _CPU for ref in call.reads) and not self._queue.defer_on_cpu:
+    def note(self, op: LiveOp) -> None:
+        if all(ref.storage.device == _CPU for ref in op.reads) and not self._queue.defer_on_cpu:
             return
         if self._waits != self._queue.waits:
             self._waits, self._sites = self._queue.waits, {}
-        self._sites.setdefault((call.traits.name, call.site.stack), (call.traits.name, call.site))
+        self._sites.setdefault((op.traits.name, op.site.stack), (op.traits.name, op.site))
 
     def since_last_wait(self) -> list[tuple[str, Site]]:
         return list(self._sites.values()) if self._waits == self._queue.waits else []

@@ -11,12 +11,13 @@ from torch import Tensor
 from nandiag import frames
 from nandiag.compat.tensors import unobserved
 from nandiag.tape.operators import substitute
-from nandiag.tape.provenance import Provenance, earliest
+from nandiag.tape.ops import Check, Op
+from nandiag.tape.provenance import earliest
 from nandiag.tensors.stats import BENIGN, INEXACT
 from nandiag.trace import guards
-from nandiag.trace.op_buffer import OpBuffer
+from nandiag.trace.op_buffer import OpBuffer, Segment
 from nandiag.trace.op_checker import OpChecker
-from nandiag.trace.record import LiveCheck, LiveOp, LiveRef, Segment
+from nandiag.trace.record import LiveCheck, LiveOp, LiveProvenance, LiveRef
 from nandiag.trace.recorder import Recorder
 from nandiag.trace.taint import TaintTracker
 
@@ -46,11 +47,11 @@ class CrashAttributor:
         if guard is None:
             return
         self._checker.flush()
-        for call in reversed(self._recent()):
-            if not guard.covers(call.site.stack):
+        for op in reversed(self._recent()):
+            if not guard.covers(op.site.stack):
                 return
             with unobserved():
-                check = _is_test(call) and self._check(call, call.reads)
+                check = _is_test(op) and self._check(op, op.reads)
             kinds = {"nan" if c.first_nan else "inf" for c in _past_loading(check or None)}
             if check and kinds & guard.kinds:
                 self._op_buffer.add_check(check)
@@ -77,44 +78,40 @@ class CrashAttributor:
             return self._failed_op(*failure)
         stack = frames.of_traceback(error.__traceback__) if error else exit_frames
         told = any(_IN_MESSAGE.search(str(link)) for link in _causes(error))
-        calls = self._recent()
-        guard = guards.of_reading(calls[-1].site.stack) if calls and not stack else None
-        if guard and calls[-1].traits.base != "_local_scalar_dense":  # The test was NumPy's.
+        ops = self._recent()
+        guard = guards.of_reading(ops[-1].site.stack) if ops and not stack else None
+        if guard and ops[-1].traits.base != "_local_scalar_dense":  # The test was NumPy's.
             told = True
-        for call in filter(_is_test, reversed(calls)):
-            guarded = told or guards.ended_under_one(stack, call.site.stack)
-            if guarded and (check := self._check(call, call.reads)):
+        for op in filter(_is_test, reversed(ops)):
+            guarded = told or guards.ended_under_one(stack, op.site.stack)
+            if guarded and (check := self._check(op, op.reads)):
                 return check
-        for call in reversed(calls if told else []):  # It left through NumPy, where no op shows it.
-            alive = [ref for ref in _outputs(call) if ref.slot.storage() is not None]
-            if check := self._check(call, alive):
+        for op in reversed(ops if told else []):  # It left through NumPy, where no op shows it.
+            alive = [ref for ref in op.outputs if ref.storage.untyped() is not None]
+            if check := self._check(op, alive):
                 return check
         return None
 
     def _recent(self) -> list[LiveOp]:
-        return [e for e in self._op_buffer.current.entries[-_LOOK_BACK:] if isinstance(e, LiveOp)]
+        return [e for e in self._op_buffer.current.entries[-_LOOK_BACK:] if isinstance(e, Op)]
 
-    def _check(self, call: LiveOp, refs: list[LiveRef], meant: bool = False) -> LiveCheck | None:
-        found: dict[LiveRef, list[Provenance]] = {}
+    def _check(self, op: LiveOp, refs: list[LiveRef], meant: bool = False) -> LiveCheck | None:
+        found: dict[LiveRef, list[LiveProvenance]] = {}
         for ref in refs:
-            sight = self._checker.look(ref, ref.slot.storage() is not None and not call.written)
-            chains = [] if sight == "finite" else self._tracker.chains(ref)
-            if not chains and sight in ("nan", "inf"):
-                chains = [self._tracker.arrive(ref, sight, call.site, call.serial - 1)]
-            if chains := [chain for chain in chains if meant or not chain.intended]:
-                found[ref] = chains
+            sight = self._checker.look(ref, ref.storage.untyped() is not None and not op.written)
+            provenances = [] if sight == "finite" else self._tracker.provenances(ref)
+            if not provenances and sight in ("nan", "inf"):
+                provenances = [self._tracker.arrive(ref, sight, op.site, op.serial - 1)]
+            if provenances := [p for p in provenances if meant or not p.intended]:
+                found[ref] = provenances
         if not found:
             return None
-        chains = earliest(chain for own in found.values() for chain in own)
-        return LiveCheck(
-            "crash", [("the value", ref) for ref in found], call.site, None, tuple(chains)
-        )
+        provenances = earliest(p for own in found.values() for p in own)
+        return Check("crash", [("the value", ref) for ref in found], op.site, None, provenances)
 
-    def _failed_op(
-        self, call: LiveOp, error: Exception, args: Any, kwargs: Any
-    ) -> LiveCheck | None:
+    def _failed_op(self, op: LiveOp, error: Exception, args: Any, kwargs: Any) -> LiveCheck | None:
         """The values are to blame if the same call goes through with finite ones."""
-        check = self._check(call, call.reads, meant=True)
+        check = self._check(op, op.reads, meant=True)
         if check is None or _IN_MESSAGE.search(str(error)):
             return check
 
@@ -123,7 +120,7 @@ class CrashAttributor:
             return tensor.nan_to_num(BENIGN, BENIGN, BENIGN) if inexact else tensor.clone()
 
         try:
-            call.traits.run(
+            op.traits.run(
                 *substitute(list(args), Tensor, finite), **substitute(kwargs, Tensor, finite)
             )
         except Exception as again:
@@ -140,14 +137,10 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def _outputs(call: LiveOp) -> list[LiveRef]:
-    return call.written + [ref for ref in call.results if ref]
-
-
-def _past_loading(check: LiveCheck | None) -> list[Provenance]:
+def _past_loading(check: LiveCheck | None) -> list[LiveProvenance]:
     """A loop may end at the NaN that pads its data. That is no giving up."""
-    return [c for c in check.chains if c.entered or not c.origin.is_data] if check else []
+    return [p for p in check.provenances if p.entered or not p.origin.is_data] if check else []
 
 
-def _is_test(call: LiveOp) -> bool:
-    return not any(ref.dtype in INEXACT for ref in _outputs(call))
+def _is_test(op: LiveOp) -> bool:
+    return not any(ref.dtype in INEXACT for ref in op.outputs)

@@ -13,11 +13,21 @@ from torch import Tensor, UntypedStorage
 from nandiag.diagnosis import Sample
 from nandiag.tape import ops
 from nandiag.tape.operators import substitute
-from nandiag.tape.ops import Carried, Check, Op, Tape, TensorRef, extent
-from nandiag.tape.provenance import Provenance, earliest
+from nandiag.tape.ops import Carried, Check, Op, Tape
+from nandiag.tape.provenance import earliest
+from nandiag.tape.refs import TensorRef, extent
 from nandiag.tensors import stats
 from nandiag.trace.events import EventBuilder
-from nandiag.trace.record import LiveCheck, LiveLeaf, LiveOp, LiveRef, Segment, StorageInfo, Taint
+from nandiag.trace.op_buffer import Segment
+from nandiag.trace.record import (
+    LiveCheck,
+    LiveLeaf,
+    LiveOp,
+    LiveProvenance,
+    LiveRef,
+    StorageInfo,
+    Taint,
+)
 
 Key = tuple[StorageInfo, int]
 
@@ -49,24 +59,25 @@ class Exports:
 
 
 def _key(ref: LiveRef) -> Key:
-    return ref.slot, ref.generation
+    return ref.storage, ref.generation
 
 
 def _needed(segments: Sequence[Segment], checks: Sequence[LiveCheck]) -> list[LiveOp | LiveCheck]:
     """The checks, and every op that they depend on or that is a suspect."""
-    chains = [chain for check in checks for chain in check.chains]
-    suspects = {b.serial for c in chains for b in (c.origin, c.first_nan) if b and not c.intended}
+    provenances = [p for check in checks for p in check.provenances]
+    suspects = {
+        b.serial for p in provenances for b in (p.origin, p.first_nan) if b and not p.intended
+    }
     wanted: set[Key] = set()
     forward_sites: set[object] = set()
     kept: list[LiveOp | LiveCheck] = []
     for entry in (entry for segment in segments[::-1] for entry in segment.entries[::-1]):
-        if isinstance(entry, LiveCheck):
+        if isinstance(entry, Check):
             if entry in checks:
-                wanted.update(_key(ref) for _, ref in entry.refs)
+                wanted.update(_key(ref) for _, ref in entry.tensors)
                 kept.append(entry)
             continue
-        outputs = entry.written + [ref for ref in entry.results if ref]
-        feeds = any(_key(ref) in wanted for ref in outputs)
+        feeds = any(_key(ref) in wanted for ref in entry.outputs)
         if feeds or entry.serial in suspects or entry.site in forward_sites:
             wanted.update(map(_key, entry.reads))
             forward_sites.add(entry.site.forward)
@@ -77,10 +88,10 @@ def _needed(segments: Sequence[Segment], checks: Sequence[LiveCheck]) -> list[Li
 def is_innocent(segments: Sequence[Segment], checks: Sequence[LiveCheck], index: int) -> bool:
     """Whether the run itself clears the op that their tape blames, which is its entry `index`."""
     entry = _needed(segments, checks)[index]
-    if not isinstance(entry, LiveOp) or entry.traits.blank:  # Uninitialised memory is not checked.
+    if not isinstance(entry, Op) or entry.traits.blank:  # Uninitialised memory is not checked.
         return False
     if any(segment.has_hidden_write for segment in segments):
-        return all(chain.origin.serial != entry.serial for c in checks for chain in c.chains)
+        return all(p.origin.serial != entry.serial for c in checks for p in c.provenances)
     return not any(entry.serial in segment.nonfinite for segment in segments)
 
 
@@ -89,7 +100,7 @@ class _Plan:
 
     def __init__(self, segments: Sequence[Segment], checks: Sequence[LiveCheck]) -> None:
         self.entries = _needed(segments, checks)
-        if not any(isinstance(entry, LiveCheck) for entry in self.entries):
+        if not any(isinstance(entry, Check) for entry in self.entries):
             raise LostLeaf
         self.leaves: dict[Key, LiveLeaf] = {}
         for segment in segments:
@@ -100,17 +111,16 @@ class _Plan:
         self.written: set[Key] = set()
         made: set[Key] = set()
         for entry in self.entries:
-            reads = entry.reads if isinstance(entry, LiveOp) else [ref for _, ref in entry.refs]
-            for ref in reads:
+            for ref in entry.reads:
                 self.refs[_key(ref)][ref] = None
                 if _key(ref) not in made:
                     self.first_reader.setdefault(_key(ref), entry)
-            if isinstance(entry, LiveOp):
+            if isinstance(entry, Op):
                 self.written.update(map(_key, entry.written))
-                for ref in (*entry.written, *filter(None, entry.results)):
+                for ref in entry.outputs:
                     self.refs[_key(ref)][ref] = None
                 made.update(_key(ref) for ref in entry.results if ref)
-        self.numbers = {e.serial: i for i, e in enumerate(self.entries) if isinstance(e, LiveOp)}
+        self.numbers = {e.serial: i for i, e in enumerate(self.entries) if isinstance(e, Op)}
 
 
 def cut(
@@ -128,7 +138,7 @@ def cut(
         if reader is None or leaf is None:  # Made on the tape, or zeroed there from nothing.
             number = len(tape.devices)
             tape.devices[number] = str(key[0].device)
-            views |= {ref: TensorRef(number, *ref[2:]) for ref in refs}
+            views |= {ref: ref.numbered(number) for ref in refs}
             continue
         storage = leaf.storage
         if storage is None or storage.nbytes() < max(ref.span[1] for ref in refs):
@@ -142,13 +152,14 @@ def cut(
             tape.devices[number] = str(key[0].device)
             own = {ref: view._replace(storage=number) for ref, view in placed.items()}
             views |= own
-            stored = ops.Leaf(data, arrival, key[0].nature == "literal")
-            tape.leaves[number] = stored
+            sample, carried = None, []
             if stats.kind_of(data):
-                stored.sample = next(filter(None, (sample_of(r.on(storage)) for r in own)), None)
+                sample = next(filter(None, (sample_of(r.on(storage)) for r in own)), None)
                 for ref, view in own.items():
-                    if chains := _overlapping(ref, taints):
-                        stored.carried.append(_carried(view, chains, events, plan.numbers))
+                    if provenances := _overlapping(ref, taints):
+                        carried.append(_carried(view, provenances, events, plan.numbers))
+            literal = key[0].nature == "literal"
+            tape.leaves[number] = ops.Leaf(data, arrival, literal, carried, sample)
     tape.entries += _entries(plan.entries, checks, views, events)
     return tape
 
@@ -159,22 +170,32 @@ def _entries(
     views: dict[LiveRef, TensorRef],
     events: EventBuilder,
 ) -> Iterator[Op | Check]:
-    sites = {e.site: i for i, e in reversed(list(enumerate(entries))) if isinstance(e, LiveOp)}
-    blank = {c.origin.site for k in checks for c in k.chains if c.origin.nature == "blank"}
+    sites = {e.site: i for i, e in reversed(list(enumerate(entries))) if isinstance(e, Op)}
+    blank = {p.origin.site for k in checks for p in k.provenances if p.origin.nature == "blank"}
     for entry in entries:
         site = events.at(entry.site)
-        if isinstance(entry, LiveCheck):
-            named = [(name, views[ref]) for name, ref in entry.refs]
+        if isinstance(entry, Check):
+            named = [(name, views[ref]) for name, ref in entry.tensors]
             yield Check(entry.reached, named, site, entry.only)
             continue
         args, kwargs, written, results = substitute(
-            [entry.args, entry.kwargs, entry.written, entry.results], LiveRef, views.__getitem__
+            [entry.args, entry.kwargs, entry.written, entry.results], TensorRef, views.__getitem__
         )
         args, kwargs = substitute([args, kwargs], torch.Generator, _nothing)
         forward = sites.get(entry.site.forward) if entry.site.forward else None
-        garbage = entry.traits.blank and entry.site in blank
-        name, optimizer = entry.traits.name, entry.site.optimizer
-        yield Op(name, args, kwargs, written, results, site, entry.rng, forward, optimizer, garbage)
+        yield Op(
+            entry.traits,
+            args,
+            kwargs,
+            [views[ref] for ref in entry.reads],
+            written,
+            results,
+            site,
+            entry.rng,
+            forward=forward,
+            optimizer=entry.site.optimizer,
+            garbage=entry.traits.blank and entry.site in blank,
+        )
 
 
 def _nothing(_: Any) -> None:
@@ -214,26 +235,31 @@ def _unexpanded(ref: LiveRef) -> tuple[int, ...]:
     return tuple(count if step else min(count, 1) for count, step in zip(ref.size, ref.stride))
 
 
-def _overlapping(ref: LiveRef, taints: Sequence[Taint]) -> list[Provenance]:
+def _overlapping(ref: LiveRef, taints: Sequence[Taint]) -> list[LiveProvenance]:
     """If some writes were to just this view, they alone speak for it."""
     low, high = ref.span
     near = [taint for taint in taints if taint.ref.span[0] < high and low < taint.ref.span[1]]
-    same = [taint for taint in near if taint.ref[2:6] == ref[2:6]]
-    return earliest(chain for taint in same or near for chain in taint.chains)
+    same = [taint for taint in near if taint.ref.window == ref.window]
+    return earliest(p for taint in same or near for p in taint.provenances)
 
 
 def _carried(
-    view: TensorRef, chains: list[Provenance], events: EventBuilder, numbers: dict[int, int]
+    view: TensorRef,
+    provenances: list[LiveProvenance],
+    events: EventBuilder,
+    numbers: dict[int, int],
 ) -> Carried:
-    chain = chains[0]
-    origin, first_nan = events.of_chain(chain, 0)
-    made = {c.origin for c in chains if not c.intended and c.origin.nature != "arrived"}
+    provenance = provenances[0]
+    origin, first_nan = events.of_provenance(provenance, 0)
+    made = {p.origin for p in provenances if not p.intended and p.origin.nature != "arrived"}
     return Carried(
         view,
         origin,
-        chain.origin.nature,
+        provenance.origin.nature,
         first_nan,
-        dated=not events.is_undated(chain),
-        rivals=len(made - {chain.origin}),
-        made_by=numbers.get(chain.origin.serial) if chain.origin.nature == "made" else None,
+        dated=not events.is_undated(provenance),
+        rivals=len(made - {provenance.origin}),
+        made_by=numbers.get(provenance.origin.serial)
+        if provenance.origin.nature == "made"
+        else None,
     )

@@ -17,6 +17,7 @@ from nandiag.compat.modes import DispatchMode, faking
 from nandiag.compat.tensors import intercepts, is_dense, is_fake, unobserved
 from nandiag.tape import operators
 from nandiag.tape.operators import OpTraits, traits_of
+from nandiag.tape.ops import Check
 from nandiag.tape.provenance import earliest
 from nandiag.tensors.scalars import ScalarQueue
 from nandiag.trace.asserts import try_on_the_cpu
@@ -34,6 +35,8 @@ _NODE = traits_of(torch.ops.aten.mul.Tensor)  # What the observer-sensitive node
 
 
 class Dispatcher(DispatchMode):
+    """Sees every op, and sends it to the recorder unless it needs special handling."""
+
     def __init__(
         self,
         recorder: Recorder,
@@ -109,7 +112,8 @@ class Dispatcher(DispatchMode):
             return None
         if traits.base == "lift_fresh":
             if is_dense(args[0]) and not recorder.loading:
-                self._storages.ref(args[0]).slot.nature = "given" if args[0].dim() else "literal"
+                info = self._storages.ref(args[0]).storage
+                info.note_source("given" if args[0].dim() else "literal")
             return traits.run(*args)
         tensors = [value for value in operators.results(args) if isinstance(value, Tensor)]
         if traits.composite and all(is_dense(t) and not t.is_conj() for t in tensors):
@@ -144,13 +148,13 @@ class Dispatcher(DispatchMode):
         """A device-side assert would take the evidence with it, so raise the CPU's error first."""
         self._kernels.check_written(tensors)
         self._checker.flush()
-        if any(self._tracker.chains(ref) for ref, _ in self._storages.parts(tensors)):
+        if any(self._tracker.provenances(ref) for ref, _ in self._storages.parts(tensors)):
             try:
                 try_on_the_cpu(traits.run, args, kwargs)
             except RuntimeError as error:
-                call = self._recorder.untaped_call(traits, args, kwargs, frame)
+                failed = self._recorder.untaped_op(traits, args, kwargs, frame)
                 copies = operators.substitute(list(args), Tensor, Tensor.cpu)
-                self._recorder.failure = (call, error, copies, kwargs)
+                self._recorder.note_failure(failed, error, copies, kwargs)
                 raise
 
     def _collective(
@@ -164,37 +168,39 @@ class Dispatcher(DispatchMode):
         parts = self._storages.parts(operators.results(args))
         self._checker.before_write([ref for ref, _ in parts])
         site = self._recorder.site(frame, [ref for ref, _ in parts], args)
-        check = LiveCheck("gradient", [("a tensor sent to other ranks", r) for r, _ in parts], site)
+        check = Check("gradient", [("a tensor sent to other ranks", r) for r, _ in parts], site)
         if "wait" not in traits.name:
             self._checker.in_turn(lambda: self._note_sent(check))
             # A buffer that no op of this segment wrote would be copied for nothing.
             number = self._op_buffer.current.number
-            check.refs[:] = [
-                (n, r) for n, r in check.refs if r.slot.segment == number or r.slot.taints
+            check.tensors[:] = [
+                (n, r) for n, r in check.tensors if r.storage.segment == number or r.storage.taints
             ]
             self._op_buffer.add_check(check)
-        if (
-            traits.base == "c10d.send.default"
-        ):  # Nothing can be read behind a send that nobody takes.
+        if traits.base == "c10d.send.default":  # Nothing can be read behind an untaken send.
             self._checker.flush()
         for ref, _ in parts:
-            self._op_buffer.disown(ref.slot)
+            self._op_buffer.disown(ref.storage)
         value = traits.run(*args, **kwargs)
         for ref, _ in parts + self._storages.parts(operators.results(value)):
-            self._checker.in_turn(lambda slot=ref.slot: _received(slot))  # type: ignore[misc]
+            self._checker.in_turn(ref.storage.note_received)
         return value
 
     def _note_sent(self, check: LiveCheck) -> None:
-        chains = [c for _, ref in check.refs for c in self._tracker.chains(ref)]
-        own = [c for c in chains if not c.intended and c.origin.nature not in ("received", "blank")]
+        provenances = [p for _, ref in check.tensors for p in self._tracker.provenances(ref)]
+        own = [
+            c
+            for c in provenances
+            if not c.intended and c.origin.nature not in ("received", "blank")
+        ]
         if own:
-            check.chains = tuple(earliest(own))
+            check.provenances.extend(earliest(own))
             self.sent.append(check)
 
     def step_out(self, gradients: Sequence[Tensor | None]) -> None:
         """Let one autograd node run as it would without a mode."""
         with unobserved():
-            call = self._recorder.untaped_call(_NODE, [list(gradients)], {}, sys._getframe(1))
+            call = self._recorder.untaped_op(_NODE, [list(gradients)], {}, sys._getframe(1))
         self._outside = call if self.pop_here() else None
 
     def step_in(self, results: Sequence[Tensor | None], _: Any) -> None:
@@ -203,10 +209,6 @@ class Dispatcher(DispatchMode):
             self.push_here()
             with unobserved():
                 self._recorder.check_untaped(call, list(results), (), {}, describe=False)
-
-
-def _received(slot: Any) -> None:
-    slot.nature, slot.clean = "received", False
 
 
 def _shares(traits: OpTraits, args: Sequence[Any], kwargs: dict[str, Any]) -> list[slice]:

@@ -12,8 +12,8 @@ from nandiag.diagnosis import Event, Frame, Kind, SourceLine
 from nandiag.loop.position import Site
 from nandiag.loop.registry import StateTensor
 from nandiag.loop.steps import StepCounter
-from nandiag.tape.provenance import Origin, Provenance, dated
-from nandiag.trace.record import StorageInfo
+from nandiag.tape.provenance import dated
+from nandiag.trace.record import LiveOrigin, LiveProvenance, StorageInfo
 
 
 class EventBuilder:
@@ -33,13 +33,13 @@ class EventBuilder:
     def _locate(
         self, stack: frames.Stack
     ) -> tuple[tuple[Frame, ...], Frame | None, tuple[SourceLine, ...]]:
-        chain = frames.readable(stack)
-        blamed = frames.blamed(chain)
-        shown = tuple(map(self._shown, chain))
+        calls = frames.readable(stack)
+        blamed = frames.blamed(calls)
+        shown = tuple(map(self._shown, calls))
         return shown, blamed and self._shown(blamed), frames.context(blamed) if blamed else ()
 
     def at(self, site: Site, kind: Kind = "nan") -> Event:
-        chain, blamed, source = self._place(site.stack)
+        calls, blamed, source = self._place(site.stack)
         layer = site.layer
         return Event(
             step=self._counter.step(site.moment),
@@ -55,35 +55,37 @@ class EventBuilder:
             line=blamed.line if blamed else None,
             function=blamed.function if blamed else None,
             source=source,
-            stack=chain + self._place(site.inner)[0],
+            stack=calls + self._place(site.inner)[0],
         )
 
-    def arrival(self, slot: StorageInfo | None, site: Site, kind: Kind = "nan") -> Event:
+    def arrival(self, info: StorageInfo | None, site: Site, kind: Kind = "nan") -> Event:
         """A value that no op made: state if it lies in a model or an optimizer, or else data."""
-        held = self._state.get(slot) if slot else None
-        if held:
-            event = self.at(Site(site.moment, "state", held.layer, ()), kind)
-            return replace(event, tensor=held.name)
+        tracked = self._state.get(info) if info else None
+        if tracked:
+            event = self.at(Site(site.moment, "state", tracked.layer, ()), kind)
+            return replace(event, tensor=tracked.name)
         return self.at(Site(site.moment, "input", None, site.stack), kind)
 
-    def of(self, birth: Origin) -> Event:
-        if birth.op is None and birth.site.phase != "state":
-            event = self.arrival(birth.ref and birth.ref.slot, birth.site, birth.kind)
+    def of(self, origin: LiveOrigin) -> Event:
+        if origin.op is None and origin.site.phase != "state":
+            event = self.arrival(origin.ref and origin.ref.storage, origin.site, origin.kind)
         else:
-            event = replace(self.at(birth.site, birth.kind), op=birth.op, **birth.details)
+            event = replace(self.at(origin.site, origin.kind), op=origin.op, **origin.details)
         is_custom = event.op and not event.op.startswith("aten.")
         return explained(event) if not event.op or (is_custom and not event.why) else event
 
-    def is_state(self, slot: StorageInfo) -> bool:
-        return slot in self._state
+    def is_state(self, info: StorageInfo) -> bool:
+        return info in self._state
 
-    def is_undated(self, chain: Provenance) -> bool:
-        origin = chain.origin
-        in_state = origin.op is None and origin.ref and origin.ref.slot in self._state
-        return chain.entered is None and origin.is_data and not in_state
+    def is_undated(self, provenance: LiveProvenance) -> bool:
+        origin = provenance.origin
+        in_state = origin.op is None and origin.ref and origin.ref.storage in self._state
+        return provenance.entered is None and origin.is_data and not in_state
 
-    def of_chain(self, chain: Provenance, harm_step: int) -> tuple[Event, Event | None]:
-        origin = self.of(chain.origin)
-        first_nan = self.of(chain.first_nan) if chain.first_nan else None
-        step = harm_step if chain.entered is None else self._counter.step(chain.entered)
+    def of_provenance(
+        self, provenance: LiveProvenance, harm_step: int
+    ) -> tuple[Event, Event | None]:
+        origin = self.of(provenance.origin)
+        first_nan = self.of(provenance.first_nan) if provenance.first_nan else None
+        step = harm_step if provenance.entered is None else self._counter.step(provenance.entered)
         return dated(origin, step), first_nan and dated(first_nan, step)

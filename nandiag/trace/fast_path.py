@@ -23,9 +23,9 @@ from nandiag.compat.tensors import PLAIN_TYPES, is_dense, unobserved
 from nandiag.loop.backend import Passage
 from nandiag.loop.position import Site
 from nandiag.loop.registry import parameters_of
-from nandiag.trace.op_buffer import COPY_BUDGET, OpBuffer
+from nandiag.trace.op_buffer import COPY_BUDGET, OpBuffer, Segment
 from nandiag.trace.op_checker import is_whole
-from nandiag.trace.record import Segment, StorageInfo
+from nandiag.trace.record import StorageInfo
 from nandiag.trace.storages import StorageTable
 
 _taints_of, _site_of = attrgetter("taints"), attrgetter("site")
@@ -123,7 +123,7 @@ class OptimizerFastPath:
         if not all(is_whole(r, t.untyped_storage().nbytes()) for r, t in zip(refs, tensors)):
             return None
         size = sum(tensor.nbytes for tensor in tensors)
-        backup = self._backups[optimizer] = _Backup(addresses, [ref.slot for ref in refs], size)
+        backup = self._backups[optimizer] = _Backup(addresses, [ref.storage for ref in refs], size)
         return backup
 
     def undo(self) -> None:

@@ -12,13 +12,14 @@ from nandiag.harm import Ignore
 from nandiag.loop.harm_checker import Harm
 from nandiag.loop.position import Site
 from nandiag.loop.registry import StateTensor
-from nandiag.tape.provenance import Origin, Provenance, earliest, start
+from nandiag.tape.ops import Check
+from nandiag.tape.provenance import Origin, earliest, start
 from nandiag.tensors import stats
 from nandiag.tensors.stats import bad_elements, first_true
 from nandiag.trace.kernels import Kernels
 from nandiag.trace.op_buffer import OpBuffer
 from nandiag.trace.op_checker import OpChecker
-from nandiag.trace.record import LiveCheck, LiveRef
+from nandiag.trace.record import LiveCheck, LiveProvenance, LiveRef
 from nandiag.trace.storages import StorageTable
 from nandiag.trace.taint import TaintTracker
 
@@ -39,19 +40,19 @@ class HarmRecorder:
         self._kernels, self._storages, self._checker = kernels, storages, checker
         self._tracker, self._op_buffer, self._ignore = tracker, op_buffer, ignore
 
-    def found_in_state(self, held: StateTensor, tensor: Tensor, kind: Kind, site: Site) -> None:
+    def found_in_state(self, tracked: StateTensor, tensor: Tensor, kind: Kind, site: Site) -> None:
         """Values that were loaded or set into a model are its state's, no longer data."""
         self._checker.flush()
         ref = self._storages.ref(tensor)
-        chains = self._tracker.chains(ref)
-        if not chains:
+        provenances = self._tracker.provenances(ref)
+        if not provenances:
             sight = "mask" if kind == "inf" and stats.is_sentinel(tensor) else kind
-            chains = [
+            provenances = [
                 self._tracker.arrive(ref, sight, site, self._op_buffer.serial + 1, counts=False)
             ]
-        renamed = [_as_state(chain, held, tensor, kind, site) for chain in chains]
-        if renamed != chains:
-            self._op_buffer.disown(ref.slot)
+        renamed = [_as_state(p, tracked, tensor, kind, site) for p in provenances]
+        if renamed != provenances:
+            self._op_buffer.disown(ref.storage)
         self._tracker.mark(ref, tuple(renamed))
 
     def confirm(self, harm: Harm) -> bool:
@@ -59,32 +60,34 @@ class HarmRecorder:
         self._kernels.check_written(bad.tensor for bad in harm.bad_tensors)
         self._checker.flush()
         refs: list[tuple[str, LiveRef]] = []
-        chains: list[Provenance] = []
+        provenances: list[LiveProvenance] = []
         size = 0
         for bad in list(harm.bad_tensors):
-            if bad.held:
-                self.found_in_state(bad.held, bad.tensor, bad.kind, harm.site)
+            if bad.tracked:
+                self.found_in_state(bad.tracked, bad.tensor, bad.kind, harm.site)
             ref = self._storages.ref(bad.tensor)
-            own = self._tracker.chains(ref) or [
+            own = self._tracker.provenances(ref) or [
                 self._tracker.arrive(ref, bad.kind, harm.site, self._op_buffer.serial + 1)
             ]
-            if all(self._is_meant(chain, harm, bad.held) for chain in own):
+            if all(self._is_meant(p, harm, bad.tracked) for p in own):
                 harm.bad_tensors.remove(bad)
-            elif not bad.held or size < _MOST_STATE_CHECKED:
+            elif not bad.tracked or size < _MOST_STATE_CHECKED:
                 size += bad.tensor.nbytes
                 refs.append((bad.name, ref))
-                chains += own
+                provenances += own
         if refs:
             refs += [(name, self._storages.ref(tensor)) for name, tensor in harm.beside]
-            self.add(LiveCheck(harm.reached, refs, harm.site, harm.only, tuple(earliest(chains))))
+            self.add(Check(harm.reached, refs, harm.site, harm.only, earliest(provenances)))
         return bool(refs)
 
-    def _is_meant(self, chain: Provenance, harm: Harm, held: StateTensor | None) -> bool:
+    def _is_meant(
+        self, provenance: LiveProvenance, harm: Harm, tracked: StateTensor | None
+    ) -> bool:
         """Sentinels and unused memory are no harm. A NaN written into weights or statistics is."""
-        origin = chain.origin
-        if held and chain.intended:
+        origin = provenance.origin
+        if tracked and provenance.intended:
             return True
-        if held and origin.nature in ("written", "blank") and not held.must_be_finite:
+        if tracked and origin.nature in ("written", "blank") and not tracked.must_be_finite:
             return True
         layer = origin.site.layer if harm.reached in ("output", "buffer") else None
         return self._ignore.matches(layer and layer.path)
@@ -96,18 +99,18 @@ class HarmRecorder:
 
 
 def _as_state(
-    chain: Provenance, held: StateTensor, tensor: Tensor, kind: Kind, site: Site
-) -> Provenance:
-    origin = chain.origin
+    provenance: LiveProvenance, tracked: StateTensor, tensor: Tensor, kind: Kind, site: Site
+) -> LiveProvenance:
+    origin = provenance.origin
     unnamed = origin.site.phase == "state" and "tensor" not in origin.details
-    if chain.intended or chain.entered is not None or not (unnamed or origin.is_data):
-        return chain
+    if provenance.intended or provenance.entered is not None or not (unnamed or origin.is_data):
+        return provenance
     stack = origin.site.stack if origin.op else ()
     found = {
-        "output": causes.summarise(held.name, tensor),
+        "output": causes.summarise(tracked.name, tensor),
         "element": first_true(bad_elements(tensor)),
     }
-    details = {**found, **origin.details, "tensor": held.name}
-    site = replace(site, phase="state", layer=held.layer, stack=stack, optimizer=None)
+    details = {**found, **origin.details, "tensor": tracked.name}
+    site = replace(site, phase="state", layer=tracked.layer, stack=stack, optimizer=None)
     nature = "state" if origin.nature in ("made", "arrived") else origin.nature
     return start(Origin(origin.serial, site, kind, nature, origin.op, origin.ref, details))

@@ -20,6 +20,7 @@ from nandiag.compat.modes import building_graph
 from nandiag.compat.tensors import inside_transform, unobserved
 from nandiag.loop.position import Position, Site
 from nandiag.tape import operators
+from nandiag.tape.ops import Op
 from nandiag.trace.op_buffer import OpBuffer
 from nandiag.trace.op_checker import OpChecker, is_whole
 from nandiag.trace.record import Kernel, LiveOp, LiveRef, StorageInfo
@@ -50,17 +51,11 @@ class Kernels:
     def __init__(
         self, position: Position, storages: StorageTable, op_buffer: OpBuffer, checker: OpChecker
     ) -> None:
-        self._position, self._storages, self._op_buffer, self._checker = (
-            position,
-            storages,
-            op_buffer,
-            checker,
-        )
+        self._position, self._storages = position, storages
+        self._op_buffer, self._checker = op_buffer, checker
         self._thread = _Thread()
-        self._captured: tuple[dict[StorageInfo, LiveRef], set[StorageInfo]] = (
-            {},
-            set(),
-        )  # Read, and written.
+        # What the graph that is being captured reads, and what it writes.
+        self._captured: tuple[dict[StorageInfo, LiveRef], set[StorageInfo]] = {}, set()
         self._graphs: weakref.WeakKeyDictionary[Any, tuple[list[LiveRef], list[StorageInfo]]] = (
             weakref.WeakKeyDictionary()
         )
@@ -100,11 +95,11 @@ class Kernels:
             self._thread.function = outer
         with unobserved():
             for ref, tensor in self._storages.parts(operators.results(value)):
-                if ref.slot.writer or ref.slot in function.handed_out:
-                    self._check(ref.slot.writer or kernel, ref, tensor)
+                if ref.storage.writer or ref.storage in function.handed_out:
+                    self._check(ref.storage.writer or kernel, ref, tensor)
                 elif ref.span[1] <= tensor.untyped_storage().nbytes():
                     # A C extension is given tensors, and can write them without asking for more.
-                    self._checker.check_again(self._as_call(kernel, ref), ref, tensor)
+                    self._checker.check_again(self._as_op(kernel, ref), ref, tensor)
         return value
 
     def op_ended(self, traits: operators.OpTraits, outputs: list[tuple[LiveRef, Tensor]]) -> None:
@@ -112,7 +107,7 @@ class Kernels:
         if function := self._running_function():
             self._checker.measure()
             for ref, _ in outputs if traits.blank else ():
-                ref.slot.writer = function.kernel
+                ref.storage.expose_to(function.kernel)
 
     def memory_handed_out(self, tensor: Tensor, frame: FrameType) -> None:
         """Code outside torch is about to get at this tensor's memory."""
@@ -122,20 +117,21 @@ class Kernels:
             refs = [ref for ref, _ in self._storages.parts([tensor])]
             self._checker.before_write(refs)
         if self._position.thread.loading:  # Memory that a Dataset fills holds data.
-            for slot in (ref.slot for ref in refs if ref.slot.nature == "blank"):
-                self._op_buffer.disown(slot, changes=False)
-                slot.nature = slot.site = None
+            for info in (ref.storage for ref in refs if ref.storage.nature == "blank"):
+                self._op_buffer.disown(info, changes=False)
+                info.note_source(None)
+                info.note_write(None)
             return
         function = self._running_function()
         reads = function.kernel.reads if function else self._operands_of_launch()
         reads += [ref for ref in refs if ref not in reads]
-        for slot in (ref.slot for ref in refs):
+        for info in (ref.storage for ref in refs):
             if function:
-                function.handed_out.add(slot)
-                if slot.nature == "blank" or slot.written_by > function.began:
-                    slot.writer = function.kernel
-            elif slot.nature == "blank":
-                slot.writer = Kernel(_UNNAMED, self._site(frame), reads)
+                function.handed_out.add(info)
+                if info.nature == "blank" or info.written_by > function.began:
+                    info.expose_to(function.kernel)
+            elif info.nature == "blank":
+                info.expose_to(Kernel(_UNNAMED, self._site(frame), reads))
 
     def _operands_of_launch(self) -> list[LiveRef]:
         """Outside any Function, the pointers that are taken between two ops are one kernel's."""
@@ -151,22 +147,22 @@ class Kernels:
         """An op went into a CUDA graph. It will read and write these at each replay."""
         reads, written = self._captured
         for ref, _ in self._storages.parts(operands):
-            if ref.slot not in written:
-                reads.setdefault(ref.slot, ref)
-        written.update(ref.slot for ref, _ in self._storages.parts(outputs))
+            if ref.storage not in written:
+                reads.setdefault(ref.storage, ref)
+        written.update(ref.storage for ref, _ in self._storages.parts(outputs))
 
     def capture_ended(self, graph: object) -> None:
         (reads, written), self._captured = self._captured, ({}, set())
-        self._graphs[graph] = list(reads.values()), [slot for slot in written if slot.is_alive()]
+        self._graphs[graph] = list(reads.values()), [info for info in written if info.is_alive()]
 
     def graph_replays(self, graph: object, frame: FrameType) -> None:
         """Call this just before the replay."""
         reads, written = self._graphs.get(graph, ([], []))
         self._checker.measure()
         kernel = Kernel(causes.GRAPH_REPLAY, self._site(frame), reads)
-        for slot in written:
-            self._op_buffer.disown(slot)
-            slot.writer = kernel
+        for info in written:
+            self._op_buffer.disown(info)
+            info.expose_to(kernel)
 
     # Checking it.
 
@@ -178,30 +174,32 @@ class Kernels:
             return
         if traits.unread:  # It is the op that fills this memory.
             for ref, _ in self._storages.parts(traits.written(args, kwargs)):
-                ref.slot.writer = None
+                ref.storage.expose_to(None)
         self.check_written(operators.results([args, list(kwargs.values())]))
 
     def check_written(self, values: Iterable[Any]) -> list[tuple[LiveRef, Tensor]]:
         """Check the tensors among `values` that a kernel may have written. Returns them all."""
         parts = self._storages.parts(values)
         for ref, tensor in parts:
-            if ref.slot.writer:
-                self._check(ref.slot.writer, ref, tensor)
+            if ref.storage.writer:
+                self._check(ref.storage.writer, ref, tensor)
         return parts
 
     def _check(self, kernel: Kernel, ref: LiveRef, tensor: Tensor) -> None:
-        slot, storage = ref.slot, tensor.untyped_storage()
+        info, storage = ref.storage, tensor.untyped_storage()
         if storage.nbytes() < ref.span[1]:  # The script has freed its memory.
-            slot.writer = None
+            info.expose_to(None)
             return
         if not is_whole(ref, storage.nbytes()):  # Its other views won't be checked by themselves.
             tensor = tensor.new_empty(0).set_(storage)
-        self._op_buffer.disown(slot, changes=False)
-        call = self._as_call(kernel, self._storages.ref(tensor))
-        slot.writer, slot.nature, slot.site, slot.written_by = None, None, kernel.site, call.serial
-        self._checker.check(call, [(call.written[0], tensor)])
+        self._op_buffer.disown(info, changes=False)
+        op = self._as_op(kernel, self._storages.ref(tensor))
+        info.expose_to(None)
+        info.note_source(None)
+        info.note_write(kernel.site, op.serial)
+        self._checker.check(op, [(op.written[0], tensor)])
 
-    def _as_call(self, kernel: Kernel, written: LiveRef) -> LiveOp:
-        reads = [ref for ref in kernel.reads if ref.slot.nature != "blank"]
+    def _as_op(self, kernel: Kernel, written: LiveRef) -> LiveOp:
+        reads = [ref for ref in kernel.reads if ref.storage.nature != "blank"]
         traits, serial = operators.traits_of_kernel(kernel.name), self._op_buffer.next_serial()
-        return LiveOp(serial, traits, [], {}, reads, [], [written], kernel.site, None)
+        return Op(traits, [], {}, reads, [written], [], kernel.site, None, serial)

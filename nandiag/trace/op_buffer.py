@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -12,7 +11,8 @@ from torch import Tensor, UntypedStorage
 from nandiag.compat import accelerators
 from nandiag.loop.context import StepContext
 from nandiag.loop.position import Site
-from nandiag.trace.record import LiveCheck, LiveLeaf, LiveOp, LiveRef, Segment, StorageInfo
+from nandiag.tape.ops import Check, Op
+from nandiag.trace.record import LiveCheck, LiveLeaf, LiveOp, LiveRef, StorageInfo
 
 COPY_BUDGET = 128 << 20  # Bytes of overwritten state to keep before forgetting the earlier ops.
 _COPY_LIMIT = 2 << 30  # Past this, a leaf is lost rather than copied.
@@ -21,6 +21,25 @@ _MOST_SEGMENTS = 8
 # memory that has always been free, between the first two.
 _LEAST_ROOM, _MOST_ROOM = 8 << 20, 1 << 30
 _HOST_ROOM = 2 << 30
+
+
+@dataclass(eq=False)
+class Segment:
+    """A run of consecutive ops, usually one step's, with the tensors that they start from."""
+
+    number: int
+    first_serial: int
+    context: StepContext
+    entries: list[LiveOp | LiveCheck] = field(default_factory=list)
+    leaves: dict[tuple[StorageInfo, int], LiveLeaf] = field(default_factory=dict)
+    # Each storage's earliest leaf.
+    first_leaves: dict[StorageInfo, LiveLeaf] = field(default_factory=dict)
+    nonfinite: set[int] = field(default_factory=set)  # The serials of ops with such an output.
+    has_hidden_write: bool = False  # A kernel made a tensor non-finite, and the tape lacks that.
+    # What an update overwrote without an op on the tape.
+    backups: list[tuple[list[StorageInfo], list[Tensor]]] = field(default_factory=list)
+    copied: int = 0  # Bytes.
+    midway: bool = False  # It begins inside an update, part of which is done and forgotten.
 
 
 @dataclass
@@ -62,9 +81,7 @@ class OpBuffer:
             return True
         if device.type == "cpu" and not self._defer_on_cpu:
             return size <= _HOST_ROOM
-        if (
-            self._trained_contexts < 2
-        ):  # Only the second step has the optimizer's state at its peak.
+        if self._trained_contexts < 2:  # Only the second step peaks with the optimizer's state.
             return False
         if device not in self._measured:
             self._measured.add(device)
@@ -91,23 +108,19 @@ class OpBuffer:
         self.current = Segment(self.current.number + 1, serial, context, midway=midway)
         self.segments = [*kept, self.current]
 
-    def touch(self, slot: StorageInfo) -> None:
+    def touch(self, info: StorageInfo) -> None:
         """The current segment is about to use a storage that it has not seen."""
-        leaf = slot.leaf() if slot.leaf else None
-        if leaf is None:
-            leaf = LiveLeaf(slot.storage())
-            slot.leaf = weakref.ref(leaf)
         segment = self.current
-        segment.leaves[slot, slot.generation] = leaf
-        segment.first_leaves.setdefault(slot, leaf)
-        slot.segment = segment.number
-        if slot.written_by > self._context_began and leaf.storage is not None:
+        leaf = info.enter_segment(segment.number)
+        segment.leaves[info, info.generation] = leaf
+        segment.first_leaves.setdefault(info, leaf)
+        if info.written_by > self._context_began and leaf.storage is not None:
             stretch = self._stretch
-            stretch.results.append((slot, slot.generation))
+            stretch.results.append((info, info.generation))
             stretch.bytes += leaf.storage.nbytes()
-            self.is_full = not self.has_room(slot.device, stretch.bytes)
+            self.is_full = not self.has_room(info.device, stretch.bytes)
 
-    def release(self, living_births: Iterable[int]) -> None:
+    def release(self, living_origins: Iterable[int]) -> None:
         """Let go of the step's own tensors that the latest ops read, such as gathered weights.
 
         Those ops are forgotten, and the tape goes on from what they left. If they hold a birth
@@ -115,79 +128,80 @@ class OpBuffer:
         """
         segment, stretch = self.current, self._stretch
         entries = segment.entries[stretch.first_entry :]
-        matters = any(serial > stretch.began for serial in living_births) or any(
-            isinstance(entry, LiveCheck) and entry.chains for entry in entries
+        matters = any(serial > stretch.began for serial in living_origins) or any(
+            isinstance(entry, Check) and entry.provenances for entry in entries
         )
         keep = matters and self._on_host <= _HOST_ROOM
-        for slot, generation in stretch.results:
+        for info, generation in stretch.results:
             if keep:
-                _move_to_host(segment.leaves[slot, generation], slot)
-            elif segment.leaves.pop((slot, generation), None) is segment.first_leaves.get(slot):
-                segment.first_leaves.pop(slot, None)
-            slot.leaf = None
+                _move_to_host(segment.leaves[info, generation], info)
+            elif segment.leaves.pop((info, generation), None) is segment.first_leaves.get(info):
+                segment.first_leaves.pop(info, None)
+            info.detach_leaf()
         if keep:
             self._on_host += stretch.bytes
         else:
             del segment.entries[stretch.first_entry :]
         segment.copied -= stretch.copied
-        calls = (entry for entry in entries if isinstance(entry, LiveOp))
-        written = {ref.slot for call in calls for ref in call.written + call.results if ref}
-        for slot in written.union(slot for slot, _ in stretch.results):
-            self.disown(slot, changes=False)
+        ops = (entry for entry in entries if isinstance(entry, Op))
+        written = {ref.storage for op in ops for ref in op.outputs}
+        for info in written.union(info for info, _ in stretch.results):
+            self.disown(info, changes=False)
         self._stretch, self.is_full = _Stretch(self.serial, len(segment.entries)), False
 
     def add_check(self, check: LiveCheck) -> None:
-        for _, ref in check.refs:
-            if ref.slot.segment != self.current.number and ref.generation == ref.slot.generation:
-                self.touch(ref.slot)
+        for _, ref in check.tensors:
+            if (
+                ref.storage.segment != self.current.number
+                and ref.generation == ref.storage.generation
+            ):
+                self.touch(ref.storage)
         self.current.entries.append(check)
 
-    def preserve(self, slot: StorageInfo) -> None:
+    def note_hidden_write(self) -> None:
+        self.current.has_hidden_write = True
+
+    def preserve(self, info: StorageInfo) -> None:
         """A storage is about to change: give the leaf that shares it a copy."""
-        leaf = slot.leaf() if slot.leaf else None
-        slot.leaf = None
+        leaf = info.detach_leaf()
         if leaf is None or leaf.storage is None:
             return
-        leaf.taints = slot.taints
         size = leaf.storage.nbytes()
         if self.current.copied + size > _COPY_LIMIT and not self.frozen:
-            leaf.storage = None
+            leaf.hold(None, info.taints)
             return
         self.current.copied += size
-        if slot.written_by > self._context_began:
+        if info.written_by > self._context_began:
             self._stretch.copied += size
         whole = as_bytes(leaf.storage)
         # After harm the rest of the update is kept, which the accelerator may have no room for.
-        leaf.storage = (
-            whole.to("cpu", copy=True) if self.frozen else whole.clone()
-        ).untyped_storage()
+        copy = whole.to("cpu", copy=True) if self.frozen else whole.clone()
+        leaf.hold(copy.untyped_storage(), info.taints)
 
     def hand_over(
-        self, slots: list[StorageInfo], copies: list[Tensor] | None, size: int, site: Site | None
+        self, infos: list[StorageInfo], copies: list[Tensor] | None, size: int, site: Site | None
     ) -> None:
         """Like `disown`, for storages of which the caller has made the copies, or wants none."""
         if copies:
             self.current.copied += size
-            self.current.backups.append((slots, copies))
-        for index, slot in enumerate(slots):
-            if slot.leaf and (leaf := slot.leaf()):
-                leaf.storage, leaf.taints = copies[index].untyped_storage() if copies else None, ()
-            slot.leaf, slot.site = None, site
-            slot.generation += 1
-            slot.born = slot.segment = -1
+            self.current.backups.append((infos, copies))
+        for index, info in enumerate(infos):
+            if leaf := info.detach_leaf():
+                leaf.hold(copies[index].untyped_storage() if copies else None, ())
+            info.note_write(site)
+            info.next_generation()
 
-    def disown(self, slot: StorageInfo, changes: bool = True) -> None:
+    def disown(self, info: StorageInfo, changes: bool = True) -> None:
         """From here on the storage is a new leaf: an op that is on no tape writes it."""
         if changes:
-            self.preserve(slot)
-        slot.generation += 1
-        slot.born = slot.segment = -1
+            self.preserve(info)
+        info.next_generation()
 
 
-def _move_to_host(leaf: LiveLeaf, slot: StorageInfo) -> None:
+def _move_to_host(leaf: LiveLeaf, info: StorageInfo) -> None:
     if leaf.storage is not None:
-        leaf.storage = as_bytes(leaf.storage).to("cpu", copy=True).untyped_storage()
-        leaf.taints = slot.taints if leaf.taints is None else leaf.taints
+        copy = as_bytes(leaf.storage).to("cpu", copy=True).untyped_storage()
+        leaf.hold(copy, info.taints if leaf.taints is None else leaf.taints)
 
 
 def as_bytes(storage: UntypedStorage) -> Tensor:
@@ -197,13 +211,13 @@ def as_bytes(storage: UntypedStorage) -> Tensor:
 def value_before(ref: LiveRef, segments: Iterable[Segment]) -> Tensor | None:
     """What a tensor held when the first of `segments` began, or None if it did not exist."""
     for segment in segments:
-        leaf = segment.first_leaves.get(ref.slot)
+        leaf = segment.first_leaves.get(ref.storage)
         if leaf and leaf.storage is not None:
             return ref.on(leaf.storage)
-        for slots, copies in segment.backups:
-            if ref.slot in slots:
-                return ref.on(copies[slots.index(ref.slot)].untyped_storage())
-        if ref.slot.born == segment.number:
+        for infos, copies in segment.backups:
+            if ref.storage in infos:
+                return ref.on(copies[infos.index(ref.storage)].untyped_storage())
+        if ref.storage.made_in == segment.number:
             return None
-    storage = ref.slot.storage()
+    storage = ref.storage.untyped()
     return None if storage is None else ref.on(storage)

@@ -15,12 +15,11 @@ from nandiag.compat.tensors import unobserved
 from nandiag.diagnosis import Kind
 from nandiag.loop.history import HistoryRecorder
 from nandiag.loop.position import Position
-from nandiag.tape.provenance import Origin
 from nandiag.tensors import stats
 from nandiag.tensors.scalars import Reading, ScalarQueue
 from nandiag.tensors.stats import INEXACT
 from nandiag.trace.op_buffer import COPY_BUDGET, OpBuffer
-from nandiag.trace.record import LiveOp, LiveRef, StorageInfo
+from nandiag.trace.record import LiveOp, LiveOrigin, LiveRef, StorageInfo
 from nandiag.trace.taint import Look, Sight, TaintTracker
 
 _MOST_UNREAD = 20_000
@@ -54,13 +53,8 @@ class OpChecker:
         history: HistoryRecorder,
         position: Position,
     ) -> None:
-        self._tracker, self._op_buffer, self._queue, self._history = (
-            tracker,
-            op_buffer,
-            queue,
-            history,
-        )
-        self._position = position
+        self._tracker, self._op_buffer, self._queue = tracker, op_buffer, queue
+        self._history, self._position = history, position
         # In order: each op with its outputs' place in a batch, and what waits for its turn.
         self._unread: list[tuple[LiveOp, list[LiveRef], _Batch, int] | Callable[[], None]] = []
         self._batch: _Batch | None = None  # The one that is not measured yet.
@@ -68,40 +62,40 @@ class OpChecker:
         self._sources: list[UntypedStorage] = []
         self._source_bytes = 0
 
-    def check(self, call: LiveOp, outputs: Outputs) -> Origin | None:
+    def check(self, op: LiveOp, outputs: Outputs) -> LiveOrigin | None:
         """Returns a birth only if it is known at once, while the op's operands are at hand."""
         if not outputs:
             return None
         first, tensor = outputs[0]
         if self._is_deferred(tensor):
-            self._defer(call, outputs)
+            self._defer(op, outputs)
             return None
-        traits = call.traits
-        if traits.moves and not self._unread and _from_finite_values(call):
+        traits = op.traits
+        if traits.moves and not self._unread and _from_finite_values(op):
             kinds: Kinds = [(ref, None) for ref, _ in outputs]
         else:
-            site = call.site
+            site = op.site
             if site.layer is not None and site.phase == "forward" and first.dtype in _RANGED:
                 peak = stats.peak_of(tensor)
                 self._history.note_output(site.layer, first.dtype, peak)
                 kind = stats.kind_of_number(peak)
             else:
                 kind = stats.kind_of(tensor)
-            if len(outputs) == 1 and not (kind or call.written):  # By far the commonest case.
-                first.slot.clean = True
+            if len(outputs) == 1 and not (kind or op.written):  # By far the commonest case.
+                first.storage.note_finite()
                 return None
             kinds = [(first, kind), *((ref, stats.kind_of(other)) for ref, other in outputs[1:])]
             if self._unread and any(kind for _, kind in kinds):
                 self.flush()
-        return self._account(call, kinds, True)
+        return self._account(op, kinds, True)
 
-    def check_again(self, call: LiveOp, ref: LiveRef, tensor: Tensor) -> None:
+    def check_again(self, op: LiveOp, ref: LiveRef, tensor: Tensor) -> None:
         """Blame `call` if a tensor that was found finite is so no longer."""
 
         def account(kind: Kind | None) -> None:
-            if kind and ref.slot.clean:
-                self._op_buffer.current.has_hidden_write = True
-                self._account(call, [(ref, kind)], False)
+            if kind and ref.storage.clean:
+                self._op_buffer.note_hidden_write()
+                self._account(op, [(ref, kind)], False)
 
         def account_once_read(batch: _Batch, index: int) -> None:
             if batch.peaks.values:
@@ -118,13 +112,13 @@ class OpChecker:
         """No tape holds data preparation, so a birth there must be described on the spot."""
         return self._queue.is_remote(tensor) and not self._position.preparing
 
-    def _defer(self, call: LiveOp, outputs: Outputs) -> None:
+    def _defer(self, op: LiveOp, outputs: Outputs) -> None:
         outputs = [pair for pair in outputs if pair[0].dtype in INEXACT and pair[1].numel()]
         if not outputs:
             return
         with self._lock:
             batch, index = self._add_to_batch(outputs)
-            self._unread.append((call, [ref for ref, _ in outputs], batch, index))
+            self._unread.append((op, [ref for ref, _ in outputs], batch, index))
             if len(batch.tensors) >= _MOST_IN_A_BATCH or not self._op_buffer.has_room(
                 batch.device, batch.bytes
             ):
@@ -134,7 +128,7 @@ class OpChecker:
 
     def _add_to_batch(self, outputs: Outputs) -> tuple[_Batch, int]:
         """Returns the batch, and the first output's place in it."""
-        device, batch = outputs[0][0].slot.device, self._batch
+        device, batch = outputs[0][0].storage.device, self._batch
         stream_id = accelerators.stream_id(device)
         if batch is None or batch.stream_id != stream_id:
             self.measure()
@@ -143,24 +137,24 @@ class OpChecker:
         for ref, tensor in outputs:
             # An alias: autograd copies a gradient that anyone else holds, and a script may reshape.
             batch.tensors.append(tensor.detach())
-            batch.storages.add(ref.slot)
+            batch.storages.add(ref.storage)
             batch.bytes += tensor.nbytes
         return batch, index
 
-    def keep_operands(self, call: LiveOp) -> None:
+    def keep_operands(self, op: LiveOp) -> None:
         """What no op made and no tape holds may have to be looked at, once `call` is read."""
-        for ref in call.reads if self._unread else ():
-            slot = ref.slot
-            if slot.site is None and slot.leaf is None and (storage := slot.storage()) is not None:
+        for ref in op.reads if self._unread else ():
+            info = ref.storage
+            if info.site is None and info.leaf is None and (storage := info.untyped()) is not None:
                 self._sources.append(storage)
-                self._source_bytes += 0 if call.traits.gathers else storage.nbytes()
+                self._source_bytes += 0 if op.traits.gathers else storage.nbytes()
         if self._source_bytes > COPY_BUDGET:
             self.flush()
 
     def before_write(self, refs: list[LiveRef]) -> None:
         """These are about to change, so they must be measured first."""
         batch = self._batch
-        if batch is not None and any(ref.slot in batch.storages for ref in refs):
+        if batch is not None and any(ref.storage in batch.storages for ref in refs):
             self.measure()
 
     def measure(self) -> None:
@@ -175,9 +169,7 @@ class OpChecker:
             here = accelerators.stream_id(batch.device) == batch.stream_id
             with unobserved(), accelerators.on_stream(batch.device, None if here else batch.stream):
                 batch.peaks = self._queue.peaks(tensors)
-            if (
-                not here and batch.stream
-            ):  # Or this stream could overwrite them before that is done.
+            if not here and batch.stream:  # Or this stream could overwrite them too soon.
                 accelerators.current_stream(batch.device).wait_stream(batch.stream)
 
     @property
@@ -209,66 +201,66 @@ class OpChecker:
             if not isinstance(item, tuple):
                 item()
                 continue
-            call, refs, batch, index = item
-            peaks, site = batch.peaks.values[index : index + len(refs)], call.site
+            op, refs, batch, index = item
+            peaks, site = batch.peaks.values[index : index + len(refs)], op.site
             if not peaks:  # Measuring ran out of memory, and the script caught that.
                 continue
             if site.layer is not None and site.phase == "forward":
                 self._history.note_output(site.layer, refs[0].dtype, peaks[0])
-            if call.written or not math.isfinite(sum(peaks)):
-                self._account(call, list(zip(refs, map(stats.kind_of_number, peaks))), False)
+            if op.written or not math.isfinite(sum(peaks)):
+                self._account(op, list(zip(refs, map(stats.kind_of_number, peaks))), False)
             else:  # New tensors that are finite: by far the commonest case.
                 for ref in refs:
-                    ref.slot.clean = True
+                    ref.storage.note_finite()
         self._sources, self._source_bytes = [], 0
 
-    def _account(self, call: LiveOp, kinds: Kinds, now: bool) -> Origin | None:
-        birth = None
+    def _account(self, op: LiveOp, kinds: Kinds, now: bool) -> LiveOrigin | None:
+        origin = None
         for ref, kind in kinds:
-            if kind or ref.slot.taints:
-                birth = self._tracker.note(call, kinds, self._looker(call, now))
+            if kind or ref.storage.taints:
+                origin = self._tracker.note(op, kinds, self._looker(op, now))
                 break
         for ref, kind in kinds:
-            slot = ref.slot
+            info = ref.storage
             if kind:
-                self._op_buffer.current.nonfinite.add(call.serial)
-            elif not slot.clean and not slot.taints:
-                storage = slot.storage()
+                self._op_buffer.current.nonfinite.add(op.serial)
+            elif not info.clean and not info.taints:
+                storage = info.untyped()
                 # A new tensor is all of its storage; a written one may be only a part.
-                slot.clean = not call.written or storage is None or is_whole(ref, storage.nbytes())
-                slot.nature = None if slot.clean else slot.nature
-        return birth
+                if not op.written or storage is None or is_whole(ref, storage.nbytes()):
+                    info.note_finite()
+        return origin
 
-    def _looker(self, call: LiveOp, now: bool) -> Look:
-        written = {ref.slot for ref in call.written}
-        return lambda ref: self.look(ref, now and ref.slot not in written)
+    def _looker(self, op: LiveOp, now: bool) -> Look:
+        written = {ref.storage for ref in op.written}
+        return lambda ref: self.look(ref, now and ref.storage not in written)
 
     def look(self, ref: LiveRef, intact: bool) -> Sight:
         """What an operand held. If it may have changed since, trust the record or ask the tape."""
         if ref.dtype not in INEXACT:
             return "finite"
-        slot = ref.slot
-        storage = slot.storage()
+        info = ref.storage
+        storage = info.untyped()
         if not intact:
-            if slot.clean or slot.taints:
-                return "finite" if slot.clean else "unknown"
-            leaf = self._op_buffer.current.leaves.get((slot, ref.generation))
-            storage = leaf.storage if leaf else storage if slot.site is None else None
+            if info.clean or info.taints:
+                return "finite" if info.clean else "unknown"
+            leaf = self._op_buffer.current.leaves.get((info, ref.generation))
+            storage = leaf.storage if leaf else storage if info.site is None else None
         if storage is None or storage.nbytes() < ref.span[1]:
             return "unknown"
         tensor = ref.on(storage)
         kind = stats.kind_of(tensor)
-        if kind == "inf" and not slot.taints and stats.is_sentinel(tensor):
+        if kind == "inf" and not info.taints and stats.is_sentinel(tensor):
             return "mask"
         return kind or "finite"
 
 
 def is_whole(ref: LiveRef, nbytes: int) -> bool:
-    return math.prod(ref.size) * ref.dtype.itemsize >= nbytes
+    return ref.numel * ref.dtype.itemsize >= nbytes
 
 
-def _from_finite_values(call: LiveOp) -> bool:
-    for ref in call.reads:
-        if not ref.slot.clean and ref.dtype in INEXACT:
+def _from_finite_values(op: LiveOp) -> bool:
+    for ref in op.reads:
+        if not ref.storage.clean and ref.dtype in INEXACT:
             return False
-    return not call.traits.has_nonfinite_scalar(call.args, call.kwargs)
+    return not op.traits.has_nonfinite_scalar(op.args, op.kwargs)

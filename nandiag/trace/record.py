@@ -1,23 +1,23 @@
-"""The record of a stretch of the run. It holds what the ops read from outside, no intermediates."""
+"""What the tracer knows about each storage, and the live forms of ops and their origins."""
 
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import UntypedStorage
 
 from nandiag.compat import names
-from nandiag.diagnosis import Kind, Reached
-from nandiag.loop.context import StepContext
 from nandiag.loop.position import Site
-from nandiag.tape.operators import OpTraits
-from nandiag.tape.ops import extent
+from nandiag.loop.steps import Moment
+from nandiag.tape.ops import Check, Op
+from nandiag.tape.provenance import Origin, Provenance
+from nandiag.tape.refs import TensorRef
 
-if TYPE_CHECKING:
-    from nandiag.tape.provenance import Provenance
+# A "literal" was made of one Python number; what is "given", of a list or an array.
+Source = Literal["literal", "given", "blank", "received"]
 
 
 class StorageInfo:
@@ -26,11 +26,11 @@ class StorageInfo:
     __slots__ = (
         "__weakref__",
         "_storage",
-        "born",
         "clean",
         "device",
         "generation",
         "leaf",
+        "made_in",
         "nature",
         "segment",
         "site",
@@ -41,7 +41,7 @@ class StorageInfo:
 
     def __init__(self, storage: weakref.ref[UntypedStorage], device: torch.device) -> None:
         self._storage, self.device = storage, device
-        self.born = -1  # The segment whose op made it.
+        self.made_in = -1  # The segment whose op made it.
         self.segment = -1  # The latest segment that knows its content.
         self.generation = 0  # Grows at each write that is on no tape.
         self.leaf: weakref.ref[LiveLeaf] | None = None  # A leaf that still shares its memory.
@@ -49,41 +49,82 @@ class StorageInfo:
         self.written_by = -1  # The serial of that write.
         self.writer: Kernel | None = None  # One that may have written it since it was checked.
         self.clean = False  # Every value in it is known to be finite.
-        # A "literal" was made of one Python number; what is "given", of a list or an array.
-        self.nature: Literal["literal", "given", "blank", "received"] | None = None
+        self.nature: Source | None = None
         self.taints: tuple[Taint, ...] = ()
 
     def is_alive(self) -> bool:
         return self._storage() is not None
 
-    def storage(self) -> UntypedStorage | None:
+    def untyped(self) -> UntypedStorage | None:
+        """The storage itself, unless it has been freed."""
         return names.revive(self._storage())
 
+    # Its content.
 
-class LiveRef(NamedTuple):
-    """A tensor, as a window on a storage."""
+    def note_write(self, site: Site | None, serial: int | None = None) -> None:
+        self.site = site
+        if serial is not None:
+            self.written_by = serial
 
-    slot: StorageInfo
-    generation: int
-    dtype: torch.dtype
-    offset: int
-    size: tuple[int, ...]
-    stride: tuple[int, ...]
-    bits: tuple[bool, bool] | None = None  # Lazily conjugated, lazily negated.
+    def note_made(self, segment: int) -> None:
+        """An op of this segment made it, so a tape needs nothing that it held before."""
+        self.made_in = self.segment = segment
 
-    @property
-    def span(self) -> tuple[int, int]:
-        """From its first byte to just past its last."""
-        width = self.dtype.itemsize
-        return self.offset * width, (self.offset + extent(self.size, self.stride)) * width
+    def note_source(self, nature: Source | None) -> None:
+        """Its values came from this source, and not from an op that computed them."""
+        self.nature = nature
 
-    @property
-    def numel(self) -> int:
-        return torch.Size(self.size).numel()
+    def note_received(self) -> None:
+        self.nature, self.clean = "received", False
 
-    def on(self, storage: UntypedStorage) -> Tensor:
-        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
-        return empty.set_(storage, self.offset, self.size, self.stride)
+    def note_resized(self, serial: int) -> None:
+        self.clean, self.writer, self.written_by = False, None, serial
+
+    def note_finite(self) -> None:
+        self.clean, self.nature = True, None
+
+    def set_taints(self, taints: Sequence[Taint]) -> None:
+        self.taints = tuple(taints)
+        self.clean = self.clean and not taints
+
+    def forget_values(self) -> None:
+        self.clean, self.taints = False, ()
+
+    def expose_to(self, kernel: Kernel | None) -> None:
+        """From now on this kernel may write it unseen. None ends that."""
+        self.writer = kernel
+
+    # Its place in the record.
+
+    def shared_leaf(self) -> LiveLeaf | None:
+        """The leaf that still shares its memory, if a segment has one."""
+        return self.leaf() if self.leaf else None
+
+    def enter_segment(self, segment: int) -> LiveLeaf:
+        """Returns the leaf from which that segment reads it."""
+        leaf = self.shared_leaf()
+        if leaf is None:
+            leaf = LiveLeaf(self.untyped())
+            self.leaf = weakref.ref(leaf)
+        self.segment = segment
+        return leaf
+
+    def detach_leaf(self) -> LiveLeaf | None:
+        """Returns the leaf that shared its memory until now."""
+        leaf, self.leaf = self.shared_leaf(), None
+        return leaf
+
+    def next_generation(self) -> None:
+        """Something that is on no tape writes it, so to the ops that follow it is a new leaf."""
+        self.generation += 1
+        self.made_in = self.segment = -1
+
+
+LiveRef = TensorRef[StorageInfo]
+LiveOp = Op[StorageInfo, Site]
+LiveCheck = Check[StorageInfo, Site]
+LiveOrigin = Origin[StorageInfo, Site]
+LiveProvenance = Provenance[StorageInfo, Site, Moment]
 
 
 class Kernel(NamedTuple):
@@ -98,7 +139,7 @@ class Taint(NamedTuple):
     """Part of a storage holds non-finite values that came by these chains."""
 
     ref: LiveRef
-    chains: tuple[Provenance, ...]
+    provenances: tuple[LiveProvenance, ...]
 
 
 class LiveLeaf:
@@ -110,43 +151,6 @@ class LiveLeaf:
         self.storage = storage  # None once it is lost.
         self.taints: tuple[Taint, ...] | None = None  # As they were, once it has been copied.
 
-
-class LiveOp(NamedTuple):
-    serial: int
-    traits: OpTraits
-    args: list[Any]  # With a Ref for each tensor.
-    kwargs: dict[str, Any]
-    reads: list[LiveRef]  # Every tensor argument.
-    results: list[LiveRef | None]  # The returned values; None for all but new tensors.
-    written: list[LiveRef]
-    site: Site
-    rng: Tensor | None
-
-
-@dataclass(eq=False)
-class LiveCheck:
-    """A place where non-finite values in these tensors are harm."""
-
-    reached: Reached
-    refs: list[tuple[str, LiveRef]]
-    site: Site
-    only: Kind | None = None
-    chains: tuple[Provenance, ...] = ()
-
-
-@dataclass(eq=False)
-class Segment:
-    number: int
-    first_serial: int
-    context: StepContext
-    entries: list[LiveOp | LiveCheck] = field(default_factory=list)
-    leaves: dict[tuple[StorageInfo, int], LiveLeaf] = field(default_factory=dict)
-    first_leaves: dict[StorageInfo, LiveLeaf] = field(
-        default_factory=dict
-    )  # Each storage's earliest.
-    nonfinite: set[int] = field(default_factory=set)  # The serials of ops with such an output.
-    has_hidden_write: bool = False  # A kernel made a tensor non-finite, and the tape lacks that.
-    # What an update overwrote without an op on the tape.
-    backups: list[tuple[list[StorageInfo], list[Tensor]]] = field(default_factory=list)
-    copied: int = 0  # Bytes.
-    midway: bool = False  # It begins inside an update, part of which is done and forgotten.
+    def hold(self, copy: UntypedStorage | None, taints: tuple[Taint, ...]) -> None:
+        """Keep a copy in place of the script's storage. None if there was no room for one."""
+        self.storage, self.taints = copy, taints

@@ -15,24 +15,25 @@ from nandiag.compat.tensors import is_dense
 from nandiag.loop.position import Position, Site
 from nandiag.tape import operators
 from nandiag.tape.operators import OpTraits
-from nandiag.tape.provenance import Origin
+from nandiag.tape.ops import Op
 from nandiag.tensors.rng import rng_state
 from nandiag.trace.asserts import AssertingOps
-from nandiag.trace.births import describe_on_the_spot
 from nandiag.trace.kernels import Kernels
 from nandiag.trace.op_buffer import COPY_BUDGET, OpBuffer
 from nandiag.trace.op_checker import OpChecker, is_whole
-from nandiag.trace.record import LiveOp, LiveRef
+from nandiag.trace.origins import describe_on_the_spot
+from nandiag.trace.record import LiveOp, LiveOrigin, LiveRef
 from nandiag.trace.storages import OddTensor, StorageTable
 
 _LARGE = 16 << 20  # Bytes. Writing into a larger storage must not cost a copy of it every step.
 _LARGEST_DESCRIBED = 1 << 20  # Elements, for a birth that may well be harmless.
 _LARGEST_COPIED = 256 << 20  # Bytes.
 _LONGEST_SEGMENT = 200_000
-_new_tuple = tuple.__new__
 
 
 class Recorder:
+    """Runs each op that the dispatch mode sees, and records it."""
+
     def __init__(
         self,
         position: Position,
@@ -43,20 +44,16 @@ class Recorder:
         asserting: AssertingOps,
         relieve: Callable[[bool], None],
         make_room: Callable[[], None],
-        on_birth: Callable[[], None],
+        on_origin: Callable[[], None],
         complain: Callable[[str, Exception], None],
     ) -> None:
         self.failure: tuple[LiveOp, Exception, Sequence[Any], dict[str, Any]] | None = None
-        self.node_site: tuple[FrameType, int, Site] | None = None
-        self._position, self._storages, self._op_buffer, self._checker = (
-            position,
-            storages,
-            op_buffer,
-            checker,
-        )
+        self._node_site: tuple[FrameType, int, Site] | None = None
+        self._position, self._storages = position, storages
+        self._op_buffer, self._checker = op_buffer, checker
         self._kernels, self._asserting = kernels, asserting
         self._relieve, self._make_room, self._complain = relieve, make_room, complain
-        self._on_birth = on_birth
+        self._on_origin = on_origin
         self._described: dict[object, int] = {}
 
     def run(self, traits: OpTraits, args: Sequence[Any], kwargs: dict[str, Any], frame: Any) -> Any:
@@ -74,7 +71,7 @@ class Recorder:
         except OddTensor:
             return self.run_untaped(traits, args, kwargs, frame)
         for ref in () if traits.shape_only else reads:
-            if ref[0].writer is not None:
+            if ref.storage.writer is not None:
                 self._kernels.before_op(traits, args, kwargs)
                 return self.run(traits, args, kwargs, frame)
         site = self.site(frame, reads, args)
@@ -93,74 +90,86 @@ class Recorder:
         segment = op_buffer.current
         number = segment.number
         for ref in reads:
-            if ref[0].segment != number:
-                op_buffer.touch(ref[0])
+            if ref.storage.segment != number:
+                op_buffer.touch(ref.storage)
         if written:
             self._checker.before_write(written)
             for ref in written:
-                if ref[0].leaf is not None:
-                    op_buffer.preserve(ref[0])
+                if ref.storage.leaf is not None:
+                    op_buffer.preserve(ref.storage)
         serial = op_buffer.next_serial()
         rng = _rng_state(args, kwargs) if traits.random else None
         results: list[LiveRef | None] = []
-        call = _new_tuple(LiveOp, (serial, traits, refs, named, reads, results, written, site, rng))
+        op = Op(traits, refs, named, reads, written, results, site, rng, serial)
         if traits.can_assert:
-            self._asserting.note(call)
+            self._asserting.note(op)
         try:
             value = traits.run(*args, **kwargs)
         except Exception as error:
-            self.failure = (call, error, args, kwargs)
+            self.note_failure(op, error, args, kwargs)
             raise
         try:
-            outputs = self._outputs(call, value, args, kwargs, number)
-            segment.entries.append(call)
+            outputs = self._outputs(op, value, args, kwargs, number)
+            segment.entries.append(op)
             if traits.blank:
-                outputs[0][0].slot.nature = "blank"
-            elif birth := self._checker.check(call, outputs):
-                self._on_birth()
+                outputs[0][0].storage.note_source("blank")
+            elif origin := self._checker.check(op, outputs):
+                self._on_origin()
                 if not written:
-                    self._describe(birth, call, args, kwargs, outputs, False)
+                    self._describe(origin, op, args, kwargs, outputs, False)
             if self._kernels.functions_running:
                 self._kernels.op_ended(traits, outputs)
         except OddTensor:
-            self.check_untaped(call, value, args, kwargs)
+            self.check_untaped(op, value, args, kwargs)
         except Exception as error:
             self._complain(traits.name, error)
         return value
 
     def site(self, frame: FrameType, reads: list[LiveRef], args: Sequence[Any]) -> Site:
         # Autograd makes an op's node just before the op. One site for both ties them together.
-        made, self.node_site = self.node_site, None
+        made, self._node_site = self._node_site, None
         if made is not None and made[0] is frame and made[1] == frame.f_lasti:
             return made[2]
         return self._position.site(frame, lambda: _is_update(reads, args))
 
+    def site_of_new_node(self, frame: FrameType) -> Site:
+        """Autograd is making a node in this frame. One op makes one for each new leaf too."""
+        made = self._node_site
+        if made is None or made[0] is not frame or made[1] != frame.f_lasti:
+            made = self._node_site = (frame, frame.f_lasti, self._position.site(frame, _never))
+        return made[2]
+
+    def note_failure(
+        self, op: LiveOp, error: Exception, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> None:
+        """Keep an op that raised, in case the script dies of it."""
+        self.failure = (op, error, args, kwargs)
+
     def _outputs(
-        self, call: LiveOp, value: Any, args: Sequence[Any], kwargs: dict[str, Any], number: int
+        self, op: LiveOp, value: Any, args: Sequence[Any], kwargs: dict[str, Any], number: int
     ) -> list[tuple[LiveRef, Tensor]]:
-        traits, site, results = call.traits, call.site, call.results
+        traits, site, results = op.traits, op.site, op.results
         outputs: list[tuple[LiveRef, Tensor]] = []
-        if call.written:
+        if op.written:
             tensors = traits.written(args, kwargs)
             if traits.unread:  # An `out=` argument may have been resized.
-                call.written[:] = map(self._storages.ref, tensors)
-            outputs += zip(call.written, tensors)
-            for target in call.written:
-                target[0].site, target[0].written_by = site, call.serial
+                op.written[:] = map(self._storages.ref, tensors)
+            outputs += zip(op.written, tensors)
+            for target in op.written:
+                target.storage.note_write(site, op.serial)
             if value is None or value is tensors[0]:
                 return outputs
         for item in (value,) if type(value) is Tensor else operators.results(value):
             ref = self._storages.ref(item) if isinstance(item, Tensor) else None
-            if ref is not None and ref[0].segment != number:
-                slot = ref[0]
-                slot.born = slot.segment = number
-                slot.site, slot.written_by = site, call.serial
+            if ref is not None and ref.storage.segment != number:
+                ref.storage.note_made(number)
+                ref.storage.note_write(site, op.serial)
                 outputs.append((ref, item))
                 results.append(ref)
             else:
                 results.append(None)
         if traits.main_results:
-            side = traits.side_outputs(call.args, results)
+            side = traits.side_outputs(op.args, results)
             return [output for output in outputs if output[0] not in side]
         return outputs
 
@@ -180,12 +189,12 @@ class Recorder:
             return False
         if traits.gathers:
             source = args[0]
-            made_here = reads[0].slot.born >= self._op_buffer.segments[0].number
+            made_here = reads[0].storage.made_in >= self._op_buffer.segments[0].number
             return made_here or source.requires_grad or isinstance(source, nn.Parameter)
         for ref in written:
-            slot = ref.slot
-            if slot.leaf is None and slot.segment != self._op_buffer.current.number:
-                storage = slot.storage()
+            info = ref.storage
+            if info.leaf is None and info.segment != self._op_buffer.current.number:
+                storage = info.untyped()
                 if storage is not None and storage.nbytes() > _LARGE:
                     return False
         return True
@@ -205,22 +214,22 @@ class Recorder:
             if self._op_buffer.is_full:
                 self._make_room()
             self._kernels.before_op(traits, args, kwargs)
-            call = self.untaped_call(traits, args, kwargs, frame, site)
+            op = self.untaped_op(traits, args, kwargs, frame, site)
             before = _before_writing(traits, args) if self._position.preparing else None
         except Exception as error:
             self._complain(traits.name, error)
             return traits.run(*args, **kwargs)
         if traits.can_assert:
-            self._asserting.note(call)
+            self._asserting.note(op)
         try:
             value = traits.run(*args, **kwargs)
         except Exception as error:
-            self.failure = (call, error, args, kwargs)
+            self.note_failure(op, error, args, kwargs)
             raise
-        self.check_untaped(call, value, args, kwargs, before)
+        self.check_untaped(op, value, args, kwargs, before)
         return value
 
-    def untaped_call(
+    def untaped_op(
         self,
         traits: OpTraits,
         args: Sequence[Any],
@@ -235,7 +244,7 @@ class Recorder:
         written = [ref for t in traits.written(args, kwargs) for ref, _ in parts.get(id(t), ())]
         self._checker.before_write(written)
         for ref in written:
-            self._op_buffer.disown(ref.slot)
+            self._op_buffer.disown(ref.storage)
         serial = self._op_buffer.next_serial()
 
         def stand_in(value: Any) -> Any:
@@ -244,11 +253,11 @@ class Recorder:
             return [stand_in(item) for item in value] if isinstance(value, list | tuple) else value
 
         named = {name: stand_in(value) for name, value in kwargs.items()}
-        return LiveOp(serial, traits, stand_in(args), named, reads, [], written, site, None)
+        return Op(traits, stand_in(args), named, reads, written, [], site, None, serial)
 
     def check_untaped(
         self,
-        call: LiveOp,
+        op: LiveOp,
         value: Any,
         args: Sequence[Any],
         kwargs: dict[str, Any],
@@ -257,53 +266,56 @@ class Recorder:
     ) -> None:
         """`before` is `args`, with a copy of what the op has since overwritten."""
         try:
-            read = {ref.slot for ref in call.reads}
+            read = {ref.storage for ref in op.reads}
             made = [
-                o for o in self._storages.parts(operators.results(value)) if o[0].slot not in read
+                o
+                for o in self._storages.parts(operators.results(value))
+                if o[0].storage not in read
             ]
-            outputs = self._storages.parts(call.traits.written(args, kwargs)) + made
+            outputs = self._storages.parts(op.traits.written(args, kwargs)) + made
             for ref, _ in outputs:
-                ref.slot.site, ref.slot.written_by = call.site, call.serial
-                ref.slot.nature = "blank" if call.traits.blank else ref.slot.nature
-            birth = None if call.traits.blank else self._checker.check(call, outputs)
-            self._checker.keep_operands(call)
-            self._kernels.op_ended(call.traits, outputs)
-            if birth:
-                self._on_birth()
+                ref.storage.note_write(op.site, op.serial)
+                if op.traits.blank:
+                    ref.storage.note_source("blank")
+            origin = None if op.traits.blank else self._checker.check(op, outputs)
+            self._checker.keep_operands(op)
+            self._kernels.op_ended(op.traits, outputs)
+            if origin:
+                self._on_origin()
             # A NaN that is only filled in needs no operand's old values to be explained.
-            if birth and describe and (before or not call.written or birth.nature == "written"):
-                self._describe(birth, call, before or args, kwargs, outputs, True)
+            if origin and describe and (before or not op.written or origin.nature == "written"):
+                self._describe(origin, op, before or args, kwargs, outputs, True)
         except Exception as error:
-            self._complain(call.traits.name, error)
+            self._complain(op.traits.name, error)
 
     def _describe(
         self,
-        birth: Origin,
-        call: LiveOp,
+        origin: LiveOrigin,
+        op: LiveOp,
         args: Sequence[Any],
         kwargs: dict[str, Any],
         outputs: list[tuple[LiveRef, Tensor]],
         untaped: bool,
     ) -> None:
         """Keep the operands' story, in case this op's tape is gone when its value does harm."""
-        if birth.nature != "made" and birth.kind != "nan":
+        if origin.nature != "made" and origin.kind != "nan":
             return
         if not untaped and outputs[0][1].numel() > _LARGEST_DESCRIBED:
             return
-        key = (birth.op, birth.kind, call.site.stack)
+        key = (origin.op, origin.kind, op.site.stack)
         count = self._described.get(key, 0)
         if count < (64 if untaped else 4) and len(self._described) < 1000:  # Some come every step.
             self._described[key] = count + 1
-            describe_on_the_spot(birth, call.traits, args, kwargs, [t for _, t in outputs])
+            describe_on_the_spot(origin, op.traits, args, kwargs, [t for _, t in outputs])
 
     def spare_copy_of_gradient(self, tensor: Tensor) -> None:
         """`tensor` is about to be zeroed. If it is a gradient, the tape starts it from nothing."""
         for ref, part in self._storages.parts([tensor]):
-            slot, number = ref.slot, self._op_buffer.current.number
-            stale = slot.segment != number and _is_update([ref], ()) and not part.requires_grad
+            info, number = ref.storage, self._op_buffer.current.number
+            stale = info.segment != number and _is_update([ref], ()) and not part.requires_grad
             if stale and is_whole(ref, part.untyped_storage().nbytes()):
-                self._op_buffer.preserve(slot)
-                slot.born = slot.segment = number
+                self._op_buffer.preserve(info)
+                info.note_made(number)
 
     @property
     def ops(self) -> int:
@@ -326,7 +338,9 @@ def _before_writing(traits: OpTraits, args: Sequence[Any]) -> list[Any] | None:
 
 def _is_update(reads: list[LiveRef], args: Sequence[Any]) -> bool:
     """Whether an op touches a gradient, a parameter, or something computed from them."""
-    if any(ref.slot.site and ref.slot.site.phase in ("backward", "optimizer") for ref in reads):
+    if any(
+        ref.storage.site and ref.storage.site.phase in ("backward", "optimizer") for ref in reads
+    ):
         return True
     values = operators.flatten(args)
     return not torch.is_grad_enabled() and any(
@@ -347,3 +361,7 @@ def _rng_state(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
         return generator.get_state()
     device = kwargs.get("device") or next((v.device for v in args if isinstance(v, Tensor)), None)
     return rng_state(device or torch.device("cpu"))
+
+
+def _never() -> bool:
+    return False

@@ -11,6 +11,7 @@ from torch import Tensor, UntypedStorage
 
 from nandiag.compat.modes import has_function_modes
 from nandiag.compat.tensors import PLAIN_TYPES, dense_parts, is_dense, unobserved
+from nandiag.tape.refs import TensorRef
 from nandiag.tensors.stats import COMPLEX, HALF, WIDE
 from nandiag.trace.record import LiveRef, StorageInfo
 
@@ -25,7 +26,7 @@ class OddTensor(Exception):
 
 
 class StorageTable:
-    """A Slot for each living storage that has been seen."""
+    """A StorageInfo for each living storage that has been seen."""
 
     def __init__(self) -> None:
         self._storages: dict[weakref.ref[UntypedStorage], StorageInfo] = {}
@@ -39,23 +40,23 @@ class StorageTable:
         """This runs for every operand of every op, so it leaves the odd cases to exceptions."""
         try:
             storage = tensor.untyped_storage()
-            slot = self._storages.get(_weak(storage))
+            info = self._storages.get(_weak(storage))
             dtype, offset = tensor.dtype, tensor.storage_offset()
             size, stride = tensor.shape, tensor.stride()
-            if slot is None:
+            if info is None:
                 usual = type(tensor) is Tensor and dtype in _REAL and storage.data_ptr()
                 if not (usual or is_dense(tensor)):
                     raise OddTensor
                 key = _weak(storage, self._drop)
-                slot = self._storages[key] = StorageInfo(key, tensor.device)
+                info = self._storages[key] = StorageInfo(key, tensor.device)
             negated = self.negations and tensor.is_neg()
             bits = (tensor.is_conj(), negated) if negated or dtype in COMPLEX else None
         except RuntimeError as error:
             raise OddTensor from error
-        return _new_tuple(LiveRef, (slot, slot.generation, dtype, offset, size, stride, bits))
+        return _new_tuple(TensorRef, (info, dtype, offset, size, stride, bits, info.generation))
 
     def with_refs(self, values: Iterable[Any], reads: list[LiveRef]) -> list[Any]:
-        """The arguments with a Ref for each tensor. The Refs are also added to `reads`."""
+        """The arguments with a TensorRef for each tensor. Those are also added to `reads`."""
         replaced = []
         for value in values:
             kind = type(value)

@@ -14,14 +14,14 @@ from typing import Literal
 from nandiag.diagnosis import Kind
 from nandiag.loop.position import Site
 from nandiag.tape import operators
-from nandiag.tape.provenance import Nature, Origin, Provenance, earliest, nature_of, start
-from nandiag.trace.record import LiveOp, LiveRef, StorageInfo, Taint
+from nandiag.tape.provenance import Nature, Origin, earliest, nature_of, start
+from nandiag.trace.record import LiveOp, LiveOrigin, LiveProvenance, LiveRef, StorageInfo, Taint
 
 # What a tensor held before the op ran. "mask" is an Inf that looks intended.
 Sight = Literal["finite", "nan", "inf", "mask", "unknown"]
 Look = Callable[[LiveRef], Sight]
 
-_MOST_CHAINS = 8
+_MOST_PROVENANCES = 8
 _MOST_REGIONS = 64
 _MOST_PLACES = 200
 
@@ -30,136 +30,148 @@ _MOST_PLACES = 200
 class Place:
     """One line that has made NaNs."""
 
-    first: Origin
+    first: LiveOrigin
     count: int = 0
 
 
 class TaintTracker:
+    """Follows which storages hold non-finite values, and where each of those came from."""
+
     def __init__(self) -> None:
         self.dirty = False  # Something unintended was written since this was last cleared.
         self.places: dict[object, Place] = {}
         self._tainted: weakref.WeakSet[StorageInfo] = weakref.WeakSet()
 
     def note(
-        self, call: LiveOp, kinds: Sequence[tuple[LiveRef, Kind | None]], look: Look
-    ) -> Origin | None:
+        self, op: LiveOp, kinds: Sequence[tuple[LiveRef, Kind | None]], look: Look
+    ) -> LiveOrigin | None:
         """Account for one op's outputs. Returns the birth, if it made one."""
-        incoming: list[Provenance] = []
+        incoming: list[LiveProvenance] = []
         if any(kind for _, kind in kinds):
-            unread = _unread(call)
-            for ref in call.reads:
+            unread = _unread(op)
+            for ref in op.reads:
                 if not any(ref is other for other in unread):
-                    incoming += self._chains_in(ref, call, look(ref))
-        made: dict[Kind, tuple[Provenance, ...]] = {}
-        birth = None
+                    incoming += self._provenances_in(ref, op, look(ref))
+        made: dict[Kind, tuple[LiveProvenance, ...]] = {}
+        origin = None
         for kind in ("nan", "inf"):
             if any(kind == found for _, found in kinds):
-                birth = birth or self._birth(call, kind, incoming, look)
-                made[kind] = self._descend(call, kind, incoming, birth)
+                origin = origin or self._origin(op, kind, incoming, look)
+                made[kind] = self._descend(op, kind, incoming, origin)
         for ref, found in kinds:
             self.mark(ref, made[found] if found else ())
-        chains = [chain for found in made.values() for chain in found]
-        if not any(birth in (chain.origin, chain.first_nan, chain.spent) for chain in chains):
+        provenances = [p for found in made.values() for p in found]
+        if not any(
+            origin in (provenance.origin, provenance.first_nan, provenance.spent)
+            for provenance in provenances
+        ):
             return None
-        if birth and birth.kind == "nan":
-            self._count(birth)
-        return birth
+        if origin and origin.kind == "nan":
+            self._count(origin)
+        return origin
 
-    def _birth(self, call: LiveOp, kind: Kind, incoming: list[Provenance], look: Look) -> Origin:
+    def _origin(
+        self, op: LiveOp, kind: Kind, incoming: list[LiveProvenance], look: Look
+    ) -> LiveOrigin:
         constant = not incoming and (
-            call.traits.has_nonfinite_scalar(call.args, call.kwargs)
-            or any(ref.slot.nature == "literal" and look(ref) != "finite" for ref in call.reads)
+            op.traits.has_nonfinite_scalar(op.args, op.kwargs)
+            or any(ref.storage.nature == "literal" and look(ref) != "finite" for ref in op.reads)
         )
-        nature = nature_of(call.traits, kind, constant, call.site.optimizer)
-        return Origin(call.serial, call.site, kind, nature, call.traits.name)
+        nature = nature_of(op.traits, kind, constant, op.site.optimizer)
+        return Origin(op.serial, op.site, kind, nature, op.traits.name)
 
     def _descend(
-        self, call: LiveOp, kind: Kind, incoming: list[Provenance], birth: Origin
-    ) -> tuple[Provenance, ...]:
+        self, op: LiveOp, kind: Kind, incoming: list[LiveProvenance], origin: LiveOrigin
+    ) -> tuple[LiveProvenance, ...]:
         if not incoming:
-            return (start(birth),)
+            return (start(origin),)
         if kind == "inf":
-            chains = [chain for chain in incoming if not chain.first_nan] or incoming
-        elif any(chain.first_nan for chain in incoming):
-            chains = incoming
+            provenances = [p for p in incoming if not p.first_nan] or incoming
+        elif any(p.first_nan for p in incoming):
+            provenances = incoming
         else:
-            real = [chain for chain in incoming if not chain.intended]
-            chains = [chain.turned(birth) for chain in real or incoming[:1]]
-        chains = [chain.through(birth, call.traits, call.site.moment) for chain in chains]
-        return tuple(earliest(chains)[:_MOST_CHAINS])
+            real = [p for p in incoming if not p.intended]
+            provenances = [p.turned(origin) for p in real or incoming[:1]]
+        provenances = [p.through(origin, op.traits, op.site.moment) for p in provenances]
+        return tuple(earliest(provenances)[:_MOST_PROVENANCES])
 
-    def _chains_in(self, ref: LiveRef, call: LiveOp, sight: Sight) -> list[Provenance]:
+    def _provenances_in(self, ref: LiveRef, op: LiveOp, sight: Sight) -> list[LiveProvenance]:
         if sight == "finite":
             return []
-        chains = self.chains(ref)
+        provenances = self.provenances(ref)
         if sight in ("inf", "mask"):
-            chains = [chain for chain in chains if not chain.first_nan] or chains
-        if chains or sight == "unknown" or ref.slot.nature == "literal":
-            return chains
-        if any(target.slot.nature == "received" for target in call.written):
-            ref.slot.nature = "received"  # A backend's own buffer, copied out as the wait ends.
-        return [self.arrive(ref, sight, call.site, call.serial - 1)]
+            provenances = [p for p in provenances if not p.first_nan] or provenances
+        if provenances or sight == "unknown" or ref.storage.nature == "literal":
+            return provenances
+        if any(target.storage.nature == "received" for target in op.written):
+            # A backend's own buffer, copied out as the wait ends.
+            ref.storage.note_source("received")
+        return [self.arrive(ref, sight, op.site, op.serial - 1)]
 
     def arrive(
         self, ref: LiveRef, sight: Sight, site: Site, serial: int, counts: bool = True
-    ) -> Provenance:
+    ) -> LiveProvenance:
         """Account for non-finite values that no op is known to have written."""
-        slot = ref.slot
+        info = ref.storage
         nature: Nature = "written" if sight == "mask" else "arrived"
         op = None
-        if slot.nature == "blank" and slot.site:
-            nature, op, site = "blank", "aten.empty.memory_format", slot.site
-        elif slot.nature == "received":
+        if info.nature == "blank" and info.site:
+            nature, op, site = "blank", "aten.empty.memory_format", info.site
+        elif info.nature == "received":
             nature = "received"
-        birth = Origin(serial, site, "nan" if sight == "nan" else "inf", nature, op, ref)
+        origin = Origin(serial, site, "nan" if sight == "nan" else "inf", nature, op, ref)
         if counts and sight == "nan" and nature == "arrived":
-            self._count(birth)
-        self.mark(ref, (start(birth),))
-        return start(birth)
+            self._count(origin)
+        self.mark(ref, (start(origin),))
+        return start(origin)
 
-    def chains(self, ref: LiveRef) -> list[Provenance]:
-        if not ref.slot.taints:
+    def provenances(self, ref: LiveRef) -> list[LiveProvenance]:
+        if not ref.storage.taints:
             return []
         low, high = ref.span
-        spans = ((taint.ref.span, taint.chains) for taint in ref.slot.taints)
-        return [c for (first, last), chains in spans if first < high and low < last for c in chains]
+        spans = ((taint.ref.span, taint.provenances) for taint in ref.storage.taints)
+        return [
+            c
+            for (first, last), provenances in spans
+            if first < high and low < last
+            for c in provenances
+        ]
 
-    def mark(self, ref: LiveRef, chains: tuple[Provenance, ...]) -> None:
+    def mark(self, ref: LiveRef, provenances: tuple[LiveProvenance, ...]) -> None:
         """`ref` was written; these chains, maybe none, are all that it now holds."""
-        slot = ref.slot
-        kept = [taint for taint in slot.taints if not _covers(ref, taint.ref)]
-        if chains:
-            kept.append(Taint(ref, chains))
-            slot.clean = False
-            self._tainted.add(slot)
-            self.dirty = self.dirty or not all(chain.intended for chain in chains)
-        slot.taints = tuple(kept[-_MOST_REGIONS:])
+        info = ref.storage
+        kept = [taint for taint in info.taints if not _covers(ref, taint.ref)]
+        if provenances:
+            kept.append(Taint(ref, provenances))
+            self._tainted.add(info)
+            self.dirty = self.dirty or not all(p.intended for p in provenances)
+        info.set_taints(kept[-_MOST_REGIONS:])
 
     def taints(self) -> Iterable[Taint]:
         """Those of the storages that are still in memory."""
-        for slot in list(self._tainted):
-            if slot.taints and slot.storage() is not None:
-                yield from slot.taints
+        for info in list(self._tainted):
+            if info.taints and info.untyped() is not None:
+                yield from info.taints
             else:
-                self._tainted.discard(slot)
+                self._tainted.discard(info)
 
-    def _count(self, birth: Origin) -> None:
-        site = birth.site
-        key = (birth.op, site.grad_fn, site.stack) if birth.op else None
+    def _count(self, origin: LiveOrigin) -> None:
+        site = origin.site
+        key = (origin.op, site.grad_fn, site.stack) if origin.op else None
         if key in self.places or len(self.places) < _MOST_PLACES:
-            self.places.setdefault(key, Place(birth)).count += 1
+            self.places.setdefault(key, Place(origin)).count += 1
 
 
-def _unread(call: LiveOp) -> list[LiveRef]:
+def _unread(op: LiveOp) -> list[LiveRef]:
     """The operands whose non-finite values can't have reached the op's results."""
-    traits = call.traits
+    traits = op.traits
     names = [(index, name) for index, name in traits.writes if name in traits.unread]
-    values = [call.args[i] if i < len(call.args) else call.kwargs.get(name) for i, name in names]
-    return [*operators.flatten(values), *traits.side_operands(call.args)]
+    values = [op.args[i] if i < len(op.args) else op.kwargs.get(name) for i, name in names]
+    return [*operators.flatten(values), *traits.side_operands(op.args)]
 
 
 def _covers(outer: LiveRef, inner: LiveRef) -> bool:
-    if outer[2:6] == inner[2:6]:
+    if outer.window == inner.window:
         return True
     (low, high), (first, last) = outer.span, inner.span
     return low <= first and last <= high and outer.numel * outer.dtype.itemsize >= high - low

@@ -69,7 +69,6 @@ class Tracer(Backend):
         self._node_hooks: ExitStack | None = None  # Of the running backward pass.
         self._walked = False
         self._stepped_out = False
-        self._line = ""
         self._threads = threading.local()
         self._step_began = 0  # The serial of the present step's first op.
 
@@ -94,8 +93,8 @@ class Tracer(Backend):
         self.op_buffer.serial = earlier.op_buffer.serial
         with unobserved():
             for taint in earlier.tracker.taints():
-                storage = taint.ref.slot.storage()
-                known = tuple(chain for chain in taint.chains if chain.origin.op)
+                storage = taint.ref.storage.untyped()
+                known = tuple(p for p in taint.provenances if p.origin.op)
                 if known and storage is not None and storage.nbytes() >= taint.ref.span[1]:
                     self.tracker.mark(self.storages.ref(taint.ref.on(storage)), known)
 
@@ -111,24 +110,20 @@ class Tracer(Backend):
             self._threads.joined = AtThreadExit(self.dispatcher.pop_here)
 
     def _resizing(self, storage: torch.UntypedStorage) -> None:
-        if slot := self.storages.find(storage):
+        if info := self.storages.find(storage):
             with unobserved():
                 self.checker.measure()
                 if self.op_buffer.is_full:
                     self._make_room()
-                self.op_buffer.disown(slot)
-            slot.clean, slot.writer, slot.written_by = False, None, self.op_buffer.next_serial()
+                self.op_buffer.disown(info)
+            info.note_resized(self.op_buffer.next_serial())
 
     def _locate(self, frame: FrameType) -> tuple[Site, str]:
         position = self._position
         if position.preparing and not position.thread.loading and not frames.is_constructing(frame):
             self._monitor.work_begins()
-        made = self.recorder.node_site  # One op makes a node for each new leaf too.
-        if made is None or made[0] is not frame or made[1] != frame.f_lasti:
-            site = position.site(frame, _never)
-            self.recorder.node_site = made = (frame, frame.f_lasti, site)
-            self._line = _line_for_torch(site.stack) or "  (no line of the script's own)\n"
-        return made[2], self._line
+        site = self.recorder.site_of_new_node(frame)
+        return site, _line_for_torch(site.stack) or "  (no line of the script's own)\n"
 
     def _complain(self, op: str, error: Exception) -> None:
         """A check that fails must never be the script's crash."""
@@ -141,16 +136,21 @@ class Tracer(Backend):
 
     def _make_room(self) -> None:
         self.checker.flush()
-        chains = (chain for taint in self.tracker.taints() for chain in taint.chains)
-        births = (birth for chain in chains for birth in (chain.origin, chain.first_nan) if birth)
+        provenances = (p for taint in self.tracker.taints() for p in taint.provenances)
+        origins = (
+            origin
+            for provenance in provenances
+            for origin in (provenance.origin, provenance.first_nan)
+            if origin
+        )
         with unobserved():
-            self.op_buffer.release(birth.serial for birth in births if birth.nature == "made")
+            self.op_buffer.release(origin.serial for origin in origins if origin.nature == "made")
 
     def _cut(self, context: StepContext, keep_from: int | None, midway: bool = False) -> None:
         self.checker.flush()
         oldest = self.op_buffer.segments[0].first_serial
-        births = (chain.origin for taint in self.tracker.taints() for chain in taint.chains)
-        living = [b.serial for b in births if b.nature == "made" and b.serial > oldest]
+        origins = (p.origin for taint in self.tracker.taints() for p in taint.provenances)
+        living = [b.serial for b in origins if b.nature == "made" and b.serial > oldest]
         wanted = living if keep_from is None else [*living, keep_from]
         first = None if midway else min(wanted, default=None)
         self.op_buffer.cut(context, first, midway)
@@ -205,13 +205,13 @@ class Tracer(Backend):
         self.checker.in_turn(functools.partial(self._note_outputs, site.outputs, refs))
 
     def _note_outputs(self, outputs: list[int], refs: list[list[LiveRef]]) -> None:
-        outputs[:] = [i for i, own in enumerate(refs) if any(map(self.tracker.chains, own))]
+        outputs[:] = [i for i, own in enumerate(refs) if any(map(self.tracker.provenances, own))]
 
     def fetched(self, batch: Any) -> None:
         """The tape starts from the batch, unless loading it made the non-finite values."""
         for ref, part in self.storages.parts(tensor for _, tensor in stats.tensors_in(batch)):
             if not self.was_made(part):
-                self.op_buffer.disown(ref.slot, changes=False)
+                self.op_buffer.disown(ref.storage, changes=False)
 
     def capture_ended(self, graph: object) -> None:
         self._kernels.capture_ended(graph)
@@ -230,7 +230,7 @@ class Tracer(Backend):
         if self._monitor.queue.is_remote(tensor):
             self.checker.flush()
         return any(
-            c.origin.nature == "made" for c in self.tracker.chains(self.storages.ref(tensor))
+            p.origin.nature == "made" for p in self.tracker.provenances(self.storages.ref(tensor))
         )
 
     def lets_update_pass(self, optimizer: Optimizer, bounded: Callable[[], bool]) -> Passage:
@@ -263,32 +263,28 @@ class Tracer(Backend):
 
     def forget(self, tensors: list[Tensor]) -> None:
         for ref, _ in self.storages.parts(tensors):
-            self.op_buffer.disown(ref.slot, changes=False)
-            ref.slot.clean, ref.slot.taints = False, ()
+            self.op_buffer.disown(ref.storage, changes=False)
+            ref.storage.forget_values()
 
     def value_before_step(self, tensor: Tensor) -> Tensor | None:
         return value_before(self.storages.ref(tensor), [self.op_buffer.current])
 
     def wrote_parameters(self) -> bool:
-        tensors = [held.tensor for held in self._monitor.registry.parameters()]
+        tensors = [tracked.tensor for tracked in self._monitor.registry.parameters()]
         with unobserved():
-            sites = [ref.slot.site for ref, _ in self.storages.parts(tensors)]
+            sites = [ref.storage.site for ref, _ in self.storages.parts(tensors)]
         return any(site and site.phase == "optimizer" for site in sites)
 
     def may_be_bad(self, tensor: Tensor) -> bool:
         self.checker.flush()
-        slot = self.storages.find(tensor.untyped_storage())
-        return slot is not None and bool(slot.taints)
+        info = self.storages.find(tensor.untyped_storage())
+        return info is not None and bool(info.taints)
 
-    def found_in_state(self, held: StateTensor, tensor: Tensor, kind: Kind, site: Site) -> None:
-        self.harms.found_in_state(held, tensor, kind, site)
+    def found_in_state(self, tracked: StateTensor, tensor: Tensor, kind: Kind, site: Site) -> None:
+        self.harms.found_in_state(tracked, tensor, kind, site)
 
     def confirm(self, harm: Harm) -> bool:
         return self.harms.confirm(harm)
-
-
-def _never() -> bool:
-    return False
 
 
 @frames.by_user_line

@@ -127,17 +127,17 @@ class Rerun:
                 for own in states:
                     self._present.callback(refill, own, dict(own))
             ruined = [
-                (held, tensor, ~tensor.isfinite())
-                for held, tensor in state
-                if not monitor.harm_checker.is_tolerated(held) and stats.kind_of(tensor)
+                (tracked, tensor, ~tensor.isfinite())
+                for tracked, tensor in state
+                if not monitor.harm_checker.is_tolerated(tracked) and stats.kind_of(tensor)
             ]
         self._start_tracing()
         # Zeros come second: they make a 0 / 0 of their own in a trust ratio.
         for weight in (stats.BENIGN, 0.0):
             with unobserved():
-                for held, tensor, bad in ruined:
+                for tracked, tensor, bad in ruined:
                     self.tracer.forget([tensor])
-                    tensor.detach().masked_fill_(bad, weight if held.role == "parameter" else 0)
+                    tensor.detach().masked_fill_(bad, weight if tracked.role == "parameter" else 0)
                 for own in states:
                     if "step" in own and own["step"] > 0:
                         own["step"] -= 1
@@ -173,7 +173,7 @@ class Rerun:
         self._again(self._go_back)
         self._again(lambda: call_log.run_again(run))
         with unobserved():
-            results += [held.tensor.grad for held in monitor.registry.parameters()]
+            results += [tracked.tensor.grad for tracked in monitor.registry.parameters()]
             if not self.obstacle and any(stats.kind_of(t) for _, t in stats.floats_in(results)):
                 backward = self.seen and self.seen.reached == "gradient"
                 self.only_compiled = replace(
@@ -181,7 +181,7 @@ class Rerun:
                 )
 
     def _go_back(self) -> None:
-        weights = [held.tensor for held in self._monitor.registry.parameters()]
+        weights = [tracked.tensor for tracked in self._monitor.registry.parameters()]
         with unobserved():
             gradients = [p for w in weights if w.grad is not None for p in dense_parts(w.grad)]
             if self._may_resume:

@@ -133,7 +133,7 @@ class Watcher(Backend):
         return found
 
     def came_nonfinite(self, name: str | None) -> bool:
-        return any(held.name == name for held, *_ in self._surveyed)
+        return any(tracked.name == name for tracked, *_ in self._surveyed)
 
     def closure_ended(self) -> None:
         """L-BFGS moves the weights between its closure's calls."""
@@ -166,8 +166,8 @@ class Watcher(Backend):
     def wrote_parameters(self) -> bool:
         return self.call_recorder.wrote
 
-    def found_in_state(self, held: StateTensor, tensor: Tensor, kind: Kind, site: Site) -> None:
-        self._surveyed.append((held, tensor, kind, site))
+    def found_in_state(self, tracked: StateTensor, tensor: Tensor, kind: Kind, site: Site) -> None:
+        self._surveyed.append((tracked, tensor, kind, site))
 
     # Alarms.
 
@@ -211,11 +211,11 @@ class Watcher(Backend):
         """Tell a new tracer where the non-finite values that are already in memory came from."""
         tracer.inherit(self._preparation)
         with unobserved():
-            for held, tensor, kind, site in self._surveyed:
+            for tracked, tensor, kind, site in self._surveyed:
                 if stats.kind_of(tensor):
-                    tracer.found_in_state(held, tensor, kind, site)
+                    tracer.found_in_state(tracked, tensor, kind, site)
             if self._monitor.counter.now.updates:  # So ops on the weights count as updates.
                 site = Site(self._monitor.counter.now, "optimizer", None, ())
                 trained = (p for o in self._monitor.registry.optimizers for p in parameters_of(o))
                 for ref, _ in tracer.storages.parts(trained):
-                    ref.slot.site = site
+                    ref.storage.note_write(site)

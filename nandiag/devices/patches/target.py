@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from nandiag.compat import names
+
 
 def accelerator_types() -> tuple[str, ...]:
-    # An out-of-tree backend's name has no public getter.
-    return ("cuda", "mps", "xpu", torch._C._get_privateuse1_backend_name())
+    return ("cuda", "mps", "xpu", names.private_backend())
 
 
 def device_count(kind: str) -> int:
