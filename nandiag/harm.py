@@ -1,12 +1,52 @@
-"""The config's `ignore` patterns."""
+"""The one definition of harm: which non-finite values count, and which are intended.
+
+A NaN or an Inf is harm when it reaches a loss that is differentiated, a gradient that is applied,
+the model's or the optimizer's state, or an output in evaluation. The loop, the tracer, a tape and
+a scan each measure in their own way, and all ask this module what their findings mean.
+"""
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from types import CodeType
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from nandiag.diagnosis import Kind, Reached
+from nandiag.tensors import stats
+from nandiag.tensors.counting import pieces
+
+Role = Literal["parameter", "buffer", "optimizer_state"]
+Nature = Literal[
+    "made",  # An op computed it.
+    "written",  # The user wrote it as a constant.
+    "blank",  # It lay in uninitialised memory.
+    "arrived",  # It came from outside torch's ops.
+    "state",  # It was found in a parameter, a buffer or an optimizer's state.
+    "received",  # Another rank sent it.
+]
+
+_NAN_TESTS = frozenset({"isnan", "isfinite", "nan_to_num", "nan_to_num_"})
+_NEAR_OVERFLOW = 0.25  # Of the dtype's largest value.
+_FILL_VALUE = 0.99  # From this share on, it is the number that a mask was filled with.
+# Words in the names of saved tensors.
+_LEARNED = {"weight", "bias", "running"}
+_SENTINELS = {"best", "kth", "min", "max", "low", "high", "lower", "upper", "bound", "bounds"}
+_SENTINELS |= {"limit", "threshold", "mask", "inf"}
+_METRICS = {"loss", "losses", "metric", "metrics", "score", "scores", "acc", "accuracy", "history"}
+_METRICS |= {"best", "ppl", "perplexity", "rng"}
+_SECTIONS = {"callbacks", "loops", "scheduler", "schedulers", "scaler", "metrics", "history"}
+_SECTIONS |= {"hyper", "hparams", "args", "config", "cfg", "log", "logs", "losses"}
 
 
 class Ignore:
+    """The config's `ignore` patterns, which excuse whatever they match."""
+
     def __init__(self, patterns: Sequence[str]) -> None:
         self._patterns = patterns
         self.used: set[str] = set()
@@ -22,3 +62,151 @@ class Ignore:
                 self.used.add(pattern)
                 return True
         return False
+
+
+# Where a value counts.
+
+
+def only_kind(reached: Reached, *, scalar: bool = False) -> Kind | None:
+    """The one kind that is harm in this place, or None if both are.
+
+    An Inf is no harm in an output or in an unreduced loss: masked logits hold them.
+    """
+    return "nan" if reached == "output" or (reached == "loss" and not scalar) else None
+
+
+def must_be_finite(role: Role, name: str) -> bool:
+    """Other buffers and optimizer state may hold NaN as a sentinel or in unused memory."""
+    return role == "parameter" or name.endswith(("running_mean", "running_var"))
+
+
+def is_worse(before: Kind | None, now: Kind) -> bool:
+    """State that was already non-finite is harmed only when its Inf turns into NaN."""
+    return before is None or (before == "inf" and now == "nan")
+
+
+def can_be_ignored_by_origin(reached: Reached) -> bool:
+    """Whether `ignore` excuses a value for the layer that made it. It never excuses training."""
+    return reached in ("output", "buffer")
+
+
+def scale_collapses(scale: float, backoff: float) -> bool:
+    """An update that GradScaler skips is no harm, until the skip takes its scale below 1."""
+    return scale * backoff < 1
+
+
+def guards_itself(code: CodeType) -> bool:
+    """Whether an optimizer's code looks for non-finite gradients, and so may not apply them."""
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return not _NAN_TESTS.isdisjoint(code.co_names) or any(map(guards_itself, inner))
+
+
+# What is intended, where the origin is known.
+
+
+def nature_of(kind: Kind, *, from_constant: bool, fills: bool, in_optimizer: bool) -> Nature:
+    """Whether an op's result is still the constant that it was given. A learning rate is not."""
+    kept = fills or (kind == "inf" and not in_optimizer)
+    return "written" if from_constant and kept else "made"
+
+
+def is_intended(nature: Nature, *, became_nan: bool) -> bool:
+    """An Inf that the user wrote is intended for as long as it stays an Inf."""
+    return nature == "written" and not became_nan
+
+
+def is_intended_in_state(nature: Nature, role: Role, name: str, *, became_nan: bool) -> bool:
+    """Sentinels and unused memory are no harm. A NaN written into weights or statistics is."""
+    if is_intended(nature, became_nan=became_nan):
+        return True
+    return nature in ("written", "blank") and not must_be_finite(role, name)
+
+
+# What is intended, where only the values are known.
+
+
+def looks_written(tensor: Tensor, kind: Kind | None) -> bool:
+    """Whether its infinities look written on purpose: nothing but 0 and -inf, or only +inf."""
+    if kind != "inf":
+        return False
+    values = stats.real(tensor)
+    return bool(((values == 0) | (values == -math.inf)).all() or (values == math.inf).all())
+
+
+def looks_intended_in_state(
+    tensor: Tensor, kind: Kind, role: Role, name: str, *, origin_known: bool
+) -> bool:
+    """A mask of 0 and -inf is intended however it was made, as by the log of a triangle of ones.
+
+    Any other buffer that looks written passes only if nobody can tell what made it.
+    """
+    if role != "buffer" or must_be_finite(role, name) or not looks_written(tensor, kind):
+        return False
+    return not origin_known or (tensor.dim() > 1 and bool((stats.real(tensor) == 0).any()))
+
+
+def is_starting_value(tensor: Tensor, kind: Kind | None) -> bool:
+    """An Inf in new optimizer state, made from calm gradients, is where a minimum starts."""
+    return kind == "inf" and tensor.dtype in stats.WIDE
+
+
+# What is intended in a saved file, where the names are known too.
+
+
+def is_saved_mask(tensor: Tensor) -> bool:
+    """Zeros, and otherwise only -inf or the dtype's lowest value."""
+    lowest = torch.finfo(tensor.dtype).min
+    only_ends = all(((piece == 0) | (piece.real <= lowest)).all() for piece in pieces(tensor))
+    return only_ends and any((piece == 0).any() for piece in pieces(tensor))
+
+
+def is_intended_in_file(key: str, tensor: Tensor, *, has_nan: bool, is_mask: bool) -> bool:
+    """Whether its infinite or extreme values are a mask or a sentinel. A NaN never is."""
+    if has_nan or (isinstance(tensor, nn.Parameter) and tensor.requires_grad):
+        return False
+    own = _own_words(key)
+    if own & _LEARNED and not own & _SENTINELS:
+        # GPT-2 calls its causal mask `bias`. A real bias has one dimension.
+        return is_mask and "bias" in own and tensor.dim() > 1
+    return is_mask or bool(own & _SENTINELS)
+
+
+def is_bookkeeping(path: Sequence[str], key: str, tensor: Tensor, *, in_state_dict: bool) -> bool:
+    """A logged loss, a best score or a callback's state: no model computes with it."""
+    own = _own_words(".".join((*path, key)))
+    if own & _LEARNED or isinstance(tensor, nn.Parameter):
+        return False
+    if in_state_dict and "." in key:
+        return False
+    in_section = bool(_words(" ".join(path)) & _SECTIONS)
+    return in_section or bool(own & _METRICS) or (tensor.numel() == 1 and not in_state_dict)
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z]+", name.lower()))
+
+
+def _own_words(name: str) -> set[str]:
+    """The words in the last part of a dotted name that is not an index."""
+    return _words(next((part for part in reversed(name.split(".")) if not part.isdigit()), ""))
+
+
+# What is close to harm.
+
+
+def is_fill_value(share: float) -> bool:
+    """Whether this share of a dtype's largest value is only what a mask was filled with."""
+    return not share < _FILL_VALUE
+
+
+def is_near_overflow(peak: float, dtype: torch.dtype, *, stored: bool = False) -> bool:
+    """Whether a finite magnitude is worth a warning.
+
+    A `stored` tensor is yet to be computed with. Past the square root of its range, its norm or
+    variance overflows. In float16 that would be just 256, which healthy models exceed.
+    """
+    if dtype.itemsize == 1:
+        return False  # float8 is scaled to fill its range on purpose.
+    largest = torch.finfo(dtype).max
+    squared = stored and dtype != torch.float16
+    return peak >= (math.sqrt(largest) if squared else largest * _NEAR_OVERFLOW)

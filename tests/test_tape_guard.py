@@ -17,6 +17,7 @@ from nandiag import files
 from nandiag.engine import replaying
 from nandiag.errors import UsageError
 from nandiag.render import github, html, junit, terminal
+from nandiag.tape.operators import traits_of_kernel
 
 ROUNDS = int(os.environ.get("NANDIAG_MUTATIONS", "200"))
 X = torch.ones(4)
@@ -25,7 +26,7 @@ X = torch.ones(4)
 def calling(name, *args):
     tape = Builder("cpu")
     views = tape.op("clone", X, like=[X])
-    tape.tape.entries[0].name = name
+    tape.tape.entries[0].traits = traits_of_kernel(name)
     tape.tape.entries[0].args = [tape.leaf(a) if a is X else a for a in args]
     return tape.checkpoint(*views)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ current_node: Callable[[], Any] = torch._C._current_autograd_node
 
 _c: Any = torch._C
 has_function_modes: Callable[[], int] = _c._len_torch_function_stack
+past_function_modes: Callable[[], AbstractContextManager[Any]] = _c.DisableTorchFunction
 _FAKE, _PROXY = _c._TorchDispatchModeKey.FAKE, _c._TorchDispatchModeKey.PROXY
 
 
@@ -100,6 +101,9 @@ class DispatchMode(TorchDispatchMode):
 
 class FunctionMode(TorchFunctionMode):
     """A mode that can leave the stack and come back, even from beneath the script's own modes."""
+
+    def is_on_the_stack(self) -> bool:
+        return self in torch.overrides._get_current_function_mode_stack()
 
     def leave(self) -> int:
         """Returns the number of modes that were above it, or -1 if it was not on the stack."""

@@ -118,3 +118,13 @@ def with_bits(tensor: Tensor, conjugate: bool, negative: bool) -> Tensor:
     if negative:
         torch._C._set_neg(tensor, True)
     return tensor
+
+
+def is_in_transform(tensor: Tensor) -> bool:
+    """Whether this is a wrapper that `vmap` or `grad` has put around a tensor."""
+    return bool(_functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def can_share_data(tensor: Tensor, other: Tensor) -> bool:
+    """Whether `tensor.data = other` works."""
+    return bool(torch._has_compatible_shallow_copy_type(tensor, other))

@@ -18,6 +18,7 @@ from nandiag.loop.registry import parameters_of
 from nandiag.tape.ops import Op
 from nandiag.tape.snapshot import Snapshot, as_plain, dump_rng
 from nandiag.tensors import stats
+from nandiag.tensors.containers import named_floats, tensors_in
 from nandiag.tensors.stats import bad_elements
 from nandiag.trace.cutting import Exports
 from nandiag.trace.op_buffer import Segment, value_before
@@ -56,7 +57,7 @@ class SnapshotBuilder:
         read = {info for segment in segments for info, _ in segment.leaves}
 
         def was_used(batch: Batch) -> bool:
-            tensors = [tensor for _, tensor in stats.tensors_in(batch.content)]
+            tensors = list(tensors_in(batch.content))
             if any(ref.storage in read for ref, _ in self._storages.parts(tensors)):
                 return True
             return any(stats.same_values(tensor, other) for tensor in tensors for other in inputs)
@@ -95,7 +96,7 @@ class SnapshotBuilder:
             (name, tensor, _indices(batch))
             for context in contexts
             for batch in reversed(context.batches)
-            for name, tensor in stats.floats_in(batch.content, "batch")
+            for name, tensor in named_floats(batch.content, "batch")
         ] + [(name, tensor, ()) for context in contexts for name, tensor in context.inputs]
         wanted = bad_elements(values).cpu().reshape(-1)
         for name, tensor, indices in fields:
@@ -113,7 +114,7 @@ class SnapshotBuilder:
         contexts = _contexts(self._segments)
         kept = [tracked.tensor for tracked in self._monitor.registry.everything()]
         kept += [tensor for context in contexts for _, tensor in context.inputs]
-        kept += [t for p in contexts for b in p.batches for _, t in stats.tensors_in(b.content)]
+        kept += [t for p in contexts for b in p.batches for t in tensors_in(b.content)]
         kept += [tensor for context in contexts for tensor in context.replaced.values()]
         with unobserved():
             wanted = {ref.storage for ref, _ in self._storages.parts(kept)}

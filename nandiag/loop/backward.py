@@ -10,11 +10,10 @@ from torch import Tensor
 
 from nandiag.compat.hooks.training import Run
 from nandiag.compat.tensors import dense_parts, inside_transform, unobserved
-from nandiag.diagnosis import Kind
 from nandiag.loop import graph
 from nandiag.loop.monitor import LoopMonitor
 from nandiag.loop.position import Site
-from nandiag.tensors import stats
+from nandiag.tensors.containers import named_floats, tensors_in
 from nandiag.tensors.scalars import Reading
 
 _MOST_SCALED = 16
@@ -73,7 +72,7 @@ class BackwardPasses:
     def _note_overflow(self, gradients: Sequence[Tensor | None]) -> None:
         """A gradient penalty puts scaled gradients into the loss: their overflow is no harm."""
         with unobserved():
-            flags = [~tensor.isfinite().all() for _, tensor in stats.floats_in(gradients)]
+            flags = [~tensor.isfinite().all() for _, tensor in named_floats(gradients)]
             self._overflowed = self._monitor.queue.scalars([flag.float() for flag in flags])
 
     def _find_trained_tensors(self, roots: Sequence[Any]) -> None:
@@ -100,14 +99,15 @@ class BackwardPasses:
         overflowed = self._overflowed
 
         def measure() -> None:
-            tensors = [tensor for _, tensor in stats.tensors_in(losses)]
+            tensors = list(tensors_in(losses))
             scalar = all(tensor.numel() == 1 for tensor in tensors)
             if tensors and (scalar or accumulates):
                 monitor.saw_device(tensors[0].device)
                 named = [("loss", part) for tensor in tensors for part in dense_parts(tensor)]
-                only: Kind | None = None if scalar else "nan"
                 later = not monitor.backend.traces
-                reading = monitor.harm_checker.values("loss", named, site, only, overflowed, later)
+                reading = monitor.harm_checker.values(
+                    "loss", named, site, overflowed, later, scalar
+                )
                 row = monitor.history.row
                 if scalar and not monitor.rerunning and (accumulates or row.loss is None):
                     row.loss = reading

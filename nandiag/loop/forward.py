@@ -14,6 +14,7 @@ from nandiag.loop.monitor import LoopMonitor
 from nandiag.loop.position import Site
 from nandiag.loop.registry import Model
 from nandiag.tensors import stats
+from nandiag.tensors.containers import named_floats, named_tensors
 
 _MOST_INPUTS = 64
 
@@ -35,7 +36,7 @@ class ModelCalls:
         context.trains |= torch.is_grad_enabled() and (module.training or not model.trained)
         context.models[id(module)] = model.root()
         model.trained |= module.training
-        for name, tensor in () if inside_transform() else stats.tensors_in(inputs, "input"):
+        for name, tensor in () if inside_transform() else named_tensors(inputs, "input"):
             if not tensor.requires_grad:
                 context.bytes += stats.size_of(tensor)
                 if len(context.inputs) < _MOST_INPUTS:
@@ -73,7 +74,7 @@ class ModelCalls:
             if weight is None:  # A metric or a loss.
                 return
             monitor.saw_device(weight.device)
-            outputs = list(stats.floats_in(output, "output"))
+            outputs = list(named_floats(output, "output"))
         if len(outputs) > 1:  # A model may hand the batch back, missing labels and all.
             given = {id(tensor) for _, tensor in monitor.context.inputs}
             outputs = [output for output in outputs if id(output[1]) not in given]
@@ -85,9 +86,7 @@ class ModelCalls:
             )
         wait = monitor.backend.traces or not monitor.queue.is_remote(weight)
         harm_checker = monitor.harm_checker
-        monitor.inspect(
-            lambda: harm_checker.values("output", outputs, site, "nan", later=not wait), wait
-        )
+        monitor.inspect(lambda: harm_checker.values("output", outputs, site, later=not wait), wait)
 
 
 def _is_in_forward(root: nn.Module | None, site: Site) -> bool:

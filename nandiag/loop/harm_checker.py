@@ -1,4 +1,4 @@
-"""The definition of harm: which non-finite values count, and where."""
+"""Measure the places where harm shows, and apply the harm policy to what is found there."""
 
 from __future__ import annotations
 
@@ -13,9 +13,17 @@ from torch import Tensor
 from nandiag.compat.ranks import summed_over_ranks
 from nandiag.compat.tensors import dense_parts
 from nandiag.diagnosis import Kind, Reached
-from nandiag.harm import Ignore
+from nandiag.harm import (
+    Ignore,
+    Role,
+    is_starting_value,
+    is_worse,
+    looks_intended_in_state,
+    must_be_finite,
+    only_kind,
+)
 from nandiag.loop.position import Site
-from nandiag.loop.registry import ModelRegistry, Role, StateTensor
+from nandiag.loop.registry import ModelRegistry, StateTensor
 from nandiag.tensors import stats
 from nandiag.tensors.scalars import Reading, ScalarQueue
 from nandiag.tensors.stats import INEXACT
@@ -63,9 +71,9 @@ class HarmChecker:
         reached: Reached,
         named: Sequence[Named],
         site: Site,
-        only: Kind | None = None,
         unless: Reading | None = None,
         later: bool = False,
+        scalar: bool = False,
     ) -> Reading:
         """A differentiated loss, gradients about to be applied, or outputs in evaluation.
 
@@ -73,6 +81,7 @@ class HarmChecker:
         want its memory back, or a CUDA graph may have overwritten it.
         """
         tensors = [tensor for _, tensor in named]
+        only = only_kind(reached, scalar=scalar)
         if reached == "loss" and all(t.dim() == 0 and not t.is_complex() for t in tensors):
             reading = self._queue.scalars([t.clone() if later else t.detach() for t in tensors])
         else:
@@ -103,33 +112,40 @@ class HarmChecker:
         self._open.append((reading, list))
 
     def tolerate_starting_values(self, state: Sequence[tuple[StateTensor, Tensor]]) -> None:
-        """An Inf in new optimizer state, made from calm gradients, is where a minimum starts."""
+        """For new optimizer state that was made from calm gradients."""
         reading = self._queue.norms([tensor for _, tensor in state])
 
         def rule() -> list[Harm]:
             for (tracked, tensor), norm in zip(state, reading.values):
-                if tensor.dtype in stats.WIDE and _kind(tensor, norm) == "inf":
+                if is_starting_value(tensor, _kind(tensor, norm)):
                     self.tolerate(tracked, "inf")
             return []
 
         self._open.append((reading, rule))
 
-    def state(self, state: Sequence[tuple[StateTensor, Tensor]], site: Site, by_look: bool) -> None:
-        """Harm is a change for the worse. With `by_look`, what looks like a sentinel is none."""
+    def state(
+        self, state: Sequence[tuple[StateTensor, Tensor]], site: Site, origin_known: bool
+    ) -> None:
+        """Parameters, buffers or optimizer state. Harm to them is a change for the worse."""
         reading = self._queue.norms([tensor for _, tensor in state])
 
         def rule() -> list[Harm]:
             harms: dict[Reached, Harm] = {}
             for (tracked, tensor), norm in zip(state, reading.values):
                 before = self.tolerated.get(_key(tracked), (tracked, None))[1]
-                if before and not math.isfinite(norm) and (before == "nan" or norm == norm):
+                seen = stats.kind_of_number(norm)
+                if seen and not is_worse(before, seen):
                     continue
                 kind = _kind(tensor, norm)
                 self.tolerated.pop(_key(tracked), None)
-                meant = kind == "inf" and _looks_meant(tracked, tensor, by_look)
-                if kind and (meant or self._is_ignored(tracked)):
+                if kind is None:
+                    continue
+                intended = looks_intended_in_state(
+                    tensor, kind, tracked.role, tracked.name, origin_known=origin_known
+                )
+                if intended or self._is_ignored(tracked):
                     self.tolerate(tracked, kind)
-                elif kind:
+                else:
                     harm = harms.setdefault(tracked.role, Harm(tracked.role, site, []))
                     harm.bad_tensors.append(
                         BadTensor(self._registry.label(tracked), tensor, kind, tracked)
@@ -180,7 +196,7 @@ class HarmChecker:
         used = [
             tracked
             for tracked, kind in self.tolerated.values()
-            if kind == "nan" and tracked.role == role and tracked.must_be_finite
+            if kind == "nan" and tracked.role == role and must_be_finite(role, tracked.name)
             if role == "buffer" or tracked.tensor.grad is not None
             if self._registry.is_in_use(tracked) and not self._is_ignored(tracked)
         ]
@@ -231,10 +247,3 @@ def _kind(tensor: Tensor, norm: float) -> Kind | None:
     if math.isfinite(norm):
         return None
     return "nan" if norm != norm else stats.kind_of(tensor)
-
-
-def _looks_meant(tracked: StateTensor, tensor: Tensor, by_look: bool) -> bool:
-    """A mask of 0 and -inf is meant however it was made, as by the log of a triangle of ones."""
-    if tracked.role != "buffer" or tracked.must_be_finite or not stats.is_sentinel(tensor):
-        return False
-    return by_look or (tensor.dim() > 1 and bool((stats.real(tensor) == 0).any()))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nandiag import diagnosis
+from nandiag import diagnosis, harm
 from nandiag.compat.tensors import unobserved
 from nandiag.loop.registry import Layer
 from nandiag.loop.steps import Moment, StepCounter
@@ -18,7 +18,7 @@ from nandiag.tensors.scalars import Reading, ScalarQueue
 from nandiag.tensors.stats import HALF, WIDE
 
 _RECENT = 200  # Steps kept in full; as many again are kept of the thinner past.
-_NEAR_LIMIT = 0.25
+_NEVER_NEAR = (0.01,)  # No smaller share needs a closer look.
 _LIMITS = {dtype: torch.finfo(dtype).max for dtype in WIDE | HALF}
 
 
@@ -55,11 +55,12 @@ class HistoryRecorder:
     def note_output(self, layer: Layer, dtype: torch.dtype, peak: float) -> None:
         """The largest magnitude that one of the layer's own ops made."""
         share = peak / _LIMITS.get(dtype, math.inf)
-        if share < 0.99:  # The limit itself is a mask's fill value.
+        if not harm.is_fill_value(share):
             outputs = self.row.outputs
             if peak > outputs.get(layer, -1.0):
                 outputs[layer] = peak
-            if share >= _NEAR_LIMIT and share > self._near.get(layer, (0.0,))[0]:
+            highest = share > self._near.get(layer, _NEVER_NEAR)[0]
+            if highest and harm.is_near_overflow(peak, dtype):
                 self._near[layer] = (share, peak, dtype, self._counter.now)
 
     def warnings(self, name: Callable[[Layer], str]) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ from nandiag.compat.tensors import unobserved
 from nandiag.loop.context import Batch
 from nandiag.loop.monitor import LoopMonitor
 from nandiag.tensors import stats
+from nandiag.tensors.containers import tensors_in
 
 
 def next_batch(monitor: LoopMonitor, fetch: Fetch) -> Any:
@@ -23,7 +24,7 @@ def next_batch(monitor: LoopMonitor, fetch: Fetch) -> Any:
         content = monitor.restorer.next_batch(fetch)
         with unobserved():
             monitor.backend.fetched(content)
-            monitor.context.bytes += sum(stats.size_of(t) for _, t in stats.tensors_in(content))
+            monitor.context.bytes += sum(stats.size_of(t) for t in tensors_in(content))
     finally:
         thread.loading -= 1
         monitor.backend.resume()

@@ -14,13 +14,13 @@ from nandiag.compat.accelerators import capturing
 from nandiag.compat.hooks.loaders import Fetch
 from nandiag.compat.tensors import unobserved
 from nandiag.diagnosis import Diagnosis, Phase
-from nandiag.harm import Ignore
+from nandiag.harm import Ignore, Role
 from nandiag.loop.backend import Backend
 from nandiag.loop.context import StepContext
 from nandiag.loop.harm_checker import Harm, HarmChecker
 from nandiag.loop.history import HistoryRecorder
 from nandiag.loop.position import Position, Site
-from nandiag.loop.registry import ModelRegistry, Role, StateTensor
+from nandiag.loop.registry import ModelRegistry, StateTensor
 from nandiag.loop.scaling import Skips
 from nandiag.loop.state_index import StateIndex
 from nandiag.loop.steps import StepCounter
@@ -220,7 +220,7 @@ class LoopMonitor:
             state = [entry for entry in state if backend.may_be_bad(entry[1])]
         if state:
             trail = self.position.update or self.position.trailing
-            self.harm_checker.state(state, trail or self.here("forward"), not backend.traces)
+            self.harm_checker.state(state, trail or self.here("forward"), backend.traces)
 
     def check_state(self, everything: bool = False) -> None:
         """Look at the parameters, buffers and optimizer state, if they may have been harmed."""

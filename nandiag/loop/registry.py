@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.amp import GradScaler
@@ -16,9 +16,8 @@ from torch.optim import Optimizer
 
 from nandiag import frames
 from nandiag.compat import names
+from nandiag.harm import Role
 from nandiag.tape.snapshot import LOOSE
-
-Role = Literal["parameter", "buffer", "optimizer_state"]
 
 _FREE_SEARCHES = 8
 
@@ -40,11 +39,6 @@ class StateTensor(NamedTuple):
     @property
     def model_name(self) -> str:
         return self.layer.model if self.layer else LOOSE
-
-    @property
-    def must_be_finite(self) -> bool:
-        """Other buffers and optimizer state may hold NaN as a sentinel or in unused memory."""
-        return self.role == "parameter" or self.name.endswith(("running_mean", "running_var"))
 
 
 @dataclass

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from nandiag import harm
 from nandiag.compat import names
 from nandiag.compat.hooks import training
 from nandiag.compat.tensors import PLAIN_TYPES, dense_parts, is_sharded
@@ -21,7 +22,6 @@ from nandiag.tensors.stats import WIDE
 
 _ROOMY = WIDE | {torch.bfloat16}
 _SMALL_BUFFER = 1 << 16  # Elements.
-_NAN_TESTS = frozenset({"isnan", "isfinite", "nan_to_num", "nan_to_num_"})
 _UNNAMED = ("parameter", "gradient of a parameter", None)
 
 
@@ -79,7 +79,7 @@ class StateIndex:
             own = parameters_of(optimizer)
             torchs = type(optimizer).__module__.startswith("torch.optim.")
             stock = torchs and all(parameter.dtype in _ROOMY for parameter in own)
-            guards = any(map(_looks_for_nan, _own_code(optimizer)))
+            guards = any(map(harm.guards_itself, _own_code(optimizer)))
             traits = self._traits[optimizer] = OptimizerTraits(
                 stock, any(map(is_sharded, own)), guards
             )
@@ -138,8 +138,3 @@ def _own_code(optimizer: Optimizer) -> Iterator[CodeType]:
             code := getattr(inspect.unwrap(function), "__code__", None)
         ):
             yield code
-
-
-def _looks_for_nan(code: CodeType) -> bool:
-    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return not _NAN_TESTS.isdisjoint(code.co_names) or any(map(_looks_for_nan, inner))

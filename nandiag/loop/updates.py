@@ -9,6 +9,7 @@ from typing import Any
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from nandiag import harm
 from nandiag.compat import names
 from nandiag.compat.accelerators import capturing
 from nandiag.compat.hooks import training
@@ -40,7 +41,7 @@ class Updates:
             monitor.registry.wake(optimizer)
             self._meet(optimizer)
         monitor.counter.update_begins(id(optimizer.param_groups))
-        if monitor.harms and any(harm.has_nan for harm in monitor.harms):
+        if monitor.harms and any(found.has_nan for found in monitor.harms):
             monitor.policy.stop()  # It was only waiting for its date.
         monitor.start(model=False)
         monitor.restorer.before_update(monitor, optimizer)
@@ -161,7 +162,7 @@ class Updates:
             monitor.inspect(nothing)  # The loss may still be unread.
             with unobserved():
                 queue.read()
-            falls_below_one = sum(scale.values) * scaler.get_backoff_factor() < 1
+            falls_below_one = harm.scale_collapses(sum(scale.values), scaler.get_backoff_factor())
             skips.collapsed = falls_below_one and not monitor.harms
             if falls_below_one or monitor.harms:
                 self._checks.before(optimizer, site)

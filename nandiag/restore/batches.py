@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from collections.abc import MutableMapping
 from typing import Any
 
 from torch import Tensor
+
+from nandiag.tensors.containers import copy_with_fields
 
 
 class OtherShape(Exception):
@@ -21,8 +22,7 @@ def restore_batch(stored: Any, live: Any) -> Any:
             raise OtherShape
         return stored.to(live.device, live.dtype, copy=True)
     if isinstance(live, MutableMapping) or dataclasses.is_dataclass(live):
-        twin: Any = copy.copy(live)
-        fields = twin if isinstance(twin, MutableMapping) else vars(twin)
+        twin, fields = copy_with_fields(live)
         if not isinstance(stored, dict) or stored.keys() != set(fields):
             raise OtherShape
         for key, value in stored.items():

@@ -25,6 +25,7 @@ from nandiag.restore.edits import Edits
 from nandiag.tape.checkpoint import Checkpoint
 from nandiag.tape.snapshot import load_rng
 from nandiag.tensors import stats
+from nandiag.tensors.containers import tensors_in
 from nandiag.verdict.replay import Outcome, compare
 
 _MOST_CONTEXTS = 64  # In which the recorded batch is looked for.
@@ -211,10 +212,8 @@ class Resume(StateRestorer):
         return batch
 
     def _batch_matched(self) -> bool | None:
-        wanted = [t for b in self._state.batches for _, t in stats.tensors_in(b["content"])]
-        found = [
-            t for p in self._contexts for b in p.batches for _, t in stats.tensors_in(b.content)
-        ]
+        wanted = [t for b in self._state.batches for t in tensors_in(b["content"])]
+        found = [t for p in self._contexts for b in p.batches for t in tensors_in(b.content)]
         if not wanted:
             wanted, found = self._state.inputs, [t for p in self._contexts for _, t in p.inputs]
         with unobserved():

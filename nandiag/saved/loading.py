@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nandiag.errors import UsageError
+from nandiag.harm import is_bookkeeping
 from nandiag.saved.inventory import OptimizerState, Weights, is_copy
 from nandiag.saved.matching import LiveModel, Match
 from nandiag.saved.opening import Saved
 from nandiag.saved.optimizer_state import load_state, misfit
-from nandiag.saved.roles import WRAPPERS, is_bookkeeping
+from nandiag.saved.roles import WRAPPERS
 from nandiag.saved.wording import listed, one_line
 
 

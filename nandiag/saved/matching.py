@@ -11,9 +11,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from nandiag.harm import is_bookkeeping
 from nandiag.saved.inventory import Weights, is_plain
 from nandiag.saved.optimizer_state import memory_of
-from nandiag.saved.roles import is_bookkeeping, unwrapped
+from nandiag.saved.roles import unwrapped
 from nandiag.saved.wording import listed
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from nandiag import harm
 from nandiag.diagnosis import Diagnosis, Event, Fault, Reached, Scan, TensorSummary, Verdict
 from nandiag.saved import roles
 from nandiag.saved.inventory import Inventory, is_copy
@@ -80,7 +81,7 @@ def _entries(saved: Saved) -> Iterator[_Entry]:
         for key, tensor in found.tensors.items():
             buffer = roles.is_buffer(key, tensor, from_module=found.from_module)
             role: Reached | None = "buffer" if buffer else "parameter"
-            if not found.from_module and roles.is_bookkeeping(
+            if not found.from_module and harm.is_bookkeeping(
                 found.path, key, tensor, in_state_dict=found.is_state_dict
             ):
                 role = None
@@ -88,7 +89,7 @@ def _entries(saved: Saved) -> Iterator[_Entry]:
             yield _Entry(f"{model}.{key}" if model else key, tensor, role, key, model)
     yield from _optimizer_entries(saved)
     for path, tensor in inventory.others:
-        logged = roles.is_bookkeeping(path, "0", tensor, in_state_dict=False)
+        logged = harm.is_bookkeeping(path, "0", tensor, in_state_dict=False)
         yield _Entry(".".join(path) or "tensor", tensor, None if logged else "parameter")
     for path, tensor in inventory.cached:
         yield _Entry(".".join(path), tensor, None)
@@ -118,7 +119,8 @@ def _tensors_in(state: object) -> Iterator[tuple[str, Tensor]]:
 def _is_excused(entry: _Entry, measured: Measured) -> bool:
     if entry.role in (None, "optimizer_state"):
         return entry.role is None
-    return roles.is_intended(entry.name, entry.tensor, measured)
+    has_nan, is_mask = bool(measured.nan), measured.is_mask
+    return harm.is_intended_in_file(entry.name, entry.tensor, has_nan=has_nan, is_mask=is_mask)
 
 
 def _summary(entry: _Entry, measured: Measured) -> TensorSummary:

@@ -12,11 +12,12 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from nandiag import harm
 from nandiag.diagnosis import Event, Kind
 from nandiag.tape.interpreter import Interpreter, Unrunnable
 from nandiag.tape.ops import Carried, Check, Leaf, Op, Tape
 from nandiag.tape.owners import Owners
-from nandiag.tape.provenance import Origin, Provenance, earliest, nature_of, start
+from nandiag.tape.provenance import Origin, Provenance, earliest, start
 from nandiag.tape.refs import TensorRef
 from nandiag.tape.trials import Trials
 from nandiag.tensors import stats
@@ -92,7 +93,7 @@ class Attribution:
         if carried and carried.nature != "arrived":
             provenance = self._carry(carried, index)
         else:
-            meant = kind == "inf" and stats.is_sentinel(tensor)
+            meant = harm.looks_written(tensor, kind)
             site = carried.origin if carried else leaf.arrival
             provenance = start(
                 Origin(2 * index - 1, site, kind, "written" if meant else "arrived", None, view)
@@ -146,7 +147,9 @@ class Attribution:
         kind: Kind = "nan" if "nan" in kinds else "inf"
         literal = any(self._is_bad_literal(view) for view in op.reads)
         constant = not incoming and (literal or traits.has_nonfinite_scalar(op.args, op.kwargs))
-        nature = nature_of(traits, kind, constant, op.optimizer)
+        nature = harm.nature_of(
+            kind, from_constant=constant, fills=traits.fills, in_optimizer=bool(op.optimizer)
+        )
         origin = Origin(2 * index, op.site, kind, nature, op.name)
         if self._floods(index, op, incoming, tainted, outputs, origin):
             return

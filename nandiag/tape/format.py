@@ -12,10 +12,10 @@ from torch import Tensor
 from nandiag import plain
 from nandiag.compat.tensors import is_dense
 from nandiag.diagnosis import Event, Frame, Kind, Reached, Sample
+from nandiag.harm import Nature
 from nandiag.plain import expect
 from nandiag.tape import guard
 from nandiag.tape.ops import Carried, Check, Leaf, Op, Tape, refs_among
-from nandiag.tape.provenance import Nature
 from nandiag.tape.refs import TensorRef
 from nandiag.tensors.stats import INEXACT
 

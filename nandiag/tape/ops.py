@@ -14,8 +14,9 @@ from typing import Any, Generic
 from torch import Tensor
 
 from nandiag.diagnosis import Event, Kind, Reached, Sample
+from nandiag.harm import Nature
 from nandiag.tape.operators import OpTraits, flatten
-from nandiag.tape.provenance import Nature, Provenance, SiteT
+from nandiag.tape.provenance import Provenance, SiteT
 from nandiag.tape.refs import StorageT, TensorRef
 
 

@@ -4,22 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, Literal, Protocol
+from typing import Any, Generic, Protocol
 
 from typing_extensions import TypeVar
 
+from nandiag import harm
 from nandiag.diagnosis import Event, Kind, Phase
+from nandiag.harm import Nature
 from nandiag.tape.operators import OpTraits
 from nandiag.tape.refs import StorageT, TensorRef
-
-Nature = Literal[
-    "made",  # An op computed it.
-    "written",  # The user wrote it as a constant.
-    "blank",  # It lay in uninitialised memory.
-    "arrived",  # It came from outside torch's ops.
-    "state",  # It was found in a parameter, a buffer or an optimizer's state.
-    "received",  # Another rank sent it.
-]
 
 
 class Place(Protocol):
@@ -59,12 +52,6 @@ class Origin(Generic[StorageT, SiteT]):
         return bool(phase == "input" or (self.nature == "arrived" and phase != "state"))
 
 
-def nature_of(traits: OpTraits, kind: Kind, from_constant: bool, optimizer: str | None) -> Nature:
-    """Whether an op's result is still the constant that it was given. A learning rate is not."""
-    kept = traits.fills or (kind == "inf" and not optimizer)
-    return "written" if from_constant and kept else "made"
-
-
 @dataclass(frozen=True)
 class Provenance(Generic[StorageT, SiteT, MomentT]):
     """The history of a non-finite value: its origin, and where it first became NaN."""
@@ -80,7 +67,7 @@ class Provenance(Generic[StorageT, SiteT, MomentT]):
 
     @property
     def intended(self) -> bool:
-        return self.origin.nature == "written" and self.first_nan is None
+        return harm.is_intended(self.origin.nature, became_nan=self.first_nan is not None)
 
     def turned(self, origin: Origin[StorageT, SiteT]) -> Provenance[StorageT, SiteT, MomentT]:
         """This chain after `birth` made NaN of it. An intended Inf is never an origin."""

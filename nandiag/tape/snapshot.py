@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
+from nandiag.tensors.containers import fields_of
 from nandiag.tensors.rng import RngState
 
 _POSITION = ("step", "last_step", "updates", "backwards", "grads", "calls", "call", "trains")
@@ -81,10 +81,8 @@ def as_plain(value: Any, export: Callable[[Tensor], Tensor | None], depth: int =
             return kind(value)
     if not depth:
         return None
-    if dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
-        value = getattr(value, "__dict__", {})
-    if isinstance(value, Mapping):
-        items = ((k, v) for k, v in value.items() if type(k) in (str, int))
+    if (fields := fields_of(value)) is not None:
+        items = ((k, v) for k, v in fields.items() if type(k) in (str, int))
         return {key: as_plain(item, export, depth - 1) for key, item in items}
     if isinstance(value, list | tuple):
         return [as_plain(item, export, depth - 1) for item in value]

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import math
-from argparse import Namespace
-from collections.abc import Iterator, Mapping
-from types import SimpleNamespace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from nandiag.compat.tensors import dense_parts, is_dense
+from nandiag.compat.tensors import is_dense
 from nandiag.diagnosis import Kind
 
 WIDE = frozenset({torch.float32, torch.float64})
@@ -21,7 +17,6 @@ _FLOAT8 = frozenset(getattr(torch, name) for name in dir(torch) if name.startswi
 INEXACT = WIDE | HALF | COMPLEX | _FLOAT8  # The types that can hold a NaN.
 REAL = WIDE | HALF
 BENIGN = 0.37  # Stands in for a bad value: in every function's domain, and no root of a divisor.
-_RECORDS = (torch.distributions.Distribution, SimpleNamespace, Namespace)
 
 
 def real(tensor: Tensor) -> Tensor:
@@ -54,12 +49,6 @@ def peak_of(tensor: Tensor) -> float:
     return max(-low.item(), high.item())
 
 
-def is_sentinel(tensor: Tensor) -> bool:
-    """Whether its infinities look written on purpose: nothing but 0 and -inf, or only +inf."""
-    values = real(tensor)
-    return bool(((values == 0) | (values == -math.inf)).all() or (values == math.inf).all())
-
-
 def same_values(one: Tensor, other: Tensor) -> bool:
     alike = one.shape == other.shape and one.dtype == other.dtype
     if not (alike and is_dense(one) and is_dense(other)):
@@ -73,26 +62,6 @@ def same_values(one: Tensor, other: Tensor) -> bool:
 def size_of(tensor: Tensor) -> int:
     """In bytes. `nbytes` refuses sparse tensors."""
     return tensor.numel() * tensor.element_size()
-
-
-def floats_in(value: Any, prefix: str = "", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
-    """The dense floating-point tensors in a batch or a model's output, each with its path."""
-    for name, tensor in tensors_in(value, prefix, depth):
-        yield from ((name, part) for part in dense_parts(tensor) if part.dtype in INEXACT)
-
-
-def tensors_in(value: Any, prefix: str = "", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield prefix, value
-    elif depth and isinstance(value, (list, tuple)):
-        for index, item in enumerate(value):
-            yield from tensors_in(item, f"{prefix}[{index}]", depth - 1)
-    elif depth and isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from tensors_in(item, f"{prefix}[{key!r}]", depth - 1)
-    elif depth and (isinstance(value, _RECORDS) or hasattr(type(value), "__dataclass_fields__")):
-        for key, item in getattr(value, "__dict__", {}).items():
-            yield from tensors_in(item, f"{prefix}.{key}", depth - 1)
 
 
 def bad_elements(tensor: Tensor, kind: Kind | None = None) -> Tensor:

@@ -8,13 +8,12 @@ from torch import Tensor
 
 from nandiag import causes
 from nandiag.diagnosis import Kind
-from nandiag.harm import Ignore
+from nandiag.harm import Ignore, can_be_ignored_by_origin, is_intended_in_state, looks_written
 from nandiag.loop.harm_checker import Harm
 from nandiag.loop.position import Site
 from nandiag.loop.registry import StateTensor
 from nandiag.tape.ops import Check
 from nandiag.tape.provenance import Origin, earliest, start
-from nandiag.tensors import stats
 from nandiag.tensors.stats import bad_elements, first_true
 from nandiag.trace.kernels import Kernels
 from nandiag.trace.op_buffer import OpBuffer
@@ -46,7 +45,7 @@ class HarmRecorder:
         ref = self._storages.ref(tensor)
         provenances = self._tracker.provenances(ref)
         if not provenances:
-            sight = "mask" if kind == "inf" and stats.is_sentinel(tensor) else kind
+            sight = "mask" if looks_written(tensor, kind) else kind
             provenances = [
                 self._tracker.arrive(ref, sight, site, self._op_buffer.serial + 1, counts=False)
             ]
@@ -69,7 +68,7 @@ class HarmRecorder:
             own = self._tracker.provenances(ref) or [
                 self._tracker.arrive(ref, bad.kind, harm.site, self._op_buffer.serial + 1)
             ]
-            if all(self._is_meant(p, harm, bad.tracked) for p in own):
+            if all(self._is_intended(p, harm, bad.tracked) for p in own):
                 harm.bad_tensors.remove(bad)
             elif not bad.tracked or size < _MOST_STATE_CHECKED:
                 size += bad.tensor.nbytes
@@ -80,16 +79,15 @@ class HarmRecorder:
             self.add(Check(harm.reached, refs, harm.site, harm.only, earliest(provenances)))
         return bool(refs)
 
-    def _is_meant(
+    def _is_intended(
         self, provenance: LiveProvenance, harm: Harm, tracked: StateTensor | None
     ) -> bool:
-        """Sentinels and unused memory are no harm. A NaN written into weights or statistics is."""
-        origin = provenance.origin
-        if tracked and provenance.intended:
+        origin, became_nan = provenance.origin, provenance.first_nan is not None
+        if tracked and is_intended_in_state(
+            origin.nature, tracked.role, tracked.name, became_nan=became_nan
+        ):
             return True
-        if tracked and origin.nature in ("written", "blank") and not tracked.must_be_finite:
-            return True
-        layer = origin.site.layer if harm.reached in ("output", "buffer") else None
+        layer = origin.site.layer if can_be_ignored_by_origin(harm.reached) else None
         return self._ignore.matches(layer and layer.path)
 
     def add(self, check: LiveCheck) -> None:

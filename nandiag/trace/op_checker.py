@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor, UntypedStorage
 
+from nandiag import harm
 from nandiag.compat import accelerators
 from nandiag.compat.tensors import unobserved
 from nandiag.diagnosis import Kind
@@ -250,7 +251,7 @@ class OpChecker:
             return "unknown"
         tensor = ref.on(storage)
         kind = stats.kind_of(tensor)
-        if kind == "inf" and not info.taints and stats.is_sentinel(tensor):
+        if not info.taints and harm.looks_written(tensor, kind):
             return "mask"
         return kind or "finite"
 

@@ -11,10 +11,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from nandiag import harm
 from nandiag.diagnosis import Kind
+from nandiag.harm import Nature
 from nandiag.loop.position import Site
 from nandiag.tape import operators
-from nandiag.tape.provenance import Nature, Origin, earliest, nature_of, start
+from nandiag.tape.provenance import Origin, earliest, start
 from nandiag.trace.record import LiveOp, LiveOrigin, LiveProvenance, LiveRef, StorageInfo, Taint
 
 # What a tensor held before the op ran. "mask" is an Inf that looks intended.
@@ -77,7 +79,12 @@ class TaintTracker:
             op.traits.has_nonfinite_scalar(op.args, op.kwargs)
             or any(ref.storage.nature == "literal" and look(ref) != "finite" for ref in op.reads)
         )
-        nature = nature_of(op.traits, kind, constant, op.site.optimizer)
+        nature = harm.nature_of(
+            kind,
+            from_constant=constant,
+            fills=op.traits.fills,
+            in_optimizer=bool(op.site.optimizer),
+        )
         return Origin(op.serial, op.site, kind, nature, op.traits.name)
 
     def _descend(

@@ -27,7 +27,7 @@ from nandiag.loop.harm_checker import Harm
 from nandiag.loop.monitor import LoopMonitor
 from nandiag.loop.position import Site
 from nandiag.loop.registry import StateTensor
-from nandiag.tensors import stats
+from nandiag.tensors.containers import tensors_in
 from nandiag.trace import layers
 from nandiag.trace.asserts import AssertingOps
 from nandiag.trace.crash import CrashAttributor
@@ -209,7 +209,7 @@ class Tracer(Backend):
 
     def fetched(self, batch: Any) -> None:
         """The tape starts from the batch, unless loading it made the non-finite values."""
-        for ref, part in self.storages.parts(tensor for _, tensor in stats.tensors_in(batch)):
+        for ref, part in self.storages.parts(tensors_in(batch)):
             if not self.was_made(part):
                 self.op_buffer.disown(ref.storage, changes=False)
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import gc
 import weakref
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,12 +18,11 @@ from nandiag.compat.tensors import dense_parts
 from nandiag.loop.context import StepContext
 from nandiag.loop.position import Site
 from nandiag.tensors import stats
+from nandiag.tensors.containers import rebuild, tensors_in
 from nandiag.tensors.rng import RngState
 from nandiag.watch.attributes import ABSENT, Attributes, Changes, Table, changes, refill
 from nandiag.watch.recurrent import Draw, DrawRecorder
 from nandiag.watch.undo import UndoLog
-
-_ATOMS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, slice})
 
 
 class Output(NamedTuple):
@@ -40,6 +38,9 @@ class Stray(NamedTuple):
     call: int
     node: int  # Autograd's number for its node, counted from that call's first.
     tensor: Tensor
+
+
+_TENSORS_OR_STAND_INS = (Tensor, Output, Stray)
 
 
 Modes = tuple[bool, bool, tuple[tuple[str, torch.dtype], ...]]  # Grad, inference, autocast.
@@ -60,58 +61,10 @@ class LoggedCall:
     draws: tuple[Draw, ...] = ()  # Of dropout masks, by cuDNN's recurrent layers.
 
 
-def tensors_of(value: Any, depth: int = 4) -> Iterator[Tensor]:
-    """In a fixed order, also from inside a result such as a distribution."""
-    if isinstance(value, Tensor):
-        yield value
-    elif depth and type(value) not in _ATOMS and not isinstance(value, nn.Module | type):
-        if isinstance(value, Mapping):
-            value = list(value.values())
-        elif not isinstance(value, list | tuple):
-            value = list(getattr(value, "__dict__", {}).values())
-        for item in value:
-            yield from tensors_of(item, depth - 1)
-
-
 def is_plain_object(value: Any) -> bool:
     """Whether a model that is given it may set attributes on it, which `rebuild` won't copy."""
     other = isinstance(value, nn.Module | Mapping) or dataclasses.is_dataclass(value)
     return not other and type(getattr(value, "__dict__", None)) is dict
-
-
-def rebuild(value: Any, change: Callable[[Any], Any], depth: int = 5) -> Any:
-    """A copy of the containers in `value`, with `change` applied to each tensor or stand-in."""
-    kind = type(value)
-    if kind is Output or kind is Stray or isinstance(value, Tensor):
-        return change(value)
-    if not depth:
-        return value
-    if kind is tuple or kind is list:  # This runs for every recorded call, so it spares calls.
-        items = list(value)
-        for index, item in enumerate(items):
-            if type(item) is Tensor:
-                items[index] = change(item)
-            elif type(item) not in _ATOMS:
-                items[index] = rebuild(item, change, depth - 1)
-        return kind(items)
-    if kind is dict:
-        if _ATOMS.issuperset(map(type, value.values())):
-            return value.copy()
-        return {key: rebuild(item, change, depth - 1) for key, item in value.items()}
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return tuple.__new__(kind, [rebuild(item, change, depth - 1) for item in value])
-    if isinstance(value, nn.Module | torch.optim.Optimizer):
-        return value
-    if isinstance(value, MutableMapping):
-        twin = copy.copy(value)
-        for key, item in list(value.items()):
-            twin[key] = rebuild(item, change, depth - 1)
-        return twin
-    if dataclasses.is_dataclass(kind) and hasattr(value, "__dict__"):
-        twin = copy.copy(value)
-        vars(twin).update(rebuild(vars(value), change, depth - 1))
-        return twin
-    return value
 
 
 class CallLog:
@@ -160,7 +113,9 @@ class CallLog:
     def note_outputs(self, index: int, value: Any) -> bool:
         """Returns whether there were any."""
         position = -1
-        for position, tensor in enumerate((value,) if type(value) is Tensor else tensors_of(value)):
+        for position, tensor in enumerate(
+            (value,) if type(value) is Tensor else tensors_in(value, any_object=True)
+        ):
             known = self._outputs.get(id(tensor))
             if known is None or known[0]() is not tensor:
                 self._outputs[id(tensor)] = (weakref.ref(tensor), Output(index, position))
@@ -171,7 +126,9 @@ class CallLog:
         for leaf in self.leaves[self._leaves_indexed :]:
             self._leaf_storages.update(id(part.untyped_storage()) for part in dense_parts(leaf))
         self._leaves_indexed = len(self.leaves)
-        for part in (part for tensor in tensors_of(target) for part in dense_parts(tensor)):
+        for part in (
+            part for tensor in tensors_in(target, any_object=True) for part in dense_parts(tensor)
+        ):
             if id(part.untyped_storage()) in self._leaf_storages:
                 self.undo_log.keep(part)
                 if part.is_floating_point() and (part.dim() or part.requires_grad):
@@ -212,7 +169,7 @@ class CallLog:
             return value._replace(call=value.call + shift)
 
         for call in later.calls:
-            call.args, call.kwargs = rebuild((call.args, call.kwargs), moved)
+            call.args, call.kwargs = rebuild((call.args, call.kwargs), moved, _TENSORS_OR_STAND_INS)
             call.found = [
                 found if type(found) is Changes else self.attributes.since_last_call(table, found)
                 for table, found in zip(call.tables, call.found)
@@ -234,14 +191,16 @@ class CallLog:
     def run_again(self, run: Callable[[LoggedCall, Callable[[], Any]], Any]) -> None:
         """`run` is given each call and a function that makes it."""
         assignments = [list(self._assignments(index)) for index in range(len(self.calls))]
-        needed: dict[Any, int] = {}
+        needed: dict[Output, int] = {}  # The last call that uses each.
         for index, call in enumerate(self.calls):
             given = (
                 call.args,
                 call.kwargs,
                 [v for *_, v in assignments[index] if type(v) is Output],
             )
-            rebuild(given, lambda v, i=index: needed.update({_as_key(v): i}))  # type: ignore[misc]
+            used: list[Any] = []
+            rebuild(given, used.append, _TENSORS_OR_STAND_INS)
+            needed |= {value: index for value in used if type(value) is Output}
         results: dict[Output, Tensor] = {}
         first_nodes: list[int] = []
 
@@ -258,12 +217,12 @@ class CallLog:
                     table[key] = real(value)
                     if value is ABSENT:
                         del table[key]
-                args, kwargs = rebuild((call.args, call.kwargs), real)
+                args, kwargs = rebuild((call.args, call.kwargs), real, _TENSORS_OR_STAND_INS)
                 first_nodes.append(names.next_node_number())
                 with ExitStack() as scope:
                     _enter(call, scope)
                     value = run(call, lambda: call.function(*args, **kwargs))  # noqa: B023
-                for position, tensor in enumerate(tensors_of(value)):
+                for position, tensor in enumerate(tensors_in(value, any_object=True)):
                     results[Output(index, position)] = tensor
                 results = {key: t for key, t in results.items() if needed.get(key, 0) > index}
 
@@ -277,10 +236,6 @@ def _node_of(tensor: Tensor) -> int | None:
         if tensor.requires_grad and tensor.grad_fn is not None:
             return names.node_number(tensor.grad_fn)
     return None
-
-
-def _as_key(value: Any) -> Any:
-    return value if type(value) is Output else None
 
 
 def _find_stray(stray: Stray, node: int) -> Tensor:

@@ -22,17 +22,11 @@ from nandiag.compat.tensors import dense_parts, inside_transform, unobserved
 from nandiag.loop.forward import ModelCalls
 from nandiag.loop.monitor import LoopMonitor
 from nandiag.loop.registry import Model
+from nandiag.tensors.containers import rebuild, tensors_in
 from nandiag.tensors.rng import RngState
 from nandiag.trace import guards
 from nandiag.watch.attributes import Table
-from nandiag.watch.call_log import (
-    CallLog,
-    LoggedCall,
-    is_plain_object,
-    modes_now,
-    rebuild,
-    tensors_of,
-)
+from nandiag.watch.call_log import CallLog, LoggedCall, is_plain_object, modes_now
 from nandiag.watch.functions import OPAQUE, OPAQUE_RANDOM, FunctionTraits, function_traits
 
 _SMALL_BUFFER, _LARGEST_BUFFER = 1 << 18, 1 << 24  # Elements.
@@ -160,7 +154,7 @@ class CallRecorder(FunctionMode):
 
     def trust(self, value: Any) -> None:
         with unobserved():
-            for tensor in tensors_of(value):
+            for tensor in tensors_in(value, any_object=True):
                 self.data.update(part.untyped_storage() for part in dense_parts(tensor))
 
     def is_data(self, storage: torch.UntypedStorage) -> bool:
@@ -168,7 +162,9 @@ class CallRecorder(FunctionMode):
         return storage in self.data or not storage.resizable()
 
     def _holds_data(self, values: Any) -> bool:
-        parts = (part for tensor in tensors_of(values) for part in dense_parts(tensor))
+        parts = (
+            part for tensor in tensors_in(values, any_object=True) for part in dense_parts(tensor)
+        )
         return all(self.is_data(p.untyped_storage()) for p in parts if p.is_floating_point())
 
     def _pass_on_data(self, sources: Any, value: Any) -> None:
@@ -260,7 +256,9 @@ class CallRecorder(FunctionMode):
         for value in (*args, *kwargs.values()):
             if not isinstance(value, Tensor) and is_plain_object(value):
                 tables.append(vars(value))
-            for tensor in (value,) if type(value) is Tensor else tensors_of(value, 2):
+            for tensor in (
+                (value,) if type(value) is Tensor else tensors_in(value, 2, any_object=True)
+            ):
                 if not tensor.requires_grad:
                     kept = model.writes_inputs is not False and _keep(call_log, tensor)
                     inputs.append((tensor, names.version(tensor), kept))

@@ -21,6 +21,7 @@ from nandiag.loop.harm_checker import Harm
 from nandiag.loop.monitor import LoopMonitor
 from nandiag.loop.position import Site
 from nandiag.tensors import stats
+from nandiag.tensors.containers import named_floats
 from nandiag.tensors.rng import RngState
 from nandiag.tensors.stats import bad_elements
 from nandiag.trace.tracer import Tracer
@@ -174,7 +175,7 @@ class Rerun:
         self._again(lambda: call_log.run_again(run))
         with unobserved():
             results += [tracked.tensor.grad for tracked in monitor.registry.parameters()]
-            if not self.obstacle and any(stats.kind_of(t) for _, t in stats.floats_in(results)):
+            if not self.obstacle and any(stats.kind_of(t) for _, t in named_floats(results)):
                 backward = self.seen and self.seen.reached == "gradient"
                 self.only_compiled = replace(
                     compiled.site, phase="backward" if backward else "forward"
@@ -240,14 +241,14 @@ class Rerun:
         thread = self._position.thread
         for batch in list(context.batches)[-4:]:
             with unobserved():
-                old = [tensor for _, tensor in stats.floats_in(batch.content)]
+                old = [tensor for _, tensor in named_floats(batch.content)]
                 if batch.reload is None or not any(map(stats.kind_of, old)):
                     continue
             if context.rng_before_data:
                 context.rng_before_data.restore()
             thread.loading += 1
             try:
-                new = [t for _, t in stats.floats_in(self._position.beneath((), batch.reload))]
+                new = [t for _, t in named_floats(self._position.beneath((), batch.reload))]
                 for target, source in zip(old, new):
                     with unobserved():
                         same = torch.equal(bad_elements(target), bad_elements(source))

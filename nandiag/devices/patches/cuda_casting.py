@@ -15,7 +15,8 @@ from typing import Any
 
 import torch
 from torch import _C
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from nandiag.tensors.containers import rebuild, tensors_in
 
 # Only the ops for which the CPU has no rule. Where both have one, they agree.
 LOWER = """_convolution convolution addmv addr einsum mv chain_matmul linalg_multi_dot lstm_cell
@@ -64,7 +65,7 @@ def _eligible(value: Any) -> bool:
 
 
 def _cast(values: Any, dtype: torch.dtype) -> Any:
-    return tree_map_only(torch.Tensor, lambda t: t.to(dtype) if _eligible(t) else t, values)
+    return rebuild(values, lambda t: t.to(dtype) if _eligible(t) else t)
 
 
 def _lower(operands: list[Any]) -> torch.dtype | None:
@@ -84,7 +85,7 @@ def _widest(operands: list[Any]) -> torch.dtype | None:
 def _cast_and_run(rule: Any, op: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     # As in torch's own kernels: no further casting inside an op that has a rule.
     with _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C.DispatchKey.AutocastCPU)):
-        if dtype := rule(tree_leaves((args, kwargs))):
+        if dtype := rule(list(tensors_in((args, kwargs)))):
             args, kwargs = _cast((args, kwargs), dtype)
         return op(*args, **kwargs)
 
@@ -94,7 +95,7 @@ def _run_as_given(op: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return op.redispatch(keys.remove(_C.DispatchKey.AutocastCPU), *args, **kwargs)
     except RuntimeError:
-        halves = [t.dtype for t in tree_leaves(args) if _eligible(t) and t.dtype in _HALVES]
+        halves = [t.dtype for t in tensors_in(args) if _eligible(t) and t.dtype in _HALVES]
         if not halves:
             raise
     # CUDA's half kernels also compute in float32 and round the result.

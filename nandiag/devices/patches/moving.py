@@ -12,7 +12,6 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -20,9 +19,11 @@ import torch
 from torch.nn import Parameter
 
 from nandiag.compat.compiling import transparent
-from nandiag.compat.modes import FunctionMode
+from nandiag.compat.modes import FunctionMode, current_node, past_function_modes
 from nandiag.compat.patching import replace, wrap
+from nandiag.compat.tensors import can_share_data, is_in_transform
 from nandiag.devices.patches.target import Target
+from nandiag.tensors.containers import rebuild, tensors_in
 
 # These take tensors on two devices by design, or must see the very tensors that they were given.
 _AS_GIVEN = """__get__ to cpu cuda copy_ type_as backward grad is_set_to __deepcopy__ __reduce_ex__
@@ -109,10 +110,10 @@ class _Mover(FunctionMode):
     def _can_rest(self) -> bool:
         """Whether a whole step, or a long evaluation, has run with nothing to move or copy."""
         shown = self._trained or self._model_calls > _CALLS_WITHOUT_TRAINING
-        return shown and not self._helped and torch._C._current_autograd_node() is None
+        return shown and not self._helped and current_node() is None
 
     def run_with_mode(self, run: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self in torch.overrides._get_current_function_mode_stack():
+        if self.is_on_the_stack():
             return run(*args, **kwargs)
         with self:  # New threads start without it, too.
             return run(*args, **kwargs)
@@ -147,7 +148,7 @@ class _Mover(FunctionMode):
         """Move a model, but not a module without parameters: that may be a dataset's transform."""
         if next(module.parameters(), None) is None:
             return False
-        with torch._C.DisableTorchFunction():  # Or each look at a tensor would be a call of ours.
+        with past_function_modes():  # Or each look at a tensor would be a call of ours.
             for tensor in itertools.chain(module.parameters(), module.buffers()):
                 self._settle(tensor)
         return True
@@ -156,14 +157,12 @@ class _Mover(FunctionMode):
         """Move `tensor` itself, as `Module.to` does, so that all who hold it see it there."""
         if not tensor.is_cpu or type(tensor) not in (torch.Tensor, Parameter):
             return
-        if not tensor.is_leaf or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        if not tensor.is_leaf or is_in_transform(tensor):
             return
-        with torch._C.DisableTorchFunction(), torch.inference_mode(False), torch.no_grad():
+        with past_function_modes(), torch.inference_mode(False), torch.no_grad():
             gradient, tensor.grad = tensor.grad, None
             moved = tensor.to(self._target.device)
-            if type(moved) is torch.Tensor and torch._has_compatible_shallow_copy_type(
-                tensor, moved
-            ):
+            if type(moved) is torch.Tensor and can_share_data(tensor, moved):
                 tensor.data = moved
             else:  # An out-of-tree backend whose tensors cannot take a CPU tensor's place.
                 moved = Parameter(moved, False) if type(tensor) is Parameter else moved
@@ -183,7 +182,7 @@ class _Mover(FunctionMode):
         name = getattr(func, "__name__", "")
         if name in self._as_given or name in self._inspecting or self._idle():
             return func(*args, **kwargs)
-        tensors = list(_tensors((args, kwargs)))
+        tensors = list(tensors_in((args, kwargs)))
         anchored = name in self._anchored or (name.endswith("_") and not name.endswith("__"))
         if torch.is_grad_enabled() and (not anchored or name == "__getitem__"):
             for tensor in tensors:  # Weights that belong to no module and no optimizer.
@@ -199,21 +198,21 @@ class _Mover(FunctionMode):
             self._note(".numpy() read a copy on the cpu")
             return func(args[0].cpu(), *args[1:], **kwargs)
         if name in self._need_host_lengths:
-            args = _map(lambda t: self._carry(t, moved) if _is_float(t) else t.cpu(), args)
+            args = rebuild(args, lambda t: self._carry(t, moved) if _is_float(t) else t.cpu())
         elif any(t.is_cpu for t in tensors) and not _sets_data_of_cpu_tensor(name, args):
-            anchor = next(_tensors(kwargs.get("out")), tensors[0] if anchored else None)
+            anchor = next(tensors_in(kwargs.get("out")), tensors[0] if anchored else None)
             device = moved if anchor is None else anchor.device
-            args, kwargs = _map(lambda t: self._carry(t, device), (args, kwargs))
+            args, kwargs = rebuild((args, kwargs), lambda t: self._carry(t, device))
         return func(*args, **kwargs)
 
     def _draw_on_cpu(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        moved = [t for t in _tensors((args, kwargs)) if t.device.type == self._target.type]
+        moved = [t for t in tensors_in((args, kwargs)) if t.device.type == self._target.type]
         device = kwargs.get("device") or (moved[0].device if moved else "cpu")
         if torch.device(device).type != self._target.type:
             return func(*args, **kwargs)
         self._note("a CPU Generator drew on the cpu, and the numbers were copied")
         copies = {id(t): t.cpu() for t in moved}
-        args, kwargs = _map(lambda t: copies.get(id(t), t), (args, kwargs))
+        args, kwargs = rebuild((args, kwargs), lambda t: copies.get(id(t), t))
         result = func(*args, **(kwargs | {"device": "cpu"} if "device" in kwargs else kwargs))
         for tensor in moved:
             if result is copies[id(tensor)]:  # Filled in place.
@@ -231,21 +230,3 @@ def _sets_data_of_cpu_tensor(name: str, args: Any) -> bool:
 
 def _is_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
-
-
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif type(value) in (tuple, list, dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
-
-
-def _map(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    if type(value) is dict:
-        return {key: _map(change, item) for key, item in value.items()}
-    if type(value) in (tuple, list):
-        return type(value)(_map(change, item) for item in value)
-    return value

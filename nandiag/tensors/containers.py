@@ -1,0 +1,106 @@
+"""Find and replace the tensors in a batch, a model's output or a call's arguments."""
+
+from __future__ import annotations
+
+import copy
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nandiag.compat.tensors import dense_parts
+from nandiag.tensors.stats import INEXACT
+
+_ATOMS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, slice})
+_RECORDS = (torch.distributions.Distribution, SimpleNamespace, Namespace)
+
+
+def fields_of(value: Any) -> Mapping[Any, Any] | None:
+    """The entries of a mapping or the fields of a dataclass. None for anything else."""
+    if isinstance(value, Mapping):
+        return value
+    return getattr(value, "__dict__", {}) if _is_dataclass(value) else None
+
+
+def _is_dataclass(value: Any) -> bool:
+    return hasattr(type(value), "__dataclass_fields__")
+
+
+def _contents(value: Any, any_object: bool) -> tuple[str, Iterable[tuple[Any, Any]]]:
+    """How to write a key of this container in a path, and its keys with their items."""
+    if isinstance(value, list | tuple):
+        return "{}[{}]", enumerate(value)
+    if isinstance(value, Mapping):
+        return "{}[{!r}]", value.items()
+    if any_object:
+        is_container = not isinstance(value, nn.Module | type)
+    else:
+        is_container = isinstance(value, _RECORDS) or _is_dataclass(value)
+    return "{}.{}", list(getattr(value, "__dict__", {}).items()) if is_container else ()
+
+
+def tensors_in(value: Any, depth: int = 4, *, any_object: bool = False) -> Iterator[Tensor]:
+    """In a fixed order. With `any_object`, the attributes of unknown classes are searched too."""
+    if isinstance(value, Tensor):
+        yield value
+    elif depth and type(value) not in _ATOMS:
+        for _, item in _contents(value, any_object)[1]:
+            yield from tensors_in(item, depth - 1, any_object=any_object)
+
+
+def named_tensors(value: Any, name: str, depth: int = 4) -> Iterator[tuple[str, Tensor]]:
+    """The same tensors, each with a path such as `batch['image']`."""
+    if isinstance(value, Tensor):
+        yield name, value
+    elif depth and type(value) not in _ATOMS:
+        path, items = _contents(value, False)
+        for key, item in items:
+            yield from named_tensors(item, path.format(name, key), depth - 1)
+
+
+def named_floats(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    """The dense floating-point parts of those tensors."""
+    for path, tensor in named_tensors(value, name):
+        yield from ((path, part) for part in dense_parts(tensor) if part.dtype in INEXACT)
+
+
+def rebuild(
+    value: Any, change: Callable[[Any], Any], kinds: tuple[type, ...] = (Tensor,), depth: int = 5
+) -> Any:
+    """A copy of the containers in `value`, with `change` applied to each of `kinds` in them."""
+    kind = type(value)
+    if isinstance(value, kinds):
+        return change(value)
+    if not depth or kind in _ATOMS:
+        return value
+    if kind is tuple or kind is list:  # `watch` runs this for every call, so it spares calls.
+        items = list(value)
+        for index, item in enumerate(items):
+            if type(item) is Tensor:
+                items[index] = change(item)
+            elif type(item) not in _ATOMS:
+                items[index] = rebuild(item, change, kinds, depth - 1)
+        return kind(items)
+    if kind is dict:
+        if _ATOMS.issuperset(map(type, value.values())):
+            return value.copy()
+        return {key: rebuild(item, change, kinds, depth - 1) for key, item in value.items()}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return tuple.__new__(kind, rebuild(list(value), change, kinds, depth))
+    if isinstance(value, nn.Module | torch.optim.Optimizer):
+        return value
+    if isinstance(value, MutableMapping) or _is_dataclass(value):
+        twin, fields = copy_with_fields(value)
+        for key, item in list(fields.items()):
+            fields[key] = rebuild(item, change, kinds, depth - 1)
+        return twin
+    return value
+
+
+def copy_with_fields(value: Any) -> tuple[Any, MutableMapping[Any, Any]]:
+    """A shallow copy of a mapping or a dataclass, and the table through which to change it."""
+    twin = copy.copy(value)
+    return twin, twin if isinstance(twin, MutableMapping) else getattr(twin, "__dict__", {})
