@@ -13,7 +13,7 @@ from nandiag import files
 from nandiag.diagnosis import Diagnosis
 from nandiag.engine import replaying
 from nandiag.engine.block import Block
-from nandiag.protocol import Job
+from nandiag.protocol import ScriptRequest
 from nandiag.render import terminal
 
 
@@ -41,7 +41,7 @@ class diagnose:
         self._out = None if out is None else Path(out)
         staging = files.staging_prefix(self._out) if self._out else None
         patterns = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-        self._block = Block(Job(folder=os.getcwd(), ignore=patterns, staging=staging))
+        self._block = Block(ScriptRequest(folder=os.getcwd(), ignore=patterns, staging=staging))
 
     def __enter__(self) -> diagnose:
         self._block.__enter__()

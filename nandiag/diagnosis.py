@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 REPORT_FORMAT = 1
@@ -212,3 +212,11 @@ class Diagnosis:
     @property
     def exit_code(self) -> int:
         return EXIT_CODES[self.verdict]
+
+
+def with_notes(diagnosis: Diagnosis, *notes: str) -> Diagnosis:
+    return replace(diagnosis, notes=(*diagnosis.notes, *notes))
+
+
+def redated(event: Event, old_step: int, new_step: int) -> Event:
+    return replace(event, step=new_step) if event.step == old_step else event

@@ -135,6 +135,10 @@ def summary_of(error: BaseException) -> str:
     )
 
 
+def same_error(one: BaseException | None, other: BaseException | None) -> bool:
+    return type(one) is type(other) and str(one) == str(other)
+
+
 def place_of(error: BaseException) -> str | None:
     """Such as "train.py:12"."""
     if isinstance(error, SyntaxError) and error.filename:

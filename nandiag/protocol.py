@@ -1,4 +1,4 @@
-"""What the command line asks of the script's process, and what that process answers."""
+"""What the command line asks of a child process, and what that process answers."""
 
 from __future__ import annotations
 
@@ -8,34 +8,72 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from nandiag import plain
 from nandiag.diagnosis import Diagnosis
 
 JOB_VARIABLE = "NANDIAG_JOB"  # The path of the scratch folder.
 OWNER_VARIABLE = "NANDIAG_SCRIPT_PID"  # Tells the script itself from the processes it starts.
+DEBUG_VARIABLE = "NANDIAG_DEBUG"  # Set for the processes of a command with --debug.
 RECEIVED = "received_from_another_rank"  # The cause given by a rank that is not to blame.
 
 
 @dataclass(frozen=True)
-class Job:
-    command: Literal["run", "watch", "replay"] = "run"
-    folder: str = "."  # Where the user ran the command. Scripts may change directory.
+class Launch:
+    """The script to start, and how."""
+
     script: str | None = None
     module: str | None = None
     args: tuple[str, ...] | None = None
-    steps: int | None = None
-    device: str | None = None
     nproc: int | None = None
-    ignore: tuple[str, ...] = ()
-    staging: str | None = None  # The start of the path that a new checkpoint is written to.
-    launched: bool = False  # This command is itself one rank of somebody's launcher.
-    checkpoint: str | None = None
-    dtype: str | None = None
-    pdb: bool = False
+    is_rank: bool = False  # This command is itself one rank of somebody's launcher.
+
+
+@dataclass(frozen=True)
+class Restore:
+    """A checkpoint whose state is put under the script."""
+
+    checkpoint: str
     skip_ahead: bool = False
     trust_pickle: bool = False
+
+
+@dataclass(frozen=True)
+class ScriptRequest:
+    """Follow a script: `run`, `watch` and `replay --script`."""
+
+    command: Literal["run", "watch", "replay"] = "run"
+    folder: str = "."  # Where the user ran the command. Scripts may change directory.
+    launch: Launch = Launch()
+    steps: int | None = None
+    device: str | None = None
+    ignore: tuple[str, ...] = ()
+    staging: str | None = None  # The start of the path that a new checkpoint is written to.
+    restore: Restore | None = None
+
+
+@dataclass(frozen=True)
+class CheckRequest:
+    """Before a script starts, make sure that its device exists and its checkpoint opens."""
+
+    device: str | None = None
+    restore: Restore | None = None
+
+
+@dataclass(frozen=True)
+class ReplayRequest:
+    """Run the tape in a checkpoint of nandiag's, or scan any other."""
+
+    checkpoint: str
+    trust_pickle: bool = False
+    device: str | None = None
+    dtype: str | None = None
+    pdb: bool = False
+
+
+Request = ScriptRequest | CheckRequest | ReplayRequest
+_REQUESTS = {kind.__name__: kind for kind in get_args(Request)}
 
 
 @dataclass(frozen=True)
@@ -59,6 +97,8 @@ class Death:
 
 @dataclass(frozen=True)
 class Reply:
+    """One message from a child process to the command."""
+
     answers: tuple[Answer, ...] = ()  # Its own first, then those that it has from other ranks.
     usage_error: str | None = None
     bug: str | None = None
@@ -66,6 +106,18 @@ class Reply:
     recorded_args: tuple[str, ...] | None = None
     left: tuple[int, ...] = ()  # Ranks that ended well, and did not wait for the verdict.
     deaths: tuple[Death, ...] = ()  # From the launcher of --nproc.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """All that the command knows once its child has ended."""
+
+    replies: tuple[Reply, ...]
+    status: int | None  # The child's exit status, negative for a signal; None if we ended it.
+    steps: int
+    silent: int  # Processes that ran steps and never answered.
+    crash: str  # Python's dump of the stack at a fatal signal.
+    interrupted: int | None  # The signal that asked us to stop.
 
 
 @dataclass(frozen=True)
@@ -94,6 +146,15 @@ class Scratch:
 
     def of(self, pid: int | str, what: Literal["steps", "crash"]) -> Path:
         return self.folder / f"{pid}.{what}"
+
+    def write_request(self, request: Request) -> None:
+        content = [type(request).__name__, plain.dump(request)]
+        self.job.write_text(json.dumps(content), encoding="utf-8")
+
+    def read_request(self) -> Request:
+        kind, fields = json.loads(self.job.read_text(encoding="utf-8"))
+        request: Request = plain.load(_REQUESTS[kind], fields)
+        return request
 
     def send(self, reply: Reply) -> None:
         line = json.dumps([os.getpid(), plain.dump(reply)])

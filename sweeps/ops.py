@@ -35,8 +35,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from nandiag.compat.tensors import dense_parts, is_dense, unobserved
 from nandiag.engine import faults
 from nandiag.engine.block import Block
-from nandiag.engine.session import Session
-from nandiag.protocol import Job
+from nandiag.engine.session import Session, StopPolicy
+from nandiag.protocol import ScriptRequest
 from nandiag.tape import format as tape_format
 from nandiag.tape.interpreter import Interpreter
 from nandiag.tape.investigate import undisturbed
@@ -150,12 +150,12 @@ def _parts(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _trace(trial: Trial, backward: bool) -> tuple[list[Tensor], Session]:
-    session = Session(Job(), lambda: None)
+    session = Session(ScriptRequest(), StopPolicy(sys.exit))
     assert session.tracer
     with ExitStack() as undo:
         session.install(undo)
         session.monitor.work_begins()
-        session.tracer.op_buffer.frozen = True
+        session.tracer.op_buffer.freeze(undo)
         results = trial.results(backward)
         session.tracer.checker.flush()
     return results, session
@@ -259,7 +259,7 @@ def _births(example: Example) -> Iterator[tuple[str, Poison, set[str]]]:
 
 def _blame(example: Example, phase: str, poison: Poison, nodes: set[str]) -> str:
     """Returns the cause that was given."""
-    trial, block = Trial(example, poison), Block(Job())
+    trial, block = Trial(example, poison), Block(ScriptRequest())
     with block:
         torch.zeros((), requires_grad=True).neg()  # Training has begun: this is no data loading.
         outputs = trial.forward()

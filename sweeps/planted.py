@@ -25,7 +25,7 @@ from torch import nn
 
 from nandiag.diagnosis import Diagnosis
 from nandiag.engine.block import Block
-from nandiag.protocol import Job
+from nandiag.protocol import ScriptRequest
 from sweeps.architectures import ARCHITECTURES, Built
 
 STEPS = 4
@@ -136,7 +136,7 @@ def train_under_trainer(name: str, seed: int, plant: Plant | None, block: Block)
 
 
 def diagnose(name: str, command: Any, seed: int, plant: Plant | None) -> Diagnosis:
-    block = Block(Job(command))
+    block = Block(ScriptRequest(command))
     gc.freeze()  # The search for models need not wade through the libraries' objects.
     try:
         (train_under_trainer if name == "distilgpt2" else train_in_a_loop)(name, seed, plant, block)

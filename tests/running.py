@@ -16,7 +16,7 @@ import torch
 from nandiag import frames, saved
 from nandiag.engine import replaying
 from nandiag.engine.block import Block
-from nandiag.protocol import Job
+from nandiag.protocol import Launch, ScriptRequest
 from nandiag.restore.resume import Resume
 from nandiag.tape import checkpoint
 
@@ -47,8 +47,10 @@ def inside(script="train.py", command="run", restorer=None, **options):
     """Diagnose a script file in this process. A fault leaves `checkpoint.pt`."""
     linecache.clearcache()
     frames._frame.cache_clear()
-    job = Job(command, os.getcwd(), script, staging=os.path.abspath("staged."), **options)
-    block, argv = Block(job, restorer), sys.argv
+    request = ScriptRequest(
+        command, os.getcwd(), Launch(script), staging=os.path.abspath("staged."), **options
+    )
+    block, argv = Block(request, restorer), sys.argv
     sys.argv = [script]
     gc.freeze()  # The search for models need not wade through the test runner's objects.
     try:

@@ -1,6 +1,7 @@
 """Kernels that write memory behind torch's back, side outputs, and CUDA graphs."""
 
 import runpy
+import sys
 from contextlib import ExitStack
 
 import cuda_imitation
@@ -11,8 +12,8 @@ from running import diagnose, line_of, nandiag, on_device, replay, stored, write
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from nandiag.engine.session import Session
-from nandiag.protocol import Job
+from nandiag.engine.session import Session, StopPolicy
+from nandiag.protocol import ScriptRequest
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -149,7 +150,7 @@ def test_memory_that_a_dataset_fills_through_numpy_is_data():
 
 def births_in(work):
     """The serials of the ops that the tracer finds to give a non-finite value, with new memory full of NaN."""
-    session = Session(Job(), lambda: None)
+    session = Session(ScriptRequest(), StopPolicy(sys.exit))
     with ExitStack() as undo:
         torch.use_deterministic_algorithms(True, warn_only=True)
         undo.callback(torch.use_deterministic_algorithms, False)

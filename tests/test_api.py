@@ -14,7 +14,7 @@ from torch import nn
 import nandiag
 from nandiag.compat import names
 from nandiag.engine.block import Block
-from nandiag.protocol import Job
+from nandiag.protocol import ScriptRequest
 from nandiag.tape.snapshot import dump_rng, load_rng
 from nandiag.tensors.rng import RngState
 
@@ -80,10 +80,10 @@ WATCHED |= {"torch.optim.optimizer", "torch.nn.utils", "torch.nn.utils.clip_grad
 
 @pytest.mark.parametrize("lr", [0.1, float("nan")])
 def test_torch_is_left_exactly_as_it_was(command, lr):
-    with Block(Job(command)):
+    with Block(ScriptRequest(command)):
         train()  # Torch imports and patches parts of itself at first use.
     before = state_of_torch()
-    with Block(Job(command)):
+    with Block(ScriptRequest(command)):
         assert state_of_torch() != before
         train(lr)
     assert state_of_torch() == before

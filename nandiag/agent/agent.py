@@ -25,9 +25,9 @@ from nandiag.agent.bootstrap import hold_lifeline
 from nandiag.agent.exits import Exit
 from nandiag.agent.peers import Peers
 from nandiag.compat import names, ranks
-from nandiag.engine.session import Session
+from nandiag.engine.session import Ending, Session, StopPolicy
 from nandiag.errors import UsageError
-from nandiag.protocol import Answer, Job, Reply, Scratch
+from nandiag.protocol import Reply, Scratch, ScriptRequest
 from nandiag.restore.choosing import restorer_for
 
 _GRACE = 2.0  # Seconds that a rank has, after another's alarm, to find its own harm.
@@ -39,8 +39,10 @@ class _Ended(BaseException):
 
 
 class Agent:
-    def __init__(self, job: Job, scratch: Scratch) -> None:
-        self._job, self._scratch = job, scratch
+    """Speaks for one process: it follows the script, and sends the answer however that ends."""
+
+    def __init__(self, request: ScriptRequest, scratch: Scratch) -> None:
+        self._request, self._scratch = request, scratch
         self._undo, self._session_undo = ExitStack(), ExitStack()
         self._session: Session | None = None
         self._placement: devices.Placement | None = None
@@ -57,8 +59,8 @@ class Agent:
                 if is_script:
                     raise UsageError(reason)
                 return
-            if self._job.device:  # The command has checked it, in another process.
-                self._placement = devices.place(torch.device(self._job.device), self._undo)
+            if self._request.device:  # The command has checked it, in another process.
+                self._placement = devices.place(torch.device(self._request.device), self._undo)
             ranks.on_process_group(self._undo, self._joined_group)
             ranks.on_optimizer(self._undo, self._begin)
             ranks.around_spawned(self._undo, self._run_spawned)
@@ -73,8 +75,8 @@ class Agent:
             return
         with self._answering_for_errors():
             if not is_script:
-                hold_lifeline(self._job, self._scratch)
-            job, restorer = restorer_for(self._job, self._refuse)
+                hold_lifeline(self._scratch, self._request.staging)
+            request, restorer = restorer_for(self._request, self._refuse)
             steps = os.open(self._scratch.of(os.getpid(), "steps"), os.O_CREAT | os.O_WRONLY)
 
             def progress(count: int) -> None:
@@ -85,7 +87,9 @@ class Agent:
             crash = os.open(self._scratch.of(os.getpid(), "crash"), os.O_CREAT | os.O_WRONLY)
             if not faulthandler.is_enabled():
                 faulthandler.enable(crash, all_threads=False)
-            self._session = Session(job, self._stop, progress, restorer)
+            self._session = Session(
+                request, StopPolicy(self._stop, progress), restorer, self._placement
+            )
             self._session.install(self._session_undo)
             tracebacks.install(self._session_undo)
             tracebacks.on_thread_error(self._session_undo, self._thread_errors)
@@ -119,7 +123,7 @@ class Agent:
 
     # The ways in which a process ends.
 
-    def _stop(self) -> None:
+    def _stop(self) -> NoReturn:
         """End without unwinding the script, whose handlers would save or delete checkpoints."""
         if self._script_over:
             raise _Ended
@@ -143,7 +147,7 @@ class Agent:
             activity = session.activity
             time.sleep(_GRACE)
         self._is_bystander = True
-        session.monitor.limit = 0  # If it is running after all, it stops at its next move.
+        session.monitor.request_stop()  # If it is running after all, it stops at its next move.
         time.sleep(_GRACE / 8)
         self._ending.acquire()
         if not self._answered:
@@ -156,11 +160,8 @@ class Agent:
                 return
             if isinstance(error, SystemExit):
                 error = None
-            if (
-                error is not None
-                and tracebacks.is_our_bug(error)
-                and not self._session.device_error()
-            ):
+            is_ours = error is not None and tracebacks.is_our_bug(error)
+            if is_ours and not self._session.device_error():
                 self._scratch.send(Reply(bug="".join(traceback.format_exception(error))))
                 self._leave()
             self._script_over = True
@@ -169,7 +170,7 @@ class Agent:
                 contextlib.suppress(_Ended),
                 warnings.catch_warnings(),
             ):
-                warnings.simplefilter("ignore")  # A rewind would give them a second time.
+                warnings.simplefilter("ignore")  # A rerun would give them a second time.
                 self._session.look_once_more(error, self._exit.frames)
             self._answer(error, stopped)
 
@@ -183,24 +184,15 @@ class Agent:
         with self._answering_for_errors():
             if peers and urgent:
                 peers.sound_alarm()
-            answer = self._placed(session.conclude(error, self._is_bystander, final), error)
+            answer = session.conclude(Ending(error, self._is_bystander, final))
             answer = replace(answer, exit_status=self._exit.status if peers else 0)
             self._scratch.send(Reply((answer,)))
             if peers:
                 peers.post(answer)
-            if peers and (urgent or self._job.launched):
+            if peers and (urgent or self._request.launch.is_rank):
                 self._scratch.send(peers.collect(answer))
                 if session.has_harm:
                     self._leave()
-
-    def _placed(self, answer: Answer, error: BaseException | None) -> Answer:
-        if self._placement is None:
-            return answer
-        diagnosis = replace(answer.diagnosis, substitutions=self._placement.substitutions)
-        obstacle = error and diagnosis.verdict == "script_error" and self._placement.obstacle(error)
-        if obstacle:
-            diagnosis = replace(diagnosis, verdict="inconclusive", message=obstacle)
-        return replace(answer, diagnosis=diagnosis)
 
     def _leave(self) -> NoReturn:
         """The command ends all processes at once, so that none reacts to this one's end."""

@@ -7,7 +7,6 @@ import atexit
 import contextlib
 import fcntl
 import importlib.util
-import json
 import os
 import shutil
 import sys
@@ -17,26 +16,42 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
-from nandiag import files, frames, plain, processes
-from nandiag.diagnosis import Diagnosis
-from nandiag.protocol import JOB_VARIABLE, OWNER_VARIABLE, Answer, Death, Job, Reply, Scratch
+from nandiag import debugging, files, frames, processes
+from nandiag.protocol import (
+    DEBUG_VARIABLE,
+    JOB_VARIABLE,
+    OWNER_VARIABLE,
+    Answer,
+    Death,
+    Reply,
+    Request,
+    Scratch,
+    ScriptRequest,
+)
+from nandiag.verdict.run import died_before_torch
 
 
-def read_job(folder: str) -> tuple[Job, Scratch]:
+def connect(folder: str) -> tuple[Request, Scratch]:
+    """Read the command's request, and start the log if the command has one."""
     scratch = Scratch(Path(folder))
-    return plain.load(Job, json.loads(scratch.job.read_text(encoding="utf-8"))), scratch
+    request = scratch.read_request()
+    if os.environ.get(DEBUG_VARIABLE):
+        debugging.start_log()
+    return request, scratch
 
 
-def arrive() -> None:
+def start() -> None:
+    """Runs as Python starts, in the script's process and in each that it spawns."""
     try:
-        job, scratch = read_job(os.environ[JOB_VARIABLE])
+        request, scratch = connect(os.environ[JOB_VARIABLE])
     except OSError:  # A process that outlived the command, or one that it started.
         return
-    is_launcher = job.nproc is not None and "TORCHELASTIC_RUN_ID" not in os.environ
+    assert isinstance(request, ScriptRequest)
+    is_launcher = request.launch.nproc is not None and "TORCHELASTIC_RUN_ID" not in os.environ
     pid = str(os.getpid())
     is_script = not is_launcher and os.environ.setdefault(OWNER_VARIABLE, pid) == pid
     if is_launcher or is_script:
-        hold_lifeline(job, scratch)
+        hold_lifeline(scratch, request.staging)
     if is_launcher:
         _report_deaths(scratch)
         return
@@ -44,14 +59,14 @@ def arrive() -> None:
     def end_without_torch() -> None:
         error = getattr(sys, "last_value", None)
         if is_script and isinstance(error, Exception) and pid == str(os.getpid()):
-            diagnosis = Diagnosis("script_error", message=frames.describe(error))
+            diagnosis = died_before_torch(frames.describe(error))
             scratch.send(Reply((Answer(diagnosis, explains_exit=True, time=time.time()),)))
 
     def attach() -> None:
         from nandiag.agent.agent import Agent
 
         atexit.unregister(end_without_torch)
-        Agent(job, scratch).attach(is_script)
+        Agent(request, scratch).attach(is_script)
 
     atexit.register(end_without_torch)
     if "torch" in sys.modules:  # A .pth file or the user's sitecustomize was quicker.
@@ -74,15 +89,15 @@ def _report_deaths(scratch: Scratch) -> None:
     sys.excepthook = hook
 
 
-def hold_lifeline(job: Job, scratch: Scratch) -> None:
+def hold_lifeline(scratch: Scratch, staging: str | None = None) -> None:
     """If the command is killed, nothing of ours is left running or lying about."""
 
     def wait() -> None:
         with contextlib.suppress(FileNotFoundError), scratch.lifeline.open() as lifeline:
             fcntl.flock(lifeline, fcntl.LOCK_SH)
         processes.kill_descendants()
-        if job.staging:
-            files.remove_staged(job.staging)
+        if staging:
+            files.remove_staged(staging)
         shutil.rmtree(scratch.folder, ignore_errors=True)
         os.kill(os.getpid(), 9)
 

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 
 from nandiag import devices, saved
-from nandiag.agent.bootstrap import hold_lifeline, read_job
+from nandiag.agent.bootstrap import connect, hold_lifeline
 from nandiag.compat import names
 from nandiag.engine import replaying
 from nandiag.errors import UsageError
-from nandiag.protocol import Answer, Job, Reply
+from nandiag.protocol import Answer, CheckRequest, ReplayRequest, Reply, Restore, ScriptRequest
 from nandiag.tape import checkpoint
 from nandiag.tape.checkpoint import Checkpoint
 from nandiag.tape.guard import peak_bytes
@@ -26,31 +26,46 @@ from nandiag.tape.guard import peak_bytes
 _HEADROOM = 4 << 30
 
 
-def _work(job: Job) -> Reply:
+def _work(request: CheckRequest | ReplayRequest) -> Reply:
     if reason := names.unsupported():
         raise UsageError(reason)
-    if job.device:
-        devices.resolve(job.device)
-    if job.checkpoint is None:
-        return Reply()
-    path = Path(job.checkpoint)
-    file = saved.open_saved(path, trust=job.trust_pickle)
+    if request.device:
+        devices.resolve(request.device)
+    if isinstance(request, ReplayRequest):
+        return _replay(request)
+    return _check_checkpoint(request.restore) if request.restore else Reply()
+
+
+def _check_checkpoint(restore: Restore) -> Reply:
+    path = Path(restore.checkpoint)
+    file = saved.open_saved(path, trust=restore.trust_pickle)
+    if checkpoint.is_ours(file.content):
+        return Reply(recorded_args=checkpoint.read(file.content, path).args)
+    _refuse_flags(path, {"--skip-ahead": restore.skip_ahead})
+    return Reply()
+
+
+def _replay(request: ReplayRequest) -> Reply:
+    path = Path(request.checkpoint)
+    file = saved.open_saved(path, trust=request.trust_pickle)
     if not checkpoint.is_ours(file.content):
-        given = {"--dtype": job.dtype, "--pdb": job.pdb, "--skip-ahead": job.skip_ahead}
-        if flags := [flag for flag, value in given.items() if value]:
-            raise UsageError(
-                f"{flags[0]} needs a checkpoint that nandiag wrote, and {path} is not one."
-            )
-        return Reply() if job.script else Reply((Answer(saved.scan(file)),))
+        _refuse_flags(path, {"--dtype": request.dtype, "--pdb": request.pdb})
+        return Reply((Answer(saved.scan(file)),))
     stored = checkpoint.read(file.content, path)
-    if job.script:
-        return Reply(recorded_args=stored.args)
-    _cap_memory(stored, job.device)
-    diagnosis = replaying.replay(stored, job.device, job.dtype)
-    if job.pdb and diagnosis.fault and diagnosis.fault.origin:
-        _debug(stored, job.device)
+    _cap_memory(stored, request.device)
+    diagnosis = replaying.replay(stored, request.device, request.dtype)
+    if request.pdb and diagnosis.fault and diagnosis.fault.origin:
+        _debug(stored, request.device)
     script = file.content["command"].get("script")
     return Reply((Answer(diagnosis),), recorded_script=script if isinstance(script, str) else None)
+
+
+def _refuse_flags(path: Path, flags: dict[str, object]) -> None:
+    for flag, value in flags.items():
+        if value:
+            raise UsageError(
+                f"{flag} needs a checkpoint that nandiag wrote, and {path} is not one."
+            )
 
 
 def _cap_memory(stored: Checkpoint, device: str | None) -> None:
@@ -79,10 +94,11 @@ def _debug(stored: Checkpoint, device: str | None) -> None:
 
 
 def main(folder: str) -> None:
-    job, scratch = read_job(folder)
-    hold_lifeline(job, scratch)
+    request, scratch = connect(folder)
+    assert not isinstance(request, ScriptRequest)
+    hold_lifeline(scratch)
     try:
-        reply = _work(job)
+        reply = _work(request)
     except UsageError as error:
         reply = Reply(usage_error=str(error))
     except KeyboardInterrupt:

@@ -1,6 +1,7 @@
 """The commands and their flags."""
 
 import contextlib
+import logging
 import os
 import sys
 import traceback
@@ -9,10 +10,14 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from nandiag.cli import commands
-from nandiag.cli.options import combine
+from nandiag import debugging
+from nandiag.cli.options import Options, combine
+from nandiag.cli.replay import replay
+from nandiag.cli.run import run
 from nandiag.errors import OwnBug, UsageError
 from nandiag.render.wording import printable
+
+log = logging.getLogger(__name__)
 
 app = typer.Typer(
     help="Find the step, layer, function and line of the first NaN in a PyTorch training script.",
@@ -25,6 +30,11 @@ app = typer.Typer(
 
 _AFTER = (
     "The script's own arguments go after --, as in: nandiag run train.py --steps 100 -- --lr 0.1"
+)
+_OUR_BUG = (
+    "This is a bug in nandiag, not in your script.\n"
+    "To report it, attach the traceback above, the output of the same command with --debug, "
+    "and this line:"
 )
 # Unknown words come to us, so that the error can say where the script's arguments go.
 _LENIENT = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -49,6 +59,29 @@ Html = Annotated[str | None, _option("Write the report as one web page.", "FILE"
 Junit = Annotated[str | None, _option("Write the verdict as JUnit XML.", "FILE")]
 Config = Annotated[Path | None, _option("Read options from a YAML file. Flags win.", "FILE")]
 Verbose = Annotated[bool, _option("Show every frame, name and note.", None, "--verbose")]
+Debug = Annotated[bool, _option("Log nandiag's own decisions to stderr.", None, "--debug")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(debugging.versions())
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool,
+        _option(
+            "Show the versions of nandiag, torch and Python.",
+            None,
+            "--version",
+            callback=_print_version,
+            is_eager=True,
+        ),
+    ] = False,
+) -> None:
+    pass
 
 
 def _script_command(name: Literal["run", "watch"], help: str) -> None:
@@ -66,18 +99,19 @@ def _script_command(name: Literal["run", "watch"], help: str) -> None:
         junit: Junit = None,
         config: Config = None,
         verbose: Verbose = False,
+        debug: Debug = False,
     ) -> None:
         _refuse_strays(context, script)
-        options = combine(config, **_flags(context))
-        raise typer.Exit(commands.run(name, options, config))
+        options = _options(config, _flags(context))
+        raise typer.Exit(run(name, options, config))
 
 
 _script_command("run", "Check every op of a script, and name the first NaN that does harm.")
 _script_command("watch", "Train at full speed; rewind and diagnose the step that goes wrong.")
 
 
-@app.command(context_settings=_LENIENT)
-def replay(
+@app.command("replay", context_settings=_LENIENT)
+def _replay_command(
     context: typer.Context,
     checkpoint: Annotated[
         str,
@@ -100,11 +134,20 @@ def replay(
     junit: Junit = None,
     config: Config = None,
     verbose: Verbose = False,
+    debug: Debug = False,
 ) -> None:
     """Run a failing step again, test a fix on it, or scan a checkpoint of your own."""
     _refuse_strays(context, checkpoint)
     flags = _flags(context) | {"script": script or ""}  # A config's script is for `run`.
-    raise typer.Exit(commands.replay(checkpoint, combine(config, **flags), trust_pickle))
+    raise typer.Exit(replay(checkpoint, _options(config, flags), trust_pickle))
+
+
+def _options(config: Path | None, flags: dict[str, Any]) -> Options:
+    options = combine(config, **flags)
+    if options.debug:
+        debugging.start_log()
+        log.debug("%s", debugging.versions())
+    return options
 
 
 def _flags(context: typer.Context) -> dict[str, Any]:
@@ -131,7 +174,7 @@ def main() -> None:
         _fail(str(error), error.exit_code)
     except Exception as error:
         trace = str(error) if isinstance(error, OwnBug) else traceback.format_exc()
-        _fail(f"{trace.rstrip()}\nThis is a bug in nandiag, not in your script.", OwnBug.exit_code)
+        _fail(f"{trace.rstrip()}\n{_OUR_BUG}\n{debugging.versions()}", OwnBug.exit_code)
 
 
 def _fail(message: str, exit_code: int) -> None:

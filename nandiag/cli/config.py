@@ -122,7 +122,7 @@ _TEXTS = ("script", "module", "device", "out", "json", "html", "junit", "dtype")
 _READERS: dict[str, tuple[str, Callable[[yaml.Node], object]]] = {
     **dict.fromkeys(_TEXTS, ("text", _text)),
     **dict.fromkeys(("steps", "nproc"), ("a whole number from 1 up", _count)),
-    **dict.fromkeys(("verbose", "pdb", "skip_ahead"), ("true or false", _switch)),
+    **dict.fromkeys(("verbose", "debug", "pdb", "skip_ahead"), ("true or false", _switch)),
     "args": ("a list of the script's arguments, or one line of them", _words),
     "ignore": ("a list of patterns", _patterns),
 }

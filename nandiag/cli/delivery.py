@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import sys
 import time
 from collections.abc import Callable
@@ -73,3 +74,11 @@ def stay_quiet(diagnosis: Diagnosis) -> int:
     if diagnosis.exit_code:
         time.sleep(1)
     return diagnosis.exit_code
+
+
+def with_next_command(diagnosis: Diagnosis, words: list[object]) -> Diagnosis:
+    """The last line of a report is the command to run next."""
+    if not words:
+        return diagnosis
+    program = "python -m nandiag" if sys.argv[0].endswith("__main__.py") else "nandiag"
+    return replace(diagnosis, next_command=f"{program} {shlex.join(map(str, words))}")

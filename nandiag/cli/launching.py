@@ -4,67 +4,76 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import logging
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from nandiag import files, processes
+from nandiag import processes
 from nandiag.cli.mailbox import Mailbox
 from nandiag.cli.progress import StatusLine
 from nandiag.cli.signals import Relay, Signals
-from nandiag.errors import UsageError
-from nandiag.protocol import JOB_VARIABLE, OWNER_VARIABLE, Job, Reply, Scratch
+from nandiag.errors import OwnBug, UsageError
+from nandiag.protocol import (
+    DEBUG_VARIABLE,
+    JOB_VARIABLE,
+    OWNER_VARIABLE,
+    CheckRequest,
+    Outcome,
+    ReplayRequest,
+    Reply,
+    Request,
+    Scratch,
+    ScriptRequest,
+)
+
+log = logging.getLogger(__name__)
 
 _PACKAGE = Path(__file__).parent.parent
 _POLL = 0.02
 
 
-@dataclass(frozen=True)
-class Outcome:
-    replies: tuple[Reply, ...]
-    status: int | None  # The child's exit status, negative for a signal; None if we ended it.
-    steps: int
-    silent: int  # Processes that ran steps and never answered.
-    crash: str  # Python's dump of the stack at a fatal signal.
-    interrupted: int | None  # The signal that asked us to stop.
-
-
-def launch_script(job: Job, signals: Signals) -> Outcome:
-    target = ["-m", job.module] if job.module else [str(job.script)]
+def launch_script(request: ScriptRequest, signals: Signals) -> Outcome:
+    launch = request.launch
+    target = ["-m", launch.module] if launch.module else [str(launch.script)]
     launcher = []
-    if job.nproc:
-        launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={job.nproc}"]
+    if launch.nproc:
+        launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={launch.nproc}"]
         launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        target = ["--module", "--", job.module] if job.module else ["--", *target]
+        target = ["--module", "--", launch.module] if launch.module else ["--", *target]
 
     def start(scratch: Scratch) -> subprocess.Popen[bytes]:
-        environment = _environment(job, _PACKAGE / "agent" / "boot") | {
+        environment = _environment(request, _PACKAGE / "agent" / "boot") | {
             JOB_VARIABLE: str(scratch.folder)
         }
         return subprocess.Popen(
-            [*_python(), *launcher, *target, *(job.args or ())], env=environment
+            [*_python(), *launcher, *target, *(launch.args or ())], env=environment
         )
 
-    status_line = StatusLine(sys.stderr, job.command, job.steps, shown=not job.launched)
-    return _launch(job, start, status_line, signals)
+    status_line = StatusLine(
+        sys.stderr,
+        request.command,
+        request.steps,
+        shown=not (launch.is_rank or log.isEnabledFor(logging.DEBUG)),
+    )
+    return _launch(request, start, status_line, signals)
 
 
-def launch_worker(job: Job, signals: Signals) -> Outcome:
+def launch_worker(request: CheckRequest | ReplayRequest, signals: Signals) -> Outcome:
     """For what needs torch but no script."""
 
     def start(scratch: Scratch) -> subprocess.Popen[bytes]:
         # Not `-m`, which would let a file in the current folder stand in for a module.
         return subprocess.Popen(
             [sys.executable, "-c", _WORKER, str(scratch.folder), str(_PACKAGE.parent)],
-            env=_environment(job, None),
+            env=_environment(request, None),
         )
 
-    return _launch(job, start, StatusLine(sys.stderr, job.command, None, shown=False), signals)
+    return _launch(request, start, StatusLine(sys.stderr, "replay", None, shown=False), signals)
 
 
 _WORKER = (
@@ -78,32 +87,37 @@ def _python() -> list[str]:
     return [sys.executable, *(["-u"] if getattr(sys.stdout, "write_through", False) else [])]
 
 
-def _environment(job: Job, boot: Path | None) -> dict[str, str]:
-    environment = {k: v for k, v in os.environ.items() if k not in (JOB_VARIABLE, OWNER_VARIABLE)}
+def _environment(request: Request, boot: Path | None) -> dict[str, str]:
+    own = (JOB_VARIABLE, OWNER_VARIABLE, DEBUG_VARIABLE)
+    environment = {name: value for name, value in os.environ.items() if name not in own}
+    if log.isEnabledFor(logging.DEBUG):
+        environment[DEBUG_VARIABLE] = "1"
     if boot:
         environment["PYTHONPATH"] = os.pathsep.join(
             filter(None, [str(boot), os.getenv("PYTHONPATH")])
         )
-    if job.device == "cpu":
+    if request.device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""
     return environment
 
 
 def _launch(
-    job: Job,
+    request: Request,
     start: Callable[[Scratch], subprocess.Popen[bytes]],
     status_line: StatusLine,
     signals: Signals,
 ) -> Outcome:
     processes.adopt_orphans()
-    with _scratch(job) as (scratch, mailbox), status_line:
+    with _scratch(request) as (scratch, mailbox), status_line:
         child = start(scratch)
+        log.debug("process %d has %s", child.pid, request)
         try:
             _wait(child, scratch, mailbox, status_line, signals)
             status = child.poll()
         finally:
             _end_everything(child)
         replies = mailbox.replies()
+        _raise_errors(replies.values())
         return Outcome(
             replies=tuple(replies.values()),
             status=None if scratch.done.exists() else status,
@@ -118,12 +132,12 @@ def _launch(
 
 
 @contextlib.contextmanager
-def _scratch(job: Job) -> Iterator[tuple[Scratch, Mailbox]]:
+def _scratch(request: Request) -> Iterator[tuple[Scratch, Mailbox]]:
     with contextlib.ExitStack() as stack:
         try:
             folder = tempfile.TemporaryDirectory(prefix="nandiag-", ignore_cleanup_errors=True)
             scratch = Scratch(Path(stack.enter_context(folder)))
-            scratch.job.write_text(files.as_json(job), encoding="utf-8")
+            scratch.write_request(request)
             fcntl.flock(stack.enter_context(scratch.lifeline.open("w")), fcntl.LOCK_EX)
             mailbox = stack.enter_context(contextlib.closing(Mailbox(scratch.mailbox)))
         except OSError as error:
@@ -174,3 +188,11 @@ def _end_everything(child: subprocess.Popen[bytes]) -> None:
 
 def _steps(scratch: Scratch) -> int:
     return max((int(path.read_bytes() or 0) for path in scratch.all("steps")), default=0)
+
+
+def _raise_errors(replies: Iterable[Reply]) -> None:
+    for reply in replies:
+        if reply.usage_error:
+            raise UsageError(reply.usage_error)
+        if reply.bug:
+            raise OwnBug(reply.bug)

@@ -28,6 +28,7 @@ class Options:
     junit: str | None = None
     ignore: tuple[str, ...] = ()
     verbose: bool = False
+    debug: bool = False
     dtype: str | None = None
     pdb: bool = False
     skip_ahead: bool = False

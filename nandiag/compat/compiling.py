@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, TypeVar, cast
 
 import torch
@@ -101,13 +102,23 @@ def on_compiled_functions(undo: ExitStack, around: Callable[[Any], Any]) -> None
     wrap(undo, torch, "compile", compile_)
 
 
-def force_eager(undo: ExitStack) -> None:
-    """Run what is already compiled eagerly."""
+def force_eager(undo: ExitStack) -> bool:
+    """Run what is already compiled eagerly. Returns whether there can be any such thing."""
+    is_loaded = "torch._dynamo" in sys.modules
+    if is_loaded:
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
+    return is_loaded
+
+
+def as_compiled(forced_eager: bool) -> AbstractContextManager[Any]:
+    """Undo `force_eager` for a block. Under it, an export of torch 2.6 would capture no graph."""
+    return torch.compiler.set_stance("default") if forced_eager else nullcontext()
+
+
+def around_export(undo: ExitStack, around: Callable[[Callable[[], Any]], Any]) -> None:
+    """An export would trace our hooks and modes into its graph, or refuse them."""
 
     def export(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with torch.compiler.set_stance("default"):  # Or torch 2.6 would capture no graph.
-            return original(*args, **kwargs)
+        return around(functools.partial(original, *args, **kwargs))
 
-    if "torch._dynamo" in sys.modules:
-        undo.enter_context(torch.compiler.set_stance("force_eager"))
-        wrap(undo, torch.export, "export", export)
+    wrap(undo, torch.export, "export", export)

@@ -51,9 +51,8 @@ class DispatchMode(TorchDispatchMode):
         )
         for name in ("trace", "trace_module"):  # Their checks of a graph fail under any mode.
             if hasattr(torch.jit, name):  # Torch 2.16 has neither.
-                wrap(undo, torch.jit, name, self._without)
-        wrap(undo, torch.fx.Tracer, "trace", self._without)  # `make_fx` would record our checks.
-        wrap(undo, torch.export, "export", self._without)
+                wrap(undo, torch.jit, name, self.without)
+        wrap(undo, torch.fx.Tracer, "trace", self.without)  # `make_fx` would record our checks.
         if hasattr(TorchDispatchMode, "supports_higher_order_operators"):
             return
 
@@ -69,7 +68,8 @@ class DispatchMode(TorchDispatchMode):
 
         wrap(undo, torch._ops.HigherOrderOperator, "dispatch", dispatch)
 
-    def _without(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def without(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function with this mode off the stack."""
         stepped_out = self.pop_here()
         try:
             return original(*args, **kwargs)
@@ -90,6 +90,18 @@ class DispatchMode(TorchDispatchMode):
         return True
 
     @contextmanager
+    def beneath_others(self) -> Iterator[None]:
+        """See each op after the modes that are on the stack have passed it on."""
+        for mode in (self, *_take_dispatch_modes()):
+            _c._push_on_torch_dispatch_stack(mode)
+        try:
+            yield
+        finally:
+            for mode in _take_dispatch_modes():
+                if mode is not self:
+                    _c._push_on_torch_dispatch_stack(mode)
+
+    @contextmanager
     def again(self) -> Iterator[None]:
         """From inside the handler, also see the ops that the handler calls."""
         self.push_here()
@@ -97,6 +109,11 @@ class DispatchMode(TorchDispatchMode):
             yield
         finally:
             self.pop_here()
+
+
+def _take_dispatch_modes() -> list[Any]:
+    """Empty this thread's stack. The mode that was at its bottom comes first."""
+    return [_c._pop_torch_dispatch_stack(None) for _ in range(_c._len_torch_dispatch_stack())][::-1]
 
 
 class FunctionMode(TorchFunctionMode):

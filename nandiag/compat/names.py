@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Iterable
-from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -77,11 +77,6 @@ def module_tables(modules: list[nn.Module]) -> list[dict[str, Any]]:
     """`functional_call` swaps parameters in the second kind. TorchScript's are no dicts."""
     attributes = list(map(vars, modules))
     return attributes + [t for own in attributes if type(t := own.get("_parameters")) is dict and t]
-
-
-def hooked_kwargs(caller: FrameType) -> Any:
-    """Global hooks are not given the keyword arguments, but the frame that calls them has them."""
-    return caller.f_locals.get("kwargs", ())
 
 
 def is_built(module: nn.Module) -> bool:
@@ -164,3 +159,9 @@ def restore_scaler(scaler: torch.amp.GradScaler, saved: dict[str, Tensor]) -> No
 def private_backend() -> str:
     """The device type of an out-of-tree backend, which has no public getter."""
     return torch._C._get_privateuse1_backend_name()
+
+
+def checkpointing_file() -> str | None:
+    """The source file of activation checkpointing, if the script has imported it."""
+    module = sys.modules.get("torch.utils.checkpoint")
+    return module.CheckpointFunction.forward.__code__.co_filename if module else None

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from types import TracebackType
+from typing import NoReturn
 
-from nandiag.compat import compiling, names
-from nandiag.engine.session import Session
+from nandiag.compat import names
+from nandiag.engine.session import Ending, Session, StopPolicy
 from nandiag.errors import UsageError
 from nandiag.loop.monitor import StateRestorer
-from nandiag.protocol import Answer, Job
+from nandiag.protocol import Answer, ScriptRequest
 
 
 class _Stop(BaseException):
@@ -17,24 +18,24 @@ class _Stop(BaseException):
 
 
 class Block:
+    """Follows the code in a `with` block. Afterwards `answer` holds the diagnosis."""
+
     answer: Answer
 
-    def __init__(self, job: Job, restorer: StateRestorer | None = None) -> None:
-        self._job, self._restorer = job, restorer
+    def __init__(self, request: ScriptRequest, restorer: StateRestorer | None = None) -> None:
+        self._request, self._restorer = request, restorer
 
     def __enter__(self) -> Block:
         if reason := names.unsupported():
             raise UsageError(reason)
-        self._session = Session(self._job, self._stop, restorer=self._restorer)
+        self._session = Session(self._request, StopPolicy(self._stop), self._restorer)
         self._session.monitor.registry.overlook_existing()
         with contextlib.ExitStack() as undo:
-            if self._job.command != "watch":
-                compiling.force_eager(undo)  # For what was compiled before the block.
-            self._session.install(undo)
+            self._session.install(undo, compiled_before=True)
             self._undo = undo.pop_all()
         return self
 
-    def _stop(self) -> None:
+    def _stop(self) -> NoReturn:
         self._session.retire()
         raise _Stop
 
@@ -50,6 +51,6 @@ class Block:
                 with contextlib.suppress(_Stop):
                     session.look_once_more(error, ())
             failed = not stopped and not isinstance(error, SystemExit)
-            self.answer = session.conclude(error if failed else None)
+            self.answer = session.conclude(Ending(error if failed else None))
         del self._session, self._undo
         return isinstance(error, _Stop)

@@ -1,13 +1,15 @@
-"""Turn the harm that a session found into a fault, proved on its tape, and store it."""
+"""Gather the evidence of a fault: the tracer's answer, a trial of its tape, and the state."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+import logging
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nandiag.compat.tensors import unobserved
-from nandiag.diagnosis import Event, Fault
+from nandiag.diagnosis import Fault
 from nandiag.engine.snapshots import SnapshotBuilder
+from nandiag.loop.harm_checker import Harm
 from nandiag.loop.monitor import LoopMonitor
 from nandiag.protocol import RECEIVED
 from nandiag.tape.investigate import investigate_anywhere
@@ -16,22 +18,22 @@ from nandiag.tape.provenance import culprit
 from nandiag.tape.snapshot import Snapshot
 from nandiag.trace import cutting
 from nandiag.trace.events import EventBuilder
-from nandiag.trace.record import LiveCheck
+from nandiag.trace.record import LiveCheck, LiveOrigin
 from nandiag.trace.tracer import Tracer
+from nandiag.verdict.evidence import Harmed, SecondRun, TapeTrial, Traced
+from nandiag.watch.watcher import Watcher
 
-_ON_THE_CPU = "The device had no memory left, so the recorded step was run again on the CPU."
-_UNSEEN = (
-    "something that torch does not see, such as a write through NumPy, or a kernel that varies, "
-    "took part."
-)
+log = logging.getLogger(__name__)
 
 
-@dataclass
-class Case:
-    fault: Fault
+@dataclass(frozen=True)
+class Capture:
+    """A traced fault, with what its checkpoint is made of."""
+
+    traced: Traced
     tape: Tape | None = None
     snapshot: Snapshot | None = None
-    notes: list[str] = field(default_factory=list)
+    snapshot_error: str | None = None
 
 
 def events_of(monitor: LoopMonitor, tracer: Tracer, folder: Path, rank: int) -> EventBuilder:
@@ -44,7 +46,35 @@ def events_of(monitor: LoopMonitor, tracer: Tracer, folder: Path, rank: int) -> 
     return EventBuilder(monitor.counter, folder, rank, state)
 
 
-def from_tracker(monitor: LoopMonitor, checks: list[LiveCheck], events: EventBuilder) -> Case:
+def is_past_limit(monitor: LoopMonitor, limit: int | None) -> bool:
+    """With several optimizers, only an update shows that its work was one step too many."""
+    harm = next(iter(monitor.incident.harms), None)
+    if harm is None or limit is None or harm.reached != "loss":
+        return False
+    return monitor.counter.step(harm.site.moment) >= limit
+
+
+def checks_to_explain(
+    checks: list[LiveCheck], sent: list[LiveCheck], cut_short: bool
+) -> tuple[list[LiveCheck], bool]:
+    """A value that went through a collective is followed up to there.
+
+    Also returns whether the value was only sent, and did no harm on this rank.
+    """
+    sent = [check for check in sent if check.site.phase == "backward"] or sent[-1:]
+    if not checks:
+        return (sent, True) if sent and cut_short else ([], False)
+    origins = {provenance.origin for provenance in checks[0].provenances}
+    received = all(origin.nature == "received" for origin in origins)
+    came_back = checks[0].reached == "gradient" and any(
+        provenance.origin in origins for check in sent for provenance in check.provenances
+    )
+    return sent if sent and (received or came_back) else checks, False
+
+
+def trace(
+    monitor: LoopMonitor, checks: list[LiveCheck], only_sent: bool, events: EventBuilder
+) -> Traced:
     """The answer that was worked out while the script ran. It needs no tensor."""
     step = monitor.counter.step(checks[0].site.moment)
     provenance = culprit([check.provenances for check in checks])
@@ -53,75 +83,123 @@ def from_tracker(monitor: LoopMonitor, checks: list[LiveCheck], events: EventBui
     if provenance.origin.nature == "received":
         origin = replace(origin, cause=RECEIVED, why="It came from another rank.", remedy=None)
     names = tuple(name for name, _ in checks[0].tensors)
-    return Case(Fault(step, checks[0].reached, origin, first_nan, names))
-
-
-def prove(
-    case: Case,
-    monitor: LoopMonitor,
-    tracer: Tracer,
-    checks: list[LiveCheck],
-    events: EventBuilder,
-    final: bool,
-) -> None:
-    """Add the tape and the state. The ledger's answer stands unless the tape gives a better one."""
-    step, origin = case.fault.step, case.fault.origin
-    assert origin
-    if origin.cause == RECEIVED:
-        return
-    exports = cutting.Exports()
-    builder = SnapshotBuilder(monitor, tracer, exports)
-    segments = tracer.op_buffer.segments
-    try:
-        with unobserved():
-            tape = cutting.cut(segments, checks, events, exports, builder.sample_of)
-            case.tape = replace(tape, **builder.batch_facts(origin.step))
-        case.tape.scale_collapsed = monitor.skips.collapsed
-        if monitor.skips.collapsed and monitor.skips.since:
-            _redate(case, step, monitor.counter.step(monitor.skips.since))
-        findings = investigate_anywhere(case.tape, builder.free_activations if final else None)
-    except cutting.LostLeaf:
-        case.notes.append("The step overwrote too much to be recorded, so it can't be replayed.")
-    except Exception as error:  # Such as no memory left. The answer in hand must not be lost.
-        case.notes.append(f"The recorded step could not be run again: {error}".splitlines()[0])
-    else:
-        case.notes += [_ON_THE_CPU] if findings.moved_to_cpu else []
-        if findings.entry is not None and cutting.is_innocent(segments, checks, findings.entry):
-            case.tape = None  # A replay of it would name an innocent op.
-            case.notes.append(f"Run again, the recorded step went wrong in another op: {_UNSEEN}")
-        elif findings.fault:
-            case.fault, case.tape.reproduced = findings.fault, True
-        elif findings.redrawn:
-            case.notes.append("There it drew other random numbers, and stayed finite.")
-        else:
-            case.notes.append(f"Run again, the recorded step stayed finite: {_UNSEEN}")
-    suspects = {p.origin for p in checks[0].provenances if not p.intended}
-    if not case.fault.confirmed and len(suspects) > 1:
-        case.notes.append("Several births could explain the harm; the earliest is named.")
-    assert case.fault.origin
-    first = step if monitor.skips.collapsed else case.fault.origin.step
-    try:
-        with unobserved():
-            case.snapshot = builder.snapshot(first, step)
-    except Exception as error:
-        case.notes.append(f"No checkpoint was written: {error}".splitlines()[0])
-
-
-def _redate(case: Case, last: int, first: int) -> None:
-    """A collapse is dated at its first skip, but shown at its last, which no scale can explain."""
-
-    def earlier(event: Event) -> Event:
-        return replace(event, step=first) if event.step == last else event
-
-    fault, tape = case.fault, case.tape
-    assert fault.origin and tape
-    first_nan = fault.first_nan and earlier(fault.first_nan)
-    case.fault = replace(fault, step=first, origin=earlier(fault.origin), first_nan=first_nan)
-    for entry in tape.entries:
-        entry.site = earlier(entry.site)
-    for leaf in tape.leaves.values():
-        leaf.arrival = earlier(leaf.arrival)
-    case.notes.append(
-        f"GradScaler skipped every update from step {first} until its scale fell below 1 at step "
-        f"{last}. The values shown and the checkpoint are from step {last}."
+    harms = monitor.incident.harms
+    return Traced(
+        Fault(step, checks[0].reached, origin, first_nan, names),
+        has_rivals=len({p.origin for p in checks[0].provenances if not p.intended}) > 1,
+        harmed=_harmed(monitor, harms[0]) if harms else None,
+        only_sent=only_sent,
     )
+
+
+def _harmed(monitor: LoopMonitor, harm: Harm) -> Harmed:
+    names = tuple(dict.fromkeys(bad.name for bad in harm.bad_tensors))
+    return Harmed(monitor.counter.step(harm.site.moment), harm.reached, names, harm.has_nan)
+
+
+class Capturer:
+    """Cuts a fault's tape, tries it, and gathers the state that the step started from."""
+
+    def __init__(
+        self, monitor: LoopMonitor, tracer: Tracer, events: EventBuilder, may_free_memory: bool
+    ) -> None:
+        """`may_free_memory`: none of the script runs again, so its activations can go."""
+        self._monitor, self._events = monitor, events
+        self._segments, self._exports = tracer.op_buffer.segments, cutting.Exports()
+        self._builder = SnapshotBuilder(monitor, tracer, self._exports)
+        self._free_memory = self._builder.free_activations if may_free_memory else None
+
+    def capture(self, traced: Traced, checks: list[LiveCheck]) -> Capture:
+        fault = traced.fault
+        assert fault.origin
+        if fault.origin.cause == RECEIVED:
+            return Capture(traced)
+        tape, trial = self._try_tape(fault, checks)
+        traced = replace(traced, trial=trial)
+        origin = (trial.fault or fault).origin
+        assert origin
+        first_step = fault.step if self._monitor.incident.collapsed_since else origin.step
+        try:
+            with unobserved():
+                return Capture(traced, tape, self._builder.snapshot(first_step, fault.step))
+        except Exception as error:
+            log.debug("the state could not be gathered", exc_info=True)
+            return Capture(traced, snapshot_error=_first_line(error))
+
+    def _try_tape(self, fault: Fault, checks: list[LiveCheck]) -> tuple[Tape | None, TapeTrial]:
+        tape = None
+        try:
+            tape = self._cut(fault, checks)
+            findings = investigate_anywhere(tape, self._free_memory)
+        except cutting.LostLeaf:
+            return None, TapeTrial("too_large")
+        except Exception as error:  # Such as no memory left. The answer in hand must not be lost.
+            log.debug("the tape could not be tried", exc_info=True)
+            return tape, TapeTrial("failed", error=_first_line(error))
+        on_cpu, entry = findings.moved_to_cpu, findings.entry
+        if entry is not None and cutting.is_innocent(self._segments, checks, entry):
+            return None, TapeTrial("other_op", on_cpu=on_cpu)  # Its replay would name that op.
+        if findings.fault:
+            trial = TapeTrial("same_harm", findings.fault, findings.doubted, on_cpu)
+            return replace(tape, reproduced=True), trial
+        return tape, TapeTrial(
+            "finite_with_other_numbers" if findings.redrawn else "finite", on_cpu=on_cpu
+        )
+
+    def _cut(self, fault: Fault, checks: list[LiveCheck]) -> Tape:
+        assert fault.origin
+        builder, since = self._builder, self._monitor.incident.collapsed_since
+        with unobserved():
+            tape = cutting.cut(
+                self._segments, checks, self._events, self._exports, builder.sample_of
+            )
+            batch = builder.batch_facts(fault.origin.step)
+        if since is not None:
+            tape.redate(fault.step, self._monitor.counter.step(since))
+        return replace(tape, scale_collapsed=since is not None, **batch)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
+
+
+def second_run_of(monitor: LoopMonitor, watcher: Watcher, events: EventBuilder) -> SecondRun:
+    rerun = watcher.rerun
+    assert rerun
+    second = SecondRun(
+        alarm=_harmed(monitor, rerun.seen) if rerun.seen else None,
+        obstacle=rerun.obstacle,
+        raised=rerun.error is not None,
+        only_compiled=events.at(rerun.only_compiled) if rerun.only_compiled else None,
+        crosses_update=rerun.crosses_update,
+        reconstructed=rerun.reconstructed,
+        came_nonfinite=watcher.came_nonfinite,
+    )
+    provenance = culprit([check.provenances for check in monitor.incident.checks])
+    if provenance is None:  # A value that was only sent, if any.
+        return replace(second, is_between_ranks=True)
+    origin, mask = provenance.origin, provenance.mask and provenance.mask.origin
+    return replace(
+        second,
+        is_between_ranks=origin.nature == "received",
+        is_data=_is_data(origin, watcher),
+        is_state=origin.ref is not None and events.is_state(origin.ref.storage),
+        doubtful_mask=events.of(mask) if mask and _may_be_no_mask(mask, watcher, events) else None,
+    )
+
+
+def _is_data(origin: LiveOrigin, watcher: Watcher) -> bool:
+    if origin.ref is None:
+        return False
+    storage = origin.found_in.storage.untyped()
+    known = storage is not None and watcher.call_recorder.is_data(storage)
+    return known or origin.found_in.storage.nature == "given"
+
+
+def _may_be_no_mask(origin: LiveOrigin, watcher: Watcher, events: EventBuilder) -> bool:
+    """A tensor of nothing but Inf was taken for a constant, but a kept result can be that too."""
+    if origin.op or _is_data(origin, watcher) or events.is_state(origin.found_in.storage):
+        return False
+    storage = origin.found_in.storage.untyped()
+    with unobserved():
+        return storage is not None and bool(origin.found_in.on(storage).isinf().all())

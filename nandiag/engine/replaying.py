@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from nandiag import devices, saved
-from nandiag.diagnosis import Checked, Diagnosis, Event, Replay
+from nandiag.diagnosis import Diagnosis, Event
 from nandiag.errors import UsageError
 from nandiag.tape import checkpoint, scenes
 from nandiag.tape.checkpoint import Checkpoint
 from nandiag.tape.interpreter import Interpreter, OutOfMemory, Unrunnable
 from nandiag.tape.investigate import Findings, investigate, undisturbed
 from nandiag.tape.ops import Op, Tape
-from nandiag.verdict.replay import compare
+from nandiag.verdict.replay import TapeReplay, of_tape
 
 
 def choose_device(tape: Tape, name: str | None) -> tuple[torch.device, list[str]]:
@@ -30,50 +30,40 @@ def choose_device(tape: Tape, name: str | None) -> tuple[torch.device, list[str]
 
 
 def replay(stored: Checkpoint, device_name: str | None, dtype_name: str | None) -> Diagnosis:
-    recorded, tape = stored.diagnosis, stored.tape
-    assert recorded.fault
-    outcome = Replay("inconclusive", "tape", dtype_name, None, recorded.fault.origin)
-    base = Diagnosis("inconclusive", command="replay", replay=outcome, models=recorded.models)
+    return of_tape(_run_tape(stored, device_name, dtype_name))
+
+
+def _run_tape(stored: Checkpoint, device_name: str | None, dtype_name: str | None) -> TapeReplay:
+    tape, result = stored.tape, TapeReplay(stored.diagnosis, dtype_name)
     if tape is None:
-        return replace(base, message="The step could not be recorded. Replay it with --script.")
+        return replace(result, obstacle="The step could not be recorded. Replay it with --script.")
     device, notes = choose_device(tape, device_name)
     if stored.torch_version.split("+")[0] != str(torch.__version__).split("+")[0]:
         notes.append(
             f"It was recorded with torch {stored.torch_version}; this is {torch.__version__}."
         )
-    base = replace(base, device=str(device), notes=tuple(notes))
+    result = replace(result, device=str(device), notes=tuple(notes))
     try:
         findings = investigate(tape, device, getattr(torch, dtype_name) if dtype_name else None)
     except OutOfMemory as error:
         if device_name is None and device.type != "cpu":
-            again = replay(stored, "cpu", dtype_name)
+            again = _run_tape(stored, "cpu", dtype_name)
             return replace(again, notes=(f"{device} has no memory for it.", *again.notes))
         raise UsageError(f"{error}.") from None
     except Unrunnable as error:
-        return replace(base, message=f"{error}.")
-    fault = findings.fault
-    notes += [f"{note}." for note in findings.notes] + _limits(findings, dtype_name)
-    base = replace(base, notes=tuple(notes), steps_run=1, step_rule=recorded.step_rule)
-    ops = sum(isinstance(entry, Op) for entry in tape.entries)
-    base = replace(base, checked=Checked(ops, ranks=recorded.checked.ranks))
-    if fault is None and findings.redrawn:
-        return replace(base, message="It stayed finite here, but with other random numbers.")
-    if fault is None and not tape.reproduced:
-        return replace(base, message="The tape did not reproduce it when it was recorded either.")
-    result = compare(recorded.fault.origin, fault.origin if fault else None, same_source=True)
-    base = replace(base, replay=replace(outcome, outcome=result))
-    if fault is None:
-        return replace(base, verdict="clean")
-    if recorded.fault.origin is None:  # `watch` could not pin it, and the tape knows no more.
-        fault = replace(fault, origin=None, first_nan=None, confirmed=False, path=())
-    if result == "reproduced":
-        fault = replace(fault, trend=recorded.fault.trend)
-        if fault.reached == "crash":
-            fault = replace(fault, harmed=recorded.fault.harmed)
-    return replace(base, verdict="nonfinite", fault=fault, history=recorded.history)
+        return replace(result, obstacle=f"{error}.")
+    return replace(
+        result,
+        notes=(*notes, *(f"{note}." for note in findings.notes), *_limits(findings)),
+        ops=sum(isinstance(entry, Op) for entry in tape.entries),
+        fault=findings.fault,
+        doubted=findings.doubted,
+        redrawn=findings.redrawn,
+        worked_when_recorded=tape.reproduced,
+    )
 
 
-def _limits(findings: Findings, dtype_name: str | None) -> list[str]:
+def _limits(findings: Findings) -> list[str]:
     notes = []
     origin = findings.fault and findings.fault.origin
     if origin and origin.op and not origin.reexecuted:

@@ -1,15 +1,16 @@
-"""Wires the supervisor to a source, for one run."""
+"""One run of a script: set up the monitor and its back end, and in the end gather the evidence."""
 
 from __future__ import annotations
 
 import functools
+import logging
 import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import NoReturn
 
 import torch
 
@@ -17,89 +18,126 @@ from nandiag import frames
 from nandiag.compat import accelerators, compiling
 from nandiag.compat.hooks import loaders, training
 from nandiag.compat.tensors import unobserved
-from nandiag.engine import device_failure, faults, verdict
+from nandiag.devices import Placement
+from nandiag.diagnosis import Absorbed
+from nandiag.engine import device_failure, faults, progress
+from nandiag.engine.faults import Capture
 from nandiag.harm import Ignore
 from nandiag.loop import loading
 from nandiag.loop.backward import BackwardPasses
 from nandiag.loop.cuda_graphs import CudaGraphs
-from nandiag.loop.harm_checker import Harm
-from nandiag.loop.monitor import LoopMonitor, StateRestorer
+from nandiag.loop.incident import Incident
+from nandiag.loop.monitor import LoopMonitor, Policy, StateRestorer
 from nandiag.loop.updates import Updates
-from nandiag.protocol import Answer, Job
+from nandiag.protocol import Answer, ScriptRequest
+from nandiag.tape import checkpoint
 from nandiag.trace.events import EventBuilder
 from nandiag.trace.tracer import Tracer
+from nandiag.verdict.culprit import has_only_an_alarm
+from nandiag.verdict.evidence import Evidence, Saving, ScriptError, TapeTrial
+from nandiag.verdict.run import decide
 from nandiag.watch.rerun import Rerun
 from nandiag.watch.watcher import Watcher
 
+log = logging.getLogger(__name__)
+
 DEFER_VARIABLE = "NANDIAG_DEFER_CHECKS"
 _LONGEST_WAIT = 3.0  # Seconds, for a device that may be stuck in a collective.
+_EAGER = "torch.compile was switched off to check every op. `nandiag watch` keeps it on."
+
+
+@dataclass(frozen=True)
+class StopPolicy:
+    """Ends the run at the first harm or after the last step, whichever comes first."""
+
+    stop: Callable[[], NoReturn]  # The child process exits; the context manager raises.
+    progress: Callable[[int], None] = lambda steps: None
+
+    def on_harm(self, incident: Incident) -> None:
+        self.stop()
+
+    def on_limit(self) -> None:
+        self.stop()
+
+    def on_progress(self, steps: int) -> None:
+        self.progress(steps)
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How the run ended."""
+
+    error: BaseException | None = None
+    by_another_rank: bool = False
+    final: bool = False  # None of the script runs again, so its memory is ours to use.
 
 
 class Session:
-    """`on_stop` is how to stop: the child process exits, the context manager raises."""
+    """Follows one script with the back end that its command calls for, and then answers for it."""
 
     def __init__(
         self,
-        job: Job,
-        on_stop: Callable[[], None],
-        on_progress: Callable[[int], None] = lambda steps: None,
+        request: ScriptRequest,
+        policy: Policy,
         restorer: StateRestorer | None = None,
+        placement: Placement | None = None,
     ) -> None:
-        self.job, self.rank, self._ranks = job, 0, 1
-        self.stop, self.progress = on_stop, on_progress
+        self._request, self._placement = request, placement
+        self._rank, self._ranks = 0, 1
         defer = bool(os.environ.get(DEFER_VARIABLE))
-        self.restorer = restorer or StateRestorer()
-        self.monitor = LoopMonitor(self, self.restorer, job.steps, Ignore(job.ignore), defer)
-        self.watcher = Watcher(self.monitor) if job.command == "watch" else None
-        self._tracer = None if self.watcher else Tracer(self.monitor)
+        ignore = Ignore(request.ignore)
+        self.monitor = LoopMonitor(
+            policy, restorer or StateRestorer(), request.steps, ignore, defer
+        )
+        self._watcher = Watcher(self.monitor) if request.command == "watch" else None
+        self._tracer = None if self._watcher else Tracer(self.monitor)
 
     @property
     def tracer(self) -> Tracer | None:
+        """Under `watch` there is one only while a step is being run again."""
         return self._rerun.tracer if self._rerun else self._tracer
 
     @property
     def _rerun(self) -> Rerun | None:
-        return self.watcher.rerun if self.watcher else None
+        return self._watcher.rerun if self._watcher else None
 
     @property
     def has_harm(self) -> bool:
-        return bool(
-            (self.tracer and self.tracer.harms.checks) or (self._rerun and self._rerun.seen)
-        )
+        return bool(self.monitor.incident.checks or (self._rerun and self._rerun.seen))
 
     @property
     def activity(self) -> int:
-        """Changes for as long as a rewind makes progress."""
+        """Changes for as long as the second run of a step makes progress."""
         return self._rerun.tracer.op_buffer.serial if self._rerun else 0
 
     def join_ranks(self, rank: int, size: int) -> None:
-        self.rank, self._ranks = rank, size
+        self._rank, self._ranks = rank, size
 
-    def install(self, undo: ExitStack) -> None:
-        backend = self.watcher or self._tracer
+    def install(self, undo: ExitStack, *, compiled_before: bool = False) -> None:
+        """`compiled_before`: the process may already hold compiled functions."""
+        monitor, backend = self.monitor, self._watcher or self._tracer
         assert backend
-        self.monitor.backend = backend
-        updates = Updates(self.monitor)
-        training.tap(undo, BackwardPasses(self.monitor), updates)
-        accelerators.tap_graphs(undo, CudaGraphs(self.monitor, updates))
-        training.before_saving(undo, self.monitor.saving)
-        loaders.tap(undo, functools.partial(loading.next_batch, self.monitor))
-        if not self.watcher:
-            compiling.run_eagerly(undo, lambda: self.monitor.note(_EAGER))
+        monitor.use(backend)
+        if self._tracer and compiled_before:
+            self._tracer.force_eager(undo)
+        updates = Updates(monitor)
+        training.tap(undo, BackwardPasses(monitor), updates)
+        accelerators.tap_graphs(undo, CudaGraphs(monitor, updates))
+        training.before_saving(undo, monitor.saving)
+        loaders.tap(undo, functools.partial(loading.next_batch, monitor))
+        compiling.around_export(undo, lambda export: monitor.backend.aside(export))
+        if self._tracer:
+            compiling.run_eagerly(undo, lambda: monitor.note(_EAGER))
         backend.install(undo)
         undo.callback(self.retire)
 
     def retire(self) -> None:
         """Let everything pass from now on."""
-        self.monitor.active = False
-        if self.watcher:
-            self.watcher.retire()
+        self.monitor.retire()
+        if self._watcher:
+            self._watcher.retire()
         if self.tracer:
             self.tracer.retire()
-
-    def alarm(self, harms: list[Harm], look_again: Callable[[], None], update: Any) -> None:
-        assert self.watcher
-        self.watcher.alarm(harms, look_again, update)
 
     def _accelerators(self) -> list[torch.device]:
         monitor = self.monitor
@@ -112,61 +150,122 @@ class Session:
     def look_once_more(self, error: BaseException | None, exit_frames: frames.Stack) -> None:
         """The script has ended. Harm may lie in what it did last, or be what it died of."""
         monitor = self.monitor
-        monitor.settle_down()
+        monitor.script_ended()
         if self.device_error():
             return
-        if not monitor.harms:
+        if not monitor.incident.harms:
             monitor.check_state(everything=True)
-        if not monitor.harms:
+        if not monitor.incident.harms:
             monitor.check_unapplied_gradients()
-        if monitor.harms or isinstance(error, KeyboardInterrupt):
+        if monitor.incident.harms or isinstance(error, KeyboardInterrupt):
             return
-        if self.watcher:
-            self.watcher.rerun_after_end(bool(error or exit_frames))
-            rerun = self._rerun  # If it failed the same way, its tracer saw how.
-            if rerun and rerun.tracer.recorder.failure and str(rerun.error) == str(error):
-                error = rerun.error
-        if self.tracer and not monitor.harms:
+        if self._watcher:
+            self._watcher.rerun_after_end(bool(error or exit_frames))
+            if self._rerun and self._rerun.failed_like(error):
+                error = self._rerun.error  # Its tracer has seen how.
+        if self.tracer and not monitor.incident.harms:
             with unobserved():
                 if check := self.tracer.crashes.examine(error, exit_frames):
-                    self.tracer.harms.checks.append(check)
+                    monitor.incident.confirm(None, check)
 
-    def conclude(
-        self, error: BaseException | None = None, bystander: bool = False, final: bool = False
-    ) -> Answer:
-        """`bystander`: another rank has ended the run. `final`: none of the script runs again."""
+    def conclude(self, ending: Ending) -> Answer:
+        """Gather the evidence, have the verdict made, and store a fault's checkpoint."""
         self.retire()
-        job, monitor = self.job, self.monitor
-        monitor.search()
+        self.monitor.search()
         readable = True
-        if bystander:
+        if ending.by_another_rank:
             readable = device_failure.answer_within(self._accelerators(), _LONGEST_WAIT)
         elif failure := self.device_error():
-            readable, error = False, error or failure
+            readable, ending = False, replace(ending, error=ending.error or failure)
             self._note_failure()
         if not readable:
-            monitor.abandon_device()
-        finding = verdict.Finding()
-        if tracer := self.tracer:
-            events = faults.events_of(monitor, tracer, Path(job.folder), self.rank)
-            ending = verdict.Ending(bystander or error is not None, error, readable, final)
-            finding = verdict.find(job, monitor, tracer, self.watcher, events, ending)
-        diagnosis = verdict.diagnose(job, monitor, finding, error, self._ranks)
-        answer = Answer(
-            self.restorer.finish(diagnosis),
-            self.rank,
-            explains_exit=error is not None,
-            only_sent=finding.only_sent,
+            log.debug("the device can't be read any more")
+            self.monitor.abandon_device()
+        evidence, capture = self._gather(ending, readable)
+        staged = None
+        if capture and not has_only_an_alarm(evidence):
+            evidence, staged = self._store(evidence, capture)
+        return Answer(
+            decide(evidence),
+            self._rank,
+            explains_exit=ending.error is not None,
+            only_sent=capture is not None and capture.traced.only_sent,
+            staged=staged,
             time=time.time(),
         )
-        return verdict.store(job, answer, finding.case)
+
+    def _gather(self, ending: Ending, readable: bool) -> tuple[Evidence, Capture | None]:
+        request, monitor, tracer = self._request, self.monitor, self.tracer
+        capture = second_run = None
+        absorbed: tuple[Absorbed, ...] = ()
+        if tracer and not faults.is_past_limit(monitor, request.steps):
+            events = faults.events_of(monitor, tracer, Path(request.folder), self._rank)
+            capture = self._capture(tracer, events, ending, readable)
+            if self._watcher:
+                second_run = faults.second_run_of(monitor, self._watcher, events)
+            absorbed = () if capture else progress.absorbed_by(tracer, events)
+        has_alarm = second_run is not None and second_run.alarm is not None
+        if not (capture or has_alarm):
+            monitor.counter.disregard_idle_optimizers()
+        ops = self._tracer.recorder.ops if self._tracer else 0
+        evidence = Evidence(
+            request.command,
+            request.device,
+            self._placement.substitutions if self._placement else (),
+            progress.progress_of(monitor, ops, self._ranks, absorbed),
+            progress.scaling_of(monitor),
+            capture.traced if capture else None,
+            second_run,
+            self._described(ending.error) if ending.error else None,
+            monitor.restorer.evidence(),
+            Saving(gather_error=capture.snapshot_error if capture else None),
+        )
+        return evidence, capture
+
+    def _capture(
+        self, tracer: Tracer, events: EventBuilder, ending: Ending, readable: bool
+    ) -> Capture | None:
+        monitor = self.monitor
+        tracer.checker.flush()
+        cut_short = ending.by_another_rank or ending.error is not None
+        sent = tracer.dispatcher.sent
+        checks, only_sent = faults.checks_to_explain(monitor.incident.checks, sent, cut_short)
+        if not checks:
+            return None
+        traced = faults.trace(monitor, checks, only_sent, events)
+        if not readable:
+            return Capture(replace(traced, trial=TapeTrial("no_device")))
+        return faults.Capturer(monitor, tracer, events, ending.final).capture(traced, checks)
+
+    def _described(self, error: BaseException) -> ScriptError:
+        return ScriptError(
+            frames.summary_of(error),
+            frames.describe(error),
+            is_interrupt=isinstance(error, KeyboardInterrupt),
+            obstacle=self._placement.obstacle(error) if self._placement else None,
+        )
+
+    def _store(self, evidence: Evidence, capture: Capture) -> tuple[Evidence, str | None]:
+        """Write the checkpoint. Returns the evidence with how that went, and the file's path."""
+        snapshot, staging = capture.snapshot, self._request.staging
+        if staging is None or snapshot is None:
+            return evidence, None
+        if evidence.second_run and evidence.second_run.reconstructed:
+            snapshot = replace(snapshot, complete=False)
+        evidence = replace(evidence, saving=Saving(overwritten=not snapshot.complete))
+        path = Path(f"{staging}{os.getpid()}.partial")
+        try:
+            with unobserved():
+                checkpoint.write(path, self._request, decide(evidence), capture.tape, snapshot)
+        except (OSError, RuntimeError) as error:
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            reason = str(getattr(cause, "strerror", None) or cause)
+            return replace(evidence, saving=replace(evidence.saving, write_error=reason)), None
+        return evidence, str(path)
 
     def _note_failure(self) -> None:
         monitor = self.monitor
-        events = EventBuilder(monitor.counter, Path(self.job.folder), self.rank, {})
+        events = EventBuilder(monitor.counter, Path(self._request.folder), self._rank, {})
         suspects = monitor.backend.ops_that_can_assert()
         for note in device_failure.notes([replace(events.at(s), op=op) for op, s in suspects]):
             monitor.note(note)
-
-
-_EAGER = "torch.compile was switched off to check every op. `nandiag watch` keeps it on."

@@ -1,35 +1,72 @@
-"""What the supervisor tells and asks of whatever makes the record."""
+"""What the loop monitor tells and asks of a back end."""
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
 
 from nandiag.diagnosis import Kind
 from nandiag.loop.context import StepContext
-from nandiag.loop.harm_checker import Harm
+from nandiag.loop.incident import Alarm
 from nandiag.loop.position import Site
 from nandiag.loop.registry import StateTensor
-
-# How an update runs: op by op, unseen and to be checked after, or unseen because it can't fail.
-Passage = Literal["seen", "unseen", "safe"]
+from nandiag.loop.update import Update
 
 
 class Backend:
-    """The tracer, or the watcher that can rewind under one. Each overrides what concerns it."""
+    """Records what a step does, and decides how closely to look at it.
 
-    traces = False
+    There are two: the tracer behind `run`, and the watcher behind `watch`.
+    """
 
-    # Events.
+    # Looking for harm.
+
+    @abstractmethod
+    def check_values(self, measure: Callable[[bool], object], can_wait: bool) -> None:
+        """Check a loss or an output. `measure` is told whether the ruling comes later."""
+
+    @abstractmethod
+    def read_number(self, tensor: Tensor) -> float:
+        """The value of a scalar on the CPU, read without a trace on the record."""
+
+    @abstractmethod
+    def check_gradients(self, update: Update) -> None:
+        """Check the gradients that an update is about to apply."""
+
+    @abstractmethod
+    def check_update(self, update: Update) -> None:
+        """Check the weights and the state that an update has just written."""
+
+    @abstractmethod
+    def measure_state(
+        self, state: Sequence[tuple[StateTensor, Tensor]], site: Site, everything: bool
+    ) -> None:
+        """Measure those of these tensors that may have been harmed, or else `everything`."""
+
+    @abstractmethod
+    def examine(self, alarm: Alarm) -> None:
+        """Find out whether the values are intended. If not, add them to the incident."""
+
+    # Events. A back end overrides those that concern it.
+
+    def before_new_step(self) -> None:
+        """The last step's trailing work is done."""
 
     def begin(self, context: StepContext, same_step: bool) -> None:
-        """A new page begins. With `same_step`, the work before it is still needed."""
+        """A new context begins. With `same_step`, the work before it is still needed."""
 
     def backward(self, run: Callable[[], Any], roots: Sequence[Any]) -> Any:
         return run()
+
+    def aside(self, run: Callable[[], Any]) -> Any:
+        """Run something that fails if it is observed, such as an export."""
+        return run()
+
+    def before_model(self) -> None:
+        """An outermost model call is about to begin."""
 
     def fetched(self, batch: Any) -> None:
         """A DataLoader has given this batch."""
@@ -43,8 +80,8 @@ class Backend:
     def closure_ended(self) -> None:
         """An optimizer's closure has returned, with finite gradients."""
 
-    def update_checked(self, checked: bool) -> None:
-        """Whether the update's results were looked at, or only known to be bounded."""
+    def before_applying(self, update: Update) -> None:
+        """The gradients are checked, and the optimizer's own arithmetic comes next."""
 
     def updated(self) -> None:
         """An update is done, or was skipped."""
@@ -56,7 +93,7 @@ class Backend:
         """This tensor was non-finite when it was first seen."""
 
     def forget(self, tensors: list[Tensor]) -> None:
-        """These tensors were replaced behind the source's back."""
+        """These tensors were replaced where the back end could not see it."""
 
     def capture_ended(self, graph: object) -> None:
         """The ops since the last such event went into this CUDA graph."""
@@ -67,42 +104,20 @@ class Backend:
     def abandon_device(self) -> None:
         """The device can't be read any more."""
 
-    # An update that a tracer lets pass unseen.
-
-    def lets_update_pass(self, optimizer: Optimizer, bounded: Callable[[], bool]) -> Passage:
-        """`bounded` tells whether it stays finite if its state is as the last update left it."""
-        return "seen"
-
-    def step_back_in(self) -> None:
-        """The update is over."""
-
-    def undo_update(self) -> None:
-        """It went wrong, and is going to be made again."""
-
     # Questions.
 
+    @abstractmethod
     def changed(self) -> bool:
         """Whether state may have been harmed since this was last asked."""
-        return True
 
-    def may_be_bad(self, tensor: Tensor) -> bool:
-        return True
+    @abstractmethod
+    def wrote_parameters(self) -> bool:
+        """Whether the script has updated its weights by hand."""
 
-    def written(self) -> list[Tensor]:
-        """The older tensors that the script has written unchecked, such as averaged weights."""
-        return []
+    @abstractmethod
+    def ops_that_can_assert(self) -> list[tuple[str, Site]]:
+        """By name, those that ran on an accelerator after the last wait for it that succeeded."""
 
     def value_before_step(self, tensor: Tensor) -> Tensor | None:
         """What it held then, if that is known."""
         return None
-
-    def wrote_parameters(self) -> bool:
-        return True
-
-    def ops_that_can_assert(self) -> list[tuple[str, Site]]:
-        """By name, those that ran on an accelerator after the last wait for it that succeeded."""
-        return []
-
-    def confirm(self, harm: Harm) -> bool:
-        """Put the harm on the record. False if the values turn out to be intended."""
-        return True

@@ -20,6 +20,8 @@ _MOST_SCALED = 16
 
 
 class BackwardPasses:
+    """Listens to autograd's engine. Without an optimizer, each pass ends a step."""
+
     def __init__(self, monitor: LoopMonitor) -> None:
         self._monitor = monitor
         self._scaled: list[Any] = []
@@ -45,11 +47,11 @@ class BackwardPasses:
             return monitor.backend.backward(lambda: position.beneath(site.stack, run), roots)
         scaled = bool(self._scaled)
         self._check_loss(roots, accumulates, site)
-        position.backward = site
+        position.enter_backward(site)
         try:
             result = monitor.backend.backward(lambda: position.beneath(site.stack, run), roots)
         finally:
-            position.backward = None
+            position.leave_backward()
         if accumulates:
             self._overflowed = None
         elif scaled and not last:
@@ -58,13 +60,13 @@ class BackwardPasses:
             monitor.check_state_in_use("parameter", site)
         if monitor.rerunning or not (accumulates or last):
             return result
-        monitor.context.trains = True
+        monitor.context.note_backward()
         ends_step = not counter.has_optimizer and (accumulates or not counter.now.backwards)
         if ends_step:
             self._before_update_by_hand()
         counter.backward_ended(accumulates)
         if accumulates or ends_step:
-            position.trailing = site
+            position.set_trailing(site)
         if ends_step:
             monitor.step_ended()
         return result
@@ -92,29 +94,33 @@ class BackwardPasses:
         monitor = self._monitor
         losses, self._scaled = self._scaled or list(roots), []
 
-        if len(losses) == 1 and accumulates and (value := self._at_a_glance(losses[0])) is not None:
-            monitor.history.row.loss = value
+        if (
+            len(losses) == 1
+            and accumulates
+            and (value := self._finite_number(losses[0])) is not None
+        ):
+            monitor.history.row.note_loss(value)
             return
 
         overflowed = self._overflowed
 
-        def measure() -> None:
+        def measure(later: bool) -> None:
             tensors = list(tensors_in(losses))
             scalar = all(tensor.numel() == 1 for tensor in tensors)
             if tensors and (scalar or accumulates):
                 monitor.saw_device(tensors[0].device)
                 named = [("loss", part) for tensor in tensors for part in dense_parts(tensor)]
-                later = not monitor.backend.traces
                 reading = monitor.harm_checker.values(
                     "loss", named, site, overflowed, later, scalar
                 )
                 row = monitor.history.row
-                if scalar and not monitor.rerunning and (accumulates or row.loss is None):
-                    row.loss = reading
+                is_the_steps_loss = scalar and (accumulates or row.loss is None)
+                if is_the_steps_loss and not monitor.rerunning:
+                    row.note_loss(reading)
 
-        monitor.inspect(measure, monitor.backend.traces)
+        monitor.backend.check_values(measure, can_wait=True)
 
-    def _at_a_glance(self, loss: Any) -> float | None:
+    def _finite_number(self, loss: Any) -> float | None:
         """The usual loss on the CPU, one finite number, needs no more than reading."""
         monitor = self._monitor
         if type(loss) is not Tensor or monitor.rerunning or inside_transform():
@@ -122,11 +128,7 @@ class BackwardPasses:
         if loss.dim() or monitor.queue.is_remote(loss) or loss.is_complex():
             return None
         monitor.saw_device(loss.device)
-        if monitor.backend.traces:
-            with unobserved():
-                value = loss.item()
-        else:  # No mode is on, and stepping past them costs more than the reading.
-            value = loss.item()
+        value = monitor.backend.read_number(loss)
         return value if math.isfinite(value) else None
 
     def _before_update_by_hand(self) -> None:
@@ -139,7 +141,7 @@ class BackwardPasses:
             )
             reading = monitor.queue.norms([tensor for _, tensor in named])
             monitor.queue.read()
-        monitor.history.row.gradients = (layers, reading, None)
+        monitor.history.row.note_gradients(layers, reading)
         if not reading.finite:
             monitor.backend.expect_harm()
         monitor.check_state()

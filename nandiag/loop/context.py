@@ -1,4 +1,4 @@
-"""What each step started from, beyond the tensors on its tape: RNG state and batches."""
+"""What each step started from, beyond the tensors on its tape: random state and batches."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ from torch import Tensor
 
 from nandiag.loop.steps import Moment
 from nandiag.tensors.rng import RngState
+from nandiag.tensors.stats import size_of
 
 _MOST_BATCHES = 256
+_MOST_INPUTS = 64
 _CONTEXT_BYTES = 512 << 20
 
 
@@ -27,12 +29,12 @@ class Batch:
 
 @dataclass(eq=False, slots=True)
 class StepContext:
-    """The notes of one step, or of the part of it that leads to one optimizer's update."""
+    """What is kept of one step, or of the part of it that leads to one optimizer's update."""
 
     moment: Moment
     rng_before_data: RngState | None  # As the step before ended.
     rng: RngState | None = None  # At the first model call.
-    # A framework may fetch a batch ahead, so the page also holds the last ones before it.
+    # A framework may fetch a batch ahead, so the context also holds the last ones before it.
     batches: deque[Batch] = field(default_factory=lambda: deque(maxlen=_MOST_BATCHES))
     inputs: list[tuple[str, Tensor]] = field(default_factory=list)  # Of the outermost model calls.
     replaced: dict[int, Tensor] = field(default_factory=dict)  # A new buffer's id: the old buffer.
@@ -48,6 +50,33 @@ class StepContext:
     @property
     def is_heavy(self) -> bool:
         return self.bytes > _CONTEXT_BYTES
+
+    def note_first_work(self, rng: RngState, first_call: int, calls_before: int) -> None:
+        self.rng, self.first_call, self.calls_before = rng, first_call, calls_before
+
+    def note_model_call(self, key: int, model: object, trains: bool) -> None:
+        self.calls, self.ahead = self.calls + 1, 0
+        self.trains |= trains
+        self.models[key] = model
+
+    def note_input(self, name: str, tensor: Tensor) -> None:
+        self.bytes += size_of(tensor)
+        if len(self.inputs) < _MOST_INPUTS:
+            self.inputs.append((name, tensor))
+
+    def note_backward(self) -> None:
+        self.trains = True
+
+    def note_batch(self, batch: Batch, size: int) -> None:
+        self.fetches, self.ahead = self.fetches + 1, self.ahead + 1
+        self.bytes += size
+        self.batches.append(batch)
+
+    def forget_fetches_ahead(self) -> None:
+        self.ahead = 0
+
+    def move_to(self, moment: Moment) -> None:
+        self.moment = moment
 
     def following(self, moment: Moment, rng_before_data: RngState | None) -> StepContext:
         context = StepContext(moment, rng_before_data)

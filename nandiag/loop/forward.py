@@ -13,13 +13,12 @@ from nandiag.compat.tensors import inside_transform, unobserved
 from nandiag.loop.monitor import LoopMonitor
 from nandiag.loop.position import Site
 from nandiag.loop.registry import Model
-from nandiag.tensors import stats
 from nandiag.tensors.containers import named_floats, named_tensors
-
-_MOST_INPUTS = 64
 
 
 class ModelCalls:
+    """Told by a back end when an outermost model call begins and ends."""
+
     def __init__(self, monitor: LoopMonitor) -> None:
         self._monitor = monitor
 
@@ -29,32 +28,24 @@ class ModelCalls:
             return
         if not monitor.rerunning:
             self._count(module, model)
-        if monitor.backend.traces:
-            monitor.check_state()
+        monitor.backend.before_model()
         context = monitor.context
-        context.calls, context.ahead = context.calls + 1, 0
-        context.trains |= torch.is_grad_enabled() and (module.training or not model.trained)
-        context.models[id(module)] = model.root()
-        model.trained |= module.training
+        trains = torch.is_grad_enabled() and (module.training or not model.trained)
+        context.note_model_call(id(module), model.root(), trains)
+        model.note_mode(module.training)
         for name, tensor in () if inside_transform() else named_tensors(inputs, "input"):
             if not tensor.requires_grad:
-                context.bytes += stats.size_of(tensor)
-                if len(context.inputs) < _MOST_INPUTS:
-                    context.inputs.append((name, tensor))
+                context.note_input(name, tensor)
 
     def _count(self, module: nn.Module, model: Model) -> None:
         monitor = self._monitor
-        monitor.position.update = None  # In case a `step` raised.
+        monitor.position.leave_update()  # In case a `step` raised.
         if not model.called:
             monitor.registry.note_called(model)
             with unobserved():
                 for weight in itertools.islice(module.parameters(), 1):
                     monitor.saw_device(weight.device)
-        monitor.relieve()
-        monitor.start(model=True)
-        monitor.calls_in_step += 1
-        monitor.position.trailing = None
-        monitor.counter.model_begins()
+        monitor.model_begins()
 
     def end(self, module: nn.Module, model: Model, output: Any) -> None:
         monitor = self._monitor
@@ -64,7 +55,7 @@ class ModelCalls:
         if not monitor.rerunning:
             counter.model_ended()
             if not counter.has_optimizer and counter.rule == "model calls":
-                monitor.policy.progress(counter.completed)
+                monitor.policy.on_progress(counter.completed)
         # A model that has never been in training mode may be trained as it is.
         forgot_no_grad = not module.training and (model.trained or not counter.has_optimizer)
         if torch.is_grad_enabled() and not forgot_no_grad:
@@ -84,9 +75,10 @@ class ModelCalls:
                 f"The script calls {model.name}.forward(...) directly, so in evaluation only its "
                 f"inner modules' outputs were checked. Call {model.name}(...) to check its own."
             )
-        wait = monitor.backend.traces or not monitor.queue.is_remote(weight)
-        harm_checker = monitor.harm_checker
-        monitor.inspect(lambda: harm_checker.values("output", outputs, site, later=not wait), wait)
+        monitor.backend.check_values(
+            lambda later: monitor.harm_checker.values("output", outputs, site, later=later),
+            can_wait=monitor.queue.is_remote(weight),
+        )
 
 
 def _is_in_forward(root: nn.Module | None, site: Site) -> bool:

@@ -59,7 +59,7 @@ class HarmChecker:
     """Takes measurements without waiting for them, and rules on them all at once."""
 
     def __init__(self, queue: ScalarQueue, registry: ModelRegistry, ignore: Ignore) -> None:
-        self._queue, self._registry, self._ignore = queue, registry, ignore
+        self.queue, self._registry, self._ignore = queue, registry, ignore
         self._open: list[tuple[Reading, Callable[[], list[Harm]]]] = []
         self._values: list[Reading] = []  # Those of the open readings that are not of state.
         self._seen: set[object] = set()
@@ -83,9 +83,9 @@ class HarmChecker:
         tensors = [tensor for _, tensor in named]
         only = only_kind(reached, scalar=scalar)
         if reached == "loss" and all(t.dim() == 0 and not t.is_complex() for t in tensors):
-            reading = self._queue.scalars([t.clone() if later else t.detach() for t in tensors])
+            reading = self.queue.scalars([t.clone() if later else t.detach() for t in tensors])
         else:
-            reading = self._queue.norms(tensors)
+            reading = self.queue.norms(tensors)
         if later:
             named = [(name, number) for (name, _), number in zip(named, reading.scalars)]
 
@@ -113,7 +113,7 @@ class HarmChecker:
 
     def tolerate_starting_values(self, state: Sequence[tuple[StateTensor, Tensor]]) -> None:
         """For new optimizer state that was made from calm gradients."""
-        reading = self._queue.norms([tensor for _, tensor in state])
+        reading = self.queue.norms([tensor for _, tensor in state])
 
         def rule() -> list[Harm]:
             for (tracked, tensor), norm in zip(state, reading.values):
@@ -127,7 +127,7 @@ class HarmChecker:
         self, state: Sequence[tuple[StateTensor, Tensor]], site: Site, origin_known: bool
     ) -> None:
         """Parameters, buffers or optimizer state. Harm to them is a change for the worse."""
-        reading = self._queue.norms([tensor for _, tensor in state])
+        reading = self.queue.norms([tensor for _, tensor in state])
 
         def rule() -> list[Harm]:
             harms: dict[Reached, Harm] = {}
@@ -179,9 +179,9 @@ class HarmChecker:
         new = floats_of(
             tracked for tracked in self._registry.everything() if _key(tracked) not in self._seen
         )
-        reading = self._queue.norms([tensor for _, tensor in new])
+        reading = self.queue.norms([tensor for _, tensor in new])
         if new:
-            self._queue.read()
+            self.queue.read()
         self._seen.update(_key(tracked) for tracked, _ in new)
         found = []
         for (tracked, tensor), norm in zip(new, reading.values):
@@ -211,7 +211,7 @@ class HarmChecker:
         """Also says whether any rank found harm. On a healthy step that takes one collective."""
         unread = [s.to(device, torch.float32) for reading in self._values for s in reading.scalars]
         own = torch.stack(unread).sum() if unread else torch.zeros((), device=device)
-        total = self._queue.scalars([summed_over_ranks(own)])
+        total = self.queue.scalars([summed_over_ranks(own)])
         harms = self.rule()
         if total.finite:
             return harms, bool(harms)
@@ -230,7 +230,7 @@ class HarmChecker:
         pending, self._open, self._values = self._open, [], []
         if not pending:
             return []
-        self._queue.read()
+        self.queue.read()
         return [
             harm
             for reading, rule in pending

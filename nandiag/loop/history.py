@@ -24,6 +24,8 @@ _LIMITS = {dtype: torch.finfo(dtype).max for dtype in WIDE | HALF}
 
 @dataclass(slots=True)
 class Row:
+    """The measurements of one step. A Reading is read from the device later."""
+
     moment: Moment
     loss: float | Reading | None = None
     learning_rate: float | Reading | None = None
@@ -31,8 +33,29 @@ class Row:
     gradients: tuple[Sequence[Layer | None], Reading, Reading | None] | None = None
     outputs: dict[Layer, float] = field(default_factory=dict)
 
+    def note_loss(self, loss: float | Reading) -> None:
+        self.loss = loss
+
+    def note_learning_rate(self, rate: Any, queue: ScalarQueue) -> None:
+        if isinstance(rate, Tensor):
+            with unobserved():
+                self.learning_rate = queue.scalars([rate.reshape(-1)[0].clone()])
+        else:
+            self.learning_rate = float(rate) if isinstance(rate, (float, int)) else None
+
+    def note_scale(self, scale: Reading) -> None:
+        self.scale = scale
+
+    def note_gradients(
+        self, layers: Sequence[Layer | None], norms: Reading, scale: Reading | None = None
+    ) -> None:
+        """`scale` is what the gradients have yet to be divided by."""
+        self.gradients = layers, norms, scale
+
 
 class HistoryRecorder:
+    """Keeps a row for each recent step and for some earlier ones, and draws curves from them."""
+
     def __init__(self, counter: StepCounter) -> None:
         self._counter = counter
         self._rows = [Row(counter.now)]
@@ -117,10 +140,3 @@ def _values(row: Row, name: Callable[[Layer], str]) -> dict[tuple[str, str], flo
                 key = ("gradient", name(layer))
                 found[key] = math.hypot(found.get(key) or 0.0, norm)
     return {key: float(f"{value:.5g}") for key, value in found.items() if value is not None}
-
-
-def learning_rate(value: Any, queue: ScalarQueue) -> float | Reading | None:
-    if isinstance(value, Tensor):
-        with unobserved():
-            return queue.scalars([value.reshape(-1)[0].clone()])
-    return float(value) if isinstance(value, (float, int)) else None

@@ -13,22 +13,19 @@ from nandiag.tensors.containers import tensors_in
 
 
 def next_batch(monitor: LoopMonitor, fetch: Fetch) -> Any:
-    thread = monitor.position.thread
-    if not monitor.observing or thread.loading:
+    position = monitor.position
+    if not monitor.observing or position.thread.loading:
         return fetch.run()
-    if not thread.layers:
-        monitor.relieve()
-    thread.loading += 1
+    if not position.thread.layers:
+        monitor.rotate_if_large()
     monitor.backend.pause()
     try:
-        content = monitor.restorer.next_batch(fetch)
-        with unobserved():
-            monitor.backend.fetched(content)
-            monitor.context.bytes += sum(stats.size_of(t) for t in tensors_in(content))
+        with position.loading():
+            content = monitor.restorer.next_batch(fetch)
+            with unobserved():
+                monitor.backend.fetched(content)
+                size = sum(map(stats.size_of, tensors_in(content)))
     finally:
-        thread.loading -= 1
         monitor.backend.resume()
-    context = monitor.context
-    context.fetches, context.ahead = context.fetches + 1, context.ahead + 1
-    context.batches.append(Batch(content, fetch.indices, fetch.again))
+    monitor.context.note_batch(Batch(content, fetch.indices, fetch.again), size)
     return content

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -13,21 +15,27 @@ from torch.optim import Optimizer
 from nandiag.compat.accelerators import capturing
 from nandiag.compat.hooks.loaders import Fetch
 from nandiag.compat.tensors import unobserved
-from nandiag.diagnosis import Diagnosis, Phase
+from nandiag.diagnosis import Phase
 from nandiag.harm import Ignore, Role
 from nandiag.loop.backend import Backend
 from nandiag.loop.context import StepContext
-from nandiag.loop.harm_checker import Harm, HarmChecker
+from nandiag.loop.harm_checker import HarmChecker
 from nandiag.loop.history import HistoryRecorder
+from nandiag.loop.incident import Alarm, Incident
 from nandiag.loop.position import Position, Site
 from nandiag.loop.registry import ModelRegistry, StateTensor
 from nandiag.loop.scaling import Skips
 from nandiag.loop.state_index import StateIndex
-from nandiag.loop.steps import StepCounter
+from nandiag.loop.steps import Moment, StepCounter
+from nandiag.loop.update import Update
 from nandiag.tensors.rng import RngState
 from nandiag.tensors.scalars import ScalarQueue
+from nandiag.verdict.evidence import ScriptReplay
 
-_EVALUATION_CALLS = 4  # Model calls or batches on one page, before the record lets go of them.
+log = logging.getLogger(__name__)
+
+_MOST_NOTES = 50
+_EVALUATION_CALLS = 4  # Model calls or batches in one context, before the record lets go of them.
 _TRAINING_CALLS = 256
 _CAPTURED = (
     "The script captured work in a CUDA graph. Its ops, losses and outputs were not checked; the "
@@ -36,13 +44,16 @@ _CAPTURED = (
 
 
 class Policy(Protocol):
-    """What the command does at the turning points."""
+    """What a command does at the turning points of a run. To end the run, it does not return."""
 
-    stop: Callable[[], None]  # Harm has been found, or the last step is done. Does not return.
-    progress: Callable[[int], None]
+    def on_harm(self, incident: Incident) -> None:
+        """Harm is confirmed. If this returns, the incident is dropped and training goes on."""
 
-    def alarm(self, harms: list[Harm], look_again: Callable[[], None], update: Any) -> None:
-        """A source that does not trace has seen harm; `update` is the optimizer that did it."""
+    def on_limit(self) -> None:
+        """The last step that was asked for is done. If this returns, the limit is lifted."""
+
+    def on_progress(self, steps: int) -> None:
+        """This many steps are done."""
 
 
 class StateRestorer:
@@ -60,11 +71,17 @@ class StateRestorer:
     def next_batch(self, fetch: Fetch) -> Any:
         return fetch.run()
 
-    def finish(self, diagnosis: Diagnosis) -> Diagnosis:
-        return diagnosis
+    def evidence(self) -> ScriptReplay | None:
+        """What the verdict has to know about the restoring."""
+        return None
 
 
 class LoopMonitor:
+    """Follows the script's training loop, and has its back end check each step for harm.
+
+    Anyone may read its fields. Only its own methods change them.
+    """
+
     backend: Backend
 
     def __init__(
@@ -76,28 +93,26 @@ class LoopMonitor:
         defer_on_cpu: bool,
     ) -> None:
         self.policy, self.restorer, self.limit, self.ignore = policy, restorer, limit, ignore
-        self.counter, self.registry, self.queue = (
-            StepCounter(),
-            ModelRegistry(),
-            ScalarQueue(defer_on_cpu),
-        )
+        self.counter, self.registry = StepCounter(), ModelRegistry()
+        self.queue = ScalarQueue(defer_on_cpu)
         self.position = Position(self.counter, self.work_begins)
         self.harm_checker = HarmChecker(self.queue, self.registry, ignore)
         self.history = HistoryRecorder(self.counter)
         self.state_index = StateIndex(self.registry)
         self.skips = Skips()
         self.context = StepContext(self.counter.now, None)
-        self.harms: list[Harm] = []
+        self.incident = Incident()
         self.notes: dict[str, None] = {}
         self.device: torch.device | None = None  # Of the latest loss or model.
         self.devices: dict[torch.device, None] = {}
         self.active = True
         self.rerunning = False
-        self.excused = False  # The tracer has found values to be intended.
         self.calls_in_step = 0
-        self._step_over = False  # The next work belongs on a new page.
+        self._step_over = False  # The next work belongs in a new context.
         self._rng_before_data: RngState | None = None
         self._surveyed = -1
+        self._pending: Update | None = None  # The update whose gradients are being checked.
+        self._examining = 0  # Alarms that a back end is busy with.
 
     @property
     def observing(self) -> bool:
@@ -108,7 +123,9 @@ class LoopMonitor:
         return self.active
 
     def note(self, text: str) -> None:
-        if len(self.notes) < 50:
+        """Tell the user, in the report, of something that was changed or could not be checked."""
+        if len(self.notes) < _MOST_NOTES and text not in self.notes:
+            log.debug("note: %s", text)
             self.notes[text] = None
 
     def here(self, phase: Phase, optimizer: str | None = None) -> Site:
@@ -116,66 +133,123 @@ class LoopMonitor:
         moment = pinned.moment if pinned else self.counter.now
         return Site(moment, phase, None, self.position.stack(sys._getframe(2)), optimizer=optimizer)
 
-    # Pages.
+    # Control.
+
+    def use(self, backend: Backend) -> None:
+        log.debug("the back end is now the %s", type(backend).__name__)
+        self.backend = backend
+
+    @contextmanager
+    def rerun(self) -> Iterator[None]:
+        """What runs in the block has run before, so it is checked, but not counted."""
+        self.rerunning = True
+        try:
+            with self.position.from_the_top():
+                yield
+        finally:
+            self.rerunning = False
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """What runs in the block is neither checked nor counted."""
+        was_active, self.active = self.active, False
+        try:
+            yield
+        finally:
+            self.active = was_active
+
+    def retire(self) -> None:
+        """Let everything pass from now on."""
+        self.active = False
+
+    def request_stop(self) -> None:
+        """Reach the limit at the script's next move. Any thread may call this."""
+        self.limit = 0
+
+    def script_ended(self) -> None:
+        self.limit = None
+        self.position.script_ended()
+
+    def return_to(self, context: StepContext) -> None:
+        """The step of an earlier context is about to be run again."""
+        self.context = context
+
+    def jump(self, moment: Moment) -> None:
+        """Go on counting from a recorded moment."""
+        self.counter.jump(moment)
+        self.context.move_to(moment)
+
+    # Steps.
 
     def work_begins(self) -> None:
         """Something that no earlier step accounts for is about to run."""
         if not (self.position.preparing or self._step_over) or capturing():
             return
         if self.position.preparing:
-            self.position.preparing = False
-            self._turn_page(same_step=False)
+            self.position.end_preparation()
+            self._next_context(same_step=False)
         elif not self.rerunning:
             self._step_over = False
-            if self.backend.traces or not self.counter.has_optimizer:
-                self.check_state()
-            if self.harms:
-                self.policy.stop()
-            self.position.trailing = None
-            self._turn_page(self.counter.unsettled)
+            self.backend.before_new_step()
+            self.report_harm()
+            self.position.set_trailing(None)
+            self._next_context(self.counter.unsettled)
 
-    def _turn_page(self, same_step: bool) -> None:
+    def _next_context(self, same_step: bool) -> None:
         self.context = self.context.following(self.counter.now, self._rng_before_data)
         self.backend.begin(self.context, same_step)
 
-    def relieve(self) -> None:
-        """A long evaluation or rollout has no update to end its page."""
+    def rotate_if_large(self) -> None:
+        """Begin a new context in a long evaluation or rollout, which has no update to end one."""
         context = self.context
         most = _TRAINING_CALLS if context.trains or not context.calls else _EVALUATION_CALLS
         heavy = context.is_heavy
-        if (heavy or max(context.calls, context.fetches) >= most) and not self._step_over:
+        is_large = heavy or max(context.calls, context.fetches) >= most
+        if is_large and not self._step_over:
             self.check_state()
-            context.ahead = 0
-            self._turn_page(context.trains and not heavy)
+            context.forget_fetches_ahead()
+            self._next_context(context.trains and not heavy)
+
+    def model_begins(self) -> None:
+        self.rotate_if_large()
+        self.start(model=True)
+        self.calls_in_step += 1
+        self.position.set_trailing(None)
+        self.counter.model_begins()
 
     def start(self, *, model: bool) -> None:
         """A model call, a backward pass or an update is about to begin."""
         # Where model calls are counted, what follows one is still its step.
         if self.limit is not None and (model or self.counter.rule != "model calls"):
-            if not self.counter.has_optimizer and self.counter.reached(self.limit):
-                self.search()
-            if self.counter.reached(self.limit):
-                self.check_state(everything=True)
-                self.policy.stop()
+            self._check_limit(self.limit)
         if self._step_over or self.position.preparing:
             self.work_begins()
         self.restorer.before_work(self, model)
         if self.context.rng is None:
-            self.context.first_call, self.context.calls_before = (
-                self.counter.calls,
-                self.calls_in_step,
-            )
-            self.context.rng = RngState.now(self.device)
+            rng = RngState.now(self.device)
+            self.context.note_first_work(rng, self.counter.calls, self.calls_in_step)
         if self._surveyed != self.registry.generation:
             self._survey()
 
+    def _check_limit(self, limit: int) -> None:
+        if not self.counter.has_optimizer and self.counter.reached(limit):
+            self.search()
+        if self.counter.reached(limit):
+            log.debug("the limit of %d steps is reached", limit)
+            self.check_state(everything=True)
+            self.report_harm()
+            self.policy.on_limit()
+            self.limit = None
+
     def search(self) -> None:
+        """Look for the script's models and optimizers."""
         self.registry.search()
-        self.counter.has_optimizer |= bool(self.registry.optimizers)
+        if self.registry.optimizers:
+            self.counter.found_optimizer()
 
     def step_ended(self) -> None:
         self._step_over = True
-        self.policy.progress(self.counter.completed)
+        self.policy.on_progress(self.counter.completed)
         self.restorer.step_ended(self)
         self.calls_in_step = 0
         self._rng_before_data = RngState.now(self.device)
@@ -185,42 +259,79 @@ class LoopMonitor:
             self.device = device
             self.devices[device] = None
 
+    # Incidents.
+
+    def raise_alarm(self, alarm: Alarm) -> None:
+        """Have the back end examine non-finite values that a check has seen."""
+        for harm in alarm.harms:
+            names = [bad.name for bad in harm.bad_tensors[:5]]
+            log.debug(
+                "step %d: non-finite %s: %s",
+                self.counter.step(harm.site.moment),
+                harm.reached,
+                names,
+            )
+        self._examining += 1
+        try:
+            self.backend.examine(alarm)
+        finally:
+            self._examining -= 1
+        if self.incident.reported and not self._examining:
+            self.drop_incident()
+
+    def report_harm(self) -> None:
+        """Hand the incident to the policy, if harm has been confirmed."""
+        if self.incident.harms:
+            self.report()
+
+    def report(self) -> None:
+        """Hand the incident to the policy, once."""
+        incident = self.incident
+        if not incident.reported:
+            incident.note_reported()
+            self.policy.on_harm(incident)
+        if not self._examining:
+            self.drop_incident()
+
+    def drop_incident(self) -> None:
+        log.debug("training goes on")
+        incident, self.incident = self.incident, Incident()
+        incident.cleanup.close()
+
+    def cancel_update(self) -> bool:
+        """Keep the gradients that are being checked from being applied. False if there are none."""
+        if self._pending is not None:
+            self.incident.cleanup.callback(
+                self._pending.cancel
+            )  # Running the step again makes them anew.
+        return self._pending is not None
+
     # Looking for harm.
 
-    def inspect(self, measure: Callable[[], object], now: bool = True, update: Any = None) -> None:
+    def inspect(self, measure: Callable[[], object], now: bool = True) -> None:
+        """Take measurements. If `now`, also wait for all open ones, and rule on them."""
         with unobserved():
             measure()
             harms = self.harm_checker.rule() if now else []
         if harms:
-            self.found(harms, lambda: self.inspect(measure), update)
+            self.raise_alarm(Alarm(harms, lambda: self.inspect(measure)))
 
-    def found(self, harms: list[Harm], look_again: Callable[[], None], update: Any = None) -> None:
-        if not self.backend.traces:
-            self.policy.alarm(harms, look_again, update)
-            return
-        for harm in harms:
-            suspects = list(harm.bad_tensors)
-            with unobserved():
-                confirmed = self.backend.confirm(harm)
-            for bad in suspects:
-                if bad.tracked:
-                    self.harm_checker.tolerate(bad.tracked, bad.kind)
-            self.excused |= not confirmed
-            if confirmed:
-                self.harms.append(harm)
-        # After an Inf the step goes on, to show whether it turns to NaN.
-        if any(harm.has_nan for harm in self.harms) and (
-            not self.counter.unsettled or self.harms[-1].reached == "output"
-        ):
-            self.policy.stop()
+    def check_gradients(self, update: Update) -> None:
+        outer, self._pending = self._pending, update
+        try:
+            self.backend.check_gradients(update)
+        finally:
+            self._pending = outer
 
-    def measure_state(self, state: Sequence[tuple[StateTensor, Tensor]], everything: bool) -> None:
-        backend = self.backend
-        if backend.traces and not everything:
-            state = [entry for entry in state if backend.may_be_bad(entry[1])]
-        if state:
-            trail = self.position.update or self.position.trailing
-            self.harm_checker.state(state, trail or self.here("forward"), backend.traces)
+    def measure_gradients(self, update: Update) -> None:
+        update.measure_gradients(even_if_guarded=self.incident.collapsed_since is not None)
+
+    def measure_state(
+        self, state: Sequence[tuple[StateTensor, Tensor]], everything: bool = False
+    ) -> None:
+        position = self.position
+        site = position.update or position.trailing
+        self.backend.measure_state(state, site or self.here("forward"), everything)
 
     def check_state(self, everything: bool = False) -> None:
         """Look at the parameters, buffers and optimizer state, if they may have been harmed."""
@@ -234,23 +345,17 @@ class LoopMonitor:
     def saving(self) -> None:
         """The script must not get to save ruined weights."""
         position = self.position
-        if self.observing and not (self.rerunning or position.thread.layers or position.update):
+        is_between_steps = not (self.rerunning or position.thread.layers or position.update)
+        if self.observing and is_between_steps:
             self.check_state()
-            if self.harms:
-                self.policy.stop()
+            self.report_harm()
 
     def state_replaced(self, state: list[StateTensor]) -> None:
-        """A stage has written this state unseen, so nothing known about it holds."""
+        """A restorer has written this state unseen, so nothing known about it holds."""
         self.harm_checker.forget(state)
         with unobserved():
             self.backend.forget([tracked.tensor for tracked in state])
         self._survey()
-
-    def settle_down(self) -> None:
-        """The script has ended, perhaps in the middle of something."""
-        position = self.position
-        position.update = position.backward = self.limit = None
-        position.thread.layers.clear()
 
     def abandon_device(self) -> None:
         """The device has failed or is stuck. Drop whatever would have to be read from it."""
@@ -272,7 +377,8 @@ class LoopMonitor:
 
     def _survey(self) -> None:
         self._surveyed = self.registry.generation
-        self.counter.has_optimizer |= bool(self.registry.optimizers)
+        if self.registry.optimizers:
+            self.counter.found_optimizer()
         site = self.here("state")
         with unobserved():
             bad_tensors = self.harm_checker.survey()
@@ -285,7 +391,7 @@ class LoopMonitor:
         with unobserved():
             harms = self.harm_checker.in_use(role, site)
         if harms:
-            self.found(harms, lambda: self.found(harms, nothing))
+            self.raise_alarm(Alarm(harms, lambda: self.raise_alarm(Alarm(harms, nothing))))
 
 
 def nothing() -> None:

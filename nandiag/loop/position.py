@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 from nandiag import frames
 from nandiag.compat.hooks.anomaly import place_of
 from nandiag.compat.modes import current_node
+from nandiag.compat.names import checkpointing_file
 from nandiag.diagnosis import Phase
 from nandiag.loop.registry import Layer
 from nandiag.loop.steps import Moment, StepCounter
@@ -20,6 +22,8 @@ T = TypeVar("T")
 
 @dataclass(slots=True, eq=False)
 class Site:
+    """Where and when something ran."""
+
     moment: Moment
     phase: Phase
     layer: Layer | None
@@ -47,18 +51,69 @@ _ANCHOR = _anchor.__code__
 
 
 class Position:
+    """Knows which part of the training loop is running, and gives each op its site."""
+
     def __init__(self, counter: StepCounter, on_new_step: Callable[[], None]) -> None:
         self.thread = _Thread()
         self.preparing = True  # No model has been called yet.
         self.update: Site | None = None  # The running `optimizer.step`, outside its closure.
         self.backward: Site | None = None  # The outermost running call of `backward`.
-        self.alarmed_node: Any = None  # A rewind that starts inside a node is no part of it.
+        self._alarmed_node: Any = None  # A rerun that starts inside a node is no part of it.
         self._counter = counter
         self._on_new_step = on_new_step
         # What follows this backward pass or update in the same turn of the loop is its step's.
         self.trailing: Site | None = None
         self._node: Any = None
         self._node_site: Site | None = None
+
+    def end_preparation(self) -> None:
+        self.preparing = False
+
+    def enter_update(self, site: Site) -> None:
+        self.update = site
+
+    def leave_update(self) -> None:
+        self.update = None
+
+    def enter_backward(self, site: Site) -> None:
+        self.backward = site
+
+    def leave_backward(self) -> None:
+        self.backward = None
+
+    def set_trailing(self, site: Site | None) -> None:
+        self.trailing = site
+
+    def pin(self, site: Site) -> None:
+        """Until the rerun ends or pins another, ops count as running where this site did."""
+        self.thread.pinned = site
+
+    def script_ended(self) -> None:
+        """Perhaps in the middle of something."""
+        self.update = self.backward = None
+        self.thread.layers.clear()
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """What runs in the block is a DataLoader's work."""
+        self.thread.loading += 1
+        try:
+            yield
+        finally:
+            self.thread.loading -= 1
+
+    @contextmanager
+    def from_the_top(self) -> Iterator[None]:
+        """What runs in the block is no part of the layer, pass or update that is running."""
+        thread = self.thread
+        before = self.update, self.backward, thread.layers
+        self.update = self.backward = None
+        thread.layers, self._alarmed_node = [], current_node()
+        try:
+            yield
+        finally:
+            self.update, self.backward, thread.layers = before
+            thread.pinned = self._alarmed_node = None
 
     def beneath(self, base: frames.Stack, run: Callable[[], T]) -> T:
         """Run with `base` standing for all frames outside, which are then not walked again."""
@@ -77,7 +132,7 @@ class Position:
         """`updates` tells whether the op touches gradients or parameters."""
         node = current_node()
         thread = self.thread
-        if node is not None and self.update is None and node is not self.alarmed_node:
+        if node is not None and self.update is None and node is not self._alarmed_node:
             return self._in_backward(node, frame)
         stack = frames.capture(frame, _ANCHOR) + thread.base
         pinned = thread.pinned
@@ -127,7 +182,7 @@ class Position:
 
     def in_node(self) -> bool:
         node = current_node()
-        return node is not None and node is not self.alarmed_node
+        return node is not None and node is not self._alarmed_node
 
     def site_of_node(self) -> Site | None:
         """The site of the running autograd node, if it has run an op."""
@@ -135,7 +190,7 @@ class Position:
 
 
 def _is_checkpoint(code: Any) -> bool:
-    return bool(code.co_filename.endswith("checkpoint.py")) and "torch" in code.co_filename
+    return bool(code.co_filename == checkpointing_file())
 
 
 def _is_recomputing(inner: frames.Stack) -> bool:

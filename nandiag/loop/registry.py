@@ -55,6 +55,13 @@ class Model:
     trained: bool = False  # It has been called in training mode.
     writes_inputs: bool | None = None  # In place. None until `watch` has seen a call.
 
+    def note_mode(self, training: bool) -> None:
+        self.trained |= training
+
+    def note_inputs(self, written: bool) -> None:
+        """A call has ended, and it has or has not written into its inputs."""
+        self.writes_inputs = bool(self.writes_inputs) or written
+
 
 def plain_path(path: str) -> str:
     return ".".join(part for part in path.split(".") if part not in names.WRAPPERS)
@@ -85,7 +92,11 @@ def _on_the_heap() -> list[Any]:
 
 
 class ModelRegistry:
-    """Searches the heap, since Lightning never calls its root and a copy never runs `__init__`."""
+    """Knows the script's models, optimizers and scalers, and the tensors that they hold.
+
+    It asks the garbage collector for them, since Lightning never calls its root, and a copied
+    model never runs `__init__`.
+    """
 
     def __init__(self) -> None:
         self.models: dict[int, Model] = {}

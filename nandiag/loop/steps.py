@@ -27,6 +27,8 @@ class Moment(NamedTuple):
 
 
 class StepCounter:
+    """Counts updates, backward passes and model calls, and says which of them are steps."""
+
     def __init__(self) -> None:
         self.now = Moment(Round(0), 0, 0, 0, 0)
         self.has_optimizer = False
@@ -60,6 +62,13 @@ class StepCounter:
     def reached(self, limit: int) -> bool:
         """Whether the work about to begin certainly belongs to step `limit` or a later one."""
         return (self.calls if self.rule == "model calls" else self.step(self.now)) >= limit
+
+    def found_optimizer(self) -> None:
+        self.has_optimizer = True
+
+    def disregard_idle_optimizers(self) -> None:
+        """At the end of a run, an optimizer that never stepped counts nothing."""
+        self.has_optimizer &= bool(self.now.updates)
 
     def model_begins(self) -> None:
         now = self.now

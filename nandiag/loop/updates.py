@@ -15,22 +15,29 @@ from nandiag.compat.accelerators import capturing
 from nandiag.compat.hooks import training
 from nandiag.compat.hooks.training import Run
 from nandiag.compat.tensors import unobserved
-from nandiag.loop import history
-from nandiag.loop.backend import Passage
 from nandiag.loop.monitor import LoopMonitor, nothing
 from nandiag.loop.position import Site
-from nandiag.loop.update_checks import UpdateChecks
+from nandiag.loop.update import Update
+from nandiag.tensors.scalars import Reading
 
 
 class Updates:
+    """Listens to the optimizers' hooks and to GradScaler, and has each update checked."""
+
     def __init__(self, monitor: LoopMonitor) -> None:
         self._monitor, self._position = monitor, monitor.position
-        self._checks = UpdateChecks(monitor)
+        self._row = monitor.history.row  # Of the running update.
+        self._running: Update | None = None
+        self._scaled: Site | None = None  # The running `scaler.step`,
+        self._scaled_update: Update | None = None  # and the update in it, unless it skips that.
         self._latest: Callable[[], Optimizer | None] = lambda: None
         self._partners: set[int] = set()  # The optimizers that there were at the last update.
         self._generation = -1
         self._captured: list[weakref.ref[Optimizer]] = []  # By the CUDA graph being captured.
-        self._passage: Passage = "seen"  # Of the running update.
+
+    def _new_update(self, optimizer: Optimizer, site: Site) -> Update:
+        monitor = self._monitor
+        return Update(optimizer, site, self._row, monitor.state_index, monitor.harm_checker)
 
     def _enter(self, optimizer: Optimizer) -> Site:
         monitor = self._monitor
@@ -41,13 +48,13 @@ class Updates:
             monitor.registry.wake(optimizer)
             self._meet(optimizer)
         monitor.counter.update_begins(id(optimizer.param_groups))
-        if monitor.harms and any(found.has_nan for found in monitor.harms):
-            monitor.policy.stop()  # It was only waiting for its date.
+        if monitor.incident.harms and monitor.incident.has_nan:
+            monitor.report_harm()  # It was only waiting to learn which step it belongs to.
         monitor.start(model=False)
         monitor.restorer.before_update(monitor, optimizer)
         rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
-        row = self._checks.row = monitor.history.row
-        row.learning_rate = history.learning_rate(rate, monitor.queue)
+        self._row = monitor.history.row
+        self._row.note_learning_rate(rate, monitor.queue)
         return monitor.here("optimizer", type(optimizer).__name__)
 
     def _meet(self, optimizer: Optimizer) -> None:
@@ -61,11 +68,10 @@ class Updates:
 
     def _leave(self, optimizer: Optimizer, site: Site) -> None:
         monitor = self._monitor
-        if monitor.harms:
-            monitor.policy.stop()
+        monitor.report_harm()
         count = monitor.state_index.optimizer_count
         monitor.counter.update_ended(id(optimizer.param_groups), count)
-        self._position.trailing = site
+        self._position.set_trailing(site)
         monitor.backend.updated()
         monitor.step_ended()
 
@@ -75,53 +81,46 @@ class Updates:
             self._captured += [weakref.ref(optimizer)] if capturing() else []
             return
         if monitor.rerunning:  # The recorded call holds the whole step.
-            self._checks.before(optimizer, monitor.here("optimizer"))
+            monitor.check_gradients(self._new_update(optimizer, monitor.here("optimizer")))
             return
         monitor.backend.pause()
-        site = monitor.skips.site or self._enter(optimizer)
-        monitor.skips.hook_fired = True
-        if not has_closure:
-            self._checks.before(optimizer, site, training.fused_scaling(optimizer)[0])
-        self._position.update = site
-        self._passage = "seen" if has_closure else self._let_pass(optimizer)
-
-    def _let_pass(self, optimizer: Optimizer) -> Passage:
-        backend = self._monitor.backend
-        return backend.lets_update_pass(optimizer, lambda: self._checks.is_bounded(optimizer))
+        update = self._new_update(optimizer, self._scaled or self._enter(optimizer))
+        self._running = update
+        self._scaled_update = update if self._scaled else None
+        if has_closure:
+            self._position.enter_update(update.site)
+            return
+        monitor.check_gradients(update)
+        self._position.enter_update(update.site)
+        monitor.backend.before_applying(update)
 
     def closure(self, run: Run, optimizer: Optimizer) -> Any:
-        monitor, site = self._monitor, self._position.update
-        if not monitor.observing or site is None:
+        monitor, update = self._monitor, self._running
+        if not monitor.observing or update is None or self._position.update is None:
             return run()
-        monitor.backend.step_back_in()
-        self._position.update = None
+        self._position.leave_update()
         monitor.backend.resume()
         try:
             loss = run()
         finally:
             monitor.backend.pause()
-        self._checks.before(optimizer, site)
-        self._position.update = site
+        self._running = update  # The closure may have run another optimizer.
+        monitor.check_gradients(update)
+        self._position.enter_update(update.site)
         monitor.backend.closure_ended()
-        self._passage = self._let_pass(optimizer)
+        monitor.backend.before_applying(update)
         return loss
 
     def update_ends(self, optimizer: Optimizer) -> None:
-        monitor, site = self._monitor, self._position.update
-        if not monitor.observing or monitor.rerunning or site is None:
+        monitor, update = self._monitor, self._running
+        is_followed = monitor.observing and not monitor.rerunning
+        if not is_followed or update is None or self._position.update is None:
             return
-        monitor.backend.step_back_in()
-        if not monitor.backend.traces:
-            self._checks.after_watched(optimizer)
-        elif self._passage == "seen":
-            monitor.check_state()
-        elif self._passage == "unseen" and self._checks.went_wrong(optimizer):
-            monitor.backend.undo_update()
-            self._position.beneath(site.stack, optimizer.step)
-            monitor.check_state()
-        self._position.update = None
-        if monitor.skips.site is None:
-            self._leave(optimizer, site)
+        monitor.backend.check_update(update)
+        self._position.leave_update()
+        self._running = None
+        if self._scaled is None:
+            self._leave(optimizer, update.site)
         monitor.backend.resume()
 
     def take_captured(self) -> list[weakref.ref[Optimizer]]:
@@ -133,39 +132,58 @@ class Updates:
         """A CUDA graph makes these updates, with no hook fired and no gradient to be seen first."""
         monitor, result = self._monitor, None
         for optimizer in optimizers:
-            site = self._enter(optimizer)
+            update = self._new_update(optimizer, self._enter(optimizer))
             if optimizer is optimizers[0]:
                 result = replay()
-            self._position.update = site
+            self._position.enter_update(update.site)
             monitor.backend.pause()
-            self._checks.after_replayed(optimizer)
-            self._position.update = None
-            self._leave(optimizer, site)
+            self._check_replayed(update)
+            self._position.leave_update()
+            self._leave(optimizer, update.site)
             monitor.backend.resume()
         return result
 
+    def _check_replayed(self, update: Update) -> None:
+        monitor, state_index = self._monitor, self._monitor.state_index
+        if update.is_due_for_full_check:
+            state = state_index.everything()
+        else:
+            state = state_index.parameters(update.optimizer) + state_index.busy_buffers()
+        monitor.inspect(lambda: monitor.measure_state(state, everything=True))
+
     def scaled_update(self, run: Run, scaler: GradScaler, optimizer: Optimizer) -> Any:
         monitor = self._monitor
-        skips, queue = monitor.skips, monitor.queue
-        if not monitor.observing or monitor.rerunning or skips.site is not None:
+        if not monitor.observing or monitor.rerunning or self._scaled is not None:
             return run()
         monitor.registry.wake(scaler)
         optimizer = training.innermost(optimizer)
         site = self._enter(optimizer)
         with unobserved():
             tensors = names.scaler_tensors(scaler)
-            scale = queue.scalars([tensors["scale"].reshape(()).clone()] if tensors else [])
-        self._checks.row.scale = scale
-        with skips.attempt(site):
+            scale = monitor.queue.scalars([tensors["scale"].reshape(()).clone()] if tensors else [])
+        self._row.note_scale(scale)
+        self._scaled, self._scaled_update = site, None
+        try:
             result = run()
-        if skips.count(site, id(optimizer)):
-            monitor.inspect(nothing)  # The loss may still be unread.
-            with unobserved():
-                queue.read()
-            falls_below_one = harm.scale_collapses(sum(scale.values), scaler.get_backoff_factor())
-            skips.collapsed = falls_below_one and not monitor.harms
-            if falls_below_one or monitor.harms:
-                self._checks.before(optimizer, site)
-            skips.collapsed &= bool(monitor.harms)
+        finally:
+            update, self._scaled, self._scaled_update = self._scaled_update, None, None
+        skipped = update is None or update.skipped_itself
+        monitor.skips.count(id(optimizer), site.moment, skipped)
+        if skipped:
+            self._check_skipped(self._new_update(optimizer, site), scale, scaler)
         self._leave(optimizer, site)
         return result
+
+    def _check_skipped(self, update: Update, scale: Reading, scaler: GradScaler) -> None:
+        """The gradients of a skipped update count if the scale collapses, or the loss was bad."""
+        monitor = self._monitor
+        monitor.inspect(nothing)  # The loss may still be unread.
+        with unobserved():
+            monitor.queue.read()
+        if monitor.incident.harms:
+            monitor.check_gradients(update)
+        elif harm.scale_collapses(sum(scale.values), scaler.get_backoff_factor()):
+            monitor.incident.note_collapse(monitor.skips.since)
+            monitor.check_gradients(update)
+            if not monitor.incident.harms:
+                monitor.incident.note_collapse(None)

@@ -10,20 +10,21 @@ from typing import NoReturn
 from nandiag import saved
 from nandiag.errors import UsageError
 from nandiag.loop.monitor import StateRestorer
-from nandiag.protocol import Job
+from nandiag.protocol import ScriptRequest
 from nandiag.restore.resume import LoadSaved, Resume
 from nandiag.tape import checkpoint
 
 
 def restorer_for(
-    job: Job, refuse: Callable[[UsageError], NoReturn]
-) -> tuple[Job, StateRestorer | None]:
-    """The job comes back with the number of steps that the checkpoint calls for."""
-    if job.checkpoint is None:
-        return job, None
-    path = Path(job.checkpoint)
-    file = saved.open_saved(path, trust=job.trust_pickle)
+    request: ScriptRequest, refuse: Callable[[UsageError], NoReturn]
+) -> tuple[ScriptRequest, StateRestorer | None]:
+    """The request comes back with the number of steps that the checkpoint calls for."""
+    restore = request.restore
+    if restore is None:
+        return request, None
+    path = Path(restore.checkpoint)
+    file = saved.open_saved(path, trust=restore.trust_pickle)
     if not checkpoint.is_ours(file.content):
-        return job, LoadSaved(file, refuse)
-    resume = Resume(checkpoint.read(file.content, path), job.skip_ahead, refuse)
-    return replace(job, steps=resume.limit(job.steps)), resume
+        return request, LoadSaved(file, refuse)
+    resume = Resume(checkpoint.read(file.content, path), restore.skip_ahead, refuse)
+    return replace(request, steps=resume.limit(request.steps)), resume

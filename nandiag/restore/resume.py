@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from nandiag import saved, words
 from nandiag.compat import names
 from nandiag.compat.hooks.loaders import Fetch
 from nandiag.compat.tensors import dense_parts, unobserved
-from nandiag.diagnosis import Diagnosis, Event, Replay
 from nandiag.errors import UsageError
 from nandiag.loop.context import StepContext
 from nandiag.loop.monitor import LoopMonitor, StateRestorer
@@ -26,7 +24,7 @@ from nandiag.tape.checkpoint import Checkpoint
 from nandiag.tape.snapshot import load_rng
 from nandiag.tensors import stats
 from nandiag.tensors.containers import tensors_in
-from nandiag.verdict.replay import Outcome, compare
+from nandiag.verdict.evidence import ScriptReplay
 
 _MOST_CONTEXTS = 64  # In which the recorded batch is looked for.
 
@@ -60,12 +58,8 @@ class Resume(StateRestorer):
     """Restores one of nandiag's checkpoints. Hyperparameters stay the script's."""
 
     def __init__(self, stored: Checkpoint, skip_ahead: bool, refuse: Refuse) -> None:
-        self._stored, self._state, self._skip, self._refuse = (
-            stored,
-            stored.snapshot,
-            skip_ahead,
-            refuse,
-        )
+        self._stored, self._state = stored, stored.snapshot
+        self._skip, self._refuse = skip_ahead, refuse
         self._at = stored.snapshot.position
         self._monitor: LoopMonitor | None = None  # Once the state is restored.
         self._owners: dict[int, tuple[str, str]] = {}  # A parameter's id: its recorded names.
@@ -125,8 +119,7 @@ class Resume(StateRestorer):
         registry, at = monitor.registry, self._at
         if self._skip:
             counts = (at["updates"], at["backwards"], at["grads"], at["calls"])
-            monitor.counter.jump(Moment(Round(at["step"]), *counts))
-            monitor.context.moment = monitor.counter.now
+            monitor.jump(Moment(Round(at["step"]), *counts))
             monitor.note("The script's own counters and schedules were not restored.")
         with unobserved(), torch.no_grad():
             differing, missed = self._match(monitor)
@@ -208,60 +201,30 @@ class Resume(StateRestorer):
         except OtherShape:
             return live
         self._fed += 1
-        fetch.indices = self._state.batches[self._fed - 1]["indices"]
+        fetch.override_indices(self._state.batches[self._fed - 1]["indices"])
         return batch
 
     def _batch_matched(self) -> bool | None:
         wanted = [t for b in self._state.batches for t in tensors_in(b["content"])]
-        found = [t for p in self._contexts for b in p.batches for t in tensors_in(b.content)]
+        found = [t for c in self._contexts for b in c.batches for t in tensors_in(b.content)]
         if not wanted:
-            wanted, found = self._state.inputs, [t for p in self._contexts for _, t in p.inputs]
+            wanted, found = self._state.inputs, [t for c in self._contexts for _, t in c.inputs]
         with unobserved():
             return (
                 all(any(stats.same_values(w, f) for f in found) for w in wanted) if wanted else None
             )
 
-    def finish(self, diagnosis: Diagnosis) -> Diagnosis:
+    def evidence(self) -> ScriptReplay:
         assert self._stored.diagnosis.fault
-        recorded, monitor = self._stored.diagnosis.fault.origin, self._monitor
-        matched = self._batch_matched() if monitor else None
-        replay = Replay("inconclusive", "script", None, matched, recorded)
-        if diagnosis.fault:
-            outcome, notes = self._compare(recorded, diagnosis.fault.origin)
-            replay = replace(replay, outcome=outcome)
-            return replace(diagnosis, replay=replay, notes=(*notes, *diagnosis.notes))
-        message = None
-        if monitor is None or diagnosis.steps_run < self.last_step:
-            message = (
-                f"The script ended after {diagnosis.steps_run} steps, before step {self.last_step}."
-            )
-        elif self._skip and not matched:
-            message = "The recorded batch could not be fed to a DataLoader. Drop --skip-ahead."
-        elif matched is False and not self._edits.seeded_alike:
-            message = (
-                "The script is not seeded as the recorded run was, and drew another batch, so the "
-                "fault may have stayed away by luck. Feed it the recorded one with --skip-ahead."
-            )
-        if diagnosis.verdict != "clean":
-            return replace(diagnosis, replay=replay)
-        if message:
-            return replace(diagnosis, verdict="inconclusive", message=message, replay=replay)
-        return replace(diagnosis, replay=replace(replay, outcome="not_reproduced"))
-
-    def _compare(self, recorded: Event | None, found: Event | None) -> tuple[Outcome, list[str]]:
-        """With a note on the fixes that the restoring may have undone."""
-        if self._skip and recorded and found and recorded.phase == found.phase == "input":
-            note = "The recorded batch was fed as is. Test a fix in loading without --skip-ahead."
-            return "reproduced", [note]
-        outcome = compare(recorded, found, same_source=False)
-        edited = self._replaced and not self._skip and self._edits.seeded_alike
-        if outcome != "reproduced" or not edited:
-            return outcome, []
-        shown = words.listing(self._replaced, 3)
-        return outcome, [
-            f"The recorded values replaced the script's own in {shown}. A fix in how they start "
-            "or grow can only be tested with `run`."
-        ]
+        return ScriptReplay(
+            self._stored.diagnosis.fault.origin,
+            self.last_step,
+            restored=self._monitor is not None,
+            skipped_ahead=self._skip,
+            batch_matched=self._batch_matched() if self._monitor else None,
+            seeded_alike=self._edits.seeded_alike,
+            replaced=tuple(self._replaced),
+        )
 
 
 def _take_best(

@@ -8,19 +8,14 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from nandiag import harm
-from nandiag.diagnosis import Diagnosis, Event, Fault, Reached, Scan, TensorSummary, Verdict
+from nandiag.diagnosis import Diagnosis, Reached, Scan, TensorSummary
 from nandiag.saved import roles
 from nandiag.saved.inventory import Inventory, is_copy
 from nandiag.saved.measuring import Measured, measure
 from nandiag.saved.opening import Saved
 from nandiag.saved.optimizer_state import parameter_names
 from nandiag.saved.wording import listed
-
-_NEEDS_SCRIPT = "Only the stored tensors were checked. Running them needs --script."
-_REMEDY = (
-    "Go back to a checkpoint that scans clean, and replay it with --script "
-    "to find the op that makes the first non-finite value."
-)
+from nandiag.verdict.scan import Owner, of_scan
 
 
 @dataclass(frozen=True)
@@ -60,16 +55,9 @@ def scan(saved: Saved) -> Diagnosis:
         notes.append(f"Not checked, because their values cannot be read: {listed(unread)}.")
     if saved.inventory.too_deep:
         notes.append("Some objects are nested too deeply to be checked.")
-    verdict: Verdict = "nonfinite" if bad else "clean" if checked else "inconclusive"
-    return Diagnosis(
-        verdict,
-        command="replay",
-        target=str(saved.path),
-        message=None if checked else f"{saved.path} holds no tensors that can be checked.",
-        notes=(*notes, _NEEDS_SCRIPT) if checked else tuple(notes),
-        fault=_fault(bad, saved.inventory.step) if bad else None,
-        scan=Scan(saved.layout, checked, tuple(summary for _, summary in bad), tuple(near)),
-    )
+    found = Scan(saved.layout, checked, tuple(summary for _, summary in bad), tuple(near))
+    first = _owner(bad[0][0]) if bad else None
+    return of_scan(str(saved.path), found, first, saved.inventory.step, notes)
 
 
 def _entries(saved: Saved) -> Iterator[_Entry]:
@@ -129,20 +117,7 @@ def _summary(entry: _Entry, measured: Measured) -> TensorSummary:
     return TensorSummary(entry.name, shape, dtype, measured.nan, measured.inf, measured.largest)
 
 
-def _fault(bad: list[tuple[_Entry, TensorSummary]], step: int) -> Fault:
-    entry, summary = bad[0]
+def _owner(entry: _Entry) -> Owner:
     assert entry.role is not None
-    origin = Event(
-        step,
-        "state",
-        "nan" if summary.nan else "inf",
-        layer=None if entry.key is None else entry.key.rpartition(".")[0],
-        model=entry.model,
-        tensor=entry.name,
-        cause="nonfinite_state",
-        why=f"{entry.name} already held {'NaN' if summary.nan else 'Inf'} when it was saved.",
-        remedy=_REMEDY,
-        output=summary,
-    )
-    harmed = tuple(summary.name for _, summary in bad)
-    return Fault(step, entry.role, origin, origin if summary.nan else None, harmed)
+    layer = None if entry.key is None else entry.key.rpartition(".")[0]
+    return Owner(entry.role, layer, entry.model)

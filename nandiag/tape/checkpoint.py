@@ -5,16 +5,16 @@ from __future__ import annotations
 import os
 import platform
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from nandiag import plain
+from nandiag.debugging import version_of
 from nandiag.diagnosis import Diagnosis
 from nandiag.errors import UsageError
-from nandiag.protocol import Job
+from nandiag.protocol import ScriptRequest
 from nandiag.tape import format as tape_format
 from nandiag.tape.ops import Tape
 from nandiag.tape.snapshot import Snapshot
@@ -33,19 +33,19 @@ class Checkpoint:
 
 
 def write(
-    path: Path, job: Job, diagnosis: Diagnosis, tape: Tape | None, snapshot: Snapshot
+    path: Path, request: ScriptRequest, diagnosis: Diagnosis, tape: Tape | None, snapshot: Snapshot
 ) -> None:
     content = {
         _KEY: FORMAT,
         "diagnosis": plain.dump(diagnosis),
         "command": {
-            "command": job.command,
-            "script": job.script,
-            "module": job.module,
-            "args": list(job.args or ()),
+            "command": request.command,
+            "script": request.launch.script,
+            "module": request.launch.module,
+            "args": list(request.launch.args or ()),
         },
         "versions": {
-            "nandiag": _own_version(),
+            "nandiag": version_of("nandiag"),
             "torch": str(torch.__version__),
             "python": platform.python_version(),
         },
@@ -61,10 +61,6 @@ def write(
     except BaseException:
         path.unlink(missing_ok=True)
         raise
-
-
-def _own_version() -> str:
-    return next((found.version for found in metadata.distributions(name="nandiag")), "unknown")
 
 
 def is_ours(content: Any) -> bool:

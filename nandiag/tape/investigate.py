@@ -32,12 +32,15 @@ _LONGEST_PATH = 40
 
 @dataclass(frozen=True)
 class Findings:
+    """What running a tape has shown."""
+
     fault: Fault | None
     notes: tuple[str, ...]
     redrawn: bool
     entry: int | None = None  # The origin's op, if it is on the tape.
     provenance: Provenance | None = None
     trail: Trail | None = None  # Where it left that op.
+    doubted: bool = False  # The origin was blamed somewhere without proof.
     moved_to_cpu: bool = False  # The device had no memory for it.
 
 
@@ -86,14 +89,14 @@ def investigate(
         origin=dated(events[provenance.origin], entered),
         first_nan=dated(events[provenance.first_nan], entered) if provenance.first_nan else None,
         harmed=first.names,
-        confirmed=provenance.origin not in attribution.doubted,
         ruled_out=len(path[-1].met - harmful) if path else 0,
         path=_hops(tape, path),
         sample=(leaf and leaf.sample) or _sample(tape, path),
     )
     entry = _entry(provenance.origin)
     trail = next((trail for trail in path if trail.entry == entry), None)
-    return Findings(fault, tuple(interpreter.notes), interpreter.redrawn, entry, provenance, trail)
+    notes, doubted = tuple(interpreter.notes), provenance.origin in attribution.doubted
+    return Findings(fault, notes, interpreter.redrawn, entry, provenance, trail, doubted)
 
 
 def investigate_anywhere(tape: Tape, free_memory: Callable[[], None] | None) -> Findings:

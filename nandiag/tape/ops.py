@@ -13,7 +13,7 @@ from typing import Any, Generic
 
 from torch import Tensor
 
-from nandiag.diagnosis import Event, Kind, Reached, Sample
+from nandiag.diagnosis import Event, Kind, Reached, Sample, redated
 from nandiag.harm import Nature
 from nandiag.tape.operators import OpTraits, flatten
 from nandiag.tape.provenance import Provenance, SiteT
@@ -98,6 +98,8 @@ class Leaf:
 
 @dataclass(eq=False)
 class Tape:
+    """The ops that led to a check, and the values that they start from. It needs no script."""
+
     entries: list[Op | Check]
     leaves: dict[int, Leaf]
     devices: dict[int, str]  # By storage.
@@ -111,6 +113,12 @@ class Tape:
         for entry in self.entries:
             yield from entry.reads
             yield from entry.outputs
+
+    def redate(self, old_step: int, new_step: int) -> None:
+        for entry in self.entries:
+            entry.site = redated(entry.site, old_step, new_step)
+        for leaf in self.leaves.values():
+            leaf.arrival = redated(leaf.arrival, old_step, new_step)
 
     @functools.cached_property
     def last_use(self) -> dict[int, int]:

@@ -67,7 +67,8 @@ class CrashAttributor:
         if check := self._cause_of_death(error, exit_frames):
             self._op_buffer.add_check(check)
         elif self._gave_up:
-            check, self._op_buffer.segments = self._gave_up
+            check, segments = self._gave_up
+            self._op_buffer.return_to(segments)
         return check
 
     def _cause_of_death(

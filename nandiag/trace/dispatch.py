@@ -74,7 +74,8 @@ class Dispatcher(DispatchMode):
         if traits is None:
             traits = self._traits[id(op)] = traits_of(op)
             self._seen.add(traits.base)
-            self._storages.negations |= traits.base == "_neg_view"
+            if traits.base == "_neg_view":
+                self._storages.expect_negated_views()
         if kwargs is None:
             kwargs = {}
         foreign = types and types != _ONLY_TENSOR and any(map(intercepts, types))

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -20,13 +21,15 @@ from nandiag.compat import names
 from nandiag.compat.hooks import training
 from nandiag.compat.hooks.custom_kernels import address_of
 from nandiag.compat.tensors import PLAIN_TYPES, is_dense, unobserved
-from nandiag.loop.backend import Passage
 from nandiag.loop.position import Site
 from nandiag.loop.registry import parameters_of
 from nandiag.trace.op_buffer import COPY_BUDGET, OpBuffer, Segment
 from nandiag.trace.op_checker import is_whole
 from nandiag.trace.record import StorageInfo
 from nandiag.trace.storages import StorageTable
+
+# How an update runs: op by op, unseen and to be checked after, or unseen because it can't fail.
+Passage = Literal["seen", "unseen", "safe"]
 
 _taints_of, _site_of = attrgetter("taints"), attrgetter("site")
 
@@ -73,6 +76,8 @@ def _is_stateless(optimizer: Optimizer) -> bool:
 
 
 class OptimizerFastPath:
+    """Decides how each update runs, and keeps the copies from which one can be undone."""
+
     def __init__(self, storages: StorageTable, op_buffer: OpBuffer) -> None:
         self._storages, self._op_buffer = storages, op_buffer
         self._backups: weakref.WeakKeyDictionary[Optimizer, _Backup] = weakref.WeakKeyDictionary()

@@ -1,7 +1,8 @@
-"""Put the harm that the supervisor has seen on the record, with the chains that led to it."""
+"""Put the harm that the loop's checks have seen on the record, with where it came from."""
 
 from __future__ import annotations
 
+import logging
 from dataclasses import replace
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from nandiag import causes
 from nandiag.diagnosis import Kind
 from nandiag.harm import Ignore, can_be_ignored_by_origin, is_intended_in_state, looks_written
 from nandiag.loop.harm_checker import Harm
+from nandiag.loop.incident import Incident
 from nandiag.loop.position import Site
 from nandiag.loop.registry import StateTensor
 from nandiag.tape.ops import Check
@@ -18,14 +20,18 @@ from nandiag.tensors.stats import bad_elements, first_true
 from nandiag.trace.kernels import Kernels
 from nandiag.trace.op_buffer import OpBuffer
 from nandiag.trace.op_checker import OpChecker
-from nandiag.trace.record import LiveCheck, LiveProvenance, LiveRef
+from nandiag.trace.record import LiveProvenance, LiveRef
 from nandiag.trace.storages import StorageTable
 from nandiag.trace.taint import TaintTracker
+
+log = logging.getLogger(__name__)
 
 _MOST_STATE_CHECKED = 64 << 20  # Bytes of harmed state that a tape follows; the rest is named.
 
 
 class HarmRecorder:
+    """Tells intended values from harm by their origins, and adds the harm to an incident."""
+
     def __init__(
         self,
         kernels: Kernels,
@@ -35,7 +41,6 @@ class HarmRecorder:
         op_buffer: OpBuffer,
         ignore: Ignore,
     ) -> None:
-        self.checks: list[LiveCheck] = []  # In the order in which they were found.
         self._kernels, self._storages, self._checker = kernels, storages, checker
         self._tracker, self._op_buffer, self._ignore = tracker, op_buffer, ignore
 
@@ -54,14 +59,14 @@ class HarmRecorder:
             self._op_buffer.disown(ref.storage)
         self._tracker.mark(ref, tuple(renamed))
 
-    def confirm(self, harm: Harm) -> bool:
-        """Put the harm on the record. False if the values turn out to be intended."""
+    def examine(self, harm: Harm, incident: Incident) -> None:
+        """Add the harm to the incident, unless all its values turn out to be intended."""
         self._kernels.check_written(bad.tensor for bad in harm.bad_tensors)
         self._checker.flush()
         refs: list[tuple[str, LiveRef]] = []
         provenances: list[LiveProvenance] = []
-        size = 0
-        for bad in list(harm.bad_tensors):
+        harmed, size = [], 0
+        for bad in harm.bad_tensors:
             if bad.tracked:
                 self.found_in_state(bad.tracked, bad.tensor, bad.kind, harm.site)
             ref = self._storages.ref(bad.tensor)
@@ -69,15 +74,21 @@ class HarmRecorder:
                 self._tracker.arrive(ref, bad.kind, harm.site, self._op_buffer.serial + 1)
             ]
             if all(self._is_intended(p, harm, bad.tracked) for p in own):
-                harm.bad_tensors.remove(bad)
-            elif not bad.tracked or size < _MOST_STATE_CHECKED:
+                log.debug("%s is intended", bad.name)
+                continue
+            harmed.append(bad)
+            if not bad.tracked or size < _MOST_STATE_CHECKED:
                 size += bad.tensor.nbytes
                 refs.append((bad.name, ref))
                 provenances += own
-        if refs:
-            refs += [(name, self._storages.ref(tensor)) for name, tensor in harm.beside]
-            self.add(Check(harm.reached, refs, harm.site, harm.only, earliest(provenances)))
-        return bool(refs)
+        if not refs:
+            incident.excuse()
+            return
+        refs += [(name, self._storages.ref(tensor)) for name, tensor in harm.beside]
+        check = Check(harm.reached, refs, harm.site, harm.only, earliest(provenances))
+        self._op_buffer.add_check(check)
+        self._op_buffer.freeze(incident.cleanup)
+        incident.confirm(replace(harm, bad_tensors=harmed), check)
 
     def _is_intended(
         self, provenance: LiveProvenance, harm: Harm, tracked: StateTensor | None
@@ -89,11 +100,6 @@ class HarmRecorder:
             return True
         layer = origin.site.layer if can_be_ignored_by_origin(harm.reached) else None
         return self._ignore.matches(layer and layer.path)
-
-    def add(self, check: LiveCheck) -> None:
-        self._op_buffer.add_check(check)
-        self._op_buffer.frozen = True
-        self.checks.append(check)
 
 
 def _as_state(

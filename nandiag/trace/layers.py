@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import (
@@ -17,69 +15,79 @@ from torch.nn.modules.module import (
 )
 
 from nandiag.compat import names
+from nandiag.compat.hooks import calls
 from nandiag.compat.modes import building_graph
-from nandiag.compat.patching import wrap
 from nandiag.loop.forward import ModelCalls
 from nandiag.loop.monitor import LoopMonitor
 
 
-def follow(
-    undo: ExitStack,
-    monitor: LoopMonitor,
-    before_model: Callable[[], None],
-    join_thread: Callable[[], None],
-) -> None:
-    position, registry, calls = monitor.position, monitor.registry, ModelCalls(monitor)
-    thread = position.thread
+class LayerHooks:
+    """Keeps the stack of running layers, and reports the outermost calls as model calls."""
 
-    def is_the_scripts_call() -> bool:
-        return not (thread.loading or position.in_node() or building_graph())
+    def __init__(
+        self,
+        monitor: LoopMonitor,
+        entering_model: Callable[[], None],
+        join_thread: Callable[[], None],
+    ) -> None:
+        self._monitor, self._position, self._registry = monitor, monitor.position, monitor.registry
+        self._entering_model, self._join_thread = entering_model, join_thread
+        self._calls = ModelCalls(monitor)
+        self._hooks = ExitStack()
+        self._keywords = calls.Keywords()
 
-    def enter(module: nn.Module, args: Any) -> None:
+    def install(self, undo: ExitStack) -> None:
+        undo.enter_context(self._hooks)
+        self._hook()
+        self._keywords.install(undo)
+        undo.callback(register_module_buffer_registration_hook(self._buffer_replaced).remove)
+
+    def _hook(self) -> None:
+        self._hooks.close()  # One export may run another.
+        self._hooks.callback(register_module_forward_pre_hook(self._enter).remove)
+        self._hooks.callback(register_module_forward_hook(self._leave, always_call=True).remove)
+
+    @contextmanager
+    def removed(self) -> Iterator[None]:
+        """A strict export fails if there is any global hook."""
+        self._hooks.close()
+        try:
+            yield
+        finally:
+            self._hook()
+
+    def _is_the_scripts_call(self) -> bool:
+        position = self._position
+        return not (position.thread.loading or position.in_node() or building_graph())
+
+    def _enter(self, module: nn.Module, args: Any) -> None:
         if is_dynamo_compiling():
             return
-        layers = thread.layers
+        layers = self._position.thread.layers
         if names.is_replica(module):  # In its own thread, but inside the model's call.
-            join_thread()
-            layers.append(registry.layer_of_replica(module))
+            self._join_thread()
+            layers.append(self._registry.layer_of_replica(module))
             return
-        found = registry.find(module, not layers)
-        if not layers and found and is_the_scripts_call():
-            before_model()
-            calls.begin(module, found[1], args or names.hooked_kwargs(sys._getframe(1)))
+        found = self._registry.find(module, not layers)
+        if not layers and found and self._is_the_scripts_call():
+            self._entering_model()
+            self._calls.begin(module, found[1], args or self._keywords.latest)
         layers.append(found[0] if found else layers[-1])
 
-    def leave(module: nn.Module, args: Any, output: Any) -> None:
-        if is_dynamo_compiling() or not thread.layers:
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if is_dynamo_compiling():
             return
-        thread.layers.pop()
-        if thread.layers or output is None or names.is_replica(module):
+        layers = self._position.thread.layers
+        if not layers:
             return
-        if not is_the_scripts_call():
+        layers.pop()
+        if layers or output is None or names.is_replica(module):
             return
-        if found := registry.find(module, True):
-            calls.end(module, found[1], output)
+        if self._is_the_scripts_call() and (found := self._registry.find(module, True)):
+            self._calls.end(module, found[1], output)
 
-    def buffer_replaced(module: nn.Module, name: str, new: Tensor | None) -> None:
+    def _buffer_replaced(self, module: nn.Module, name: str, new: Tensor | None) -> None:
         old = getattr(module, name, None)
-        if isinstance(old, Tensor) and new is not old and not position.preparing:
-            replaced = monitor.context.replaced
+        if isinstance(old, Tensor) and new is not old and not self._position.preparing:
+            replaced = self._monitor.context.replaced
             replaced[id(new)] = replaced.pop(id(old), old)
-
-    def hook() -> None:
-        hooks.close()  # One export may run another.
-        hooks.callback(register_module_forward_pre_hook(enter).remove)
-        hooks.callback(register_module_forward_hook(leave, always_call=True).remove)
-
-    def unhooked(export: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """A strict export fails if there is any global hook."""
-        hooks.close()
-        try:
-            return export(*args, **kwargs)
-        finally:
-            hook()
-
-    hooks = undo.enter_context(ExitStack())
-    hook()
-    wrap(undo, torch.export, "export", unhooked)
-    undo.callback(register_module_buffer_registration_hook(buffer_replaced).remove)

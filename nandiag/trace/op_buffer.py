@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import torch
@@ -66,7 +67,7 @@ class OpBuffer:
         self._context_began = 0
         self._trained_contexts = 0
         self._room: dict[torch.device, int] = {}  # The least so far.
-        self._measured: set[torch.device] = set()  # On this page.
+        self._measured: set[torch.device] = set()  # In this context.
         self._defer_on_cpu = defer_on_cpu
         self._stretch = _Stretch(0, 0)
         self._on_host = 0  # Bytes that `release` has kept of the current segment.
@@ -157,6 +158,20 @@ class OpBuffer:
             ):
                 self.touch(ref.storage)
         self.current.entries.append(check)
+
+    def freeze(self, undo: ExitStack) -> None:
+        """Forget nothing until `undo` closes."""
+        if not self.frozen:
+            self.frozen = True
+            undo.callback(setattr, self, "frozen", False)
+
+    def return_to(self, segments: list[Segment]) -> None:
+        """Make these earlier segments the record again."""
+        self.segments = segments
+
+    def begin_after_update(self, context: StepContext) -> None:
+        """The current segment belongs to this context, whose weights have since taken an update."""
+        self.current.context, self.current.midway = context, True
 
     def note_hidden_write(self) -> None:
         self.current.has_hidden_write = True

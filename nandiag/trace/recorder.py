@@ -42,7 +42,7 @@ class Recorder:
         checker: OpChecker,
         kernels: Kernels,
         asserting: AssertingOps,
-        relieve: Callable[[bool], None],
+        rotate: Callable[[bool], None],
         make_room: Callable[[], None],
         on_origin: Callable[[], None],
         complain: Callable[[str, Exception], None],
@@ -52,7 +52,7 @@ class Recorder:
         self._position, self._storages = position, storages
         self._op_buffer, self._checker = op_buffer, checker
         self._kernels, self._asserting = kernels, asserting
-        self._relieve, self._make_room, self._complain = relieve, make_room, complain
+        self._rotate, self._make_room, self._complain = rotate, make_room, complain
         self._on_origin = on_origin
         self._described: dict[object, int] = {}
 
@@ -84,9 +84,9 @@ class Recorder:
                 and site.phase == "optimizer"
                 and self._op_buffer.current.copied > COPY_BUDGET
             ):
-                self._relieve(True)
+                self._rotate(True)
         if len(op_buffer.current.entries) > _LONGEST_SEGMENT:
-            self._relieve(False)
+            self._rotate(False)
         segment = op_buffer.current
         number = segment.number
         for ref in reads:

@@ -36,6 +36,9 @@ class StorageTable:
     def find(self, storage: UntypedStorage) -> StorageInfo | None:
         return self._storages.get(_weak(storage))
 
+    def expect_negated_views(self) -> None:
+        self.negations = True
+
     def ref(self, tensor: Tensor) -> LiveRef:
         """This runs for every operand of every op, so it leaves the odd cases to exceptions."""
         try:

@@ -162,6 +162,11 @@ class TaintTracker:
             else:
                 self._tainted.discard(info)
 
+    def take_dirty(self) -> bool:
+        """Whether something unintended was written since this was last asked."""
+        dirty, self.dirty = self.dirty, False
+        return dirty
+
     def _count(self, origin: LiveOrigin) -> None:
         site = origin.site
         key = (origin.op, site.grad_fn, site.stack) if origin.op else None

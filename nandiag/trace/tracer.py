@@ -1,8 +1,9 @@
-"""The source behind `run`: hooks on every module, anomaly mode, and every op checked."""
+"""The back end of `run`: hooks on every module, anomaly mode, and every op checked."""
 
 from __future__ import annotations
 
 import functools
+import logging
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -12,30 +13,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from nandiag import frames
+from nandiag.compat import compiling
 from nandiag.compat.compiling import uncompiled
 from nandiag.compat.hooks import anomaly, custom_kernels
 from nandiag.compat.modes import AtThreadExit, current_node, faking
 from nandiag.compat.tensors import before_resizing, unobserved
 from nandiag.diagnosis import Kind
 from nandiag.loop import graph
-from nandiag.loop.backend import Backend, Passage
+from nandiag.loop.backend import Backend
 from nandiag.loop.context import StepContext
-from nandiag.loop.harm_checker import Harm
+from nandiag.loop.incident import Alarm
 from nandiag.loop.monitor import LoopMonitor
 from nandiag.loop.position import Site
 from nandiag.loop.registry import StateTensor
+from nandiag.loop.update import Update
 from nandiag.tensors.containers import tensors_in
-from nandiag.trace import layers
 from nandiag.trace.asserts import AssertingOps
 from nandiag.trace.crash import CrashAttributor
 from nandiag.trace.dispatch import Dispatcher
-from nandiag.trace.fast_path import OptimizerFastPath
+from nandiag.trace.fast_path import OptimizerFastPath, Passage
 from nandiag.trace.garbage import Collector
 from nandiag.trace.harms import HarmRecorder
 from nandiag.trace.kernels import Kernels
+from nandiag.trace.layers import LayerHooks
 from nandiag.trace.op_buffer import OpBuffer, value_before
 from nandiag.trace.op_checker import OpChecker
 from nandiag.trace.record import LiveRef
@@ -43,9 +45,11 @@ from nandiag.trace.recorder import Recorder
 from nandiag.trace.storages import StorageTable
 from nandiag.trace.taint import TaintTracker
 
+log = logging.getLogger(__name__)
+
 
 class Tracer(Backend):
-    traces = True
+    """Sees every op, and so knows where each non-finite value came from as soon as it exists."""
 
     def __init__(self, monitor: LoopMonitor) -> None:
         self._monitor = monitor
@@ -58,30 +62,36 @@ class Tracer(Backend):
         )
         core = self._position, self.storages, self.op_buffer, self.checker
         self._kernels, self._asserting = Kernels(*core), AssertingOps(queue)
-        callbacks = self._relieve, self._make_room, self._hook_running_node, self._complain
+        callbacks = self._rotate, self._make_room, self._hook_running_node, self._complain
         self.recorder = Recorder(*core, self._kernels, self._asserting, *callbacks)
         parts = self.storages, self.checker, self.tracker, self.op_buffer
         self.crashes = CrashAttributor(self.recorder, self.checker, self.tracker, self.op_buffer)
         self.dispatcher = Dispatcher(self.recorder, *parts, self.crashes, self._kernels, queue)
         self.harms = HarmRecorder(self._kernels, *parts, monitor.ignore)
         self._fast_path = OptimizerFastPath(self.storages, self.op_buffer)
+        self._layer_hooks = LayerHooks(monitor, self._entering_model, self._join_thread)
         self._collector = Collector()
         self._node_hooks: ExitStack | None = None  # Of the running backward pass.
         self._walked = False
-        self._stepped_out = False
+        self._passage: Passage = "seen"  # Of the running update.
+        self._forces_eager = False
         self._threads = threading.local()
         self._step_began = 0  # The serial of the present step's first op.
 
     def install(self, undo: ExitStack) -> None:
         anomaly.hold_on(undo, self._locate)
-        layers.follow(undo, self._monitor, self._before_model, self._join_thread)
+        self._layer_hooks.install(undo)
         before_resizing(undo, self._resizing)
         self._collector.install(undo)
         custom_kernels.tap(undo, self._kernels)
         self.dispatcher.install(undo)
         undo.callback(self.retire)
-        undo.callback(self.step_back_in)
+        undo.callback(self.resume)
         self._threads.joined = True
+
+    def force_eager(self, undo: ExitStack) -> None:
+        """Also trace what was compiled before the tracer came."""
+        self._forces_eager = compiling.force_eager(undo)
 
     def retire(self) -> None:
         """Let everything pass from now on."""
@@ -98,9 +108,9 @@ class Tracer(Backend):
                 if known and storage is not None and storage.nbytes() >= taint.ref.span[1]:
                     self.tracker.mark(self.storages.ref(taint.ref.on(storage)), known)
 
-    def _before_model(self) -> None:
+    def _entering_model(self) -> None:
         self._join_thread()
-        self.step_back_in()  # In case a `step` raised.
+        self.resume()  # In case a `step` raised.
 
     def _join_thread(self) -> None:
         """Threads don't inherit the mode. One that calls a model is training, so it gets it."""
@@ -128,9 +138,11 @@ class Tracer(Backend):
     def _complain(self, op: str, error: Exception) -> None:
         """A check that fails must never be the script's crash."""
         if not faking():
+            log.debug("%s could not be checked", op, exc_info=error)
             self._monitor.note(f"{op} could not be checked ({type(error).__name__})")
 
-    def _relieve(self, midway: bool) -> None:
+    def _rotate(self, midway: bool) -> None:
+        """Begin a new segment, because this one has grown too long or holds too many copies."""
         self._monitor.check_state()
         self._cut(self._monitor.context, None, midway)
 
@@ -155,7 +167,7 @@ class Tracer(Backend):
         first = None if midway else min(wanted, default=None)
         self.op_buffer.cut(context, first, midway)
 
-    # What the supervisor asks of a source.
+    # What the loop monitor tells and asks of a back end.
 
     def begin(self, context: StepContext, same_step: bool) -> None:
         if not same_step:
@@ -233,24 +245,93 @@ class Tracer(Backend):
             p.origin.nature == "made" for p in self.tracker.provenances(self.storages.ref(tensor))
         )
 
-    def lets_update_pass(self, optimizer: Optimizer, bounded: Callable[[], bool]) -> Passage:
-        if self._monitor.rerunning or not self.dispatcher.pop_here():
-            return "seen"
-        self.checker.flush()
-        passage = self._fast_path.take(optimizer, self._position.update, bounded())
-        self._stepped_out = passage != "seen"
-        if not self._stepped_out:
-            self.dispatcher.push_here()
-        return passage
+    def aside(self, run: Callable[[], Any]) -> Any:
+        with self._layer_hooks.removed(), compiling.as_compiled(self._forces_eager):
+            return self.dispatcher.without(run)
 
-    def step_back_in(self) -> None:
-        if self._stepped_out:
-            self._stepped_out = False
-            self.dispatcher.push_here()
+    def before_new_step(self) -> None:
+        self._monitor.check_state()
 
-    def undo_update(self) -> None:
+    def before_model(self) -> None:
+        self._monitor.check_state()
+
+    def check_values(self, measure: Callable[[bool], object], can_wait: bool) -> None:
+        self._monitor.inspect(lambda: measure(False))
+
+    def read_number(self, tensor: Tensor) -> float:
         with unobserved():
-            self._fast_path.undo()
+            return tensor.item()
+
+    def check_gradients(self, update: Update) -> None:
+        monitor = self._monitor
+
+        def measure() -> None:
+            monitor.measure_gradients(update)
+            if self.changed():
+                monitor.measure_state(monitor.state_index.everything())
+
+        monitor.inspect(measure)
+
+    def before_applying(self, update: Update) -> None:
+        """Let the update run unseen if it can be made again, op by op, should it go wrong."""
+        if self._monitor.rerunning or not self.dispatcher.pop_here():
+            return
+        self.checker.flush()
+        self._passage = self._fast_path.take(update.optimizer, update.site, update.is_bounded())
+        if self._passage == "seen":
+            self.dispatcher.push_here()
+
+    def resume(self) -> None:
+        if self._passage != "seen":
+            self._passage = "seen"
+            self.dispatcher.push_here()
+
+    def check_update(self, update: Update) -> None:
+        passage = self._passage
+        self.resume()
+        if passage == "unseen" and self._went_wrong(update):
+            log.debug("the update went wrong, and is made again op by op")
+            with unobserved():
+                self._fast_path.undo()
+            self._position.beneath(update.site.stack, update.optimizer.step)
+        elif passage != "seen":
+            return
+        self._monitor.check_state()
+
+    def _went_wrong(self, update: Update) -> bool:
+        queue = self._monitor.queue
+        with unobserved():
+            reading = queue.norms([tensor for _, tensor in update.written_state()])
+            queue.read()
+        return not reading.finite
+
+    def measure_state(
+        self, state: Sequence[tuple[StateTensor, Tensor]], site: Site, everything: bool
+    ) -> None:
+        if not everything:
+            self.checker.flush()
+            state = [entry for entry in state if self._is_tainted(entry[1])]
+        if state:
+            self._monitor.harm_checker.state(state, site, origin_known=True)
+
+    def _is_tainted(self, tensor: Tensor) -> bool:
+        info = self.storages.find(tensor.untyped_storage())
+        return info is not None and bool(info.taints)
+
+    def examine(self, alarm: Alarm) -> None:
+        monitor = self._monitor
+        incident = monitor.incident
+        for harm in alarm.harms:
+            with unobserved():
+                self.harms.examine(harm, incident)
+            for bad in harm.bad_tensors:
+                if bad.tracked:
+                    monitor.harm_checker.tolerate(bad.tracked, bad.kind)
+        # After an Inf the step goes on, to show whether it turns to NaN.
+        if incident.has_nan and (
+            not monitor.counter.unsettled or incident.harms[-1].reached == "output"
+        ):
+            monitor.report()
 
     def updated(self) -> None:
         self.crashes.training_goes_on()
@@ -258,8 +339,7 @@ class Tracer(Backend):
 
     def changed(self) -> bool:
         self.checker.flush()
-        dirty, self.tracker.dirty = self.tracker.dirty, False
-        return dirty
+        return self.tracker.take_dirty()
 
     def forget(self, tensors: list[Tensor]) -> None:
         for ref, _ in self.storages.parts(tensors):
@@ -275,16 +355,8 @@ class Tracer(Backend):
             sites = [ref.storage.site for ref, _ in self.storages.parts(tensors)]
         return any(site and site.phase == "optimizer" for site in sites)
 
-    def may_be_bad(self, tensor: Tensor) -> bool:
-        self.checker.flush()
-        info = self.storages.find(tensor.untyped_storage())
-        return info is not None and bool(info.taints)
-
     def found_in_state(self, tracked: StateTensor, tensor: Tensor, kind: Kind, site: Site) -> None:
         self.harms.found_in_state(tracked, tensor, kind, site)
-
-    def confirm(self, harm: Harm) -> bool:
-        return self.harms.confirm(harm)
 
 
 @frames.by_user_line

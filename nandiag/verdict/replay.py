@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from nandiag.diagnosis import Event
+from nandiag import words
+from nandiag.diagnosis import Checked, Diagnosis, Event, Fault, Replay
+from nandiag.verdict.culprit import confirmed
+from nandiag.verdict.evidence import Evidence, ScriptReplay
 
-Outcome = Literal["reproduced", "different_fault", "not_reproduced"]
+Match = Literal["reproduced", "different_fault", "not_reproduced"]
 
 
-def compare(recorded: Event | None, found: Event | None, same_source: bool) -> Outcome:
+def compare(recorded: Event | None, found: Event | None, same_source: bool) -> Match:
     """An edited script's lines have moved, so there the line's text stands for its number."""
 
     def identity(event: Event) -> tuple[object, ...]:
@@ -21,3 +25,106 @@ def compare(recorded: Event | None, found: Event | None, same_source: bool) -> O
         return "not_reproduced"
     same = recorded is None or identity(recorded) == identity(found)
     return "reproduced" if same else "different_fault"
+
+
+@dataclass(frozen=True)
+class TapeReplay:
+    """What came of running a stored tape."""
+
+    recorded: Diagnosis
+    dtype: str | None = None
+    device: str | None = None
+    notes: tuple[str, ...] = ()
+    obstacle: str | None = None  # Why it could not run.
+    ops: int = 0
+    fault: Fault | None = None
+    doubted: bool = False
+    redrawn: bool = False  # It drew other random numbers than the recorded step.
+    worked_when_recorded: bool = True
+
+
+def of_tape(tape: TapeReplay) -> Diagnosis:
+    recorded = tape.recorded
+    assert recorded.fault
+    replay = Replay("inconclusive", "tape", tape.dtype, None, recorded.fault.origin)
+    diagnosis = Diagnosis(
+        "inconclusive",
+        command="replay",
+        device=tape.device,
+        notes=tape.notes,
+        models=recorded.models,
+        replay=replay,
+    )
+    if tape.obstacle:
+        return replace(diagnosis, message=tape.obstacle)
+    checked = Checked(tape.ops, ranks=recorded.checked.ranks)
+    diagnosis = replace(diagnosis, steps_run=1, step_rule=recorded.step_rule, checked=checked)
+    if tape.fault is None:
+        if tape.redrawn:
+            return replace(
+                diagnosis, message="It stayed finite here, but with other random numbers."
+            )
+        if not tape.worked_when_recorded:
+            return replace(
+                diagnosis, message="The tape did not reproduce it when it was recorded either."
+            )
+        return replace(diagnosis, verdict="clean", replay=replace(replay, outcome="not_reproduced"))
+    fault = confirmed(tape.fault, tape.doubted)
+    outcome = compare(recorded.fault.origin, fault.origin, same_source=True)
+    if recorded.fault.origin is None:  # `watch` could not find it, and the tape knows no more.
+        fault = replace(fault, origin=None, first_nan=None, confirmed=False, path=())
+    if outcome == "reproduced":
+        fault = replace(fault, trend=recorded.fault.trend)
+        if fault.reached == "crash":
+            fault = replace(fault, harmed=recorded.fault.harmed)
+    replay = replace(replay, outcome=outcome)
+    return replace(
+        diagnosis, verdict="nonfinite", fault=fault, history=recorded.history, replay=replay
+    )
+
+
+def of_script(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
+    """The pass for `replay --script`: clean counts only if the recorded step was really tried."""
+    script = evidence.replay
+    if script is None:
+        return diagnosis
+    replay = Replay("inconclusive", "script", None, script.batch_matched, script.recorded)
+    if diagnosis.fault:
+        outcome, notes = _compare_script(script, diagnosis.fault.origin)
+        replay = replace(replay, outcome=outcome)
+        return replace(diagnosis, replay=replay, notes=(*notes, *diagnosis.notes))
+    if diagnosis.verdict != "clean":
+        return replace(diagnosis, replay=replay)
+    if message := _why_untried(script, diagnosis.steps_run):
+        return replace(diagnosis, verdict="inconclusive", message=message, replay=replay)
+    return replace(diagnosis, replay=replace(replay, outcome="not_reproduced"))
+
+
+def _why_untried(script: ScriptReplay, steps_run: int) -> str | None:
+    if not script.restored or steps_run < script.last_step:
+        return f"The script ended after {steps_run} steps, before step {script.last_step}."
+    if script.skipped_ahead and not script.batch_matched:
+        return "The recorded batch could not be fed to a DataLoader. Drop --skip-ahead."
+    if script.batch_matched is False and not script.seeded_alike:
+        return (
+            "The script is not seeded as the recorded run was, and drew another batch, so the "
+            "fault may have stayed away by luck. Feed it the recorded one with --skip-ahead."
+        )
+    return None
+
+
+def _compare_script(script: ScriptReplay, found: Event | None) -> tuple[Match, list[str]]:
+    """With a note on the fixes that the restoring may have undone."""
+    recorded = script.recorded
+    both_in_data = recorded and found and recorded.phase == found.phase == "input"
+    if script.skipped_ahead and both_in_data:
+        note = "The recorded batch was fed as is. Test a fix in loading without --skip-ahead."
+        return "reproduced", [note]
+    outcome = compare(recorded, found, same_source=False)
+    may_hide_an_edit = script.replaced and script.seeded_alike and not script.skipped_ahead
+    if outcome != "reproduced" or not may_hide_an_edit:
+        return outcome, []
+    return outcome, [
+        f"The recorded values replaced the script's own in {words.listing(script.replaced, 3)}. "
+        "A fix in how they start or grow can only be tested with `run`."
+    ]

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import gc
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,6 +21,7 @@ from nandiag.tensors.containers import rebuild, tensors_in
 from nandiag.tensors.rng import RngState
 from nandiag.watch.attributes import ABSENT, Attributes, Changes, Table, changes, refill
 from nandiag.watch.recurrent import Draw, DrawRecorder
+from nandiag.watch.strays import Stray, StrayFinder, node_of
 from nandiag.watch.undo import UndoLog
 
 
@@ -32,14 +32,6 @@ class Output(NamedTuple):
     position: int
 
 
-class Stray(NamedTuple):
-    """Stands for a tensor that an earlier call made but left in an attribute or a hook's list."""
-
-    call: int
-    node: int  # Autograd's number for its node, counted from that call's first.
-    tensor: Tensor
-
-
 _TENSORS_OR_STAND_INS = (Tensor, Output, Stray)
 
 
@@ -48,6 +40,8 @@ Modes = tuple[bool, bool, tuple[tuple[str, torch.dtype], ...]]  # Grad, inferenc
 
 @dataclass(slots=True)
 class LoggedCall:
+    """One outermost call, with all that it takes to make it again."""
+
     function: Callable[..., Any]
     args: Any
     kwargs: Any
@@ -60,6 +54,17 @@ class LoggedCall:
     compiled: bool = False
     draws: tuple[Draw, ...] = ()  # Of dropout masks, by cuDNN's recurrent layers.
 
+    def note_model(
+        self, rng: RngState | None, compiled: bool, tables: Sequence[Table], found: Sequence[Table]
+    ) -> None:
+        self.rng, self.compiled, self.tables, self.found = rng, compiled, tables, found
+
+    def note_compiled(self) -> None:
+        self.compiled = True
+
+    def note_draw(self, draw: Draw) -> None:
+        self.draws += (draw,)
+
 
 def is_plain_object(value: Any) -> bool:
     """Whether a model that is given it may set attributes on it, which `rebuild` won't copy."""
@@ -68,9 +73,17 @@ def is_plain_object(value: Any) -> bool:
 
 
 class CallLog:
-    """It holds the tensors that came from outside the step, and no result of the step's own."""
+    """The outermost calls of one step, in order.
 
-    def __init__(self, earlier: CallLog | None = None, after_update: bool = False) -> None:
+    It holds the tensors that came from outside the step, and no result of the step's own.
+    """
+
+    def __init__(
+        self,
+        context: StepContext | None = None,
+        earlier: CallLog | None = None,
+        after_update: bool = False,
+    ) -> None:
         self.calls: list[LoggedCall] = []
         self.leaves: list[Tensor] = []
         self.undo_log, self.attributes = UndoLog(), Attributes()
@@ -80,13 +93,26 @@ class CallLog:
         self.has_backward = False
         self.flaw: str | None = None  # Why a second run would not start where this one did.
         self.earlier, self.after_update = earlier, after_update  # The same step's part before.
-        self.context_before: StepContext | None = (
-            None  # If the first calls belong to the page before.
-        )
-        self.context: StepContext | None = None
+        self.context = context
+        self.context_before: StepContext | None = None  # If its first calls belong to that one.
         self._outputs: dict[int, tuple[weakref.ref[Tensor], Output]] = {}
         self._leaf_storages: set[int] = set()
         self._leaves_indexed = 0
+
+    def go_on_in(self, context: StepContext, after_update: bool) -> None:
+        """The calls that follow belong to this context. So far it holds what trailed an update."""
+        if after_update:
+            self.context_before = self.context if self.written else None
+        self.context = context
+
+    def forget_earlier(self) -> None:
+        self.earlier = None
+
+    def note_backward(self) -> None:
+        self.has_backward = True
+
+    def note_flaw(self, flaw: str) -> None:
+        self.flaw = flaw
 
     def stand_in(self, tensor: Tensor) -> Any:
         known = self._outputs.get(id(tensor))
@@ -104,7 +130,7 @@ class CallLog:
         known = self._outputs.get(id(tensor))
         if known is not None and known[0]() is tensor and known[1].call < end:
             return known[1]
-        if (node := _node_of(tensor)) is not None:
+        if (node := node_of(tensor)) is not None:
             for index in reversed(range(end)):
                 if self.calls[index].first_node <= node:
                     return Stray(index, node - self.calls[index].first_node, tensor.detach())
@@ -142,7 +168,7 @@ class CallLog:
     def let_go_of(self, tensor: Tensor) -> None:
         """It is about to be swapped, which torch refuses while there is a weak reference to it."""
         if self._outputs.pop(id(tensor), None) or any(leaf is tensor for leaf in self.leaves):
-            self.flaw = "a tensor was swapped for another"
+            self.note_flaw("a tensor was swapped for another")
         if self.earlier:
             self.earlier.let_go_of(tensor)
 
@@ -188,25 +214,26 @@ class CallLog:
                 tensor = isinstance(value, Tensor)
                 yield table, key, self._made_before(index, value) if tensor else value
 
-    def run_again(self, run: Callable[[LoggedCall, Callable[[], Any]], Any]) -> None:
-        """`run` is given each call and a function that makes it."""
+    def run_again(self, run: Callable[[LoggedCall, Callable[[], Any]], Any], eagerly: bool) -> None:
+        """`run` is given each call and a function that makes it. `eagerly`: nothing is compiled."""
         assignments = [list(self._assignments(index)) for index in range(len(self.calls))]
         needed: dict[Output, int] = {}  # The last call that uses each.
+        strays = StrayFinder()
         for index, call in enumerate(self.calls):
             given = (
                 call.args,
                 call.kwargs,
-                [v for *_, v in assignments[index] if type(v) is Output],
+                [v for *_, v in assignments[index] if type(v) in (Output, Stray)],
             )
             used: list[Any] = []
             rebuild(given, used.append, _TENSORS_OR_STAND_INS)
             needed |= {value: index for value in used if type(value) is Output}
+            strays.expect(value for value in used if type(value) is Stray)
         results: dict[Output, Tensor] = {}
-        first_nodes: list[int] = []
 
         def real(value: Any) -> Any:
             if type(value) is Stray:
-                return _find_stray(value, first_nodes[value.call] + value.node)
+                return strays.find(value)
             return results[value] if type(value) is Output else value
 
         with ExitStack() as at_end:
@@ -218,9 +245,10 @@ class CallLog:
                     if value is ABSENT:
                         del table[key]
                 args, kwargs = rebuild((call.args, call.kwargs), real, _TENSORS_OR_STAND_INS)
-                first_nodes.append(names.next_node_number())
+                can_see_ops = eagerly or not call.compiled
                 with ExitStack() as scope:
                     _enter(call, scope)
+                    scope.enter_context(strays.during(index, call.tables, can_see_ops))
                     value = run(call, lambda: call.function(*args, **kwargs))  # noqa: B023
                 for position, tensor in enumerate(tensors_in(value, any_object=True)):
                     results[Output(index, position)] = tensor
@@ -229,23 +257,6 @@ class CallLog:
 
 def _is_bad(tensor: Tensor) -> bool:
     return any(map(stats.kind_of, dense_parts(tensor)))
-
-
-def _node_of(tensor: Tensor) -> int | None:
-    with suppress(RuntimeError):  # A stale view has no node to ask for.
-        if tensor.requires_grad and tensor.grad_fn is not None:
-            return names.node_number(tensor.grad_fn)
-    return None
-
-
-def _find_stray(stray: Stray, node: int) -> Tensor:
-    """The same code has just run again, and left the new tensor wherever it left the old."""
-    old = stray.tensor
-    tensors: list[Tensor] = [thing for thing in gc.get_objects() if type(thing) is Tensor]
-    same = (
-        t for t in tensors if _node_of(t) == node and (t.shape, t.dtype) == (old.shape, old.dtype)
-    )
-    return names.revive(next(same, old))
 
 
 def modes_now(device_types: tuple[str, ...]) -> Modes:

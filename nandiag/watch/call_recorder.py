@@ -46,6 +46,8 @@ class _Thread(threading.local):
 
 
 class CallRecorder(FunctionMode):
+    """Logs the script's outermost calls, and is off the stack while they run."""
+
     def __init__(self, monitor: LoopMonitor) -> None:
         super().__init__()
         self.call_log = CallLog()
@@ -121,14 +123,13 @@ class CallRecorder(FunctionMode):
         site = self._position.site(frame)  # This may start a new step, and so a new transcript.
         if len(self.call_log.calls) > _MOST_CALLS:
             self._monitor.check_state()
-            self.turn()
+            self.new_log()
         call_log = self.call_log
         modes = modes_now(self._device_types)
         kept = rebuild(args, call_log.stand_in)
         named = rebuild(kwargs, call_log.stand_in) if kwargs else kwargs
-        call = LoggedCall(function, kept, named, site, modes, names.next_node_number())
-        if traits.random:
-            call.rng = RngState.of_torch(self._monitor.device)
+        rng = RngState.of_torch(self._monitor.device) if traits.random else None
+        call = LoggedCall(function, kept, named, site, modes, names.next_node_number(), rng)
         if traits.writes or (kwargs and ("out" in kwargs or kwargs.get("inplace"))):
             self.wrote |= site.phase == "optimizer"
             self.changed = True
@@ -172,13 +173,39 @@ class CallRecorder(FunctionMode):
         if plain and self._holds_data(sources):
             self.data.update(part.untyped_storage() for part in dense_parts(value))
 
-    def turn(self, earlier: CallLog | None = None, after_update: bool = False) -> None:
+    def new_log(self, earlier: CallLog | None = None, after_update: bool = False) -> None:
         """Begin a new transcript. What the old one computed into is no longer plain data."""
         if self.call_log.computed:
             with unobserved():
                 self.data -= {tensor.untyped_storage() for tensor in self.call_log.computed}
-        self.call_log = CallLog(earlier, after_update)
-        self.call_log.context = self._monitor.context
+        self.call_log = CallLog(self._monitor.context, earlier, after_update)
+
+    def training_goes_on(self) -> None:
+        self.guarded = None
+
+    def return_to_guarded(self) -> CallLog | None:
+        """Make the log in which a test for NaN fired the present one, if there is such a log."""
+        self.call_log = self.guarded or self.call_log
+        return self.guarded
+
+    def take_changed(self) -> bool:
+        changed, self.changed = self.changed, False
+        return changed
+
+    def note_state_checked(self, checked: bool) -> None:
+        """State that an update left unchecked is looked at before it is saved."""
+        self.changed = not checked
+
+    def switch(self, on: bool) -> None:
+        self.on = on
+
+    def pause(self) -> None:
+        if self.thread.away < 0:
+            self.thread.away = self.leave()
+
+    def resume(self) -> None:
+        self.come_back(self.thread.away)
+        self.thread.away = -1
 
     def aside(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call `function` unrecorded. A model call in it would bring the mode back, unless busy."""
@@ -227,7 +254,7 @@ class CallRecorder(FunctionMode):
             self.come_back(place)
 
     def _run_marked(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        self.call_log.calls[-1].compiled = True
+        self.call_log.calls[-1].note_compiled()
         return function(*args, **kwargs)
 
     @uncompiled
@@ -249,9 +276,10 @@ class CallRecorder(FunctionMode):
             return place, model, None
         call_log, call = self._note(without_collectives(module), args, kwargs, frame, OPAQUE)
         context = monitor.context
-        first = context.calls == 1 and model.parameters  # Then the page has just taken the state.
-        call.rng = context.rng if first else RngState.of_torch(monitor.device)
-        call.compiled = compiling.is_compiled(module)
+        first = (
+            context.calls == 1 and model.parameters
+        )  # Then the context has just taken the state.
+        rng = context.rng if first else RngState.of_torch(monitor.device)
         tables, inputs = monitor.registry.tables(module), []
         for value in (*args, *kwargs.values()):
             if not isinstance(value, Tensor) and is_plain_object(value):
@@ -262,7 +290,8 @@ class CallRecorder(FunctionMode):
                 if not tensor.requires_grad:
                     kept = model.writes_inputs is not False and _keep(call_log, tensor)
                     inputs.append((tensor, names.version(tensor), kept))
-        call.tables, call.found = tables, call_log.attributes.before_call(tables)
+        found_in_tables = call_log.attributes.before_call(tables)
+        call.note_model(rng, compiling.is_compiled(module), tables, found_in_tables)
         self.changed |= bool(model.buffers) and module.training
         return place, model, (call_log, len(call_log.calls) - 1, tables, inputs)
 
@@ -275,13 +304,15 @@ class CallRecorder(FunctionMode):
             if recorded:
                 call_log, index, tables, inputs = recorded
                 call_log.attributes.after_call(tables)
-                model.writes_inputs = bool(model.writes_inputs)
+                model.note_inputs(written=False)
                 for tensor, version, kept in inputs:
                     if names.version(tensor) != version:
-                        model.writes_inputs = True
-                        call_log.flaw = call_log.flaw if kept else "a model wrote into its input"
+                        model.note_inputs(written=True)
+                        if not kept:
+                            call_log.note_flaw("a model wrote into its input")
                 call_log.note_outputs(index, output)
-            if not failed and self.on and not self._position.preparing and not building_graph():
+            is_followed = self.on and not self._position.preparing
+            if is_followed and not failed and not building_graph():
                 self._calls.end(module, model, output)
         finally:
             if place < 0 and not self._position.update:  # A new thread, or a `step` that raised.
@@ -293,15 +324,17 @@ class CallRecorder(FunctionMode):
         undo_log = self.call_log.undo_log
         if undo_log.buffers is not None:
             return
-        undo_log.buffers = []
         if not self._monitor.state_index.has_buffers:
+            undo_log.keep_buffers(())
             return
         listed = [entry for model in self._monitor.registry.stateful for entry in model.buffers]
         with unobserved():
-            for name, _, table, key in listed:
-                buffer = names.entry(table, key)
-                if type(buffer) is Tensor and self._is_worth_a_copy(name, buffer):
-                    undo_log.buffers.append((table, key, buffer, buffer.clone()))
+            undo_log.keep_buffers(
+                (table, key, buffer)
+                for name, _, table, key in listed
+                if type(buffer := names.entry(table, key)) is Tensor
+                and self._is_worth_a_copy(name, buffer)
+            )
 
     def _is_worth_a_copy(self, name: str, buffer: Tensor) -> bool:
         """A large buffer is a table or a mask, unless the last step wrote it, as into a queue."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,8 +14,6 @@ import torch
 from torch.optim import Optimizer
 
 from nandiag import frames
-from nandiag.compat import compiling
-from nandiag.compat.modes import current_node
 from nandiag.compat.tensors import dense_parts, unobserved
 from nandiag.loop.context import StepContext
 from nandiag.loop.harm_checker import Harm
@@ -31,14 +30,18 @@ from nandiag.watch.call_recorder import CallRecorder
 from nandiag.watch.recurrent import DrawRepeater
 from nandiag.watch.undo import put_back_on_exit
 
+log = logging.getLogger(__name__)
+
 
 class Rerun:
+    """One second run of a step, and what came of it."""
+
     def __init__(
         self,
         monitor: LoopMonitor,
         call_recorder: CallRecorder,
         harms: list[Harm],
-        brief: Callable[[Tracer], None],
+        tell_known_origins: Callable[[Tracer], None],
     ) -> None:
         """`harms` raised the alarm. There are none after a crash, or if another rank saw them."""
         self.seen = next(iter(harms), None)
@@ -48,7 +51,8 @@ class Rerun:
         self.reconstructed = False
         self.draws = DrawRepeater()
         self._monitor, self._position = monitor, monitor.position
-        self._call_recorder, self._brief = call_recorder, brief
+        self._call_recorder, self._tell_known_origins = call_recorder, tell_known_origins
+        self._incident = monitor.incident
         self._reached = {harm.reached for harm in harms}
         self._call_log = call_recorder.call_log
         self._tracing = ExitStack()
@@ -73,20 +77,24 @@ class Rerun:
             return f"failed ({frames.summary_of(self.error)})"
         if self._call_log.flaw:
             return f"could not start from the same values ({self._call_log.flaw})"
-        if self._reached and (harm := next(iter(self._monitor.harms), None)):
+        if self._reached and (harm := next(iter(self._incident.harms), None)):
             new = harm.reached in ("loss", "output") and harm.reached not in self._reached
             if new or (harm.reached == "gradient" and "loss" in self._reached):
                 return "went wrong in another way"
         return None
 
+    def failed_like(self, error: BaseException | None) -> bool:
+        """Whether an op of the second run raised the same error as the first run did."""
+        return self.tracer.recorder.failure is not None and frames.same_error(self.error, error)
+
     def _start_tracing(self) -> None:
         monitor = self._monitor
-        self._call_recorder.on = False
+        self._call_recorder.switch(on=False)
         self._call_recorder.leave()
-        self._tracing.callback(setattr, monitor, "source", monitor.backend)
-        monitor.backend = self.tracer
-        self._brief(self.tracer)
-        compiling.force_eager(self._tracing)
+        self._tracing.callback(monitor.use, monitor.backend)
+        monitor.use(self.tracer)
+        self._tell_known_origins(self.tracer)
+        self.tracer.force_eager(self._tracing)
         self.tracer.install(self._tracing)
 
     def stop_tracing(self) -> None:
@@ -109,10 +117,13 @@ class Rerun:
             self._again(self._run_calls)
         if self.error is None:
             look_again()
-            if self._may_resume and not monitor.harms and not monitor.excused:
-                monitor.check_state(
-                    everything=True
-                )  # A tracer does not look at what it holds meant.
+            if self._may_resume and not self._has_ruling:
+                # A tracer does not look by itself at what it takes to be intended.
+                monitor.check_state(everything=True)
+
+    @property
+    def _has_ruling(self) -> bool:
+        return bool(self._incident.harms) or self._incident.has_excused
 
     def redo_update(self, optimizer: Optimizer, look_again: Callable[[], None]) -> None:
         """No copy of the state was kept, so the ruined entries are made finite."""
@@ -145,13 +156,15 @@ class Rerun:
             self._again(lambda: self._run_update(optimizer))
             if self.error is None:
                 look_again()
-            if self.error or monitor.harms or monitor.excused:
+            if self.error or self._has_ruling:
                 return
             self.tracer.begin(monitor.context, same_step=False)
 
     def _run_update(self, optimizer: Optimizer) -> None:
         assert self.seen
-        site = self._position.update = self._position.thread.pinned = self.seen.site
+        site = self.seen.site
+        self._position.enter_update(site)
+        self._position.pin(site)
         self._position.beneath(site.stack, optimizer.step)
 
     def try_compiled(self) -> None:
@@ -161,7 +174,6 @@ class Rerun:
         if compiled is None or self.obstacle or self.reconstructed:
             return
         self.stop_tracing()
-        monitor.active = False
         results: list[Any] = []
 
         def run(call: LoggedCall, make: Callable[[], Any]) -> Any:
@@ -171,8 +183,9 @@ class Rerun:
                 results.append(value)
             return value
 
-        self._again(self._go_back)
-        self._again(lambda: call_log.run_again(run))
+        with monitor.suspended():
+            self._again(self._go_back)
+            self._again(lambda: call_log.run_again(run, eagerly=False))
         with unobserved():
             results += [tracked.tensor.grad for tracked in monitor.registry.parameters()]
             if not self.obstacle and any(stats.kind_of(t) for _, t in named_floats(results)):
@@ -200,45 +213,37 @@ class Rerun:
         """The script's prints have been seen once already. After an error, nothing more runs."""
         if self.error:
             return
-        monitor, position = self._monitor, self._position
-        thread = position.thread
-        before = position.update, position.backward, thread.layers
-        position.update = position.backward = None
-        thread.layers, monitor.rerunning, position.alarmed_node = [], True, current_node()
         try:
-            with contextlib.redirect_stdout(io.StringIO()):
+            with self._monitor.rerun(), contextlib.redirect_stdout(io.StringIO()):
                 run()
         except Exception as error:
+            log.debug("the second run of the step failed", exc_info=True)
             self.error = error
-        finally:
-            position.update, position.backward, thread.layers = before
-            thread.pinned, monitor.rerunning, position.alarmed_node = None, False, None
 
     def _run_calls(self) -> None:
         context = self._monitor.context
         self._reload_batches(context)
         if context.rng:
             context.rng.restore()
-        if self._call_log.context_before:  # Its weights are gone: they have taken an update since.
-            self.tracer.op_buffer.current.context = self._call_log.context_before
-            self.tracer.op_buffer.current.midway = True
-        self._call_log.run_again(self._run_call)
+        if self._call_log.context_before:
+            self.tracer.op_buffer.begin_after_update(self._call_log.context_before)
+        self._call_log.run_again(self._run_call, eagerly=True)
 
     def _run_call(self, call: LoggedCall, run: Callable[[], Any]) -> Any:
         position, monitor = self._position, self._monitor
         last = position.thread.pinned
         if last and last.moment.updates < call.site.moment.updates:
-            trailing, position.trailing = position.trailing, last
+            trailing = position.trailing
+            position.set_trailing(last)
             monitor.check_state()  # What followed that update is judged as part of its step.
-            position.trailing = trailing
+            position.set_trailing(trailing)
             self.tracer.begin(monitor.context, same_step=True)
-        position.thread.pinned = call.site
+        position.pin(call.site)
         self.draws.expect(call.draws)
         return position.beneath(call.site.stack, run)
 
     def _reload_batches(self, context: StepContext) -> None:
         """Load a bad batch again under the tracer, to see whether a torch op made its values."""
-        thread = self._position.thread
         for batch in list(context.batches)[-4:]:
             with unobserved():
                 old = [tensor for _, tensor in named_floats(batch.content)]
@@ -246,8 +251,7 @@ class Rerun:
                     continue
             if context.rng_before_data:
                 context.rng_before_data.restore()
-            thread.loading += 1
-            try:
+            with self._position.loading():
                 new = [t for _, t in named_floats(self._position.beneath((), batch.reload))]
                 for target, source in zip(old, new):
                     with unobserved():
@@ -255,5 +259,3 @@ class Rerun:
                         made = self.tracer.was_made(source)
                     if same and made:
                         target.copy_(source)
-            finally:
-                thread.loading -= 1

@@ -1,4 +1,4 @@
-"""What a step overwrote, kept so that a rewind starts where the step did."""
+"""What a step overwrote, kept so that a rerun starts where the step did."""
 
 from __future__ import annotations
 
@@ -16,12 +16,21 @@ _BUDGET = 32 << 20  # Bytes of tensors that are copied before an in-place write.
 
 
 class UndoLog:
+    """Copies of the tensors that a step wrote in place, as they were before."""
+
     def __init__(self) -> None:
         self.unlimited = False  # Harm is on its way, so copies are worth their cost.
         self.buffers: list[tuple[Table, str, Tensor, Tensor]] | None = None
         self._rebound: list[tuple[Tensor, Tensor]] = []
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._bytes = 0
+
+    def lift_budget(self) -> None:
+        self.unlimited = True
+
+    def keep_buffers(self, buffers: Iterable[tuple[Table, str, Tensor]]) -> None:
+        """Each comes with its module's table of buffers, and its key there."""
+        self.buffers = [(table, key, buffer, buffer.clone()) for table, key, buffer in buffers]
 
     def keep(self, tensor: Tensor) -> bool:
         """Returns whether there was room."""

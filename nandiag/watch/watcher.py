@@ -1,7 +1,8 @@
-"""The source behind `watch`. On an alarm it hands the step to a tracer."""
+"""The back end of `watch`: cheap checks, and on an alarm the same step again under a tracer."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -15,9 +16,11 @@ from nandiag.diagnosis import Kind
 from nandiag.loop.backend import Backend
 from nandiag.loop.context import StepContext
 from nandiag.loop.harm_checker import Harm
+from nandiag.loop.incident import Alarm
 from nandiag.loop.monitor import LoopMonitor, nothing
 from nandiag.loop.position import Site
 from nandiag.loop.registry import StateTensor, parameters_of
+from nandiag.loop.update import Update
 from nandiag.tensors import stats
 from nandiag.trace import guards
 from nandiag.trace.asserts import try_on_the_cpu
@@ -25,12 +28,17 @@ from nandiag.trace.tracer import Tracer
 from nandiag.watch.call_recorder import CallRecorder
 from nandiag.watch.functions import function_traits
 from nandiag.watch.rerun import Rerun
+from nandiag.watch.update_checks import UpdateChecks
+
+log = logging.getLogger(__name__)
 
 _MOST_LEAVES = 4096
 _MOST_PARTS = 4
 
 
 class Watcher(Backend):
+    """Logs each step's outermost calls, and checks only the places where harm shows."""
+
     def __init__(self, monitor: LoopMonitor) -> None:
         self.call_recorder = CallRecorder(monitor)
         self.rerun: Rerun | None = None
@@ -38,8 +46,9 @@ class Watcher(Backend):
         # No rewind reaches back to data preparation, so that alone is traced as it runs.
         self._preparation = Tracer(monitor)
         self._preparing = True
+        self._update_checks = UpdateChecks(monitor, self._written_by_script)
         self._spans_contexts = False
-        self._parts = 1  # Transcripts of the present step, one for each optimizer.
+        self._parts = 1  # Logs of the present step, one for each optimizer.
         self._surveyed: list[tuple[StateTensor, Tensor, Kind, Site]] = []
 
     def install(self, undo: ExitStack) -> None:
@@ -53,7 +62,7 @@ class Watcher(Backend):
         undo.callback(lambda: self.rerun.stop_tracing() if self.rerun else None)
 
     def retire(self) -> None:
-        self.call_recorder.on = False
+        self.call_recorder.switch(on=False)
         self._preparation.dispatcher.retire()
 
     def _before_asserting(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -72,7 +81,7 @@ class Watcher(Backend):
         if self.rerun:
             self.rerun.draws.repeat(state)
         elif call_log.calls:
-            call_log.calls[-1].draws += (call_log.draws.record(state),)
+            call_log.calls[-1].note_draw(call_log.draws.record(state))
 
     def _end_preparation(self) -> None:
         self._preparing = False
@@ -81,25 +90,60 @@ class Watcher(Backend):
         self._preparation.checker.flush()
         self._preparation.op_buffer.cut(self._monitor.context, None)
 
-    # What the supervisor asks of a source.
+    # What the loop monitor tells and asks of a back end.
+
+    def check_values(self, measure: Callable[[bool], object], can_wait: bool) -> None:
+        self._monitor.inspect(lambda: measure(can_wait), now=not can_wait)
+
+    def read_number(self, tensor: Tensor) -> float:
+        return tensor.item()  # No mode is on, and stepping past them costs more than the reading.
+
+    def check_gradients(self, update: Update) -> None:
+        if alarm := self._update_checks.before(update):
+            self._monitor.raise_alarm(alarm)
+        follows_alone = self.rerun is None and not update.traits.sharded
+        if follows_alone and self._update_checks.script_wrote_nonfinite:
+            self._monitor.check_state(everything=True)
+
+    def check_update(self, update: Update) -> None:
+        needed = self._update_checks.needs_check_after(update)
+        self.call_recorder.note_state_checked(needed)
+        if needed and (alarm := self._update_checks.after(update)):
+            self._monitor.raise_alarm(alarm)
+
+    def measure_state(
+        self, state: Sequence[tuple[StateTensor, Tensor]], site: Site, everything: bool
+    ) -> None:
+        if state:
+            self._monitor.harm_checker.state(state, site, origin_known=False)
+
+    def _written_by_script(self) -> list[Tensor]:
+        return list(self.call_recorder.call_log.written.values())
+
+    def aside(self, run: Callable[[], Any]) -> Any:
+        return self.call_recorder.aside(run)
+
+    def before_new_step(self) -> None:
+        if not self._monitor.counter.has_optimizer:  # Otherwise the next update looks.
+            self._monitor.check_state()
 
     def begin(self, context: StepContext, same_step: bool) -> None:
         if self._preparing:
             self._end_preparation()
         call_log = self.call_recorder.call_log
-        if self._spans_contexts:
-            call_log.context_before = call_log.context if call_log.written else None
-        elif not same_step or len(call_log.leaves) > _MOST_LEAVES:
+        needs_new_log = not same_step or len(call_log.leaves) > _MOST_LEAVES
+        if needs_new_log and not self._spans_contexts:
             # A rollout's last calls may have made what the update goes on to use.
-            rolling = (
-                call_log.context and not call_log.context.trains and not call_log.context.is_heavy
-            )
-            call_log.earlier = None
-            self.call_recorder.turn(call_log if rolling else None)
-        self.call_recorder.call_log.context, self._spans_contexts = context, False
+            before = call_log.context
+            is_rollout = before is not None and not (before.trains or before.is_heavy)
+            call_log.forget_earlier()
+            self.call_recorder.new_log(call_log if is_rollout else None)
+        self.call_recorder.call_log.go_on_in(context, after_update=self._spans_contexts)
+        self._spans_contexts = False
 
     def backward(self, run: Callable[[], Any], roots: Sequence[Any]) -> Any:
-        self.call_recorder.call_log.has_backward, self.call_recorder.guarded = True, None
+        self.call_recorder.call_log.note_backward()
+        self.call_recorder.training_goes_on()
         return run()
 
     def updated(self) -> None:
@@ -107,14 +151,9 @@ class Watcher(Backend):
         call_recorder = self.call_recorder
         partner_follows = self._monitor.counter.unsettled and self._parts < _MOST_PARTS
         self._parts = self._parts + 1 if partner_follows else 1
-        call_recorder.turn(call_recorder.call_log if partner_follows else None, True)
-        self._spans_contexts, call_recorder.guarded = True, None
-
-    def update_checked(self, checked: bool) -> None:
-        self.call_recorder.changed = not checked  # Then it is looked at before it is saved.
-
-    def written(self) -> list[Tensor]:
-        return list(self.call_recorder.call_log.written.values())
+        call_recorder.new_log(call_recorder.call_log if partner_follows else None, True)
+        call_recorder.training_goes_on()
+        self._spans_contexts = True
 
     def abandon_device(self) -> None:
         self._preparation.abandon_device()
@@ -132,33 +171,30 @@ class Watcher(Backend):
                 found.append((name, call.site))
         return found
 
-    def came_nonfinite(self, name: str | None) -> bool:
-        return any(tracked.name == name for tracked, *_ in self._surveyed)
+    @property
+    def came_nonfinite(self) -> frozenset[str]:
+        """The names of the state that was non-finite when it was first seen."""
+        return frozenset(tracked.name for tracked, *_ in self._surveyed)
 
     def closure_ended(self) -> None:
         """L-BFGS moves the weights between its closure's calls."""
-        self.call_recorder.turn()
+        self.call_recorder.new_log()
 
     def fetched(self, batch: Any) -> None:
         self.call_recorder.trust(batch)
 
     def pause(self) -> None:
-        thread = self.call_recorder.thread
-        if thread.away < 0:
-            thread.away = self.call_recorder.leave()
+        self.call_recorder.pause()
 
     def resume(self) -> None:
-        thread = self.call_recorder.thread
         if self._position.update is None:
-            self.call_recorder.come_back(thread.away)
-            thread.away = -1
+            self.call_recorder.resume()
 
     def changed(self) -> bool:
-        changed, self.call_recorder.changed = self.call_recorder.changed, False
-        return changed
+        return self.call_recorder.take_changed()
 
     def expect_harm(self) -> None:
-        self.call_recorder.call_log.undo_log.unlimited = True
+        self.call_recorder.call_log.undo_log.lift_budget()
 
     def forget(self, tensors: list[Tensor]) -> None:
         self._surveyed.clear()
@@ -171,24 +207,34 @@ class Watcher(Backend):
 
     # Alarms.
 
-    def alarm(self, harms: list[Harm], look_again: Callable[[], None], update: Any) -> None:
-        """Returns if the values were intended, or if an Inf has yet to show what it turns into."""
+    def examine(self, alarm: Alarm) -> None:
+        """Run the step again under a tracer. After an Inf, the tracer stays to the step's end."""
         monitor = self._monitor
-        monitor.excused = False
-        rerun = self.rerun = Rerun(monitor, self.call_recorder, harms, self._brief)
-        if update is not None:
-            rerun.redo_update(update, look_again)
+        incident = monitor.incident
+        rerun = self._new_rerun(alarm.harms)
+        if alarm.update is not None:
+            rerun.redo_update(alarm.update, alarm.look_again)
         else:
-            rerun.redo_step(look_again)
-        if monitor.harms:
+            rerun.redo_step(alarm.look_again)
+        if incident.harms:
             return
-        if monitor.excused:
-            rerun.return_to_the_present()
-            self.rerun, self.call_recorder.on = None, True
-            self.call_recorder.turn()
+        if incident.has_excused:
+            monitor.drop_incident()
             return
+        log.debug("run again, the step %s", rerun.obstacle or "stayed finite")
         rerun.try_compiled()
-        monitor.policy.stop()
+        monitor.report()
+
+    def _new_rerun(self, harms: list[Harm]) -> Rerun:
+        self.rerun = Rerun(self._monitor, self.call_recorder, harms, self._tell_known_origins)
+        self._monitor.incident.cleanup.callback(self._end_rerun, self.rerun)
+        return self.rerun
+
+    def _end_rerun(self, rerun: Rerun) -> None:
+        rerun.return_to_the_present()
+        self.rerun = None
+        self.call_recorder.switch(on=True)
+        self.call_recorder.new_log()
 
     def rerun_after_end(self, failed: bool) -> None:
         """A script that crashed or gave up may have done so over a non-finite value."""
@@ -199,15 +245,15 @@ class Watcher(Backend):
         last = recorded[-1] if recorded else None
         # A test made in NumPy leaves only the call that handed the value over.
         unseen = last and not function_traits(getattr(last.function, "__name__", "")).reads_number
-        if not (last and (failed or (unseen and guards.of_reading(last.site.stack)))):
-            if call_recorder.guarded is None:
+        ended_in_last = last and (failed or (unseen and guards.of_reading(last.site.stack)))
+        if not ended_in_last:
+            guarded = call_recorder.return_to_guarded()
+            if guarded is None:
                 return
-            call_recorder.call_log = call_recorder.guarded
-            self._monitor.context = call_recorder.call_log.context or self._monitor.context
-        self.rerun = Rerun(self._monitor, call_recorder, [], self._brief)
-        self.rerun.redo_step(nothing)
+            self._monitor.return_to(guarded.context or self._monitor.context)
+        self._new_rerun([]).redo_step(nothing)
 
-    def _brief(self, tracer: Tracer) -> None:
+    def _tell_known_origins(self, tracer: Tracer) -> None:
         """Tell a new tracer where the non-finite values that are already in memory came from."""
         tracer.inherit(self._preparation)
         with unobserved():

@@ -28,7 +28,7 @@ def _arrive(here: str) -> None:
         _run(importlib.machinery.PathFinder.find_spec("nandiag", [above]))
         from nandiag.agent import bootstrap
 
-        bootstrap.arrive()
+        bootstrap.start()
 
 
 _start()

@@ -1,9 +1,10 @@
-"""Taps that let `watch` treat a module, a custom Function or a helper of torch's as one call."""
+"""Taps on calls of modules, custom Functions and torch's helpers, to treat each as one call."""
 
 from __future__ import annotations
 
 import functools
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType
@@ -46,7 +47,6 @@ def tap(undo: ExitStack, listener: Listener) -> None:
     on_compiled_functions(undo, functools.partial(as_one_call, compiled=True))
     wrap(undo, torch, "load", lambda load, *a, **k: listener.load(functools.partial(load, *a, **k)))
     replace(undo, torch.serialization, "load", torch.load)  # Pickle finds it by this name.
-    wrap(undo, torch.export, "export", listener.aside)  # Torch 2.11 would compile the mode too.
 
     def swap_tensors(original: Any, t1: Tensor, t2: Tensor) -> None:
         listener.swapping((t1, t2))
@@ -107,3 +107,25 @@ def _tap_modules(undo: ExitStack, listener: Listener) -> None:
         return output
 
     replace(undo, nn.Module, "__call__", call)
+
+
+class Keywords(threading.local):
+    """Keeps the keyword arguments of a module call, which torch does not give to global hooks."""
+
+    latest: Any = ()  # Those of the running call, if it has no others.
+
+    def install(self, undo: ExitStack) -> None:
+        original = nn.Module.__call__
+
+        @transparent
+        @functools.wraps(original)
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if args or is_dynamo_compiling():
+                return original(module, *args, **kwargs)
+            self.latest = kwargs
+            try:
+                return original(module, **kwargs)
+            finally:
+                self.latest = ()
+
+        replace(undo, nn.Module, "__call__", call)

@@ -26,6 +26,10 @@ class Fetch:
         self.indices: Any = None  # The sampler's keys for this batch, where they are known.
         self.again: Run | None = None  # Loads the same samples once more, in this process.
 
+    def override_indices(self, indices: Any) -> None:
+        """The script gets another batch than the one that was fetched."""
+        self.indices = indices
+
     def run(self) -> Any:
         try:
             return self._run()

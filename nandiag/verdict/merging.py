@@ -2,24 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import re
 import signal
 from dataclasses import replace
 
 from nandiag import frames
-from nandiag.cli.launching import Outcome
 from nandiag.diagnosis import Diagnosis
-from nandiag.errors import OwnBug, UsageError
-from nandiag.protocol import RECEIVED, Answer, Job
-
-
-def raise_errors(outcome: Outcome) -> None:
-    for reply in outcome.replies:
-        if reply.usage_error:
-            raise UsageError(reply.usage_error)
-        if reply.bug:
-            raise OwnBug(reply.bug)
+from nandiag.protocol import RECEIVED, Answer, Outcome
 
 
 def _answers(outcome: Outcome) -> list[Answer]:
@@ -27,8 +16,11 @@ def _answers(outcome: Outcome) -> list[Answer]:
     return sorted(found.values(), key=lambda answer: (answer.rank, answer.time))
 
 
-def verdict(outcome: Outcome, job: Job) -> tuple[Diagnosis, Answer | None]:
-    """Also returns the answer that it is based on."""
+def merge(outcome: Outcome, who: str, is_rank: bool = False) -> tuple[Diagnosis, Answer | None]:
+    """Returns the verdict, and the answer that it is based on.
+
+    `who` names the child in a message. `is_rank`: it is one rank of somebody's launcher.
+    """
     answers = _answers(outcome)
     speaker = _to_blame(answers)
     if speaker:
@@ -47,7 +39,7 @@ def verdict(outcome: Outcome, job: Job) -> tuple[Diagnosis, Answer | None]:
     diagnosis = speaker.diagnosis if speaker else Diagnosis("inconclusive", message=never)
     if not diagnosis.steps_run:  # Those who ran the steps may not have lived to answer.
         diagnosis = replace(diagnosis, steps_run=outcome.steps)
-    if outcome.interrupted and not (job.launched and _is_agreed_failure(outcome)):
+    if outcome.interrupted and not (is_rank and _is_agreed_failure(outcome)):
         by = "Ctrl-C" if outcome.interrupted == signal.SIGINT else _name(outcome.interrupted)
         return replace(diagnosis, verdict="interrupted", message=f"Stopped by {by}."), speaker
     # Where a rank vanished, the others' errors are only their collectives failing.
@@ -59,7 +51,7 @@ def verdict(outcome: Outcome, job: Job) -> tuple[Diagnosis, Answer | None]:
         return replace(diagnosis, message=f"{prefix}{diagnosis.message}"), speaker
     if outcome.status and not (speaker and speaker.explains_exit):
         return replace(
-            diagnosis, verdict="script_error", message=_death(_who(job), outcome.status, outcome)
+            diagnosis, verdict="script_error", message=_death(who, outcome.status, outcome)
         ), speaker
     if outcome.silent or (outcome.status is None and not answers):
         message = (
@@ -101,13 +93,13 @@ def _with_ranks(speaker: Answer, answers: list[Answer]) -> Diagnosis:
     ]
     received = tuple(a.rank for a in others if _only_received(a))
     also = [str(a.rank) for a in others if not _only_received(a) and not a.only_sent]
-    notes = (f"Non-finite values were also born on rank {', '.join(also)}.",) if also else ()
+    notes = (f"Non-finite values were also made on rank {', '.join(also)}.",) if also else ()
     fault = replace(diagnosis.fault, received_by=received)
     if fault.origin is None:  # Then any of the others may be where it was born.
         fault = replace(fault, received_by=())
     elif _only_received(speaker):
         fault = replace(fault, origin=None, first_nan=None, received_by=(speaker.rank, *received))
-        notes = ("The value came through a collective, and no rank saw it being born.",)
+        notes = ("The value came through a collective, and no rank saw it being made.",)
     return replace(
         diagnosis, verdict="nonfinite", message=None, fault=fault, notes=diagnosis.notes + notes
     )
@@ -156,12 +148,6 @@ def _vanished(
     return None
 
 
-def _who(job: Job) -> str:
-    if job.launched:
-        return f"Rank {os.environ['RANK']}"
-    return "The script" if job.script or job.module else "The replay"
-
-
 def _death(who: str, status: int, outcome: Outcome) -> str:
     if status > 0:
         return f"{who} exited with status {status}."
@@ -178,14 +164,12 @@ def _where(outcome: Outcome) -> str:
     return next((f" It was at {f}:{line}." for f, line in places if frames.is_user_file(f)), "")
 
 
-def is_our_turn(outcome: Outcome, speaker: Answer | None) -> bool:
+def is_our_turn(outcome: Outcome, speaker: Answer | None, rank: str) -> bool:
     """Under a launcher every rank reaches the same verdict, and one of them reports it."""
     settled = (speaker and speaker.diagnosis.fault) or _is_agreed_failure(outcome)
     if outcome.interrupted and not settled:
         # The launcher signals every rank, also when one has died and reported its own death.
-        return os.environ["RANK"] == "0" and not (
-            speaker and speaker.diagnosis.verdict == "script_error"
-        )
+        return rank == "0" and not (speaker and speaker.diagnosis.verdict == "script_error")
     own = [reply.answers[0] for reply in outcome.replies if reply.answers]
     if speaker is None or (outcome.status and speaker.diagnosis.verdict == "clean"):
         return True  # Only we know how our script ended.

@@ -1,0 +1,76 @@
+"""Gather the evidence that every run has: how far it came, and what was looked at."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from nandiag.compat.tensors import unobserved
+from nandiag.diagnosis import Absorbed, Checked
+from nandiag.loop.monitor import LoopMonitor
+from nandiag.loop.registry import Layer
+from nandiag.trace.events import EventBuilder
+from nandiag.trace.tracer import Tracer
+from nandiag.verdict.evidence import Progress, Scaling
+
+
+def progress_of(
+    monitor: LoopMonitor, ops: int, ranks: int, absorbed: tuple[Absorbed, ...]
+) -> Progress:
+    counter, stateful = monitor.counter, monitor.registry.stateful
+    with unobserved():
+        monitor.queue.read()
+    models = [model for model in stateful if model.called] or stateful
+    name = _namer(len(models) > 1)
+    curves = monitor.history.curves(name)
+    layers = sum(len(model.members) for model in models)
+    parameters = sum(len(model.parameters) for model in models)
+    return Progress(
+        steps_completed=counter.completed,
+        steps_before_fault=counter.step(counter.now)
+        if counter.has_optimizer
+        else counter.completed,
+        step_rule=counter.rule,
+        device=str(monitor.device) if monitor.device else None,
+        devices=tuple(map(str, monitor.devices)),
+        models=tuple(model.name for model in models),
+        checked=Checked(ops, layers, parameters, ranks=ranks),
+        history=curves if curves.steps else None,
+        notes=tuple(monitor.notes),
+        near_overflow=monitor.history.warnings(name),
+        absorbed=absorbed,
+        tolerated=tuple(
+            tracked.name
+            for tracked, kind in monitor.harm_checker.tolerated.values()
+            if kind == "nan" or tracked.role == "optimizer_state"
+        ),
+        ignored=tuple(sorted(monitor.ignore.used)),
+    )
+
+
+def scaling_of(monitor: LoopMonitor) -> Scaling:
+    skips, since = monitor.skips, monitor.incident.collapsed_since
+    collapsed_since = None if since is None else monitor.counter.step(since)
+    return Scaling(skips.total, skips.applied, skips.since is not None, collapsed_since)
+
+
+def absorbed_by(tracer: Tracer, events: EventBuilder) -> tuple[Absorbed, ...]:
+    """The NaNs that were made and reached nothing, counted by the line that made them."""
+    counts: dict[tuple[object, ...], Absorbed] = {}
+    for place in tracer.tracker.places.values():
+        origin = place.first
+        if origin.site.phase == "input" and origin.nature == "written":
+            continue  # It is counted again, as data, if it comes in with a batch.
+        event = events.at(origin.site)
+        op = origin.op and (event.grad_fn or origin.op)
+        where = (event.layer, event.file, event.line) if op else (None, None, None)
+        before = counts.get((op, *where), Absorbed(op, 0, event.step, *where))
+        counts[(op, *where)] = replace(before, count=before.count + place.count)
+    return tuple(counts.values())
+
+
+def _namer(several: bool) -> Callable[[Layer], str]:
+    def name(layer: Layer) -> str:
+        return ".".join(filter(None, (layer.model if several else "", layer.path))) or layer.model
+
+    return name

@@ -1,0 +1,145 @@
+"""What a run has found out, as plain data. The verdict is a function of this alone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from nandiag.diagnosis import Absorbed, Checked, Event, Fault, History, Reached
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far the script came, and what was looked at on the way."""
+
+    steps_completed: int = 0
+    steps_before_fault: int = 0
+    step_rule: str | None = None
+    device: str | None = None  # Of the latest loss or model.
+    devices: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+    checked: Checked = field(default_factory=Checked)
+    history: History | None = None
+    notes: tuple[str, ...] = ()
+    near_overflow: tuple[str, ...] = ()
+    absorbed: tuple[Absorbed, ...] = ()
+    tolerated: tuple[
+        str, ...
+    ] = ()  # State that holds non-finite values without having been harmed.
+    ignored: tuple[str, ...] = ()  # The `ignore` patterns that excused something.
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """What GradScaler did."""
+
+    skipped: int = 0
+    applied: int = 0
+    is_skipping: bool = False
+    collapsed_since: int | None = None  # The step of the first skip, if its scale fell below 1.
+
+
+@dataclass(frozen=True)
+class Harmed:
+    """What a check of the loop found non-finite."""
+
+    step: int
+    reached: Reached
+    names: tuple[str, ...]
+    has_nan: bool = True
+
+
+@dataclass(frozen=True)
+class TapeTrial:
+    """What came of running the recorded step again."""
+
+    outcome: Literal[
+        "same_harm",
+        "other_op",
+        "finite",
+        "finite_with_other_numbers",
+        "too_large",
+        "failed",
+        "no_device",
+    ]
+    fault: Fault | None = None  # The tape's own answer.
+    doubted: bool = False  # Its origin was blamed somewhere without proof.
+    on_cpu: bool = False  # The device had no memory for it.
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Traced:
+    """The fault as a tracer followed it while the script ran."""
+
+    fault: Fault
+    has_rivals: bool = False  # Values of several origins reached the harm.
+    harmed: Harmed | None = None  # None after a crash.
+    only_sent: bool = False  # The value went to other ranks, and did no harm here.
+    trial: TapeTrial | None = None
+
+
+@dataclass(frozen=True)
+class SecondRun:
+    """What `watch` knows about the step that it ran again. It has seen no earlier one."""
+
+    alarm: Harmed | None = None  # What the first run showed.
+    obstacle: str | None = None  # Why the second run can't speak for the first.
+    raised: bool = False
+    only_compiled: Event | None = None  # The compiled call that fails, if the eager one does not.
+    crosses_update: bool = False
+    reconstructed: bool = False
+    # About the value at which the tracer's search ended:
+    is_between_ranks: bool = False  # It came from another rank, or only went to one.
+    is_data: bool = False  # It came from a DataLoader, a file or NumPy.
+    is_state: bool = False
+    doubtful_mask: Event | None = (
+        None  # Infinities that were taken for a constant, and may be none.
+    )
+    came_nonfinite: frozenset[str] = frozenset()  # State that was so when it was first seen.
+
+
+@dataclass(frozen=True)
+class ScriptError:
+    """The exception that ended the script."""
+
+    summary: str
+    description: str  # With its place.
+    is_interrupt: bool = False
+    obstacle: str | None = None  # If it only means that the script can't be moved to the device.
+
+
+@dataclass(frozen=True)
+class ScriptReplay:
+    """How the state of a recorded fault was put under the script."""
+
+    recorded: Event | None
+    last_step: int
+    restored: bool = True  # The script came as far as the recorded step.
+    skipped_ahead: bool = False
+    batch_matched: bool | None = None
+    seeded_alike: bool = True
+    replaced: tuple[str, ...] = ()  # The tensors in which the script had other values.
+
+
+@dataclass(frozen=True)
+class Saving:
+    """What is amiss with the fault's checkpoint."""
+
+    gather_error: str | None = None
+    write_error: str | None = None
+    overwritten: bool = False
+
+
+@dataclass(frozen=True)
+class Evidence:
+    command: Literal["run", "watch", "replay"] = "run"
+    wanted_device: str | None = None
+    substitutions: tuple[str, ...] = ()
+    progress: Progress = Progress()
+    scaling: Scaling = Scaling()
+    traced: Traced | None = None
+    second_run: SecondRun | None = None
+    error: ScriptError | None = None
+    replay: ScriptReplay | None = None
+    saving: Saving = Saving()

@@ -1,0 +1,162 @@
+"""The verdict of one process that ran a script: pure passes over the evidence, in a fixed order."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+
+from nandiag import trend, words
+from nandiag.diagnosis import Diagnosis, with_notes
+from nandiag.verdict import culprit, replay
+from nandiag.verdict.evidence import Evidence
+
+log = logging.getLogger(__name__)
+
+Pass = Callable[[Diagnosis, Evidence], Diagnosis]
+
+_OVERWRITTEN = (
+    "Some weights and optimizer state in the checkpoint were already overwritten by the update."
+)
+
+
+def decide(evidence: Evidence) -> Diagnosis:
+    """Make the diagnosis. The same evidence always gives the same one."""
+    progress = evidence.progress
+    diagnosis = Diagnosis(
+        "clean",
+        command=evidence.command,
+        step_rule=progress.step_rule,
+        device=progress.device,
+        substitutions=evidence.substitutions,
+        checked=progress.checked,
+        models=progress.models,
+        history=progress.history,
+    )
+    for apply in _passes(evidence):
+        before, diagnosis = diagnosis, apply(diagnosis, evidence)
+        if diagnosis != before:
+            log.debug("%s: %s", apply.__name__, _brief(diagnosis))
+    return diagnosis
+
+
+def _passes(evidence: Evidence) -> list[Pass]:
+    if culprit.has_only_an_alarm(evidence):
+        found: list[Pass] = [culprit.from_the_alarm, _with_fault]
+    elif evidence.traced:
+        found = [
+            culprit.from_the_tracer,
+            culprit.date_a_collapse,
+            culprit.prefer_the_tape,
+            culprit.name_the_harm,
+            culprit.validate_second_run,
+            _with_fault,
+        ]
+    else:
+        found = [_without_fault, _doubt_clean]
+    return [
+        *found,
+        _note_ignored,
+        _blame_the_script,
+        replay.of_script,
+        _excuse_the_script,
+        _note_saving,
+    ]
+
+
+def _brief(diagnosis: Diagnosis) -> str:
+    fault = diagnosis.fault
+    if fault is None:
+        return diagnosis.verdict
+    origin = fault.origin
+    where = f"{origin.op or origin.phase} at step {origin.step}" if origin else "unknown"
+    return f"origin {where}, {'confirmed' if fault.confirmed else 'not confirmed'}"
+
+
+def _with_fault(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
+    fault, progress = diagnosis.fault, evidence.progress
+    assert fault
+    if progress.history:
+        fault = replace(fault, trend=trend.judge(progress.history, (fault.origin or fault).step))
+    steps = progress.steps_before_fault
+    return with_notes(
+        replace(diagnosis, verdict="nonfinite", fault=fault, steps_run=steps), *progress.notes
+    )
+
+
+def _without_fault(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
+    progress, scaling = evidence.progress, evidence.scaling
+    notes = list(progress.notes)
+    if scaling.skipped:
+        ending = " The run ended during such skips." if scaling.is_skipping else ""
+        total = scaling.skipped + scaling.applied
+        notes.append(f"GradScaler skipped {scaling.skipped} of {total} updates.{ending}")
+    if progress.tolerated:
+        names = words.listing(progress.tolerated, 3)
+        notes.append(f"Non-finite values lay in {names}, and reached nothing.")
+    diagnosis = replace(
+        diagnosis,
+        steps_run=progress.steps_completed,
+        warnings=progress.near_overflow,
+        absorbed=progress.absorbed,
+    )
+    return with_notes(diagnosis, *notes)
+
+
+def _doubt_clean(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
+    """Clean means that we looked at what the user asked about."""
+    devices, wanted = evidence.progress.devices, evidence.wanted_device
+    if not evidence.progress.steps_completed:
+        message = "No step was observed: no model call, backward pass or update."
+    elif evidence.scaling.skipped and not evidence.scaling.applied:
+        message = "GradScaler skipped every update, so none was checked. Run more steps."
+    elif wanted and devices and not any(_is_same_device(own, wanted) for own in devices):
+        message = f"The script ran on {', '.join(devices)}, not on {wanted}."
+    else:
+        return diagnosis
+    return replace(diagnosis, verdict="inconclusive", message=message)
+
+
+def _is_same_device(one: str, other: str) -> bool:
+    """A name without an index stands for any device of that type."""
+    (kind, _, index), (other_kind, _, other_index) = one.partition(":"), other.partition(":")
+    return kind == other_kind and (index == other_index or "" in (index, other_index))
+
+
+def _note_ignored(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
+    if ignored := ", ".join(evidence.progress.ignored):
+        return with_notes(diagnosis, f"Non-finite values were ignored as configured: {ignored}.")
+    return diagnosis
+
+
+def _blame_the_script(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
+    """An error that no fault explains is the script's own. What it only sent explains nothing."""
+    error = evidence.error
+    only_sent = evidence.traced is not None and evidence.traced.only_sent
+    if error is None or (diagnosis.fault and not only_sent):
+        return diagnosis
+    if error.is_interrupt:
+        return replace(diagnosis, verdict="interrupted", message="Ctrl-C.")
+    return replace(diagnosis, verdict="script_error", message=error.description)
+
+
+def _excuse_the_script(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
+    """A script that fails because `--device` could not move it has no error of its own."""
+    obstacle = evidence.error and evidence.error.obstacle
+    if obstacle and diagnosis.verdict == "script_error":
+        return replace(diagnosis, verdict="inconclusive", message=obstacle)
+    return diagnosis
+
+
+def _note_saving(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
+    saving = evidence.saving
+    if saving.overwritten:
+        diagnosis = with_notes(diagnosis, _OVERWRITTEN)
+    if saving.write_error:
+        note = f"The checkpoint could not be written: {saving.write_error}."
+        return replace(diagnosis, notes=(note, *diagnosis.notes))
+    return diagnosis
+
+
+def died_before_torch(description: str) -> Diagnosis:
+    return Diagnosis("script_error", message=description)
