@@ -10,14 +10,16 @@ from itertools import takewhile
 
 import pytest
 import torch
-from running import NANDIAG, ROOT, environment, inside
+from running import NANDIAG, ROOT, diagnose, environment, inside
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCKS = [
-    (language, text)
-    for page in PAGES
-    for language, text in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.M | re.S)
-]
+
+
+def blocks(text):
+    return re.findall(r"^```(\w*)\n(.*?)^```", text, re.M | re.S)
+
+
+BLOCKS = [block for page in PAGES for block in blocks(page.read_text())]
 LINES = [line for language, text in BLOCKS if language != "text" for line in text.splitlines()]
 LINES += [span for page in PAGES for span in re.findall(r"`([^`\n]+)`", page.read_text())]
 LINES += (ROOT / "Makefile").read_text().replace("$(BIN)/", "").splitlines()
@@ -107,26 +109,82 @@ def test_python_snippet(text, project):
     exec(text, {"torch": torch})
 
 
-def test_the_report_in_the_readme_is_a_real_one(project):
-    (shown,) = [
-        text for language, text in BLOCKS if language == "text" and "NaN at step 12" in text
-    ]
-    words = ["run", "examples/distance_at_zero.py", "--steps", "100", "--device", "cpu"]
-    done = subprocess.run([*NANDIAG, *words], capture_output=True, text=True, env=environment())
+def comparable(text):
+    """Without what differs between machines, or between `nandiag` and `python -m nandiag`."""
+    return re.sub(r"\d+\.\d+|[▁-█]+|python -m (?=nandiag)|\(Pdb\) ", "", text)
 
-    def without_decimals(text):
-        return re.sub(r"\d+\.\d+|[▁-█]+", "", text)
 
-    assert without_decimals(
-        shown.replace("Next      nandiag", "Next      python -m nandiag")
-    ) in without_decimals(done.stdout)
+def check_console(block):
+    """Type the "$" lines into a shell and the "(Pdb)" lines into its input. Expect the others."""
+    python = shlex.quote(sys.executable)
+    script = [f'python() {{ {python} "$@"; }}', 'nandiag() { python -m nandiag "$@"; }']
+    typed, shown = [], []
+    for line in block.splitlines():
+        if line.startswith("$ "):
+            script.append(line.removeprefix("$ "))
+        elif line.startswith("(Pdb) "):
+            typed.append(line.removeprefix("(Pdb) "))
+        elif line != "...":
+            shown.append(comparable(line))
+    done = subprocess.run(
+        ["bash", "-c", "\n".join(script)],
+        input="\n".join([*typed, ""]),
+        capture_output=True,
+        text=True,
+        env=environment(),
+    )
+    printed = iter(comparable(done.stdout).splitlines())
+    for line in shown:  # Each search goes on from the last match, so the order counts too.
+        assert line in printed, f"Missing: {line}\n{done.stdout}{done.stderr}"
+
+
+def apply_diff(block, script):
+    old, new = (line[1:] for line in block.splitlines())
+    assert old in script.read_text()
+    script.write_text(script.read_text().replace(old, new))
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```console" in page.read_text()], ids=lambda page: page.stem
+)
+def test_a_reader_who_follows_the_page_sees_what_it_shows(page, project, scratch):
+    """In the walk-through, that is the NaN, its report, the fix and a clean replay of the fix."""
+    for language, block in blocks(page.read_text()):
+        if language == "console":
+            check_console(block)
+        elif language == "diff":
+            apply_diff(block, scratch / "train.py")
+
+
+def harm_examples():
+    """Each example of run.md's two tables as a script, with what it is said to harm, if any."""
+    section = (ROOT / "docs/run.md").read_text().partition("## What counts as harm")[2]
+    section = section.partition("### Crashes")[0]
+    ((_, setup),) = blocks(section)
+    rows = re.findall(r"^\| [^|]+ \| `([^`]+)` \|(?: `(\w+)` \|)?$", section, re.M)
+    assert rows
+    return [pytest.param(setup + line, reached or None, id=line) for line, reached in rows]
+
+
+@pytest.mark.parametrize(("script", "reached"), harm_examples())
+def test_example_of_harm(script, reached, scratch):
+    found = diagnose(script)
+    assert found.verdict == ("nonfinite" if reached else "clean")
+    assert (found.fault and found.fault.reached) == reached
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 def test_links_and_options_exist():
     pages = {page: page.read_text() for page in PAGES}
     for page, text in pages.items():
-        for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-            assert (page.parent / link).exists(), (page, link)
+        for link, anchor in re.findall(r'(?:\]\(|src=")(?!http)([^)#"]*)#?([^)"]*)', text):
+            target = page.parent / link if link else page
+            assert target.exists(), (page, link)
+            assert not anchor or anchor in anchors(target), (page, link, anchor)
     for command in ("run", "replay"):
         help_text = subprocess.check_output(
             [*NANDIAG, command, "--help"], text=True, env=environment()
