@@ -1,5 +1,6 @@
 """Every command and snippet in the docs runs."""
 
+import logging
 import os
 import re
 import shlex
@@ -7,10 +8,13 @@ import shutil
 import subprocess
 import sys
 from itertools import takewhile
+from pathlib import Path
 
 import pytest
 import torch
 from running import NANDIAG, ROOT, diagnose, environment, inside
+
+from nandiag import files
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -46,12 +50,13 @@ SHORTENED = {
 
 @pytest.fixture
 def project(scratch):
-    """A faulty `train.py`, a fault's checkpoint, and a checkpoint of the script's own."""
+    """A faulty `train.py`, a fault's files, and a checkpoint of the script's own."""
     shutil.copyfile(ROOT / "examples/distance_at_zero.py", "train.py")
     for folder in ("configs", "examples"):
         shutil.copytree(ROOT / folder, folder)
-    inside()
+    report = files.as_json(inside())
     os.mkdir("nandiag-out")
+    Path("nandiag-out/report.json").write_text(report)
     os.rename("checkpoint.pt", "nandiag-out/checkpoint.pt")
     weights = torch.load("nandiag-out/checkpoint.pt")["state"]["models"]["model"]
     torch.save(
@@ -105,7 +110,8 @@ def test_make(line):
 @pytest.mark.parametrize(
     "text", [t for language, t in BLOCKS if language == "python" and "@" not in t]
 )
-def test_python_snippet(text, project):
+def test_python_snippet(text, project, caplog):
+    caplog.set_level(logging.NOTSET, "nandiag")  # This undoes a snippet's change of the level.
     exec(text, {"torch": torch})
 
 
