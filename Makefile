@@ -6,13 +6,20 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEVICE ?= cuda
 
-.PHONY: demo test test-gpu lint sweeps benchmark
+.PHONY: demo test test-quick test-gpu lint sweeps benchmark
 
 demo: $(VENV)/.package
 	$(BIN)/nandiag run examples/distance_at_zero.py --steps 100 --device cpu; test $$? -eq 1
 
 test: $(VENV)/.tools
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+# Under a minute: nothing here starts a process.
+QUICK := layout harm verdict policies trend config render_terminal render_ci causes tape_replay \
+	tracing watch loops resuming
+
+test-quick: $(VENV)/.tools
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(QUICK:%=tests/test_%.py)
 
 # This one installs nothing: it uses the torch that $(PYTHON) has.
 test-gpu:

@@ -2,6 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
+from nandiag.compat import required
+from nandiag.errors import UsageError
+
 if TYPE_CHECKING:
     from nandiag.api import NonFiniteError, diagnose, operands
 
@@ -12,6 +15,8 @@ def __getattr__(name: str) -> Any:
     """The command line imports this package too, and must not wait for torch."""
     if name not in __all__:
         raise AttributeError(f"module 'nandiag' has no attribute {name!r}")
+    if reason := required.unsupported():
+        raise UsageError(reason)
     from nandiag import api
 
     return getattr(api, name)

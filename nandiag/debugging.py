@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import platform
+from collections.abc import Iterator
 from importlib import metadata
 
 _log = logging.getLogger("nandiag")
 # A script that sets its root logger to DEBUG has not asked for our log.
 _log.setLevel(_log.level or logging.WARNING)
+BUG = logging.INFO  # The level of our own errors that cost only a detail of the report.
 
 
 def start_log() -> None:
@@ -18,6 +21,15 @@ def start_log() -> None:
     _log.addHandler(handler)
     _log.setLevel(logging.DEBUG)
     _log.propagate = False  # Or a script's own handlers would print each line again.
+
+
+@contextlib.contextmanager
+def swallowing(log: logging.Logger, what: str, *, expected: bool = True) -> Iterator[None]:
+    """Log an error instead of raising it. One that is not `expected` is a bug, and fails a test."""
+    try:
+        yield
+    except Exception:
+        log.log(logging.DEBUG if expected else BUG, "%s failed", what, exc_info=True, stacklevel=3)
 
 
 def version_of(package: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import linecache
 import os
@@ -67,6 +68,10 @@ def is_own_file(filename: str) -> bool:
     return filename.startswith(_OWN)
 
 
+def is_torch_file(filename: str) -> bool:
+    return "torch" in filename.split(os.sep)[:-1]
+
+
 @functools.cache
 def is_user_file(filename: str) -> bool:
     """Whether this is the user's own code: not an installed package's, Python's or nandiag's."""
@@ -108,8 +113,12 @@ def _frame(filename: str, code: CodeType, offset: int) -> Frame:  # Equal code, 
     return Frame(filename, line, code.co_name, text, is_user_file(filename))
 
 
-def text_at(code: CodeType, offset: int) -> str:
-    return _frame(code.co_filename, code, offset).code
+def is_star_call(code: CodeType, offset: int) -> bool:
+    """Whether the instruction at `offset` is a call of the form `function(*args, **kwargs)`."""
+    return any(
+        (instruction.offset, instruction.opname) == (offset, "CALL_FUNCTION_EX")
+        for instruction in dis.get_instructions(code)
+    )
 
 
 def readable(stack: Stack) -> tuple[Frame, ...]:
@@ -123,7 +132,7 @@ def readable(stack: Stack) -> tuple[Frame, ...]:
 
 def blamed(frames: tuple[Frame, ...]) -> Frame | None:
     """The innermost frame of the user's code, or else the innermost that is not torch's."""
-    outside_torch = (f for f in reversed(frames) if f"{os.sep}torch{os.sep}" not in f.file)
+    outside_torch = (f for f in reversed(frames) if not is_torch_file(f.file))
     return next((f for f in reversed(frames) if f.user), None) or next(outside_torch, None)
 
 

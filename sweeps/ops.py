@@ -43,7 +43,6 @@ from nandiag.tape.investigate import undisturbed
 from nandiag.tape.ops import Check, Tape
 from nandiag.tensors import stats
 from nandiag.trace import cutting
-from nandiag.trace.record import LiveCheck
 
 DTYPES = (torch.float32, torch.float16)
 SAMPLES = 4  # For each op and dtype. One of them is also run in place.
@@ -169,10 +168,8 @@ def _traced(trial: Trial, backward: bool) -> tuple[list[Tensor], Tape]:
     if unchecked := [note for note in monitor.notes if "could not be checked" in note]:
         raise Failure(unchecked[0])
     parts = _parts(results)
-    check = LiveCheck(
-        "output", [("", tracer.storages.ref(t)) for t in parts], monitor.here("forward")
-    )
-    tracer.harms.add(check)
+    check = Check("output", [("", tracer.storages.ref(t)) for t in parts], monitor.here("forward"))
+    tracer.op_buffer.add_check(check)
     events = faults.events_of(monitor, tracer, Path.cwd(), 0)
     return parts, cutting.cut(
         tracer.op_buffer.segments, [check], events, cutting.Exports(), lambda _: None

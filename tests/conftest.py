@@ -1,8 +1,11 @@
+import logging
 import multiprocessing
 import signal
 
 import pytest
 import torch
+
+from nandiag import debugging
 
 pytest.register_assert_rewrite("known_answers")
 torch.set_num_threads(1)
@@ -10,6 +13,27 @@ torch.set_num_threads(1)
 multiprocessing.set_start_method("fork")
 # A shell's background job ignores Ctrl-C, and so would the commands that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+class Bugs(logging.Handler):
+    def __init__(self):
+        super().__init__(debugging.BUG)
+        self.seen = []
+
+    def emit(self, record):
+        if record.levelno == debugging.BUG:
+            self.seen.append(self.format(record))
+
+
+@pytest.fixture(autouse=True)
+def swallowed_bugs():
+    """A rule that raises costs a user only the explanation, but it fails the test."""
+    log, bugs = logging.getLogger("nandiag"), Bugs()
+    log.setLevel(debugging.BUG)
+    log.addHandler(bugs)
+    yield bugs.seen
+    log.removeHandler(bugs)
+    assert not bugs.seen, bugs.seen[0]
 
 
 @pytest.fixture

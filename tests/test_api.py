@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import nandiag
-from nandiag.compat import names
+from nandiag.compat import required
 from nandiag.engine.block import Block
 from nandiag.protocol import ScriptRequest
 from nandiag.tape.snapshot import dump_rng, load_rng
@@ -94,7 +94,7 @@ def test_the_public_names():
 
 
 def test_a_torch_that_lacks_a_name_is_refused_at_once(monkeypatch):
-    assert names.unsupported() is None
+    assert required.unsupported() is None
     monkeypatch.delattr(torch.autograd, "_engine_run_backward")
     with pytest.raises(Exception, match=r"lacks torch\.autograd\._engine_run_backward"):
         nandiag.diagnose().__enter__()

@@ -1,20 +1,33 @@
 """The code has the shape that docs/how-it-works.md describes."""
 
 import ast
+import graphlib
 import re
 
 import pytest
 from running import ROOT
 
+from nandiag.compat import required
+
 PAGE = (ROOT / "docs/how-it-works.md").read_text()
 ORDER = re.findall(r"`(\w+)`", re.search(r"in this order: (.*?)\.", PAGE)[1])
 PRIVATE = r"torch(?!\.ops\.)(\.\w+)*\._[^_]"  # An operator's name is data.
 PACKAGES = sorted(path.parent.name for path in (ROOT / "nandiag").glob("*/__init__.py"))
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
+        path.read_text()
+    )
+    for path in (ROOT / "nandiag").rglob("*.py")
+}
 
 
 def nodes_of(package):
     for path in (ROOT / "nandiag" / package).rglob("*.py"):
         yield from ((path, node) for node in ast.walk(ast.parse(path.read_text())))
+
+
+def touches_torch(path):
+    return not {"compat", "patches"}.isdisjoint(path.relative_to(ROOT).parts)
 
 
 def imported(node):
@@ -30,8 +43,90 @@ def test_imports_point_one_way(package):
         assert not [name for name in imported(node) if name.startswith(earlier)], path
 
 
-@pytest.mark.parametrize("package", [name for name in PACKAGES if name != "compat"])
-def test_private_torch_names_stay_in_compat(package):
+@pytest.mark.parametrize("package", PACKAGES)
+def test_private_torch_names_stay_in_compat_and_the_device_patches(package):
     for path, node in nodes_of(package):
+        if touches_torch(path):
+            continue
         names = [ast.unparse(node)] if isinstance(node, ast.Attribute) else imported(node)
         assert not [name for name in names if re.match(PRIVATE, name)], path
+
+
+def imports_of(module):
+    """Also those inside functions, and those that are only for type checking."""
+    names = {name for node in ast.walk(MODULES[module]) for name in imported(node)}
+    return {name if name in MODULES else name.rpartition(".")[0] for name in names} - {module}
+
+
+def test_no_module_imports_itself_by_way_of_others():
+    graphlib.TopologicalSorter({module: imports_of(module) for module in MODULES}).prepare()
+
+
+@pytest.mark.parametrize("package", ["cli", "render", "verdict"])
+def test_what_the_command_runs_needs_no_torch(package):
+    reached = {module for module in MODULES if module.startswith(f"nandiag.{package}")}
+    while (
+        more := {n for m in reached & MODULES.keys() - {"nandiag"} for n in imports_of(m)} - reached
+    ):
+        reached |= more
+    assert not [name for name in reached if name.partition(".")[0] == "torch"]
+
+
+def fields_of(tree):
+    """Those that a module's classes declare, or set on `self`."""
+    classes = [node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    fields = {
+        target.id
+        for statement in (statement for cls in classes for statement in cls.body)
+        for target in getattr(statement, "targets", [getattr(statement, "target", None)])
+        if isinstance(target, ast.Name)
+    }
+    return fields | {node.attr for node in stores(tree) if ast.unparse(node.value) == "self"}
+
+
+def stores(tree):
+    attributes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    return [node for node in attributes if isinstance(node.ctx, ast.Store)]
+
+
+def test_a_field_is_assigned_only_in_the_module_of_its_class():
+    ours = set().union(*map(fields_of, MODULES.values()))
+    # Other libraries' objects, whose fields share a name with one of ours.
+    foreign = {"tensor.data", "region.device", "body.text", "self._threads.joined"}
+    assigned = {
+        (module, ast.unparse(node))
+        for module, tree in MODULES.items()
+        for node in stores(tree)
+        if node.attr in ours - fields_of(tree)
+    }
+    assert not [pair for pair in assigned if pair[1] not in foreign]
+
+
+def test_only_the_verdict_package_says_what_the_verdict_is():
+    for module, tree in MODULES.items():
+        calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+        deciding = [
+            ast.unparse(call)
+            for call in calls
+            if ast.unparse(call.func) == "Diagnosis"
+            or {"verdict", "confirmed"} & {keyword.arg for keyword in call.keywords}
+        ]
+        assert module.startswith("nandiag.verdict") or not deciding, module
+
+
+def private_names_in(node):
+    if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "sys"):
+        return [] if ast.unparse(node).startswith("torch.ops.") else [node.attr]
+    if isinstance(node, ast.Constant) and isinstance(node.value, str):
+        return [node.value]
+    return [part for name in imported(node) for part in name.split(".")]
+
+
+def test_every_private_name_is_checked_at_start_up_or_is_optional():
+    tables = [required.REQUIRED, *required.REQUIRED_WITH.values()]
+    listed = set(re.findall(r"\w+", f"{required.OPTIONAL} {tables}".replace("\\n", " ")))
+    for module, tree in MODULES.items():
+        if module.startswith(("nandiag.compat.", "nandiag.devices.patches.")):
+            used = {name for node in ast.walk(tree) for name in private_names_in(node)}
+            private = {name for name in used if re.fullmatch(r"_[a-zA-Z]\w*", name)}
+            assert private - fields_of(tree) - {"_like"} <= listed, module

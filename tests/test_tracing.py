@@ -294,7 +294,19 @@ GUARDS = {
     "int(loss.item())": "nonfinite",
     "torch.distributions.Normal(loss, 1.0, validate_args=True)": "nonfinite",
     "torch.multinomial(loss.exp().expand(3), 1)": "nonfinite",
+    "assert loss < 100": "nonfinite",
+    "value = loss.item()\n            if not value < 100: raise RuntimeError('no')": "nonfinite",
+    "if np.isnan(loss.detach().numpy()): raise RuntimeError('no')": "nonfinite",
+    "if loss.isnan(): unittest.TestCase().fail('no')": "nonfinite",
+    "np.histogram(loss.detach().numpy())": "nonfinite",
+    "value = loss.item()\n            bar = '#' * round(value)": "nonfinite",
     "if loss.isnan(): continue": "clean",
+    # Neither the words nor the type of an error are enough.
+    "print(loss.item())\n            if step == 2: raise ValueError('nan or inf')": "script_error",
+    "print(loss.item())\n            int(['0', '1', 'inf'][step])": "script_error",
+    "print(loss.item())\n            assert step < 2, 'not finite'": "script_error",
+    "if loss.dim() + step == 2: raise ValueError('a shape')": "script_error",
+    "F.binary_cross_entropy(loss.sigmoid()[None], torch.ones(1 + step // 2))": "script_error",
     "print(loss.item()); {1: 1, 0: 0}[step]": "script_error",
     "loss.expand(2 + step // 2) @ torch.ones(2)": "script_error",
 }
@@ -304,7 +316,7 @@ GUARDS = {
 def test_a_crash_counts_only_if_the_value_caused_it(command, guard):
     found = diagnose(
         script(f"""
-        import math, sys
+        import math, sys, unittest, numpy as np
         for step in range(3):
             loss = model(x, step == 2).mean()
             {guard}

@@ -6,7 +6,6 @@ import atexit
 import contextlib
 import faulthandler
 import os
-import signal
 import sys
 import threading
 import time
@@ -20,11 +19,11 @@ from typing import Any, NoReturn
 import torch
 
 from nandiag import devices
-from nandiag.agent import cleanup, tracebacks
-from nandiag.agent.bootstrap import hold_lifeline
+from nandiag.agent import tracebacks
 from nandiag.agent.exits import Exit
+from nandiag.agent.lifeline import hold_lifeline, leave
 from nandiag.agent.peers import Peers
-from nandiag.compat import names, ranks
+from nandiag.compat import ranks
 from nandiag.engine.session import Ending, Session, StopPolicy
 from nandiag.errors import UsageError
 from nandiag.protocol import Reply, Scratch, ScriptRequest
@@ -55,10 +54,6 @@ class Agent:
     def attach(self, is_script: bool) -> None:
         """A process that the script started is followed once it shows that it trains."""
         with self._answering_for_errors():
-            if reason := names.unsupported():
-                if is_script:
-                    raise UsageError(reason)
-                return
             if self._request.device:  # The command has checked it, in another process.
                 self._placement = devices.place(torch.device(self._request.device), self._undo)
             ranks.on_process_group(self._undo, self._joined_group)
@@ -117,7 +112,7 @@ class Agent:
                 type(error), error, tracebacks.without_own_frames(error.__traceback__)
             )
             self._finish(error, stopped=True)
-            self._leave()
+            leave(self._scratch)
         self._finish(None)
         return result
 
@@ -129,11 +124,11 @@ class Agent:
             raise _Ended
         self._ending.acquire()
         self._answer(None, stopped=True)
-        self._leave()
+        leave(self._scratch)
 
     def _refuse(self, error: UsageError) -> NoReturn:
         self._scratch.send(Reply(usage_error=str(error)))
-        self._leave()
+        leave(self._scratch)
 
     def _at_exit(self) -> None:
         self._finish(getattr(sys, "last_value", None) or next(iter(self._thread_errors), None))
@@ -152,7 +147,7 @@ class Agent:
         self._ending.acquire()
         if not self._answered:
             self._answer(None, stopped=True)
-            self._leave()
+            leave(self._scratch)
 
     def _finish(self, error: BaseException | None, stopped: bool = False) -> None:
         with self._ending:
@@ -163,7 +158,7 @@ class Agent:
             is_ours = error is not None and tracebacks.is_our_bug(error)
             if is_ours and not self._session.device_error():
                 self._scratch.send(Reply(bug="".join(traceback.format_exception(error))))
-                self._leave()
+                leave(self._scratch)
             self._script_over = True
             with (
                 self._answering_for_errors(),
@@ -192,17 +187,7 @@ class Agent:
             if peers and (urgent or self._request.launch.is_rank):
                 self._scratch.send(peers.collect(answer))
                 if session.has_harm:
-                    self._leave()
-
-    def _leave(self) -> NoReturn:
-        """The command ends all processes at once, so that none reacts to this one's end."""
-        cleanup.flush_files()
-        cleanup.release_worker_files()
-        with contextlib.suppress(OSError):
-            self._scratch.done.touch()
-            time.sleep(10)
-        os.kill(os.getpid(), signal.SIGKILL)
-        raise AssertionError("unreachable")
+                    leave(self._scratch)
 
     @contextlib.contextmanager
     def _answering_for_errors(self) -> Iterator[None]:
@@ -212,4 +197,4 @@ class Agent:
             self._refuse(error)
         except Exception:
             self._scratch.send(Reply(bug=traceback.format_exc()))
-            self._leave()
+            leave(self._scratch)

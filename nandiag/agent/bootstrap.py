@@ -2,42 +2,28 @@
 
 from __future__ import annotations
 
-import _thread
 import atexit
-import contextlib
-import fcntl
 import importlib.util
 import os
-import shutil
 import sys
 import time
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from pathlib import Path
 from typing import Any
 
-from nandiag import debugging, files, frames, processes
+from nandiag import frames
+from nandiag.agent.lifeline import connect, hold_lifeline, leave
+from nandiag.compat import required
 from nandiag.protocol import (
-    DEBUG_VARIABLE,
     JOB_VARIABLE,
     OWNER_VARIABLE,
     Answer,
     Death,
     Reply,
-    Request,
     Scratch,
     ScriptRequest,
 )
 from nandiag.verdict.run import died_before_torch
-
-
-def connect(folder: str) -> tuple[Request, Scratch]:
-    """Read the command's request, and start the log if the command has one."""
-    scratch = Scratch(Path(folder))
-    request = scratch.read_request()
-    if os.environ.get(DEBUG_VARIABLE):
-        debugging.start_log()
-    return request, scratch
 
 
 def start() -> None:
@@ -63,16 +49,37 @@ def start() -> None:
             scratch.send(Reply((Answer(diagnosis, explains_exit=True, time=time.time()),)))
 
     def attach() -> None:
-        from nandiag.agent.agent import Agent
-
         atexit.unregister(end_without_torch)
-        Agent(request, scratch).attach(is_script)
+        if _torch_is_usable(scratch, must_be=is_script):
+            from nandiag.agent.agent import Agent
+
+            Agent(request, scratch).attach(is_script)
 
     atexit.register(end_without_torch)
     if "torch" in sys.modules:  # A .pth file or the user's sitecustomize was quicker.
         attach()
     else:
         sys.meta_path.insert(0, _AfterImport("torch", attach))
+
+
+def start_worker(folder: str) -> None:
+    """Runs in the process that replays, scans or checks a device."""
+    request, scratch = connect(folder)
+    assert not isinstance(request, ScriptRequest)
+    hold_lifeline(scratch)
+    if _torch_is_usable(scratch, must_be=True):
+        from nandiag.agent import worker
+
+        worker.answer(request, scratch)
+
+
+def _torch_is_usable(scratch: Scratch, must_be: bool) -> bool:
+    """Asked before any import of ours binds one of torch's private names."""
+    reason = required.unsupported()
+    if reason and must_be:
+        scratch.send(Reply(usage_error=reason))
+        leave(scratch)
+    return reason is None
 
 
 def _report_deaths(scratch: Scratch) -> None:
@@ -87,21 +94,6 @@ def _report_deaths(scratch: Scratch) -> None:
             original(kind, error, traceback)
 
     sys.excepthook = hook
-
-
-def hold_lifeline(scratch: Scratch, staging: str | None = None) -> None:
-    """If the command is killed, nothing of ours is left running or lying about."""
-
-    def wait() -> None:
-        with contextlib.suppress(FileNotFoundError), scratch.lifeline.open() as lifeline:
-            fcntl.flock(lifeline, fcntl.LOCK_SH)
-        processes.kill_descendants()
-        if staging:
-            files.remove_staged(staging)
-        shutil.rmtree(scratch.folder, ignore_errors=True)
-        os.kill(os.getpid(), 9)
-
-    _thread.start_new_thread(wait, ())  # Unlisted: some scripts join every thread they can find.
 
 
 class _AfterImport:

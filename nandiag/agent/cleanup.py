@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import io
-import multiprocessing.util
+import logging
 import sys
+
+from nandiag.debugging import swallowing
+
+log = logging.getLogger(__name__)
 
 # Workers' queues leave semaphores in /dev/shm, and their sockets a temporary folder.
 _OUTLIVE_US = ("SemLock._cleanup", "_remove_temp_dir")
@@ -16,13 +19,14 @@ def flush_files() -> None:
     """What the script has written to its logs must not die with it in a buffer."""
     logs = [thing for thing in gc.get_objects() if type(thing) is io.TextIOWrapper]
     for stream in (sys.stdout, sys.stderr, *logs):
-        with contextlib.suppress(Exception):  # Closed, or on a full disk.
+        with swallowing(log, "flushing a file"):  # Closed, or on a full disk.
             if stream in (sys.stdout, sys.stderr) or stream.writable():
                 stream.flush()
 
 
 def release_worker_files() -> None:
-    for finalizer in list(getattr(multiprocessing.util, "_finalizer_registry", {}).values()):
+    util = sys.modules.get("multiprocessing.util")
+    for finalizer in list(getattr(util, "_finalizer_registry", {}).values()):
         if getattr(finalizer._callback, "__qualname__", "") in _OUTLIVE_US:
-            with contextlib.suppress(Exception):
+            with swallowing(log, "removing a worker's file"):
                 finalizer()

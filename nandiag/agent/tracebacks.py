@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 import threading
 import warnings
@@ -17,8 +16,13 @@ from nandiag import frames
 from nandiag.compat.patching import wrap
 from nandiag.devices import patches as devices
 
-# The lines by which our wrappers pass the script's own calls on.
-_PASSING = re.compile(r"\b(run|original|function|op|decompose|_op_dk|clip|load|around)\(|^raise\b")
+# Memory ran out wherever it happened to, and a wait for the device only brings the news.
+_NOBODYS_BUG = (
+    MemoryError,
+    RecursionError,
+    torch.OutOfMemoryError,
+    getattr(torch, "AcceleratorError", MemoryError),
+)
 _STAND_INS = os.path.dirname(devices.__file__) + os.sep  # They raise what the originals would.
 
 
@@ -34,16 +38,16 @@ def without_own_frames(traceback: TracebackType | None) -> TracebackType | None:
 
 
 def is_our_bug(error: BaseException) -> bool:
-    """Whether it was raised by a line of ours that does more than pass the script's call on."""
+    """Whether nandiag's code raised it, other than by passing one of the script's calls on.
+
+    A function written in C has no frame, so its error seems to come from our wrapper. Wrappers
+    pass calls on as `original(*args)`, and that tells them from our own work.
+    """
     code, offset = frames.of_traceback(error.__traceback__)[:2] or (None, 0)
     if code is None or not isinstance(error, Exception) or not frames.is_own_file(code.co_filename):
         return False
-    if isinstance(error, MemoryError | RecursionError) or "out of memory" in str(error):
-        return False
-    if isinstance(error, getattr(torch, "AcceleratorError", ())):  # Our wait only brought the news.
-        return False
-    is_stand_in = code.co_filename.startswith(_STAND_INS)
-    return not is_stand_in and not _PASSING.search(frames.text_at(code, offset))
+    passed_on = code.co_filename.startswith(_STAND_INS) or frames.is_star_call(code, offset)
+    return not passed_on and not isinstance(error, _NOBODYS_BUG)
 
 
 def install(undo: ExitStack) -> None:

@@ -14,11 +14,9 @@ from typing import Any
 import torch
 
 from nandiag import devices, saved
-from nandiag.agent.bootstrap import connect, hold_lifeline
-from nandiag.compat import names
 from nandiag.engine import replaying
 from nandiag.errors import UsageError
-from nandiag.protocol import Answer, CheckRequest, ReplayRequest, Reply, Restore, ScriptRequest
+from nandiag.protocol import Answer, CheckRequest, ReplayRequest, Reply, Restore, Scratch
 from nandiag.tape import checkpoint
 from nandiag.tape.checkpoint import Checkpoint
 from nandiag.tape.guard import peak_bytes
@@ -27,8 +25,6 @@ _HEADROOM = 4 << 30
 
 
 def _work(request: CheckRequest | ReplayRequest) -> Reply:
-    if reason := names.unsupported():
-        raise UsageError(reason)
     if request.device:
         devices.resolve(request.device)
     if isinstance(request, ReplayRequest):
@@ -93,10 +89,7 @@ def _debug(stored: Checkpoint, device: str | None) -> None:
     print()  # Piped commands leave the prompt's line open.
 
 
-def main(folder: str) -> None:
-    request, scratch = connect(folder)
-    assert not isinstance(request, ScriptRequest)
-    hold_lifeline(scratch)
+def answer(request: CheckRequest | ReplayRequest, scratch: Scratch) -> None:
     try:
         reply = _work(request)
     except UsageError as error:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import logging
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from nandiag.causes.masks import far_from_mask
 from nandiag.causes.rules import RULES
 from nandiag.causes.scene import Explanation, Operation, Scene
 from nandiag.causes.summary import summarise
+from nandiag.debugging import swallowing
 from nandiag.diagnosis import Event
 
 __all__ = [
@@ -31,6 +32,8 @@ __all__ = [
     "summarise",
 ]
 
+log = logging.getLogger(__name__)
+
 _COLLAPSE = (
     "GradScaler skipped every update until its scale fell below 1: no loss scale cures this."
 )
@@ -40,7 +43,7 @@ def describe(scene: Scene) -> dict[str, Any]:
     """The fields of the scene's `Event` that come from its values. This never raises."""
     fields: dict[str, Any] = {"element": tuple(scene.element)}
     explanation = Explanation("unknown")
-    with contextlib.suppress(Exception), torch.no_grad():
+    with swallowing(log, "describing the op", expected=False), torch.no_grad():
         op = FailingOp(scene)
         explanation = _explain(op)
         fields["output"] = operands.output(op)
@@ -50,9 +53,10 @@ def describe(scene: Scene) -> dict[str, Any]:
 
 def _explain(op: FailingOp) -> Explanation:
     for rule in RULES:
-        # A rule that cannot read these operands has not verified its claim.
-        with contextlib.suppress(Exception):
+        # A rule that raises has not verified its claim. The culprit must not be lost over that.
+        with swallowing(log, f"the rule for {rule.cause}", expected=False):
             if explanation := rule.apply(op):
+                log.debug("%s: the rule for %s holds", op.name, rule.cause)
                 return explanation
     return Explanation("unknown")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import cmath
-import contextlib
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -12,7 +12,10 @@ from torch import Tensor
 from nandiag.causes.failing_op import FailingOp
 from nandiag.causes.phrases import number
 from nandiag.causes.summary import summarise
+from nandiag.debugging import swallowing
 from nandiag.diagnosis import TensorSummary
+
+log = logging.getLogger(__name__)
 
 _NEUTRAL = ("alpha", "beta", "value")  # Factors that say nothing while they are 1.
 
@@ -42,6 +45,6 @@ def _matters(op: FailingOp, name: str, value: object) -> bool:
 
 def _with_value(op: FailingOp, name: str, tensor: Tensor) -> TensorSummary:
     summary = summarise(name, tensor)
-    with contextlib.suppress(Exception):
+    with swallowing(log, f"reading the element of {name}"):
         return replace(summary, value=number(op.pick(tensor)))
     return summary

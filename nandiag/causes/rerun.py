@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 
 from nandiag.causes.failing_op import FailingOp
+from nandiag.debugging import swallowing
+
+log = logging.getLogger(__name__)
 
 _MOST_ELEMENTS = 1 << 26  # Half a gigabyte in float64.
 
@@ -23,7 +26,7 @@ def rerun(op: FailingOp, *, without_inf: bool = False) -> Any:
     """
     run = _one_element if op.elementwise else _whole_op
     for wide in (True, False) if without_inf else (True,):
-        with contextlib.suppress(Exception):
+        with swallowing(log, f"running {op.name} again"):
             return run(op, partial(_copy, wide=wide, without_inf=without_inf))
     return None
 

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
+import logging
 from dataclasses import replace
 
 from torch import Tensor
 
 from nandiag.causes.phrases import dtype_name
+from nandiag.debugging import swallowing
 from nandiag.diagnosis import TensorSummary
 from nandiag.tensors.counting import pieces, tally
+
+log = logging.getLogger(__name__)
 
 
 def summarise(name: str, tensor: Tensor) -> TensorSummary:
     """Describe a tensor. One whose values cannot be read gets its shape and dtype alone."""
     summary = TensorSummary(name, (), dtype_name(tensor.dtype))
-    with contextlib.suppress(Exception):
+    with swallowing(log, f"reading the shape of {name}"):
         summary = replace(summary, shape=tuple(map(int, tensor.shape)))
-    with contextlib.suppress(Exception):
-        summary = replace(summary, **tally(tensor)._asdict())
+    with swallowing(log, f"counting the values of {name}"):
+        return replace(summary, **tally(tensor)._asdict())
     return summary
 
 

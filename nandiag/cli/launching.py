@@ -78,7 +78,7 @@ def launch_worker(request: CheckRequest | ReplayRequest, signals: Signals) -> Ou
 
 _WORKER = (
     "import sys; sys.path.append(sys.path.pop(0)); sys.path.insert(-1, sys.argv[2]); "
-    "from nandiag.agent import worker; worker.main(sys.argv[1])"
+    "from nandiag.agent import bootstrap; bootstrap.start_worker(sys.argv[1])"
 )
 
 

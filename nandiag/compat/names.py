@@ -1,8 +1,7 @@
-"""Single private names of torch, and the check that this torch has them all."""
+"""Small functions around single private names of torch."""
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -12,51 +11,14 @@ from torch import Tensor, UntypedStorage, nn
 
 T = TypeVar("T")
 
-OLDEST_TORCH = (2, 6)
-
 # The attributes in which DDP, torch.compile and their like keep the model that they wrap.
 WRAPPERS = frozenset(
     {"module", "_orig_mod", "_forward_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 )
 
 _NEEDS_REVIVAL = hasattr(UntypedStorage, "_fix_weakref")
-_NEEDED = (
-    "_C._AutoDispatchBelowAutograd",
-    "_C._DisableAutocast",
-    "_C._DisableFuncTorch",
-    "_C._pop_torch_dispatch_stack",
-    "_C._current_autograd_node",
-    "_C._dispatch_has_kernel_for_dispatch_key",
-    "_C._functorch.get_unwrapped",
-    "_C._pop_torch_function_stack",
-    "_C._is_tracing",
-    "_C._group_tensors_by_device_and_dtype",
-    "autograd.function._SingleLevelFunction",
-    "cuda._initialized",
-    "_foreach_norm",
-    "_library.simple_registry.find_torch_dispatch_rule",
-    "autograd._engine_run_backward",
-    "amp.GradScaler._unscale_grads_",
-    "utils._python_dispatch.TorchDispatchMode",
-    "utils.data.dataloader._BaseDataLoaderIter._next_index",
-)
-
-
 any_autocast = torch._C._is_any_autocast_enabled
 next_node_number = torch.autograd._get_sequence_nr  # Autograd numbers a thread's nodes.
-
-
-def unsupported() -> str | None:
-    """Why nandiag cannot work on this torch, or None if it can."""
-    version = torch.__version__
-    if tuple(int(part) for part in version.split(".")[:2]) < OLDEST_TORCH:
-        return f"nandiag needs torch {'.'.join(map(str, OLDEST_TORCH))} or newer; this is {version}"
-    for path in _NEEDED:
-        try:
-            functools.reduce(getattr, path.split("."), torch)
-        except AttributeError:
-            return f"torch {version} lacks torch.{path}, which nandiag needs. Update nandiag."
-    return None
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

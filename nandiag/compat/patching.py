@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from nandiag.compat import patch_table
+
+log = logging.getLogger(__name__)
+
 
 def replace(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
     """Set `owner.name` until `undo` closes. An inherited attribute becomes inherited again."""
+    if log.isEnabledFor(logging.DEBUG):
+        target = f"{owner.__name__}.{name}"
+        log.debug("patched %s: %s", target, patch_table.reasons_for(target))
     if name in vars(owner):
         undo.callback(setattr, owner, name, vars(owner)[name])
     else:

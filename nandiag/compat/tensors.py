@@ -100,9 +100,9 @@ def dense_parts(tensor: Tensor) -> list[Tensor]:
 def before_resizing(undo: ExitStack, note: Callable[[torch.UntypedStorage], None]) -> None:
     """FSDP frees a gathered weight by shrinking its storage, which no op shows."""
 
-    def resize(original: Any, storage: torch.UntypedStorage, size: int) -> Any:
+    def resize(original: Any, storage: torch.UntypedStorage, *size: int) -> Any:
         note(storage)
-        return original(storage, size)
+        return original(storage, *size)
 
     wrap(undo, torch.UntypedStorage, "resize_", resize)
 

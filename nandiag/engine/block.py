@@ -6,9 +6,7 @@ import contextlib
 from types import TracebackType
 from typing import NoReturn
 
-from nandiag.compat import names
 from nandiag.engine.session import Ending, Session, StopPolicy
-from nandiag.errors import UsageError
 from nandiag.loop.monitor import StateRestorer
 from nandiag.protocol import Answer, ScriptRequest
 
@@ -26,8 +24,6 @@ class Block:
         self._request, self._restorer = request, restorer
 
     def __enter__(self) -> Block:
-        if reason := names.unsupported():
-            raise UsageError(reason)
         self._session = Session(self._request, StopPolicy(self._stop), self._restorer)
         self._session.monitor.registry.overlook_existing()
         with contextlib.ExitStack() as undo:

@@ -301,9 +301,8 @@ class LoopMonitor:
     def cancel_update(self) -> bool:
         """Keep the gradients that are being checked from being applied. False if there are none."""
         if self._pending is not None:
-            self.incident.cleanup.callback(
-                self._pending.cancel
-            )  # Running the step again makes them anew.
+            # Not at once: running the step again would make the gradients anew.
+            self.incident.cleanup.callback(self._pending.cancel)
         return self._pending is not None
 
     # Looking for harm.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,8 @@ from nandiag.saved.inventory import Weights, is_plain
 from nandiag.saved.optimizer_state import memory_of
 from nandiag.saved.roles import unwrapped
 from nandiag.saved.wording import listed
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -162,6 +165,7 @@ def _transformers_names(model: nn.Module) -> dict[str, str]:
         probes = {key: tensor.to("meta") for key, tensor in state.items()}
         written = loading.revert_weight_conversion(inner, dict(probes))
     except Exception:  # Not a public function: without it, the keys are reported as they are.
+        log.debug("transformers did not say how it renames keys", exc_info=True)
         return {}
     names = {id(probe): name for name, probe in written.items()}
     renames = {key: names[id(p)] for key, p in probes.items() if names.get(id(p), key) != key}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -16,6 +17,8 @@ from nandiag.saved.opening import Saved
 from nandiag.saved.optimizer_state import parameter_names
 from nandiag.saved.wording import listed
 from nandiag.verdict.scan import Owner, of_scan
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ def scan(saved: Saved) -> Diagnosis:
         try:
             measured = measure(entry.tensor)
         except Exception:  # Meta tensors have no values, and new dtypes have no kernels.
+            log.debug("%s could not be read", entry.name, exc_info=True)
             unread.append(entry.name)
             continue
         checked += 1

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nandiag import frames
@@ -21,11 +21,13 @@ from nandiag.trace.record import LiveCheck, LiveOp, LiveProvenance, LiveRef
 from nandiag.trace.recorder import Recorder
 from nandiag.trace.taint import TaintTracker
 
-_IN_MESSAGE = re.compile(r"\b(nans?|infs?|infinity|(non-?|not )finite)\b|invalid values", re.I)
+_ABOUT_VALUES = (ValueError, ArithmeticError)  # What `int(nan)`, NumPy and SciPy raise.
 _LOOK_BACK = 200  # Ops. Printing a tensor in an error message takes dozens.
 
 
 class CrashAttributor:
+    """Finds the non-finite value that ended a script. No error's message plays a part."""
+
     def __init__(
         self, recorder: Recorder, checker: OpChecker, tracker: TaintTracker, op_buffer: OpBuffer
     ) -> None:
@@ -76,21 +78,34 @@ class CrashAttributor:
     ) -> LiveCheck | None:
         failure = self._recorder.failure
         if failure and any(failure[1] is link for link in _causes(error)):
-            return self._failed_op(*failure)
+            return self._failed_op(failure[0], *failure[2:])
         stack = frames.of_traceback(error.__traceback__) if error else exit_frames
-        told = any(_IN_MESSAGE.search(str(link)) for link in _causes(error))
         ops = self._recent()
-        guard = guards.of_reading(ops[-1].site.stack) if ops and not stack else None
-        if guard and ops[-1].traits.base != "_local_scalar_dense":  # The test was NumPy's.
-            told = True
+        refused_a_value = any(isinstance(link, _ABOUT_VALUES) for link in _causes(error))
+        # A test in NumPy shows as no op. Its guard is all that there is to go by.
+        left_in_numpy = bool(
+            ops
+            and not stack
+            and ops[-1].traits.base != "_local_scalar_dense"
+            and guards.of_reading(ops[-1].site.stack)
+        )
+        tested_for_nan = left_in_numpy or guards.ended_under_nan_test(stack)
+
+        def was_refused(op: LiveOp) -> bool:
+            return refused_a_value and guards.failed_statement_used(stack, op.site.stack)
+
         for op in filter(_is_test, reversed(ops)):
-            guarded = told or guards.ended_under_one(stack, op.site.stack)
-            if guarded and (check := self._check(op, op.reads)):
+            was_tested = tested_for_nan or guards.ended_under_test_of(stack, op.site.stack)
+            if (was_tested or was_refused(op)) and (check := self._check(op, op.reads)):
                 return check
-        for op in reversed(ops if told else []):  # It left through NumPy, where no op shows it.
-            alive = [ref for ref in op.outputs if ref.storage.untyped() is not None]
-            if check := self._check(op, alive):
-                return check
+        # No op shows a value that left through NumPy. Other libraries mostly refuse values, but
+        # torch and the script's own `raise` mostly refuse shapes.
+        by_a_library = not (_is_torchs(stack) or guards.ended_at_raise(stack))
+        for op in reversed(ops):
+            if tested_for_nan or (by_a_library and was_refused(op)):
+                alive = [ref for ref in op.outputs if ref.storage.untyped() is not None]
+                if check := self._check(op, alive):
+                    return check
         return None
 
     def _recent(self) -> list[LiveOp]:
@@ -110,11 +125,11 @@ class CrashAttributor:
         provenances = earliest(p for own in found.values() for p in own)
         return Check("crash", [("the value", ref) for ref in found], op.site, None, provenances)
 
-    def _failed_op(self, op: LiveOp, error: Exception, args: Any, kwargs: Any) -> LiveCheck | None:
+    def _failed_op(self, op: LiveOp, args: Any, kwargs: Any) -> LiveCheck | None:
         """The values are to blame if the same call goes through with finite ones."""
         check = self._check(op, op.reads, meant=True)
-        if check is None or _IN_MESSAGE.search(str(error)):
-            return check
+        if check is None:
+            return None
 
         def finite(tensor: Tensor) -> Tensor:
             inexact = tensor.dtype in INEXACT
@@ -124,9 +139,10 @@ class CrashAttributor:
             op.traits.run(
                 *substitute(list(args), Tensor, finite), **substitute(kwargs, Tensor, finite)
             )
-        except Exception as again:
-            # A factorisation may well refuse the patched matrix too, and says so in the same words.
-            return check if type(again).__name__ in ("_LinAlgError", "LinAlgError") else None
+        except torch.linalg.LinAlgError:  # A factorisation may well refuse the patched matrix too.
+            return check
+        except Exception:
+            return None
         return check
 
 
@@ -136,6 +152,10 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
             return
         yield error
         error = error.__cause__ or error.__context__
+
+
+def _is_torchs(stack: frames.Stack) -> bool:
+    return any(frames.is_torch_file(frame.file) for frame in frames.readable(stack)[-1:])
 
 
 def _past_loading(check: LiveCheck | None) -> list[LiveProvenance]:

@@ -1,4 +1,4 @@
-"""Read a script's source for the tests by which it gives up on a non-finite value."""
+"""Read a script's syntax for the tests by which it gives up on a non-finite value."""
 
 from __future__ import annotations
 
@@ -6,49 +6,117 @@ import ast
 import functools
 import linecache
 import math
-import re
 from collections.abc import Iterator
+from itertools import dropwhile
 from types import CodeType
 from typing import NamedTuple
 
 from nandiag import frames
 from nandiag.diagnosis import Frame
 
-_IN_CODE = re.compile(r"(is_?|\b|_)(nan|inf|finite)(\b|_)", re.I)
 _EVERY_KIND = frozenset({"finite", "nan", "inf"})
 _TRUE_OF = {"isnan": {"nan"}, "isinf": {"inf"}, "isfinite": {"finite"}}
 _SAME_TRUTH = ("any", "all", "item", "bool", "sum", "cpu")
+_EXITS = ("exit", "_exit", "quit")
+_INNERMOST = 3  # The frames of a crash in which a guard is looked for.
 
 
 class Guard(NamedTuple):
+    """An `if` that tests for NaN or Inf, and then raises, exits or leaves its loop."""
+
     file: str
     lines: range  # Of the statement that reads the value.
     kinds: frozenset[str]  # Those on which the script gives up.
-    test: str
+    fires_on: frozenset[bool]  # The results of torch's own tests that can make it give up.
 
     def may_fire_on(self, read: object) -> bool:
         """`read` came out of a tensor: the value itself, or the result of torch's own test."""
         if isinstance(read, float):
             return not math.isfinite(read)
-        inverted = "~" in self.test or "logical_not" in self.test
-        if not read:
-            return "isfinite" in self.test or inverted
-        return bool(re.search("isnan|isinf|!=", self.test)) or inverted
+        return bool(read) in self.fires_on
 
     def covers(self, stack: frames.Stack) -> bool:
         return any(f.file == self.file and f.line in self.lines for f in frames.readable(stack))
 
 
-def ended_under_one(stack: frames.Stack, test: frames.Stack) -> bool:
-    """Whether the script ended under an `if` or `assert` that looks for non-finite values."""
-    tested = frames.readable(test)
-    for frame in frames.readable(stack)[-3:]:
+def ended_under_nan_test(ending: frames.Stack) -> bool:
+    """Whether the script ended under an `if` or `assert` that calls `isnan` or its like."""
+    return any(_called(guard.test) & _TRUE_OF.keys() for _, guard in _guards_above(ending))
+
+
+def ended_under_test_of(ending: frames.Stack, source: frames.Stack) -> bool:
+    """Whether it ended under an `if` or `assert` on what was computed at `source`."""
+    return any(_flows_into(guard.test, frame, source) for frame, guard in _guards_above(ending))
+
+
+def failed_statement_used(ending: frames.Stack, source: frames.Stack) -> bool:
+    """Whether the statement that raised was handed what was computed at `source`."""
+    failing = frames.readable(ending)
+    outermost = [_function_of(frame) for frame in failing[:1]]  # A traceback may start further in.
+    computing = list(dropwhile(lambda f: _function_of(f) not in outermost, frames.readable(source)))
+    for failed, computed in zip(failing, computing):
+        if _function_of(failed) != _function_of(computed):
+            return False
+        if failed.line != computed.line:  # The two stacks part in this function.
+            statement = _simple_statement_at(failed)
+            return statement is not None and _flows_into(statement, failed, source)
+    return bool(computing)
+
+
+def ended_at_raise(ending: frames.Stack) -> bool:
+    """Whether the user's own code chose to raise."""
+    last = frames.readable(ending)[-1:]
+    return any(f.user and isinstance(_simple_statement_at(f), ast.Raise) for f in last)
+
+
+def _guards_above(ending: frames.Stack) -> Iterator[tuple[Frame, ast.If | ast.Assert]]:
+    for frame in frames.readable(ending)[-_INNERMOST:]:
         for node, in_loop in _statements(frame.file):
             if isinstance(node, ast.If | ast.Assert) and _is_under(frame, node):
-                here = any(f.file == frame.file and f.line in _lines(node.test) for f in tested)
-                if _gives_up(node, in_loop) and (here or _IN_CODE.search(ast.unparse(node.test))):
-                    return True
-    return False
+                only_nonfinite = "finite" not in (_true_of(node.test) or _EVERY_KIND)
+                if only_nonfinite or _gives_up(node, in_loop):
+                    yield frame, node
+
+
+def _flows_into(user: ast.stmt | ast.expr, frame: Frame, source: frames.Stack) -> bool:
+    """Whether `user`, in `frame`, holds the call at `source` or a variable that stems from it."""
+    lines = [f.line for f in frames.readable(source) if _function_of(f) == _function_of(frame)]
+    if not lines:
+        return False
+    if lines[-1] in _lines(user):
+        return True
+    variables: set[str] = set()
+    for node, _ in _statements(frame.file):
+        lies_between = _is_simple(node) and lines[-1] <= _lines(node)[-1] < user.lineno
+        if lies_between and (lines[-1] in _lines(node) or variables & _variables_in(node)):
+            variables |= _assigned_by(node)
+    return bool(variables & _variables_in(user))
+
+
+def _function_of(frame: Frame) -> tuple[str, str]:
+    return frame.file, frame.function
+
+
+def _variables_in(node: ast.AST) -> set[str]:
+    return {ast.unparse(n) for n in ast.walk(node) if isinstance(n, ast.Name | ast.Attribute)}
+
+
+def _assigned_by(statement: ast.stmt) -> set[str]:
+    """`scores.append(x)` and `scores[i] = x` count as assignments to `scores`."""
+    match statement:
+        case ast.Expr(ast.Call(ast.Attribute(owner, "append" | "extend"))):
+            return {ast.unparse(owner)}
+    stored = (n for n in ast.walk(statement) if isinstance(getattr(n, "ctx", None), ast.Store))
+    return {ast.unparse(n.value if isinstance(n, ast.Subscript) else n) for n in stored}
+
+
+def _is_simple(statement: ast.stmt) -> bool:
+    return not hasattr(statement, "body") and not isinstance(statement, ast.Match)
+
+
+def _simple_statement_at(frame: Frame) -> ast.stmt | None:
+    simple = (node for node, _ in _statements(frame.file) if _is_simple(node))
+    return next((node for node in simple if frame.line in _lines(node)), None)
 
 
 @frames.by_user_line
@@ -66,10 +134,24 @@ def of_reading(code: CodeType, offset: int) -> Guard | None:
             kinds = _true_of(node.test)
             if kinds and "finite" not in kinds:
                 if line in _lines(node.test):
-                    return Guard(file, _lines(node.test), kinds, ast.unparse(node.test))
+                    return Guard(file, _lines(node.test), kinds, _fires_on(node.test))
                 if not names.isdisjoint(map(ast.unparse, ast.walk(node.test))):
-                    return Guard(file, reading, kinds, ast.unparse(node.test))
+                    return Guard(file, reading, kinds, _fires_on(node.test))
     return None
+
+
+def _called(node: ast.AST) -> set[str]:
+    """The names of the functions and methods that are called in it."""
+    functions = (call.func for call in ast.walk(node) if isinstance(call, ast.Call))
+    return {getattr(function, "attr", getattr(function, "id", "")) for function in functions}
+
+
+def _fires_on(test: ast.expr) -> frozenset[bool]:
+    called, kinds = _called(test), set(map(type, ast.walk(test)))
+    inverted = ast.Invert in kinds or "logical_not" in called
+    on_true = inverted or ast.NotEq in kinds or not called.isdisjoint(("isnan", "isinf"))
+    on_false = inverted or "isfinite" in called
+    return frozenset(result for result, fires in ((True, on_true), (False, on_false)) if fires)
 
 
 def _true_of(test: ast.expr) -> frozenset[str] | None:
@@ -132,6 +214,6 @@ def _is_under(frame: Frame, guard: ast.If | ast.Assert) -> bool:
 def _gives_up(guard: ast.If | ast.Assert, in_loop: bool) -> bool:
     """Outside a loop, `return` only skips the batch."""
     last = _last_of_branch(guard)
-    exits = isinstance(last, ast.Expr) and re.search(r"(exit|quit)\(", ast.unparse(last))
+    exits = isinstance(last, ast.Expr) and not _called(last).isdisjoint(_EXITS)
     returns = in_loop and isinstance(last, ast.Return)
-    return isinstance(last, ast.Assert | ast.Raise | ast.Break) or returns or bool(exits)
+    return isinstance(last, ast.Assert | ast.Raise | ast.Break) or returns or exits

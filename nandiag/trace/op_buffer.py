@@ -76,6 +76,10 @@ class OpBuffer:
         self.serial += 2
         return self.serial
 
+    def continue_after(self, earlier: OpBuffer) -> None:
+        """Number the ops from where an earlier buffer stopped."""
+        self.serial = earlier.serial
+
     def has_room(self, device: torch.device, size: int) -> bool:
         """Whether we may keep `size` bytes of the script's tensors alive on this device."""
         if size <= _LEAST_ROOM:

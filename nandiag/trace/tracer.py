@@ -100,7 +100,7 @@ class Tracer(Backend):
 
     def inherit(self, earlier: Tracer) -> None:
         """Take over the births whose values an earlier tracer left in memory."""
-        self.op_buffer.serial = earlier.op_buffer.serial
+        self.op_buffer.continue_after(earlier.op_buffer)
         with unobserved():
             for taint in earlier.tracker.taints():
                 storage = taint.ref.storage.untyped()

@@ -23,9 +23,7 @@ class Progress:
     notes: tuple[str, ...] = ()
     near_overflow: tuple[str, ...] = ()
     absorbed: tuple[Absorbed, ...] = ()
-    tolerated: tuple[
-        str, ...
-    ] = ()  # State that holds non-finite values without having been harmed.
+    tolerated: tuple[str, ...] = ()  # State that is non-finite without having been harmed.
     ignored: tuple[str, ...] = ()  # The `ignore` patterns that excused something.
 
 
@@ -93,9 +91,7 @@ class SecondRun:
     is_between_ranks: bool = False  # It came from another rank, or only went to one.
     is_data: bool = False  # It came from a DataLoader, a file or NumPy.
     is_state: bool = False
-    doubtful_mask: Event | None = (
-        None  # Infinities that were taken for a constant, and may be none.
-    )
+    doubtful_mask: Event | None = None  # Infinities taken for a constant, which may be none.
     came_nonfinite: frozenset[str] = frozenset()  # State that was so when it was first seen.
 
 
@@ -133,6 +129,8 @@ class Saving:
 
 @dataclass(frozen=True)
 class Evidence:
+    """All that one process has found out about its script."""
+
     command: Literal["run", "watch", "replay"] = "run"
     wanted_device: str | None = None
     substitutions: tuple[str, ...] = ()

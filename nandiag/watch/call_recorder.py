@@ -276,10 +276,8 @@ class CallRecorder(FunctionMode):
             return place, model, None
         call_log, call = self._note(without_collectives(module), args, kwargs, frame, OPAQUE)
         context = monitor.context
-        first = (
-            context.calls == 1 and model.parameters
-        )  # Then the context has just taken the state.
-        rng = context.rng if first else RngState.of_torch(monitor.device)
+        just_taken = context.calls == 1 and model.parameters  # The context has the random state.
+        rng = context.rng if just_taken else RngState.of_torch(monitor.device)
         tables, inputs = monitor.registry.tables(module), []
         for value in (*args, *kwargs.values()):
             if not isinstance(value, Tensor) and is_plain_object(value):

@@ -59,6 +59,7 @@ class Rerun:
         # Values in state or in outputs may be intended. Then training goes on as if unwatched.
         self._may_resume = bool(harms) and self._reached.isdisjoint(("loss", "gradient"))
         self._present = ExitStack()
+        self._last_result: Any = None  # Kept alive: it may be what the script died of in NumPy.
         with unobserved():
             self._present.callback(RngState.now(monitor.device).restore)
 
@@ -240,7 +241,8 @@ class Rerun:
             self.tracer.begin(monitor.context, same_step=True)
         position.pin(call.site)
         self.draws.expect(call.draws)
-        return position.beneath(call.site.stack, run)
+        self._last_result = position.beneath(call.site.stack, run)
+        return self._last_result
 
     def _reload_batches(self, context: StepContext) -> None:
         """Load a bad batch again under the tracer, to see whether a torch op made its values."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any, Protocol
@@ -79,9 +79,8 @@ def _with_a_list(clip: Any) -> Any:
 
     @functools.wraps(clip)
     def listed(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        return clip(
-            parameters if isinstance(parameters, Tensor) else list(parameters), *args, **kwargs
-        )
+        is_many = isinstance(parameters, Iterable) and not isinstance(parameters, Tensor)
+        return clip(list(parameters) if is_many else parameters, *args, **kwargs)
 
     return listed
 

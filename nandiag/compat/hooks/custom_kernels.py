@@ -31,7 +31,9 @@ class Listener(Protocol):
 def tap(undo: ExitStack, listener: Listener) -> None:
     @uncompiled
     def forward(cls: type, *args: Any, **kwargs: Any) -> Any:
-        run = functools.partial(super(_SingleLevelFunction, cls).apply, *args, **kwargs)  # type: ignore[misc]
+        def run() -> Any:
+            return super(_SingleLevelFunction, cls).apply(*args, **kwargs)  # type: ignore[misc]
+
         return listener.function(f"{cls.__name__}.forward", run, args, sys._getframe())
 
     @uncompiled

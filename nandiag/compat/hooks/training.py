@@ -76,7 +76,10 @@ def _tap_optimizers(undo: ExitStack, listener: UpdateListener) -> None:
         listener.update_begins(optimizer, callable(closure))
         if not callable(closure):
             return None
-        watched = functools.partial(listener.closure, closure, optimizer)
+
+        def watched(*given: Any) -> Any:
+            return listener.closure(lambda: closure(*given), optimizer)
+
         if len(args) > 1:
             return (args[0], watched, *args[2:]), kwargs
         return args, {**kwargs, "closure": watched}

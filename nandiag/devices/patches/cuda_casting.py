@@ -85,7 +85,7 @@ def _widest(operands: list[Any]) -> torch.dtype | None:
 def _cast_and_run(rule: Any, op: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     # As in torch's own kernels: no further casting inside an op that has a rule.
     with _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C.DispatchKey.AutocastCPU)):
-        if dtype := rule(list(tensors_in((args, kwargs)))):
+        if dtype := rule([*args, *kwargs.values(), *tensors_in((args, kwargs))]):
             args, kwargs = _cast((args, kwargs), dtype)
         return op(*args, **kwargs)
 

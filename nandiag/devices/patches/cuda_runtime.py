@@ -92,7 +92,7 @@ def install(target: Target, undo: ExitStack) -> None:
     def emulated(name: str) -> bool:
         """A library that probes for a GPU hears the truth, until the script has asked for one."""
         if name == "set_device":
-            target.believed = "cuda"
+            target.note_belief("cuda")
         if _called_by_user():
             target.note(f"torch.cuda.{name}() was emulated")
             return True

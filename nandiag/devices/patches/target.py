@@ -23,6 +23,8 @@ def device_count(kind: str) -> int:
 
 
 class Target:
+    """The device that `--device` names, which stands in for any other that the script names."""
+
     def __init__(self, device: torch.device, note: Callable[[str], None]) -> None:
         self.type = device.type
         self.index: int | None = device.index
@@ -46,6 +48,9 @@ class Target:
         if self.index is None and rank.isdigit() and (count := self._count):
             return torch.device(self.type, int(rank) % count)
         return self._asked
+
+    def note_belief(self, kind: str) -> None:
+        self.believed = kind
 
     def overrules(self, named: Any) -> bool:
         """Whether `named` is an accelerator other than the target. Anything else is left alone."""
@@ -71,7 +76,7 @@ class Target:
             return named
         kind = "cuda" if isinstance(named, int) else torch.device(named).type
         if kind != self.type:
-            self.believed = kind
+            self.note_belief(kind)
         verb = "stayed on" if self.type == "cpu" else "went to"
         self.note(f"{spelling.format(kind)} {verb} {self}")
         return self.device

@@ -1,0 +1,52 @@
+"""Tie a child process to the command: read its request, and end when the command says or dies."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import fcntl
+import os
+import shutil
+import signal
+import time
+from pathlib import Path
+from typing import NoReturn
+
+from nandiag import debugging, files, processes
+from nandiag.agent import cleanup
+from nandiag.protocol import DEBUG_VARIABLE, Request, Scratch
+
+
+def connect(folder: str) -> tuple[Request, Scratch]:
+    """Read the command's request, and start the log if the command has one."""
+    scratch = Scratch(Path(folder))
+    request = scratch.read_request()
+    if os.environ.get(DEBUG_VARIABLE):
+        debugging.start_log()
+    return request, scratch
+
+
+def hold_lifeline(scratch: Scratch, staging: str | None = None) -> None:
+    """If the command is killed, nothing of ours is left running or lying about."""
+
+    def wait() -> None:
+        with contextlib.suppress(FileNotFoundError), scratch.lifeline.open() as lifeline:
+            fcntl.flock(lifeline, fcntl.LOCK_SH)
+        processes.kill_descendants()
+        if staging:
+            files.remove_staged(staging)
+        shutil.rmtree(scratch.folder, ignore_errors=True)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    _thread.start_new_thread(wait, ())  # Unlisted: some scripts join every thread they can find.
+
+
+def leave(scratch: Scratch) -> NoReturn:
+    """The command ends all processes at once, so that none reacts to this one's end."""
+    cleanup.flush_files()
+    cleanup.release_worker_files()
+    with contextlib.suppress(OSError):
+        scratch.done.touch()
+        time.sleep(10)
+    os.kill(os.getpid(), signal.SIGKILL)
+    raise AssertionError("unreachable")
