@@ -51,21 +51,17 @@ def test_the_table_has_the_patches_of_device(caplog):
 
 
 def test_debug_logs_decisions_and_is_silent_without_the_flag():
-    script = write(NAN_LOSS)
-    assert re.search(
-        r"nandiag\[\d+\] .*the rule for \w+ holds", nandiag("run", script, "--debug").err
-    )
-    Path(script).write_text("import logging; logging.basicConfig(level=0)\n" + FAULTY)
+    script = write(f"import logging; logging.basicConfig(level=0)\n{NAN_LOSS}")
+    logged = nandiag("run", script, "--debug").err
+    assert "from_the_tracer: origin aten.sqrt" in logged
+    assert re.search(r"nandiag\[\d+\] .*the rule for \w+ holds", logged)
     quiet = nandiag("run", script)
     assert quiet.code == 1
     assert "patched" not in quiet.err
 
 
 def test_version_names_nandiag_torch_and_python():
-    done = subprocess.run(
-        [*NANDIAG, "--version"], capture_output=True, text=True, env=environment()
-    )
-    assert done.returncode == 0
+    out = subprocess.check_output([*NANDIAG, "--version"], text=True, env=environment())
     assert f"torch {metadata.version('torch')}, Python 3." in out
 
 
