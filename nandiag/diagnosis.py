@@ -53,7 +53,7 @@ class TensorSummary:
 
 @dataclass(frozen=True)
 class Event:
-    """Where a non-finite value was born, or where it turned from Inf to NaN."""
+    """Where a non-finite value was made, or where it turned from Inf to NaN."""
 
     step: int
     phase: Phase
@@ -138,7 +138,7 @@ class Fault:
     first_nan: Event | None = None
     harmed: tuple[str, ...] = ()  # Names; for a crash, the error.
     confirmed: bool = False  # The elements were followed on the tape from origin to harm.
-    ruled_out: int = 0  # Other births that met this one and were shown to be harmless.
+    ruled_out: int = 0  # Other origins that met this one and were shown to be harmless.
     path: tuple[Hop, ...] = ()
     sample: Sample | None = None
     trend: Trend | None = None

@@ -5,7 +5,7 @@ Each op is run forward and backward, in float32 and float16, and checked in four
     same    the tracer changes no result from finite to non-finite or back, and checks every op
     replay  its tape, saved and loaded, computes the same values
     blame   a non-finite value that it makes from finite inputs is blamed on its line and node
-    memory  with all new memory filled with NaN, the tracer sees no birth that it did not before
+    memory  with all new memory filled with NaN, the tracer sees no origin that it did not before
 """
 
 from __future__ import annotations
@@ -199,7 +199,7 @@ def _compare(ours: list[Tensor], theirs: list[Tensor], *tests: Callable[[Tensor]
             raise Failure(f"result {index} differs")
 
 
-class _Births(TorchDispatchMode):
+class _Witness(TorchDispatchMode):
     """The truth about forward, found without nandiag: whether anything in it is non-finite."""
 
     any = False
@@ -228,7 +228,7 @@ def _guilty_nodes(loss: Tensor) -> set[str]:
     return guilty
 
 
-def _births(example: Example) -> Iterator[tuple[str, Poison, set[str]]]:
+def _faults(example: Example) -> Iterator[tuple[str, Poison, set[str]]]:
     """Inputs on which plain torch fails in each phase, with the nodes that may be blamed."""
     wanted = {"forward", "backward"} if example.backward else {"forward"}
     # Torch's own kernels loop for minutes, or crash, on huge coordinates.
@@ -269,9 +269,9 @@ def _blame(example: Example, phase: str, poison: Poison, nodes: set[str]) -> str
         raise Failure(f"the verdict is {diagnosis.verdict}")
     found = f"{origin.phase} {origin.op} {origin.grad_fn} at line {origin.line}"
     if origin.phase == "forward" and phase == "backward":  # An overflow that the output hid.
-        with _Births() as births:
+        with _Witness() as witness:
             Trial(example, poison).forward()
-        right = births.any
+        right = witness.any
     else:
         right = origin.phase == phase and (not nodes or origin.grad_fn in nodes)
     if not right or origin.line != OP_LINE or not origin.op:
@@ -333,16 +333,16 @@ def _replay(results: list[Tensor], tape: Tape) -> None:
 def _memory(example: Example) -> None:
     """Memory that a kernel leaves unwritten must not pass for a NaN that it made."""
 
-    def births() -> set[str | None]:
+    def origins() -> set[str | None]:
         tracer = _trace(Trial(example), example.backward)[1].tracer
         assert tracer
         return {place.first.op for place in tracer.tracker.places.values()}
 
-    usual = births()
+    usual = origins()
     torch.use_deterministic_algorithms(True, warn_only=True)  # This fills new memory with NaN.
     try:
-        if new := births() - usual:
-            raise Failure(f"unwritten memory passed for a birth in {sorted(map(str, new))}")
+        if new := origins() - usual:
+            raise Failure(f"unwritten memory passed for an origin in {sorted(map(str, new))}")
     finally:
         torch.use_deterministic_algorithms(False)
 
@@ -373,7 +373,7 @@ def _check(example: Example, tally: Tally) -> None:
     if traced and traced[0]:
         tally.attempt("replay", example, partial(_replay, *traced))
     tally.attempt("memory", example, partial(_memory, example))
-    for phase, poison, nodes in _births(example):
+    for phase, poison, nodes in _faults(example):
         check = f"blame {phase}"
         cause = tally.attempt(check, example, partial(_blame, example, phase, poison, nodes))
         tally.explained[check] += cause not in (None, "unknown")

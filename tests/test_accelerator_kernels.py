@@ -148,7 +148,7 @@ def test_memory_that_a_dataset_fills_through_numpy_is_data():
     assert (fault.origin.cause, fault.sample.dataset_indices) == ("nonfinite_input", (5,))
 
 
-def births_in(work):
+def origins_in(work):
     """The serials of the ops that the tracer finds to give a non-finite value, with new memory full of NaN."""
     session = Session(ScriptRequest(), StopPolicy(sys.exit))
     with ExitStack() as undo:
@@ -163,15 +163,15 @@ def births_in(work):
     return sorted(segment.nonfinite)
 
 
-def test_the_padding_of_efficient_attention_is_no_birth(device):
+def test_the_padding_of_efficient_attention_is_no_origin(device):
     with ExitStack() as undo:
         if device == "cpu":
             undo.callback(cuda_imitation.padded_attention()._destroy)
         q = torch.randn(2, 2, 20, 16, device=device, requires_grad=True)
         attend = torch.ops.aten._scaled_dot_product_efficient_attention
         assert attend(q, q, q, None, True)[1].isinf().any()
-        assert births_in(lambda: attend(q, q, q, None, True)[0]) == []
-        assert births_in(lambda: attend(q, q, q * torch.inf, None, True)[0])
+        assert origins_in(lambda: attend(q, q, q, None, True)[0]) == []
+        assert origins_in(lambda: attend(q, q, q * torch.inf, None, True)[0])
 
 
 def attention(backend):
@@ -198,11 +198,11 @@ WITH_WORKSPACES = {
 
 
 @pytest.mark.parametrize("name", WITH_WORKSPACES)
-def test_workspaces_hold_no_birth(name, device):
+def test_workspaces_hold_no_origin(name, device):
     if "attention" in name and device == "cpu":
         pytest.skip("the CPU has no such kernel")
     x = torch.randn(5, 3, 8, device=device, requires_grad=True)
-    assert births_in(lambda: WITH_WORKSPACES[name](x)) == []
+    assert origins_in(lambda: WITH_WORKSPACES[name](x)) == []
 
 
 @pytest.fixture

@@ -65,9 +65,8 @@ def test_no_module_imports_itself_by_way_of_others():
 @pytest.mark.parametrize("package", ["cli", "render", "verdict"])
 def test_what_the_command_runs_needs_no_torch(package):
     reached = {module for module in MODULES if module.startswith(f"nandiag.{package}")}
-    while (
-        more := {n for m in reached & MODULES.keys() - {"nandiag"} for n in imports_of(m)} - reached
-    ):
+    ours = MODULES.keys() - {"nandiag"}  # That one imports the Python interface only on demand.
+    while more := set().union(*map(imports_of, reached & ours)) - reached:
         reached |= more
     assert not [name for name in reached if name.partition(".")[0] == "torch"]
 

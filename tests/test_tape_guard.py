@@ -159,7 +159,7 @@ def outcome_of(content, dtype):
     return found.verdict
 
 
-# Leaves with stories, writes in place, and births that meet.
+# Leaves with stories, writes in place, and origins that meet.
 TANGLED = """
     model, x = nn.Sequential(nn.BatchNorm1d(2), nn.ReLU(True)), torch.randn(3, 2)
     stale, data = x.log(), torch.tensor([[1.0, float("inf")]])

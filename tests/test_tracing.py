@@ -595,7 +595,7 @@ def test_an_op_that_passes_a_harmless_nan_on_and_makes_a_harmful_one(command):
     assert (found.fault.origin.op, found.fault.origin.step) == ("aten.log.default", 2)
 
 
-def test_a_birth_is_explained_at_an_element_of_its_own(command):
+def test_an_origin_is_explained_at_an_element_of_its_own(command):
     found = diagnose(
         script("""
         for step in range(6):

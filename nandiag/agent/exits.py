@@ -13,6 +13,8 @@ from nandiag.frames import Stack, capture
 
 
 class Exit:
+    """Remembers the status and the place of the script's call to exit."""
+
     def __init__(self) -> None:
         self.status = 0
         self.frames: Stack = ()  # Those that asked for a failing status.

@@ -25,6 +25,8 @@ _LONGEST_WAIT = 1800.0
 
 
 class Peers:
+    """This rank's link to the others: it sounds and hears the alarm, and collects their answers."""
+
     def __init__(self, on_alarm: Callable[[], None]) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._store = ranks.default_store()  # Holding it also keeps rank 0's server up.

@@ -15,7 +15,7 @@ Check = Callable[[FailingOp], Finding]
 @dataclass(frozen=True)
 class Rule:
     cause: str
-    ops: tuple[str, ...]  # As `Call.name` spells them; empty for any op.
+    ops: tuple[str, ...]  # As `FailingOp.name` spells them; empty for any op.
     check: Check
 
     def apply(self, op: FailingOp) -> Explanation | None:

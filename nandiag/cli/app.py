@@ -107,7 +107,7 @@ def _script_command(name: Literal["run", "watch"], help: str) -> None:
 
 
 _script_command("run", "Check every op of a script, and name the first NaN that does harm.")
-_script_command("watch", "Train at full speed; rewind and diagnose the step that goes wrong.")
+_script_command("watch", "Train at full speed; diagnose the step that goes wrong.")
 
 
 @app.command("replay", context_settings=_LENIENT)

@@ -25,6 +25,8 @@ def _copy(source: Path, target: Path) -> None:
 
 
 class CheckpointBackup:
+    """Keeps a copy of the checkpoint for as long as the script could harm the original."""
+
     def __init__(self, path: Path, folder: Path) -> None:
         self._typed, self._original = path, path.resolve()
         self.copy, self.is_needed = folder / self._original.name, False

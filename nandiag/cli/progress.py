@@ -14,6 +14,8 @@ _SAVE, _RESTORE, _CLEAR = "\x1b7", "\x1b8", "\x1b[2K"
 
 
 class StatusLine:
+    """Shows the number of steps done. It draws nothing unless it has a terminal."""
+
     def __init__(self, stream: TextIO | None, command: str, total: int | None, shown: bool) -> None:
         plain = os.getenv("NO_COLOR") or os.getenv("TERM", "dumb") == "dumb"
         self._stream = stream if shown and not plain and stream and stream.isatty() else None

@@ -17,7 +17,7 @@ from nandiag.compat.patching import replace, wrap
 
 
 def without_collectives(module: nn.Module) -> Callable[..., Any]:
-    """A rank rewinds alone, so it must go around DDP, which would wait for the others."""
+    """A rank runs a step again alone, so it must go around DDP, which would wait for the others."""
     if not isinstance(module, DistributedDataParallel):
         return module
     return module._run_ddp_forward if module.device_ids else module.module

@@ -26,6 +26,8 @@ from nandiag.trace.tracer import Tracer
 
 
 class SnapshotBuilder:
+    """Builds a checkpoint's snapshot from live state and the tracer's copies of earlier values."""
+
     def __init__(self, monitor: LoopMonitor, tracer: Tracer, exports: Exports) -> None:
         self._monitor, self._storages, self._exports = monitor, tracer.storages, exports
         self._segments = tracer.op_buffer.segments
@@ -121,7 +123,7 @@ class SnapshotBuilder:
         calls = (e for segment in self._segments for e in segment.entries if isinstance(e, Op))
         for info in {ref.storage for op in calls for ref in op.results if ref} - wanted:
             storage = info.untyped()
-            # One that went into a collective is no longer `born` here, and may still be in use.
+            # One that went into a collective counts as made elsewhere, and may still be in use.
             if storage is not None and info.made_in >= 0:
                 names.free(storage)
 

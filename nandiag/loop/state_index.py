@@ -33,6 +33,8 @@ class OptimizerTraits:
 
 
 class StateIndex:
+    """Lists the gradients, weights, buffers and optimizer state to check, with their names."""
+
     def __init__(self, registry: ModelRegistry) -> None:
         self._registry = registry
         self._generation = -1

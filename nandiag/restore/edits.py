@@ -12,6 +12,8 @@ from nandiag.tensors import stats
 
 
 class Edits:
+    """Compares the script's seed and first buffer values with those of the recorded run."""
+
     def __init__(self, stored: Checkpoint) -> None:
         self._stored = stored
         self._seed: int | None = None

@@ -1,6 +1,6 @@
-"""Follow every non-finite element through a tape, to see which birth really does the harm.
+"""Follow every non-finite element through a tape, to see which origin really does the harm.
 
-No op's indexing is modelled here. An op whose operands hold several births is simply run again,
+No op's indexing is modelled here. An op whose operands hold several origins is simply run again,
 with all but one of them patched to a finite value.
 """
 
@@ -24,17 +24,17 @@ from nandiag.tensors import stats
 from nandiag.tensors.stats import INEXACT, bad_elements, first_true
 
 _MOST_RIVALS = 8
-_SECONDS = 20.0  # After this, the earliest birth is blamed without proof.
+_SECONDS = 20.0  # After this, the earliest origin is blamed without proof.
 
 
 @dataclass(frozen=True)
 class Trail:
-    """One op on a birth's way, linked to the one before."""
+    """One op on an origin's way, linked to the one before."""
 
     entry: int
     output: int
     kind: Kind
-    element: tuple[int, ...]  # The first that is this birth's, and of this kind.
+    element: tuple[int, ...]  # The first that is this origin's, and of this kind.
     bad: int
     size: tuple[int, ...]
     rows: tuple[int, ...] | None  # Of its first dimension, if that is as long as the batch.
@@ -51,6 +51,8 @@ class Hit:
 
 
 class Attribution:
+    """Runs a tape, and keeps the origin of every non-finite element on the way."""
+
     def __init__(self, tape: Tape, interpreter: Interpreter) -> None:
         self.hits: list[Hit] = []
         self.doubted: set[Origin] = set()  # Blamed somewhere without proof.
@@ -100,7 +102,7 @@ class Attribution:
             )
             if carried and carried.dated:
                 provenance = replace(provenance, entered=site.step)
-        if provenance is None:  # Its birth ran again and stayed finite, so these values are stale.
+        if provenance is None:  # Its origin ran again and stayed finite, so these values are stale.
             self._owners.once(view, tensor).nan_to_num_(0.0, 0.0, 0.0)
             return
         self.leaf_of.setdefault(provenance.origin, leaf)
@@ -170,7 +172,7 @@ class Attribution:
         outputs: list[Tensor],
         origin: Origin,
     ) -> bool:
-        """Downstream of a NaN, whole tensors are soon that one birth's, and nothing is in doubt."""
+        """Downstream of a NaN, whole tensors soon have that one origin, and none is in doubt."""
         if len(incoming) != 1 or not incoming[0].first_nan or len(outputs) != 1:
             return False
         (view,), (output,) = op.outputs, outputs
@@ -200,7 +202,7 @@ class Attribution:
         view: TensorRef,
         output: Tensor,
     ) -> list[Provenance]:
-        """Share the output's bad elements out among the incoming chains and the op itself."""
+        """Share the output's bad elements out among the incoming provenances and the op itself."""
         left, nan = bad_elements(output), bad_elements(output, "nan")
         given: list[Provenance] = []
 

@@ -85,6 +85,8 @@ _COLLECTIVES = _names("c10d _c10d_functional c10d_functional _c10d_functional_au
 
 @dataclass(frozen=True, slots=True, eq=False)
 class OpTraits:
+    """The facts about one operator, worked out once from its schema and its name."""
+
     op: Any
     name: str  # "aten._foreach_div_.Scalar"
     base: str  # "div"

@@ -81,7 +81,7 @@ class Carried:
     nature: Nature
     first_nan: Event | None = None
     dated: bool = True  # False for data that no model has taken in yet.
-    rivals: int = 0  # Other births that may own these values.
+    rivals: int = 0  # Other origins that may own these values.
     made_by: int | None = None  # The entry that made them, if an op that is on no tape lay between.
 
 

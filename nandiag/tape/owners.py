@@ -1,4 +1,4 @@
-"""Which chain each non-finite element belongs to."""
+"""Which provenance each non-finite element belongs to."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class Owners:
     """A shadow of each storage that holds bad values, so that any view of it is a view of this."""
 
     def __init__(self) -> None:
-        self._shadows: dict[int, Tensor] = {}  # A chain's number for each real number; 0 is none.
+        self._shadows: dict[int, Tensor] = {}  # Each element's provenance, by number; 0 is none.
         self._numbers: dict[Provenance, int] = {}
         self._provenances: list[Provenance] = []
 

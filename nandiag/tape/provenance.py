@@ -1,4 +1,4 @@
-"""How a non-finite value descends from the place where it was born."""
+"""How a non-finite value descends from the place where it was made."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ MomentT = TypeVar("MomentT", default=int)
 class Origin(Generic[StorageT, SiteT]):
     """The op that made a non-finite value from finite ones, or the place where one arrived."""
 
-    serial: int  # Orders births, and names the op on the tape.
+    serial: int  # Orders origins, and names the op on the tape.
     site: SiteT
     kind: Kind
     nature: Nature
@@ -62,7 +62,7 @@ class Provenance(Generic[StorageT, SiteT, MomentT]):
     spent: Origin[StorageT, SiteT] | None = None
     # For bad data: the moment when a model took it in, which may be long after it was made.
     entered: MomentT | None = None
-    # For an origin that was blamed in place of an intended Inf: the chain of that Inf.
+    # For an origin that was blamed in place of an intended Inf: the provenance of that Inf.
     mask: Provenance[StorageT, SiteT, MomentT] | None = field(default=None, compare=False)
 
     @property
@@ -70,7 +70,7 @@ class Provenance(Generic[StorageT, SiteT, MomentT]):
         return harm.is_intended(self.origin.nature, became_nan=self.first_nan is not None)
 
     def turned(self, origin: Origin[StorageT, SiteT]) -> Provenance[StorageT, SiteT, MomentT]:
-        """This chain after `birth` made NaN of it. An intended Inf is never an origin."""
+        """This provenance after `origin` made NaN of it. An intended Inf is never an origin."""
         if self.first_nan:
             return self
         return (
@@ -80,7 +80,7 @@ class Provenance(Generic[StorageT, SiteT, MomentT]):
     def through(
         self, origin: Origin[StorageT, SiteT], traits: OpTraits, now: MomentT
     ) -> Provenance[StorageT, SiteT, MomentT]:
-        """This chain after it passed the op that `birth` stands for, at the moment `now`."""
+        """This provenance after it passed the op that `origin` stands for, at the moment `now`."""
         if self.intended:
             spends = not self.spent and self.origin is not origin and not traits.carries
             return replace(self, spent=origin) if spends else self
@@ -108,7 +108,7 @@ def earliest(
 def culprit(
     harms: Sequence[Sequence[Provenance[StorageT, SiteT, MomentT]]],
 ) -> Provenance[StorageT, SiteT, MomentT] | None:
-    """The chain to blame for a step's harms, which are given in the order they happened."""
+    """The provenance to blame for a step's harms, which are given in the order they happened."""
     ranked = [earliest(provenances) for provenances in harms if provenances]
     if not ranked:
         return None

@@ -16,6 +16,8 @@ from nandiag.tensors.stats import BENIGN, INEXACT
 
 
 class Trials:
+    """Runs one op again with some of its non-finite operands made finite."""
+
     def __init__(
         self,
         interpreter: Interpreter,
@@ -30,7 +32,7 @@ class Trials:
         self._done: dict[object, list[Tensor]] = {}
 
     def keeping(self, provenances: Iterable[Provenance]) -> list[Tensor]:
-        """With the non-finite values of all other chains made finite."""
+        """With the non-finite values of all other provenances made finite."""
         kept = tuple(provenances)
 
         def patch(view: TensorRef, tensor: Tensor) -> Tensor:
@@ -42,7 +44,7 @@ class Trials:
         return self._run(kept, patch)
 
     def only_bad(self, provenances: Iterable[Provenance]) -> list[Tensor]:
-        """With every other number harmless: what is bad then depends on these chains."""
+        """With every other number harmless: what is bad then depends on these provenances."""
         kept = tuple(provenances)
 
         def patch(view: TensorRef, tensor: Tensor) -> Tensor:

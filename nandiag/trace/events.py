@@ -1,4 +1,4 @@
-"""Put live sites and births into the plain words of a report."""
+"""Put live sites and origins into the plain words of a report."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from nandiag.trace.record import LiveOrigin, LiveProvenance, StorageInfo
 
 
 class EventBuilder:
+    """Turns a live site or origin into an `Event`, with its step, layer and source line."""
+
     def __init__(
         self, counter: StepCounter, folder: Path, rank: int, state: dict[StorageInfo, StateTensor]
     ) -> None:

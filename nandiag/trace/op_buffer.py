@@ -128,7 +128,7 @@ class OpBuffer:
     def release(self, living_origins: Iterable[int]) -> None:
         """Let go of the step's own tensors that the latest ops read, such as gathered weights.
 
-        Those ops are forgotten, and the tape goes on from what they left. If they hold a birth
+        Those ops are forgotten, and the tape goes on from what they left. If they hold an origin
         whose value lives, or a harm, they stay, and their tensors move to the host.
         """
         segment, stretch = self.current, self._stretch

@@ -44,7 +44,7 @@ class _Batch:
 
 
 class OpChecker:
-    """Tells the ledger which ops made non-finite values, and the history how large they were."""
+    """Measures each op's outputs, for the taint tracker and for the history."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class OpChecker:
         self._source_bytes = 0
 
     def check(self, op: LiveOp, outputs: Outputs) -> LiveOrigin | None:
-        """Returns a birth only if it is known at once, while the op's operands are at hand."""
+        """Returns an origin only if it is known at once, while the op's operands are at hand."""
         if not outputs:
             return None
         first, tensor = outputs[0]
@@ -110,7 +110,7 @@ class OpChecker:
                 self._unread.append(functools.partial(account_once_read, *place))
 
     def _is_deferred(self, tensor: Tensor) -> bool:
-        """No tape holds data preparation, so a birth there must be described on the spot."""
+        """No tape holds data preparation, so an origin there must be described on the spot."""
         return self._queue.is_remote(tensor) and not self._position.preparing
 
     def _defer(self, op: LiveOp, outputs: Outputs) -> None:
@@ -178,14 +178,14 @@ class OpChecker:
         return bool(self._unread)
 
     def in_turn(self, action: Callable[[], None]) -> None:
-        """Run `action` once the ledger has caught up with the ops so far."""
+        """Run `action` once the taint tracker has caught up with the ops so far."""
         if self._unread:
             self._unread.append(action)
         else:
             action()
 
     def flush(self) -> None:
-        """Wait for the device, and bring the ledger up to date."""
+        """Wait for the device, and bring the taint tracker up to date."""
         if self._unread:
             with self._lock, unobserved():
                 self._catch_up()

@@ -1,4 +1,4 @@
-"""Describe a birth from the op's real operands."""
+"""Describe an origin from the op's real operands."""
 
 from __future__ import annotations
 

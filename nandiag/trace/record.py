@@ -136,7 +136,7 @@ class Kernel(NamedTuple):
 
 
 class Taint(NamedTuple):
-    """Part of a storage holds non-finite values that came by these chains."""
+    """Part of a storage holds non-finite values that came by these provenances."""
 
     ref: LiveRef
     provenances: tuple[LiveProvenance, ...]

@@ -26,7 +26,7 @@ from nandiag.trace.record import LiveOp, LiveOrigin, LiveRef
 from nandiag.trace.storages import OddTensor, StorageTable
 
 _LARGE = 16 << 20  # Bytes. Writing into a larger storage must not cost a copy of it every step.
-_LARGEST_DESCRIBED = 1 << 20  # Elements, for a birth that may well be harmless.
+_LARGEST_DESCRIBED = 1 << 20  # Elements, for an origin that may well be harmless.
 _LARGEST_COPIED = 256 << 20  # Bytes.
 _LONGEST_SEGMENT = 200_000
 

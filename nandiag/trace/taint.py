@@ -1,6 +1,6 @@
-"""Attribution while the script runs. It reads only the record and one flag per tensor.
+"""Follow non-finite values from tensor to tensor while the script runs, by one flag for each.
 
-It knows tensors, not elements, so it lists suspects where several births meet. The tape settles
+It knows tensors, not elements, so it lists suspects where several origins meet. The tape settles
 between them later; this is the answer that remains if the tape cannot be run.
 """
 
@@ -47,7 +47,7 @@ class TaintTracker:
     def note(
         self, op: LiveOp, kinds: Sequence[tuple[LiveRef, Kind | None]], look: Look
     ) -> LiveOrigin | None:
-        """Account for one op's outputs. Returns the birth, if it made one."""
+        """Account for one op's outputs. Returns the origin, if it made one."""
         incoming: list[LiveProvenance] = []
         if any(kind for _, kind in kinds):
             unread = _unread(op)
@@ -145,7 +145,7 @@ class TaintTracker:
         ]
 
     def mark(self, ref: LiveRef, provenances: tuple[LiveProvenance, ...]) -> None:
-        """`ref` was written; these chains, maybe none, are all that it now holds."""
+        """`ref` was written; these provenances, maybe none, are all that it now holds."""
         info = ref.storage
         kept = [taint for taint in info.taints if not _covers(ref, taint.ref)]
         if provenances:

@@ -99,7 +99,7 @@ class Tracer(Backend):
         self._kernels.retire()
 
     def inherit(self, earlier: Tracer) -> None:
-        """Take over the births whose values an earlier tracer left in memory."""
+        """Take over the origins whose values an earlier tracer left in memory."""
         self.op_buffer.continue_after(earlier.op_buffer)
         with unobserved():
             for taint in earlier.tracker.taints():
@@ -187,7 +187,7 @@ class Tracer(Backend):
             return run()
 
     def _must_walk_graph(self) -> bool:
-        """On the CPU a node gets its hook at a birth. On an accelerator that is known too late."""
+        """On the CPU a node is hooked when it makes a bad value. An accelerator tells too late."""
         first_pass, self._walked = not self._walked, True  # Its ops may have run before we came.
         sensitive = self.dispatcher.has_seen(graph.OBSERVER_SENSITIVE_OPS)
         return first_pass or sensitive or self._monitor.queue.waits > 0

@@ -68,7 +68,7 @@ def _only_received(answer: Answer) -> bool:
 
 
 def _to_blame(answers: list[Answer]) -> Answer | None:
-    """The rank where the value was born first. What a rank only sent counts if it did harm."""
+    """The rank where the value was made first. What a rank only sent counts if it did harm."""
     faulty = [answer for answer in answers if answer.diagnosis.fault]
     if all(answer.only_sent for answer in faulty):
         return None
@@ -95,7 +95,7 @@ def _with_ranks(speaker: Answer, answers: list[Answer]) -> Diagnosis:
     also = [str(a.rank) for a in others if not _only_received(a) and not a.only_sent]
     notes = (f"Non-finite values were also made on rank {', '.join(also)}.",) if also else ()
     fault = replace(diagnosis.fault, received_by=received)
-    if fault.origin is None:  # Then any of the others may be where it was born.
+    if fault.origin is None:  # Then any of the others may be where it was made.
         fault = replace(fault, received_by=())
     elif _only_received(speaker):
         fault = replace(fault, origin=None, first_nan=None, received_by=(speaker.rank, *received))

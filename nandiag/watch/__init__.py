@@ -1,1 +1,1 @@
-"""Train at full speed, and on an alarm rewind the step and run it again under the tracer."""
+"""Train at full speed, and on an alarm run the step again under the tracer."""

@@ -34,7 +34,7 @@ _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _MOST_CALLS = 50_000
 _DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu", "privateuseone")
 
-# What `end_model` needs: the mode's place, the model, and if the call was recorded, its transcript,
+# What `end_model` needs: the mode's place, the model, and if the call was recorded, its call log,
 # its index there, the attributes, and each input with its version and whether it was copied.
 Begun = tuple[int, Model, tuple[CallLog, int, list[Table], list[tuple[Tensor, int, bool]]] | None]
 
@@ -120,7 +120,7 @@ class CallRecorder(FunctionMode):
         frame: FrameType,
         traits: FunctionTraits,
     ) -> tuple[CallLog, LoggedCall]:
-        site = self._position.site(frame)  # This may start a new step, and so a new transcript.
+        site = self._position.site(frame)  # This may start a new step, and so a new call log.
         if len(self.call_log.calls) > _MOST_CALLS:
             self._monitor.check_state()
             self.new_log()
@@ -174,7 +174,7 @@ class CallRecorder(FunctionMode):
             self.data.update(part.untyped_storage() for part in dense_parts(value))
 
     def new_log(self, earlier: CallLog | None = None, after_update: bool = False) -> None:
-        """Begin a new transcript. What the old one computed into is no longer plain data."""
+        """Begin a new call log. What the old one computed into is no longer plain data."""
         if self.call_log.computed:
             with unobserved():
                 self.data -= {tensor.untyped_storage() for tensor in self.call_log.computed}
@@ -219,7 +219,7 @@ class CallRecorder(FunctionMode):
             self.come_back(place)
 
     def load(self, run: Callable[[], Any]) -> Any:
-        """What comes from a file is the script's data, and is not read again in a rewind."""
+        """What comes from a file is the script's data, and is not read again in a rerun."""
         value = self.aside(run)
         self.aside(self.trust, value)
         return value

@@ -1,7 +1,7 @@
 """Give cuDNN's recurrent layers the same dropout masks when a step is run again.
 
 They draw from a state of their own. Torch makes that anew, from the device's generator, whenever
-the generator has been set, as it is in a rewind. So both are put back just before each draw.
+the generator has been set, as it is in a rerun. So both are put back just before each draw.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ class Draw(NamedTuple):
 
 
 class DrawRecorder:
-    """Records the draws of one transcript."""
+    """Records the draws of one call log."""
 
     def __init__(self) -> None:
         self._latest: Tensor | None = None

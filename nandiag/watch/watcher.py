@@ -43,7 +43,7 @@ class Watcher(Backend):
         self.call_recorder = CallRecorder(monitor)
         self.rerun: Rerun | None = None
         self._monitor, self._position = monitor, monitor.position
-        # No rewind reaches back to data preparation, so that alone is traced as it runs.
+        # No rerun reaches back to data preparation, so that alone is traced as it runs.
         self._preparation = Tracer(monitor)
         self._preparing = True
         self._update_checks = UpdateChecks(monitor, self._written_by_script)
@@ -66,7 +66,7 @@ class Watcher(Backend):
         self._preparation.dispatcher.retire()
 
     def _before_asserting(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        """No rewind can run after a device-side assert, so raise the CPU's error first."""
+        """No rerun can run after a device-side assert, so raise the CPU's error first."""
         given = args[0] if args else kwargs.get("input")
         if not isinstance(given, Tensor) or given.is_cpu or not self.call_recorder.on:
             return

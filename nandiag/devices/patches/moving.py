@@ -1,7 +1,7 @@
 """Move a script that was written for the CPU to an accelerator.
 
 Changing the default device would break DataLoader workers, CPU generators and `.numpy()`. So
-tensors are still born on the CPU: models move for good when they are first used, and other tensors
+tensors are still made on the CPU: models move for good when they are first used, and other tensors
 are copied when they meet one that has moved. That takes a look at every torch call, so it ends
 once a script has shown that it needs no such help.
 """
@@ -76,6 +76,8 @@ def install(target: Target, undo: ExitStack) -> None:
 
 
 class _Mover(FunctionMode):
+    """Moves models to the target, and copies CPU tensors that meet them."""
+
     def __init__(self, target: Target) -> None:
         self.resting = False  # The script keeps to the device by itself.
         self._helped = False
