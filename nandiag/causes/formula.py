@@ -23,7 +23,9 @@ _TEMPLATES = {
 
 def formula(call: OpArguments) -> str:
     """Such as "0 / 0", "(-2) ** 0.5" or "log(-1)"."""
-    numeric = (n for n, v in call.arguments.items() if type(v) in (int, float, complex))
+    # A bool is an operand in `x / (n > 0)`, and an option in `x.sum(keepdim=True)`.
+    kinds = (int, float, complex, bool) if call.name in _TEMPLATES else (int, float, complex)
+    numeric = (name for name, value in call.arguments.items() if type(value) in kinds)
     values = {name: call.at(name) for name in (*call.tensors, *numeric)}
     if call.name not in _TEMPLATES:
         ordered = (number(values[name]) for name in call.arguments if name in values)

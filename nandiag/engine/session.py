@@ -159,13 +159,15 @@ class Session:
             monitor.check_unapplied_gradients()
         if monitor.incident.harms or isinstance(error, KeyboardInterrupt):
             return
+        by_anomaly_mode = False
         if self._watcher:
             self._watcher.rerun_after_end(bool(error or exit_frames))
+            by_anomaly_mode = self._watcher.was_stopped_by_anomaly_mode(error)
             if self._rerun and self._rerun.failed_like(error):
                 error = self._rerun.error  # Its tracer has seen how.
         if self.tracer and not monitor.incident.harms:
             with unobserved():
-                if check := self.tracer.crashes.examine(error, exit_frames):
+                if check := self.tracer.crashes.examine(error, exit_frames, by_anomaly_mode):
                     monitor.incident.confirm(None, check)
 
     def conclude(self, ending: Ending) -> Answer:

@@ -63,10 +63,12 @@ class CrashAttributor:
     def training_goes_on(self) -> None:
         self._gave_up = None
 
-    def examine(self, error: BaseException | None, exit_frames: frames.Stack) -> LiveCheck | None:
+    def examine(
+        self, error: BaseException | None, exit_frames: frames.Stack, by_anomaly_mode: bool
+    ) -> LiveCheck | None:
         """The harm that ended the script, put on the record. `exit_frames` called `sys.exit`."""
         self._checker.flush()
-        if check := self._cause_of_death(error, exit_frames):
+        if check := self._cause_of_death(error, exit_frames, by_anomaly_mode):
             self._op_buffer.add_check(check)
         elif self._gave_up:
             check, segments = self._gave_up
@@ -74,7 +76,7 @@ class CrashAttributor:
         return check
 
     def _cause_of_death(
-        self, error: BaseException | None, exit_frames: frames.Stack
+        self, error: BaseException | None, exit_frames: frames.Stack, by_anomaly_mode: bool
     ) -> LiveCheck | None:
         failure = self._recorder.failure
         if failure and any(failure[1] is link for link in _causes(error)):
@@ -89,7 +91,7 @@ class CrashAttributor:
             and ops[-1].traits.base != "_local_scalar_dense"
             and guards.of_reading(ops[-1].site.stack)
         )
-        tested_for_nan = left_in_numpy or guards.ended_under_nan_test(stack)
+        tested_for_nan = by_anomaly_mode or left_in_numpy or guards.ended_under_nan_test(stack)
 
         def was_refused(op: LiveOp) -> bool:
             return refused_a_value and guards.failed_statement_used(stack, op.site.stack)

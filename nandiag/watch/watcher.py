@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from nandiag.compat.hooks import asserting, calls, recurrent
@@ -50,6 +51,7 @@ class Watcher(Backend):
         self._spans_contexts = False
         self._parts = 1  # Logs of the present step, one for each optimizer.
         self._surveyed: list[tuple[StateTensor, Tensor, Kind, Site]] = []
+        self._raised_under_anomaly_mode: RuntimeError | None = None
 
     def install(self, undo: ExitStack) -> None:
         calls.tap(undo, self.call_recorder)
@@ -144,7 +146,17 @@ class Watcher(Backend):
     def backward(self, run: Callable[[], Any], roots: Sequence[Any]) -> Any:
         self.call_recorder.call_log.note_backward()
         self.call_recorder.training_goes_on()
-        return run()
+        try:
+            return run()
+        except RuntimeError as error:
+            if torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled():
+                self._raised_under_anomaly_mode = error
+            raise
+
+    def was_stopped_by_anomaly_mode(self, error: BaseException | None) -> bool:
+        """Whether a backward pass failed with the script's NaN check on, and not without it."""
+        went_through = self.rerun is not None and self.rerun.error is None
+        return went_through and error is not None and error is self._raised_under_anomaly_mode
 
     def updated(self) -> None:
         """What follows an update is recorded with the next step, where its harm would show."""
