@@ -78,6 +78,7 @@ class Event:
     output: TensorSummary | None = None
     element: tuple[int, ...] | None = None  # The offending element of `output`.
     reexecuted: bool = False  # The op ran again from the tape and did the same.
+    framework_step: int | None = None  # Trainer's or Lightning's `global_step`, across resumes.
 
 
 @dataclass(frozen=True)
@@ -143,6 +144,7 @@ class Fault:
     sample: Sample | None = None
     trend: Trend | None = None
     received_by: tuple[int, ...] = ()  # Ranks that only got the value from another rank.
+    count: int = 1  # The number of steps in which this origin did harm.
 
 
 @dataclass(frozen=True)
@@ -208,6 +210,9 @@ class Diagnosis:
     scan: Scan | None = None
     checkpoint: str | None = None
     next_command: str | None = None
+    later_faults: tuple[Fault, ...] = ()  # With --on-fault: one for each further origin.
+    skipped_updates: int = 0  # By nandiag, the script or GradScaler.
+    script_exit_code: int | None = None  # If the script ended by itself.
 
     @property
     def exit_code(self) -> int:

@@ -18,6 +18,9 @@ OWNER_VARIABLE = "NANDIAG_SCRIPT_PID"  # Tells the script itself from the proces
 DEBUG_VARIABLE = "NANDIAG_DEBUG"  # Set for the processes of a command with --debug.
 RECEIVED = "received_from_another_rank"  # The cause given by a rank that is not to blame.
 
+OnFault = Literal["stop", "skip", "continue"]
+CaptureSize = Literal["full", "small", "none"]
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -37,6 +40,7 @@ class Restore:
     checkpoint: str
     skip_ahead: bool = False
     trust_pickle: bool = False
+    journal: str | None = None  # The folder for copies of the files that the script changes.
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,8 @@ class ScriptRequest:
     ignore: tuple[str, ...] = ()
     staging: str | None = None  # The start of the path that a new checkpoint is written to.
     restore: Restore | None = None
+    on_fault: OnFault = "stop"
+    capture: CaptureSize = "full"
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ from nandiag.protocol import ScriptRequest
 
 
 class GoOn:
+    goes_on = False
+
     def __init__(self):
         self.harms, self.limits, self.monitor = [], 0, None
 

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import atexit
-import importlib.util
 import os
 import sys
 import time
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec
 from typing import Any
 
 from nandiag import frames
+from nandiag.agent.importing import after_import
 from nandiag.agent.lifeline import connect, hold_lifeline, leave
 from nandiag.compat import required
 from nandiag.protocol import (
@@ -56,10 +54,7 @@ def start() -> None:
             Agent(request, scratch).attach(is_script)
 
     atexit.register(end_without_torch)
-    if "torch" in sys.modules:  # A .pth file or the user's sitecustomize was quicker.
-        attach()
-    else:
-        sys.meta_path.insert(0, _AfterImport("torch", attach))
+    after_import("torch", attach)
 
 
 def start_worker(folder: str) -> None:
@@ -94,33 +89,3 @@ def _report_deaths(scratch: Scratch) -> None:
             original(kind, error, traceback)
 
     sys.excepthook = hook
-
-
-class _AfterImport:
-    """A finder that lets the real ones find a module, and acts once it has been run."""
-
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
-        self._name, self._action = name, action
-        self._searching = False
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != self._name or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec is None or spec.loader is None:
-            return spec
-        loader: Any = spec.loader
-        run = loader.exec_module
-
-        def run_then_act(module: Any) -> None:
-            del loader.exec_module
-            run(module)
-            sys.meta_path.remove(self)
-            self._action()
-
-        loader.exec_module = run_then_act
-        return spec

@@ -45,6 +45,7 @@ def progress_of(
             if kind == "nan" or tracked.role == "optimizer_state"
         ),
         ignored=tuple(sorted(monitor.ignore.used)),
+        unobserved_work=monitor.unobserved_work,
     )
 
 

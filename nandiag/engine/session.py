@@ -52,6 +52,7 @@ class StopPolicy:
 
     stop: Callable[[], NoReturn]  # The child process exits; the context manager raises.
     progress: Callable[[int], None] = lambda steps: None
+    goes_on = False
 
     def on_harm(self, incident: Incident) -> None:
         self.stop()

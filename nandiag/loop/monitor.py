@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from nandiag import frames
 from nandiag.compat.accelerators import capturing
 from nandiag.compat.hooks.loaders import Fetch
 from nandiag.compat.tensors import unobserved
@@ -45,6 +46,10 @@ _CAPTURED = (
 
 class Policy(Protocol):
     """What a command does at the turning points of a run. To end the run, it does not return."""
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether training may go on after a fault, so that examining one must leave no trace."""
 
     def on_harm(self, incident: Incident) -> None:
         """Harm is confirmed. If this returns, the incident is dropped and training goes on."""
@@ -103,6 +108,7 @@ class LoopMonitor:
         self.context = StepContext(self.counter.now, None)
         self.incident = Incident()
         self.notes: dict[str, None] = {}
+        self.unobserved_work: str | None = None  # The first thing that we failed to follow.
         self.device: torch.device | None = None  # Of the latest loss or model.
         self.devices: dict[torch.device, None] = {}
         self.active = True
@@ -127,6 +133,12 @@ class LoopMonitor:
         if len(self.notes) < _MOST_NOTES and text not in self.notes:
             log.debug("note: %s", text)
             self.notes[text] = None
+
+    def step_aside(self, what: str, error: Exception) -> None:
+        """Our own observing of `what` has failed. The script goes on, and is not called clean."""
+        log.debug("%s could not be observed", what, exc_info=error)
+        self.unobserved_work = self.unobserved_work or what
+        self.note(f"{what} could not be observed ({frames.summary_of(error)}).")
 
     def here(self, phase: Phase, optimizer: str | None = None) -> Site:
         pinned = self.position.thread.pinned

@@ -25,6 +25,7 @@ class Progress:
     absorbed: tuple[Absorbed, ...] = ()
     tolerated: tuple[str, ...] = ()  # State that is non-finite without having been harmed.
     ignored: tuple[str, ...] = ()  # The `ignore` patterns that excused something.
+    unobserved_work: str | None = None  # The first thing that nandiag failed to follow.
 
 
 @dataclass(frozen=True)

@@ -106,7 +106,9 @@ def _without_fault(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
 def _doubt_clean(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     """Clean means that we looked at what the user asked about."""
     devices, wanted = evidence.progress.devices, evidence.wanted_device
-    if not evidence.progress.steps_completed:
+    if what := evidence.progress.unobserved_work:
+        message = f"{what} could not be observed, so harm may have gone unseen."
+    elif not evidence.progress.steps_completed:
         message = "No step was observed: no model call, backward pass or update."
     elif evidence.scaling.skipped and not evidence.scaling.applied:
         message = "GradScaler skipped every update, so none was checked. Run more steps."

@@ -229,6 +229,8 @@ class Watcher(Backend):
         else:
             rerun.redo_step(alarm.look_again)
         if incident.harms:
+            if monitor.policy.goes_on:
+                monitor.report()
             return
         if incident.has_excused:
             monitor.drop_incident()
