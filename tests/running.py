@@ -43,13 +43,12 @@ def line_of(text, name="train.py"):
     return next(number for number, line in enumerate(lines, 1) if text in line)
 
 
-def inside(script="train.py", command="run", restorer=None, **options):
+def inside(script="train.py", command="run", restorer=None, args=None, **options):
     """Diagnose a script file in this process. A fault leaves `checkpoint.pt`."""
     linecache.clearcache()
     frames._frame.cache_clear()
-    request = ScriptRequest(
-        command, os.getcwd(), Launch(script), staging=os.path.abspath("staged."), **options
-    )
+    launch, staging = Launch(script, args=args), os.path.abspath("staged.")
+    request = ScriptRequest(command, os.getcwd(), launch, staging=staging, **options)
     block, argv = Block(request, restorer), sys.argv
     sys.argv = [script]
     gc.freeze()  # The search for models need not wade through the test runner's objects.

@@ -2,7 +2,7 @@
 
 import runpy
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import cuda_imitation
 import pytest
@@ -156,7 +156,8 @@ def origins_in(work):
         undo.callback(torch.use_deterministic_algorithms, False)
         session.install(undo)
         session.monitor.work_begins()
-        work().float().sum().backward()
+        with suppress(SystemExit):  # A loss that is not finite ends the session.
+            work().float().sum().backward()
         session.tracer.checker.flush()
     segment = session.tracer.op_buffer.current
     assert segment.entries

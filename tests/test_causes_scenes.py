@@ -77,16 +77,18 @@ def test_a_number_that_lbfgs_computed_is_not_called_the_learning_rate():
 @pytest.mark.parametrize("op", ["aten.div.Tensor", "aten._softmax.default", "mine.kernel.default"])
 def test_a_claim_that_the_operands_do_not_bear_out_is_not_made(op):
     # As after a fault of the hardware: the operands are harmless, and yet the result is NaN.
-    operation = Operation(op, {"self": torch.ones(2)}, (tensor([1, NAN]),), "forward")
+    operands = {"self": torch.ones(2), "other": torch.ones(2)}
+    operation = Operation(op, operands, (tensor([1, NAN]),), "forward")
     found = describe(Scene(operation, 0, (1,), "nan"))
     assert (found["cause"], found["why"], found["remedy"]) == ("unknown", None, None)
-    assert [summary.name for summary in found["inputs"]] == ["self"]
+    assert [summary.name for summary in found["inputs"]] == ["self", "other"]
     collapsed = describe(Scene(operation, 0, (1,), "nan", scale_collapsed=True))
     assert collapsed["cause"] == "loss_scale_collapse"
 
 
-def test_a_broken_scene_is_unknown():
+def test_a_broken_scene_is_unknown(swallowed_bugs):
     assert describe(Scene(Operation("?", {}, (), "forward"), 3, (9,), "nan"))["cause"] == "unknown"
+    assert "IndexError" in swallowed_bugs.pop()
 
 
 def test_running_an_op_again_touches_neither_its_operands_nor_the_generator():
