@@ -208,10 +208,16 @@ def overflow(op: FailingOp) -> Finding:
     )
 
 
+def _rounds_only_once(op: FailingOp) -> bool:
+    """Plain arithmetic on real tensors of one type has no value inside that could overflow."""
+    alike = [tensor for tensor in op.tensors.values() if tensor.dtype == op.dtype]
+    return op.name in ("mul", "div") and len(alike) == 2 and not op.dtype.is_complex
+
+
 @rule("insufficient_precision")
 def insufficient_precision(op: FailingOp) -> Finding:
     value = rerun(op) if op.born_here else None
-    if value is None or not cmath.isfinite(value):
+    if value is None or not cmath.isfinite(value) or _rounds_only_once(op):
         return None
     wider = "float64" if torch.finfo(op.dtype).bits >= 32 else "float32"
     return (
