@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import Any, Literal
 
 from nandiag import files
 from nandiag.diagnosis import Diagnosis
@@ -32,16 +32,27 @@ class diagnose:
     """Check the training code in a `with` block, and raise NonFiniteError at the first harm.
 
     Afterwards `diagnosis` holds the verdict, also a clean one. With `out`, a fault's report and
-    checkpoint are written into that folder.
+    checkpoint are written into that folder. `mode` is "run", which checks every op, or "watch",
+    which is cheap and runs a step again once it has gone wrong.
     """
 
     diagnosis: Diagnosis
 
-    def __init__(self, *, ignore: Sequence[str] = (), out: str | os.PathLike[str] | None = None):
+    def __init__(
+        self,
+        *,
+        ignore: Sequence[str] = (),
+        out: str | os.PathLike[str] | None = None,
+        mode: Literal["run", "watch"] = "run",
+    ):
+        if mode not in ("run", "watch"):
+            raise ValueError(f'mode must be "run" or "watch", not {mode!r}')
         self._out = None if out is None else Path(out)
         staging = files.staging_prefix(self._out) if self._out else None
         patterns = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-        self._block = Block(ScriptRequest(folder=os.getcwd(), ignore=patterns, staging=staging))
+        self._block = Block(
+            ScriptRequest(mode, folder=os.getcwd(), ignore=patterns, staging=staging)
+        )
 
     def __enter__(self) -> diagnose:
         self._block.__enter__()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -197,7 +198,7 @@ class Diagnosis:
     steps_run: int = 0
     step_rule: str | None = None  # "optimizer updates", "backward passes" or "model calls".
     device: str | None = None
-    message: str | None = None  # Why the verdict is script_error, inconclusive or interrupted.
+    message: str | None = None  # Why the run failed, was not checked, or did not go on.
     notes: tuple[str, ...] = ()  # Each thing that nandiag changed or could not check.
     warnings: tuple[str, ...] = ()  # Risks in a run that was not harmed.
     substitutions: tuple[str, ...] = ()  # What `--device` replaced in the script.
@@ -225,3 +226,21 @@ def with_notes(diagnosis: Diagnosis, *notes: str) -> Diagnosis:
 
 def redated(event: Event, old_step: int, new_step: int) -> Event:
     return replace(event, step=new_step) if event.step == old_step else event
+
+
+def with_framework_steps(fault: Fault, leads: Sequence[tuple[int, int | None]]) -> Fault:
+    """`leads`: from which of our steps on the framework's count is ahead by how much."""
+
+    def dated(event: Event | None) -> Event | None:
+        if event is None:
+            return None
+        lead = next((lead for step, lead in reversed(leads) if step <= event.step), None)
+        return replace(event, framework_step=None if lead is None else event.step + lead)
+
+    return replace(fault, origin=dated(fault.origin), first_nan=dated(fault.first_nan))
+
+
+def framework_lead(event: Event | None) -> int | None:
+    return (
+        None if event is None or event.framework_step is None else event.framework_step - event.step
+    )

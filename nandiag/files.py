@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
 import time
@@ -12,6 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from nandiag import plain
+
+IS_POSIX = True
+try:
+    import fcntl
+except ImportError:
+    IS_POSIX = False
 
 REPORT, CHECKPOINT = "report.json", "checkpoint.pt"
 
@@ -60,12 +65,20 @@ def _remove_abandoned(out: Path) -> None:
                 path.unlink()
 
 
+def lock(descriptor: int, *, shared: bool = False) -> None:
+    """Wait for the file's lock, and hold it until the file is closed."""
+    fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+
+
 @contextlib.contextmanager
 def _alone_in(folder: Path) -> Iterator[None]:
+    if not IS_POSIX:  # Windows can't open a folder.
+        yield
+        return
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):  # Some network file systems have no locks.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            lock(descriptor)
         yield
     finally:
         os.close(descriptor)
@@ -91,6 +104,14 @@ def publish(out: Path, report: str, staged: Path | None) -> None:
     finally:
         incoming.unlink(missing_ok=True)
     _remove_abandoned(out)
+
+
+def find_report(out: Path, report: str) -> tuple[Path, Path] | None:
+    """Where a published report and its checkpoint are now. A later fault may have moved them."""
+    for path in out.glob("report*.json"):
+        if path.read_bytes() == report.encode():
+            return path, out / CHECKPOINT.replace(".", f"{path.stem.removeprefix('report')}.")
+    return None
 
 
 def _numbered(path: Path, number: int) -> Path:

@@ -6,6 +6,7 @@ import dis
 import functools
 import linecache
 import os
+import signal
 import sysconfig
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, TracebackType
@@ -142,6 +143,18 @@ def summary_of(error: BaseException) -> str:
     return ": ".join(
         [type(error).__name__, *(line[:300] for line in (text or "").strip().splitlines()[:1])]
     )
+
+
+def signal_handlers() -> set[CodeType]:
+    """The code of the functions that handle signals now."""
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    found = (getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers)
+    return {code for code in found if code}
+
+
+def came_from_signal_handler(error: BaseException) -> bool:
+    """A handler raises in whichever code happens to be running, which may be ours."""
+    return not signal_handlers().isdisjoint(of_traceback(error.__traceback__)[::2])
 
 
 def same_error(one: BaseException | None, other: BaseException | None) -> bool:

@@ -150,6 +150,12 @@ def is_starting_value(tensor: Tensor, kind: Kind | None) -> bool:
     return kind == "inf" and tensor.dtype in stats.WIDE
 
 
+def spoils_a_save(tensor: Tensor) -> bool:
+    """Whether it keeps a checkpoint from being a good one. A mask or a logged number does not."""
+    kind = stats.kind_of(tensor) if tensor.dim() else None
+    return kind is not None and not looks_written(tensor, kind)
+
+
 # What is intended in a saved file, where the names are known too.
 
 

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
-from nandiag import plain
+from nandiag import files, plain
 from nandiag.diagnosis import Diagnosis
 
 JOB_VARIABLE = "NANDIAG_JOB"  # The path of the scratch folder.
 OWNER_VARIABLE = "NANDIAG_SCRIPT_PID"  # Tells the script itself from the processes it starts.
 DEBUG_VARIABLE = "NANDIAG_DEBUG"  # Set for the processes of a command with --debug.
+WAIT_VARIABLE = "NANDIAG_STOP_WAIT"  # Seconds that work in flight gets at a stop.
 RECEIVED = "received_from_another_rank"  # The cause given by a rank that is not to blame.
+
+_TRIES, _RETRY = 40, 0.05  # Seconds.
 
 OnFault = Literal["stop", "skip", "continue"]
 CaptureSize = Literal["full", "small", "none"]
@@ -31,6 +34,7 @@ class Launch:
     args: tuple[str, ...] | None = None
     nproc: int | None = None
     is_rank: bool = False  # This command is itself one rank of somebody's launcher.
+    command: tuple[str, ...] = ()  # With --exec: all its words, in place of the above.
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,8 @@ class Answer:
     staged: str | None = None  # Its checkpoint.
     time: float = 0.0
     exit_status: int = 0  # What it gave to `sys.exit`.
+    went_on: bool = False  # After its fault.
+    is_interim: bool = False  # The script is still running.
 
 
 @dataclass(frozen=True)
@@ -108,10 +114,10 @@ class Reply:
     answers: tuple[Answer, ...] = ()  # Its own first, then those that it has from other ranks.
     usage_error: str | None = None
     bug: str | None = None
-    recorded_script: str | None = None
-    recorded_args: tuple[str, ...] | None = None
+    recorded_launch: Launch | None = None  # None if a script can't be run on this checkpoint.
     left: tuple[int, ...] = ()  # Ranks that ended well, and did not wait for the verdict.
     deaths: tuple[Death, ...] = ()  # From the launcher of --nproc.
+    is_news: bool = False  # Its interim answer is the one to show to the user at once.
 
 
 @dataclass(frozen=True)
@@ -153,6 +159,10 @@ class Scratch:
     def of(self, pid: int | str, what: Literal["steps", "crash"]) -> Path:
         return self.folder / f"{pid}.{what}"
 
+    def register(self) -> int:
+        """Tell the command that this process is followed. Returns the file for its step count."""
+        return os.open(self.of(os.getpid(), "steps"), os.O_CREAT | os.O_WRONLY)
+
     def write_request(self, request: Request) -> None:
         content = [type(request).__name__, plain.dump(request)]
         self.job.write_text(json.dumps(content), encoding="utf-8")
@@ -163,11 +173,17 @@ class Scratch:
         return request
 
     def send(self, reply: Reply) -> None:
+        """If the folder has been deleted, the command makes it anew, unless it is gone itself."""
         line = json.dumps([os.getpid(), plain.dump(reply)])
-        with contextlib.suppress(OSError), self.job.open() as turn:  # The command may be gone.
-            fcntl.flock(turn, fcntl.LOCK_EX)  # A pipe would mix long lines.
-            with self.mailbox.open("w") as mailbox:
-                mailbox.write(f"\n{line}\n")
+        for _ in range(_TRIES):
+            with contextlib.suppress(OSError), self.job.open() as turn:
+                files.lock(turn.fileno())  # A pipe would mix long lines.
+                pipe = os.open(self.mailbox, os.O_WRONLY | os.O_NONBLOCK)  # Fails with no reader.
+                os.set_blocking(pipe, True)
+                with open(pipe, "w") as mailbox:
+                    mailbox.write(f"\n{line}\n")
+                return
+            time.sleep(_RETRY)
 
     def all(self, what: Literal["steps", "crash"]) -> list[Path]:
         return sorted(self.folder.glob(f"*.{what}"))

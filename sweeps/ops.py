@@ -35,7 +35,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from nandiag.compat.tensors import dense_parts, is_dense, unobserved
 from nandiag.engine import faults
 from nandiag.engine.block import Block
-from nandiag.engine.session import Session, StopPolicy
+from nandiag.engine.policies import Owner
+from nandiag.engine.session import Session
 from nandiag.protocol import ScriptRequest
 from nandiag.tape import format as tape_format
 from nandiag.tape.interpreter import Interpreter
@@ -149,7 +150,7 @@ def _parts(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _trace(trial: Trial, backward: bool) -> tuple[list[Tensor], Session]:
-    session = Session(ScriptRequest(), StopPolicy(sys.exit))
+    session = Session(ScriptRequest(), Owner(sys.exit))
     assert session.tracer
     with ExitStack() as undo:
         session.install(undo)

@@ -84,7 +84,7 @@ def replay_script(script="train.py", skip_ahead=False):
         raise error
 
     resume = Resume(stored(), skip_ahead, refuse)
-    return inside(script, "replay", resume, steps=resume.limit(None))
+    return inside(script, "replay", resume)
 
 
 @dataclass

@@ -12,7 +12,8 @@ from running import diagnose, line_of, nandiag, on_device, replay, stored, write
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from nandiag.engine.session import Session, StopPolicy
+from nandiag.engine.policies import Owner
+from nandiag.engine.session import Session
 from nandiag.protocol import ScriptRequest
 
 pytestmark = pytest.mark.usefixtures("scratch")
@@ -150,7 +151,7 @@ def test_memory_that_a_dataset_fills_through_numpy_is_data():
 
 def origins_in(work):
     """The serials of the ops that the tracer finds to give a non-finite value, with new memory full of NaN."""
-    session = Session(ScriptRequest(), StopPolicy(sys.exit))
+    session = Session(ScriptRequest(), Owner(sys.exit))
     with ExitStack() as undo:
         torch.use_deterministic_algorithms(True, warn_only=True)
         undo.callback(torch.use_deterministic_algorithms, False)

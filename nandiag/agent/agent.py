@@ -17,17 +17,25 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from nandiag import devices
-from nandiag.agent import tracebacks
+from nandiag import devices, harm, words
+from nandiag.agent import cleanup, journaling, tracebacks
 from nandiag.agent.exits import Exit
+from nandiag.agent.in_flight import WorkInFlight, park
+from nandiag.agent.interim import InterimReplies
 from nandiag.agent.lifeline import hold_lifeline, leave
 from nandiag.agent.peers import Peers
 from nandiag.compat import ranks
-from nandiag.engine.session import Ending, Session, StopPolicy
+from nandiag.compat.hooks import training
+from nandiag.compat.tensors import unobserved
+from nandiag.diagnosis import with_notes
+from nandiag.engine.policies import Owner
+from nandiag.engine.session import Ending, Session
 from nandiag.errors import UsageError
-from nandiag.protocol import Reply, Scratch, ScriptRequest
+from nandiag.protocol import OWNER_VARIABLE, WAIT_VARIABLE, Answer, Reply, Scratch, ScriptRequest
 from nandiag.restore.choosing import restorer_for
+from nandiag.tensors.containers import named_floats
 
 _GRACE = 2.0  # Seconds that a rank has, after another's alarm, to find its own harm.
 _LONGEST_RERUN = 120.0
@@ -40,52 +48,62 @@ class _Ended(BaseException):
 class Agent:
     """Speaks for one process: it follows the script, and sends the answer however that ends."""
 
-    def __init__(self, request: ScriptRequest, scratch: Scratch) -> None:
-        self._request, self._scratch = request, scratch
+    def __init__(self, request: ScriptRequest, scratch: Scratch, holds_lifeline: bool) -> None:
+        self._request, self._scratch, self._holds_lifeline = request, scratch, holds_lifeline
         self._undo, self._session_undo = ExitStack(), ExitStack()
         self._session: Session | None = None
         self._placement: devices.Placement | None = None
         self._peers: Peers | None = None
         self._ending = threading.RLock()  # Whoever holds it speaks for the process.
         self._answered = self._script_over = self._is_bystander = False
-        self._exit = Exit()
+        self._stopper: threading.Thread | None = None  # The thread that has stopped training.
+        self._exit, self._in_flight, self._interim = Exit(), WorkInFlight(), InterimReplies(scratch)
         self._thread_errors: list[BaseException] = []
 
-    def attach(self, is_script: bool) -> None:
-        """A process that the script started is followed once it shows that it trains."""
+    def attach(self, follow_now: bool) -> None:
+        """Unless `follow_now`, the process is followed once it shows that it trains."""
         with self._answering_for_errors():
             if self._request.device:  # The command has checked it, in another process.
                 self._placement = devices.place(torch.device(self._request.device), self._undo)
             ranks.on_process_group(self._undo, self._joined_group)
-            ranks.on_optimizer(self._undo, self._begin)
+            ranks.on_optimizer(self._undo, self._made_optimizer)
             ranks.around_spawned(self._undo, self._run_spawned)
             os.register_at_fork(after_in_child=self._forked)
             atexit.register(self._at_exit)
             self._exit.install(self._undo, self._finish)
-            if is_script:
-                self._begin(is_script)
+            self._in_flight.install(self._undo)
+            if self._request.restore and self._request.restore.journal:
+                own = [str(self._scratch.folder), *filter(None, [self._request.staging])]
+                journaling.install(self._undo, self._request.restore.journal, own)
+            if follow_now:
+                self._begin()
 
-    def _begin(self, is_script: bool = False) -> None:
-        if self._session is not None:
+    def _made_optimizer(self) -> None:
+        os.environ.setdefault(OWNER_VARIABLE, str(os.getpid()))  # It starts helpers from now on.
+        self._begin()
+
+    def _begin(self) -> None:
+        if self._session is not None or not self._scratch.job.exists():  # It outlived the command.
             return
         with self._answering_for_errors():
-            if not is_script:
+            if not self._holds_lifeline:
                 hold_lifeline(self._scratch, self._request.staging)
             request, restorer = restorer_for(self._request, self._refuse)
-            steps = os.open(self._scratch.of(os.getpid(), "steps"), os.O_CREAT | os.O_WRONLY)
+            steps = self._scratch.register()
 
             def progress(count: int) -> None:
                 self._exit.forget()
+                self._interim.catch_up()
                 with contextlib.suppress(OSError):
                     os.pwrite(steps, b"%-20d" % count, 0)
 
             crash = os.open(self._scratch.of(os.getpid(), "crash"), os.O_CREAT | os.O_WRONLY)
             if not faulthandler.is_enabled():
                 faulthandler.enable(crash, all_threads=False)
-            self._session = Session(
-                request, StopPolicy(self._stop, progress), restorer, self._placement
-            )
+            owner = Owner(self._stop, progress, self._interim.send)
+            self._session = Session(request, owner, restorer, self._placement)
             self._session.install(self._session_undo)
+            training.before_saving(self._session_undo, self._guard_save)
             tracebacks.install(self._session_undo)
             tracebacks.on_thread_error(self._session_undo, self._thread_errors)
 
@@ -95,12 +113,15 @@ class Agent:
             self._session.retire()
             self._session_undo.close()
         self._session = self._peers = None
-        self._ending, self._answered = threading.RLock(), False
+        self._ending, self._answered, self._holds_lifeline = threading.RLock(), False, False
+        self._interim, self._stopper = InterimReplies(self._scratch), None
 
     def _joined_group(self) -> None:
         self._begin()
-        assert self._session
+        if self._session is None:
+            return
         self._peers = Peers(self._on_alarm)
+        self._interim.join_ranks(self._peers.is_first_to_report)
         self._session.join_ranks(self._peers.rank, self._peers.size)
 
     def _run_spawned(self, run: Callable[[], Any]) -> Any:
@@ -108,6 +129,8 @@ class Agent:
         try:
             result = run()
         except Exception as error:
+            if self._session is None:
+                raise
             traceback.print_exception(
                 type(error), error, tracebacks.without_own_frames(error.__traceback__)
             )
@@ -122,9 +145,26 @@ class Agent:
         """End without unwinding the script, whose handlers would save or delete checkpoints."""
         if self._script_over:
             raise _Ended
-        self._ending.acquire()
+        if not self._ending.acquire(blocking=False):
+            park()  # Another thread is ending the run.
         self._answer(None, stopped=True)
         leave(self._scratch)
+
+    def _guard_save(self, content: Any) -> None:
+        """While work in flight finishes, no thread may save what the fault has ruined."""
+        session, thread = self._session, threading.current_thread()
+        if session is None or self._request.on_fault == "continue" or thread is self._stopper:
+            return
+        if self._stopper is None and (self._answered or session.monitor.is_training_thread):
+            return  # The script has ended, or the monitor checks the state.
+        while session.monitor.is_examining and self._stopper is None:
+            time.sleep(0.01)  # The state may be that of a step being run again.
+        if self._stopper or (session.has_harm and self._request.on_fault == "stop"):
+            with unobserved():
+                if isinstance(content, torch.nn.Module):
+                    content = [*content.parameters(), *content.buffers()]
+                if any(harm.spoils_a_save(tensor) for _, tensor in named_floats(content, depth=8)):
+                    park()
 
     def _refuse(self, error: UsageError) -> NoReturn:
         self._scratch.send(Reply(usage_error=str(error)))
@@ -177,17 +217,47 @@ class Agent:
         urgent = bool(stopped or error or self._exit.frames or session.has_harm)
         final = stopped and not self._is_bystander  # A bystander's script may yet be running.
         with self._answering_for_errors():
+            if stopped:
+                self._halt_training()
             if peers and urgent:
                 peers.sound_alarm()
             answer = session.conclude(Ending(error, self._is_bystander, final))
-            answer = replace(answer, exit_status=self._exit.status if peers else 0)
+            answer = replace(answer, exit_status=self._status(error) if peers else 0)
             self._scratch.send(Reply((answer,)))
+            if stopped or (peers and urgent):  # Then this process is going to be killed.
+                answer = self._after_work_in_flight(answer)
             if peers:
                 peers.post(answer)
             if peers and (urgent or self._request.launch.is_rank):
                 self._scratch.send(peers.collect(answer))
                 if session.has_harm:
                     leave(self._scratch)
+
+    def _status(self, error: BaseException | None) -> int:
+        """What Python is going to exit with, if another rank lets it."""
+        return self._exit.status or int(
+            error is not None and error is getattr(sys, "last_value", None)
+        )
+
+    def _halt_training(self) -> None:
+        """Other threads go on for a while, but none of them makes another update."""
+        self._stopper = stopper = threading.current_thread()
+        self._in_flight.hold_signals()
+        register_optimizer_step_pre_hook(
+            lambda *_: None if threading.current_thread() is stopper else park()
+        )
+
+    def _after_work_in_flight(self, answer: Answer) -> Answer:
+        if unfinished := self._in_flight.wait():
+            note = (
+                f"The stop cut off {words.listing(unfinished, 4)}. "
+                f"To wait longer, set {WAIT_VARIABLE} to a number of seconds."
+            )
+            answer = replace(answer, diagnosis=with_notes(answer.diagnosis, note))
+            self._scratch.send(Reply((answer,)))
+        if self._peers:  # Another rank may end the run before this one leaves.
+            cleanup.flush_files()
+        return answer
 
     @contextlib.contextmanager
     def _answering_for_errors(self) -> Iterator[None]:

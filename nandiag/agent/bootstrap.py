@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import atexit
 import os
+import signal
 import sys
 import time
 from typing import Any
 
-from nandiag import frames
+from nandiag import frames, processes
 from nandiag.agent.importing import after_import
 from nandiag.agent.lifeline import connect, hold_lifeline, leave
 from nandiag.compat import required
@@ -31,14 +32,19 @@ def start() -> None:
     except OSError:  # A process that outlived the command, or one that it started.
         return
     assert isinstance(request, ScriptRequest)
-    is_launcher = request.launch.nproc is not None and "TORCHELASTIC_RUN_ID" not in os.environ
-    pid = str(os.getpid())
-    is_script = not is_launcher and os.environ.setdefault(OWNER_VARIABLE, pid) == pid
-    if is_launcher or is_script:
+    launch, pid = request.launch, str(os.getpid())
+    if launch.nproc and "TORCHELASTIC_RUN_ID" not in os.environ:
         hold_lifeline(scratch, request.staging)
-    if is_launcher:
+        # torchrun would die of some signals, and give the ranks 30 seconds after others.
+        signal.pthread_sigmask(signal.SIG_BLOCK, processes.relayed_signals())
         _report_deaths(scratch)
         return
+    is_script = not launch.command and os.environ.setdefault(OWNER_VARIABLE, pid) == pid
+    if is_script:
+        hold_lifeline(scratch, request.staging)
+        os.close(scratch.register())
+    if is_script and launch.nproc:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.relayed_signals())
 
     def end_without_torch() -> None:
         error = getattr(sys, "last_value", None)
@@ -48,13 +54,21 @@ def start() -> None:
 
     def attach() -> None:
         atexit.unregister(end_without_torch)
-        if _torch_is_usable(scratch, must_be=is_script):
+        may_train = is_script or (bool(launch.command) and not _is_helper())
+        if _torch_is_usable(scratch, must_be=may_train):
             from nandiag.agent.agent import Agent
 
-            Agent(request, scratch).attach(is_script)
+            Agent(request, scratch, holds_lifeline=is_script).attach(follow_now=may_train)
 
     atexit.register(end_without_torch)
     after_import("torch", attach)
+
+
+def _is_helper() -> bool:
+    """Under --exec: whether a process that trains, or multiprocessing, started this one."""
+    multiprocessing = sys.modules["multiprocessing"]  # torch has imported it.
+    is_starting = getattr(multiprocessing.current_process(), "_inheriting", False)
+    return bool(OWNER_VARIABLE in os.environ or is_starting or multiprocessing.parent_process())
 
 
 def start_worker(folder: str) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import _thread
 import contextlib
-import fcntl
 import os
 import shutil
 import signal
@@ -27,12 +26,12 @@ def connect(folder: str) -> tuple[Request, Scratch]:
 
 
 def hold_lifeline(scratch: Scratch, staging: str | None = None) -> None:
-    """If the command is killed, nothing of ours is left running or lying about."""
+    """If the command is killed, nothing that it followed is left running or lying about."""
 
     def wait() -> None:
         with contextlib.suppress(FileNotFoundError), scratch.lifeline.open() as lifeline:
-            fcntl.flock(lifeline, fcntl.LOCK_SH)
-        processes.kill_descendants()
+            files.lock(lifeline.fileno(), shared=True)
+        processes.kill(processes.with_helpers([os.getpid()])[1:])
         if staging:
             files.remove_staged(staging)
         shutil.rmtree(scratch.folder, ignore_errors=True)
@@ -45,8 +44,9 @@ def leave(scratch: Scratch) -> NoReturn:
     """The command ends all processes at once, so that none reacts to this one's end."""
     cleanup.flush_files()
     cleanup.release_worker_files()
-    with contextlib.suppress(OSError):
-        scratch.done.touch()
-        time.sleep(10)
+    for _ in range(100):  # More than once, in case the folder is being made anew.
+        with contextlib.suppress(OSError):
+            scratch.done.touch()
+        time.sleep(0.1)
     os.kill(os.getpid(), signal.SIGKILL)
     raise AssertionError("unreachable")

@@ -58,6 +58,12 @@ class Peers:
         self._say("alarm")
         self._say(f"alive/{self.rank}")
 
+    def is_first_to_report(self) -> bool:
+        """True for the one rank that asks first."""
+        with self._asking, contextlib.suppress(RuntimeError):
+            return bool(self._store.add("nandiag/reported", 1) == 1)
+        return True
+
     def post(self, answer: Answer) -> None:
         with self._asking:
             self._posted = True

@@ -16,7 +16,7 @@ import torch
 from nandiag import devices, saved
 from nandiag.engine import replaying
 from nandiag.errors import UsageError
-from nandiag.protocol import Answer, CheckRequest, ReplayRequest, Reply, Restore, Scratch
+from nandiag.protocol import Answer, CheckRequest, Launch, ReplayRequest, Reply, Restore, Scratch
 from nandiag.tape import checkpoint
 from nandiag.tape.checkpoint import Checkpoint
 from nandiag.tape.guard import peak_bytes
@@ -36,7 +36,13 @@ def _check_checkpoint(restore: Restore) -> Reply:
     path = Path(restore.checkpoint)
     file = saved.open_saved(path, trust=restore.trust_pickle)
     if checkpoint.is_ours(file.content):
-        return Reply(recorded_args=checkpoint.read(file.content, path).args)
+        stored = checkpoint.read(file.content, path)
+        if stored.is_small:
+            raise UsageError(
+                f"{path} was captured with --capture small, so it has no state to run a script on. "
+                "Test the fix with `nandiag run`."
+            )
+        return Reply(recorded_launch=stored.launch)
     _refuse_flags(path, {"--skip-ahead": restore.skip_ahead})
     return Reply()
 
@@ -46,14 +52,13 @@ def _replay(request: ReplayRequest) -> Reply:
     file = saved.open_saved(path, trust=request.trust_pickle)
     if not checkpoint.is_ours(file.content):
         _refuse_flags(path, {"--dtype": request.dtype, "--pdb": request.pdb})
-        return Reply((Answer(saved.scan(file)),))
+        return Reply((Answer(saved.scan(file)),), recorded_launch=Launch())
     stored = checkpoint.read(file.content, path)
     _cap_memory(stored, request.device)
     diagnosis = replaying.replay(stored, request.device, request.dtype)
     if request.pdb and diagnosis.fault and diagnosis.fault.origin:
         _debug(stored, request.device)
-    script = file.content["command"].get("script")
-    return Reply((Answer(diagnosis),), recorded_script=script if isinstance(script, str) else None)
+    return Reply((Answer(diagnosis),), recorded_launch=None if stored.is_small else stored.launch)
 
 
 def _refuse_flags(path: Path, flags: dict[str, object]) -> None:

@@ -5,12 +5,13 @@ import logging
 import os
 import sys
 import traceback
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from nandiag import debugging
+from nandiag import debugging, files
 from nandiag.cli.options import Options, combine
 from nandiag.cli.replay import replay
 from nandiag.cli.run import run
@@ -53,6 +54,16 @@ Module = Annotated[
 Steps = Annotated[int | None, _option("Stop after N steps.", "N", min=1)]
 Device = Annotated[str | None, _option("Run on cpu, cuda, cuda:1, mps or xpu.", "D")]
 Nproc = Annotated[int | None, _option("Start N ranks, as torchrun does.", "N", min=1)]
+Exec = Annotated[bool, _option("Run the words after -- as the whole command.", None, "--exec")]
+OnFault = Annotated[
+    str | None, _option("stop (the default), skip the bad update, or continue.", "WHAT")
+]
+KeepExitCode = Annotated[
+    bool, _option("If the script ends by itself, exit with its status.", None, "--keep-exit-code")
+]
+Capture = Annotated[
+    str | None, _option("What the checkpoint holds: full (the default), small or none.", "SIZE")
+]
 Out = Annotated[str | None, _option("Where a fault's files go. Default: nandiag-out.", "DIR")]
 Json = Annotated[str | None, _option("Write the report as JSON, whatever the verdict.", "FILE")]
 Html = Annotated[str | None, _option("Write the report as one web page.", "FILE")]
@@ -90,9 +101,13 @@ def _script_command(name: Literal["run", "watch"], help: str) -> None:
         context: typer.Context,
         script: Script = None,
         module: Module = None,
+        exec: Exec = False,
         steps: Steps = None,
         device: Device = None,
         nproc: Nproc = None,
+        on_fault: OnFault = None,
+        keep_exit_code: KeepExitCode = False,
+        capture: Capture = None,
         out: Out = None,
         json: Json = None,
         html: Html = None,
@@ -118,6 +133,9 @@ def _replay_command(
         typer.Argument(metavar="CHECKPOINT", help="nandiag's checkpoint.pt, or one of your own."),
     ],
     script: Annotated[str | None, _option("Run this script on the stored state.", "SCRIPT")] = None,
+    module: Module = None,
+    exec: Exec = False,
+    nproc: Nproc = None,
     skip_ahead: Annotated[
         bool, _option("With --script: start at the failing step.", None, "--skip-ahead")
     ] = False,
@@ -128,6 +146,7 @@ def _replay_command(
     ] = False,
     steps: Steps = None,
     device: Device = None,
+    capture: Capture = None,
     out: Out = None,
     json: Json = None,
     html: Html = None,
@@ -138,11 +157,17 @@ def _replay_command(
 ) -> None:
     """Run a failing step again, test a fix on it, or scan a checkpoint of your own."""
     _refuse_strays(context, checkpoint)
-    flags = _flags(context) | {"script": script or ""}  # A config's script is for `run`.
-    raise typer.Exit(replay(checkpoint, _options(config, flags), trust_pickle))
+    # What a config says to start is for `run` and `watch`.
+    options = _options(config, _flags(context) | {"script": script or ""})
+    options = replace(options, script=options.script or None, nproc=nproc, keep_exit_code=False)
+    raise typer.Exit(replay(checkpoint, options, trust_pickle))
 
 
 def _options(config: Path | None, flags: dict[str, Any]) -> Options:
+    if not files.IS_POSIX:
+        raise UsageError(
+            "run, watch and replay do not work on Windows. Use them under WSL, Linux or macOS."
+        )
     options = combine(config, **flags)
     if options.debug:
         debugging.start_log()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import sys
 import tempfile
 from importlib.machinery import PathFinder
@@ -13,10 +14,15 @@ from pathlib import Path
 from nandiag import files
 from nandiag.cli.options import Options
 from nandiag.errors import UsageError
+from nandiag.protocol import WAIT_VARIABLE
 
 
 def check_script(options: Options) -> None:
     script, module = options.script, options.module
+    _check_stop_wait()
+    if options.exec:
+        _check_command(options)
+        return
     if script and module:
         raise UsageError(f"Give a script or -m, not both. Arguments such as {script} go after --.")
     if module:
@@ -35,6 +41,26 @@ def check_script(options: Options) -> None:
         raise UsageError(f"{script} is a notebook. Inside it, use `with nandiag.diagnose():`.")
     if not os.access(path, os.R_OK):
         raise UsageError(f"Can't read {script}.")
+
+
+def _check_command(options: Options) -> None:
+    if options.script or options.module or not options.args:
+        raise UsageError(
+            "With --exec, the whole command goes after --, as in: --exec -- sh train.sh"
+        )
+    if options.nproc:
+        raise UsageError("With --exec, leave out --nproc: the command starts its own ranks.")
+    program = options.args[0]
+    if shutil.which(program) is None:
+        hint = " To run that file, put sh or python before it." * os.path.isfile(program)
+        hint = " Leave out the quotes around the command." if " " in program and not hint else hint
+        raise UsageError(f"No such command: {program}.{hint}")
+
+
+def _check_stop_wait() -> None:
+    text = os.environ.get(WAIT_VARIABLE) or "0"
+    if not text.strip().replace(".", "", 1).isdecimal():
+        raise UsageError(f"{WAIT_VARIABLE} must be a number of seconds, not {text!r}.")
 
 
 def _can_import(module: str) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 import shlex
 from collections.abc import Callable
 from pathlib import Path
@@ -108,7 +109,7 @@ def _patterns(node: yaml.Node) -> tuple[str, ...]:
 
 def _words(node: yaml.Node) -> tuple[str, ...]:
     if not isinstance(node, yaml.SequenceNode):
-        return tuple(shlex.split(_word(node)))
+        return tuple(shlex.split(_joined(_word(node), getattr(node, "style", None))))
     for item in node.value:
         word = _word(item)
         if not item.style and word.startswith("-") and " " in word.partition("=")[0]:
@@ -117,12 +118,35 @@ def _words(node: yaml.Node) -> tuple[str, ...]:
     return tuple(map(_word, node.value))
 
 
-_TEXTS = ("script", "module", "device", "out", "json", "html", "junit", "dtype")
+def _joined(text: str, style: str | None) -> str:
+    """Without a shell's line continuations, and in a `|` block without its comments."""
+    unwanted = _CONTINUATION_OR_COMMENT if style == "|" else _FOLDED_CONTINUATION
+    return re.sub(f"{unwanted}|({_QUOTED})", lambda found: found[1] or "", text)
+
+
+_QUOTED = r"""'[^']*'|"(?:\\[\s\S]|[^"\\])*"|\\."""
+_CONTINUATION_OR_COMMENT = r"\\(?:[ \t]+(?:#.*)?)?(?:\n|$)|(?<!\S)#.*"
+_FOLDED_CONTINUATION = r"(?<=\s)\\(?=\s|$)"  # YAML has turned its line break into a space.
+_TEXTS = (
+    "script",
+    "module",
+    "device",
+    "out",
+    "json",
+    "html",
+    "junit",
+    "dtype",
+    "on_fault",
+    "capture",
+)
 # For each field of `Options`: what its value must be, and how to read it.
 _READERS: dict[str, tuple[str, Callable[[yaml.Node], object]]] = {
     **dict.fromkeys(_TEXTS, ("text", _text)),
     **dict.fromkeys(("steps", "nproc"), ("a whole number from 1 up", _count)),
-    **dict.fromkeys(("verbose", "debug", "pdb", "skip_ahead"), ("true or false", _switch)),
+    **dict.fromkeys(
+        ("verbose", "debug", "pdb", "skip_ahead", "keep_exit_code"), ("true or false", _switch)
+    ),
+    "exec": ("true or false, with the command in `args`", _switch),
     "args": ("a list of the script's arguments, or one line of them", _words),
     "ignore": ("a list of patterns", _patterns),
 }

@@ -2,42 +2,87 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from nandiag import files
 from nandiag.cli.options import Options
 from nandiag.diagnosis import Diagnosis
-from nandiag.render import github, html, junit, terminal
+from nandiag.render import github, html, junit, terminal, wording
 
 
-def deliver(diagnosis: Diagnosis, options: Options, out: Path, staged: str | None) -> int:
-    """A file that can't be written becomes a note: the diagnosis itself is never lost to that."""
-    if diagnosis.verdict == "nonfinite":
-        try:
-            files.publish(out, files.as_json(diagnosis), Path(staged) if staged else None)
-        except OSError as error:
-            next_command = None if diagnosis.checkpoint else diagnosis.next_command
-            diagnosis = replace(diagnosis, checkpoint=None, next_command=next_command)
-            diagnosis = _failed(diagnosis, out, error)
-    formats: list[tuple[str | None, Callable[[Diagnosis], str]]] = [
-        (options.html, html.page),
-        (options.junit, junit.document),
-        (options.json, files.as_json),
-    ]
-    for name, render in formats:
-        try:
-            if name:
-                files.write_whole(Path(name), render(diagnosis))
-        except OSError as error:
-            diagnosis = _failed(diagnosis, name, error)
-    _show(diagnosis, options.verbose)
-    return diagnosis.exit_code
+class Reports:
+    """Delivers one command's verdict: once, or also at the faults that the script goes on after.
+
+    A file that can't be written becomes a note: the diagnosis itself is never lost to that.
+    """
+
+    def __init__(self, options: Options, out: Path) -> None:
+        self._options, self._out = options, out
+        self._published: tuple[str, str | None] | None = None  # Its text, and what was staged.
+        self._shown: Diagnosis | None = None
+
+    def deliver(self, diagnosis: Diagnosis, staged: str | None = None) -> int:
+        """Returns the exit code."""
+        diagnosis = self._write(diagnosis, staged)
+        _show(diagnosis, self._options.verbose)
+        return diagnosis.exit_code
+
+    def deliver_interim(self, diagnosis: Diagnosis, staged: str | None) -> None:
+        """The first fault is shown in full, and each later origin in a line."""
+        diagnosis = self._write(diagnosis, staged, streams_too=False)
+        shown, self._shown = self._shown, diagnosis
+        with _printing():
+            if shown is None:
+                terminal.show(diagnosis, sys.stdout, verbose=self._options.verbose)
+            for fault in diagnosis.later_faults[len(shown.later_faults) :] if shown else ():
+                print(f"nandiag: {wording.printable(wording.later_fault(fault, diagnosis))}")
+
+    def _write(
+        self, diagnosis: Diagnosis, staged: str | None, streams_too: bool = True
+    ) -> Diagnosis:
+        options = self._options
+        if diagnosis.verdict == "nonfinite":
+            try:
+                diagnosis = self._publish(diagnosis, staged)
+            except OSError as error:
+                next_command = None if diagnosis.checkpoint else diagnosis.next_command
+                diagnosis = replace(diagnosis, checkpoint=None, next_command=next_command)
+                diagnosis = _failed(diagnosis, self._out, error)
+        formats: list[tuple[str | None, Callable[[Diagnosis], str]]] = [
+            (options.html, html.page),
+            (options.junit, junit.document),
+            (options.json, files.as_json),
+        ]
+        for name, render in formats:
+            try:
+                if name and (streams_too or not files.is_stream(Path(name))):
+                    files.write_whole(Path(name), render(diagnosis))
+            except OSError as error:
+                diagnosis = _failed(diagnosis, name, error)
+        return diagnosis
+
+    def _publish(self, diagnosis: Diagnosis, staged: str | None) -> Diagnosis:
+        """A report that has been published is brought up to date, wherever it lies by now."""
+        text, was_staged = self._published or ("", "")
+        if found := was_staged == staged and files.find_report(self._out, text):
+            report, checkpoint = found
+            if diagnosis.checkpoint and diagnosis.checkpoint != str(checkpoint):
+                diagnosis = replace(diagnosis, checkpoint=str(checkpoint))
+                diagnosis = with_next_command(diagnosis, ["replay", checkpoint])
+            files.write_whole(report, files.as_json(diagnosis))
+        else:
+            if staged and not os.path.exists(staged):  # Published before, and moved away since.
+                diagnosis, staged = replace(diagnosis, checkpoint=None, next_command=None), None
+            files.publish(self._out, files.as_json(diagnosis), Path(staged) if staged else None)
+        self._published = files.as_json(diagnosis), staged
+        return diagnosis
 
 
 def _failed(diagnosis: Diagnosis, where: object, error: OSError) -> Diagnosis:
@@ -47,12 +92,18 @@ def _failed(diagnosis: Diagnosis, where: object, error: OSError) -> Diagnosis:
 
 
 def _show(diagnosis: Diagnosis, verbose: bool) -> None:
-    if sys.stdout is None:  # Started with `>&-`.
-        return
-    try:
+    with _printing():
         if os.getenv("GITHUB_ACTIONS") == "true":
             _tell_github(diagnosis)
         terminal.show(diagnosis, sys.stdout, verbose=verbose)
+
+
+@contextlib.contextmanager
+def _printing() -> Iterator[None]:
+    if sys.stdout is None:  # Started with `>&-`.
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+    try:
+        yield
         sys.stdout.flush()
     except (OSError, SystemExit):  # The reader has gone, as after `| head`. Rich exits on that.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -69,11 +120,10 @@ def _tell_github(diagnosis: Diagnosis) -> None:
             print(f"nandiag: could not write the step summary: {error.strerror}", file=sys.stderr)
 
 
-def stay_quiet(diagnosis: Diagnosis) -> int:
+def stay_quiet(diagnosis: Diagnosis) -> None:
     """Another rank reports. Let it go first: the launcher ends all ranks at the first failure."""
     if diagnosis.exit_code:
         time.sleep(1)
-    return diagnosis.exit_code
 
 
 def with_next_command(diagnosis: Diagnosis, words: list[object]) -> Diagnosis:

@@ -1,28 +1,27 @@
-"""Start the child process, wait for it, and leave nothing behind."""
+"""Start the child process, pass signals on to it, and wait for its answer."""
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import logging
 import os
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from nandiag import processes
 from nandiag.cli.mailbox import Mailbox
 from nandiag.cli.progress import StatusLine
-from nandiag.cli.signals import Relay, Signals
+from nandiag.cli.signals import Signals, Witness
 from nandiag.errors import OwnBug, UsageError
 from nandiag.protocol import (
     DEBUG_VARIABLE,
     JOB_VARIABLE,
     OWNER_VARIABLE,
     CheckRequest,
+    Launch,
     Outcome,
     ReplayRequest,
     Reply,
@@ -34,25 +33,26 @@ from nandiag.protocol import (
 log = logging.getLogger(__name__)
 
 _PACKAGE = Path(__file__).parent.parent
-_POLL = 0.02
+_POLL = 0.05
+_LONGEST_DEATH = 1.0  # Seconds that killed processes get to let go of their memory.
 
 
-def launch_script(request: ScriptRequest, signals: Signals) -> Outcome:
+def launch_script(
+    request: ScriptRequest, signals: Signals, on_reply: Callable[[Reply], None]
+) -> Outcome:
+    """`on_reply` gets each reply as it comes, while the script may still be running."""
     launch = request.launch
-    target = ["-m", launch.module] if launch.module else [str(launch.script)]
-    launcher = []
-    if launch.nproc:
-        launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={launch.nproc}"]
-        launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        target = ["--module", "--", launch.module] if launch.module else ["--", *target]
 
     def start(scratch: Scratch) -> subprocess.Popen[bytes]:
         environment = _environment(request, _PACKAGE / "agent" / "boot") | {
             JOB_VARIABLE: str(scratch.folder)
         }
-        return subprocess.Popen(
-            [*_python(), *launcher, *target, *(launch.args or ())], env=environment
-        )
+        words = _words(launch)
+        try:
+            return subprocess.Popen(words, env=environment)
+        except OSError as error:
+            hint = " If it is a shell script, put sh or bash before it." * bool(launch.command)
+            raise UsageError(f"Can't start {words[0]}: {error.strerror}.{hint}") from None
 
     status_line = StatusLine(
         sys.stderr,
@@ -60,7 +60,19 @@ def launch_script(request: ScriptRequest, signals: Signals) -> Outcome:
         request.steps,
         shown=not (launch.is_rank or log.isEnabledFor(logging.DEBUG)),
     )
-    return _launch(request, start, status_line, signals)
+    return _launch(request, start, status_line, signals, on_reply)
+
+
+def _words(launch: Launch) -> list[str]:
+    if launch.command:
+        return list(launch.command)
+    target = ["-m", launch.module] if launch.module else [str(launch.script)]
+    launcher = []
+    if launch.nproc:
+        launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={launch.nproc}"]
+        launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        target = ["--module", "--", launch.module] if launch.module else ["--", *target]
+    return [*_python(), *launcher, *target, *(launch.args or ())]
 
 
 def launch_worker(request: CheckRequest | ReplayRequest, signals: Signals) -> Outcome:
@@ -106,88 +118,103 @@ def _launch(
     start: Callable[[Scratch], subprocess.Popen[bytes]],
     status_line: StatusLine,
     signals: Signals,
+    on_reply: Callable[[Reply], None] = lambda reply: None,
 ) -> Outcome:
     processes.adopt_orphans()
-    with _scratch(request) as (scratch, mailbox), status_line:
-        child = start(scratch)
-        log.debug("process %d has %s", child.pid, request)
+    launch = request.launch if isinstance(request, ScriptRequest) else Launch()
+    try:
+        mailbox = Mailbox(request)
+    except OSError as error:
+        raise UsageError(f"Can't write a temporary folder: {error.strerror}. Set TMPDIR.") from None
+    scratch = mailbox.scratch
+    with (
+        contextlib.closing(mailbox),
+        contextlib.closing(Witness(own_session=bool(launch.nproc))) as witness,
+        status_line,
+    ):
+        job = _Job(start(scratch), launch, mailbox, signals)
+        log.debug("process %d has %s", job.child.pid, request)
         try:
-            _wait(child, scratch, mailbox, status_line, signals)
-            status = child.poll()
+            while not scratch.done.exists() and job.is_running():
+                job.pass_on_signals(witness)
+                status_line.update(lambda: max(mailbox.steps().values(), default=0))
+                mailbox.repair()
+                for reply in mailbox.receive(_POLL):
+                    on_reply(reply)
+            status = None if scratch.done.exists() else job.child.poll()
         finally:
-            _end_everything(child)
-        replies = mailbox.replies()
+            job.end()
+        mailbox.receive(0)
+        replies, steps = mailbox.replies, mailbox.steps()
         _raise_errors(replies.values())
         return Outcome(
             replies=tuple(replies.values()),
-            status=None if scratch.done.exists() else status,
-            steps=_steps(scratch),
-            silent=sum(
-                path.stat().st_size > 0 and int(path.stem) not in replies
-                for path in scratch.all("steps")
-            ),
+            status=status,
+            steps=max(steps.values(), default=0),
+            silent=sum(count > 0 and pid not in replies for pid, count in steps.items()),
             crash="".join(path.read_text(errors="replace") for path in scratch.all("crash")),
-            interrupted=next(iter(signals.interruptions), None),
+            interrupted=signals.interruption,
         )
 
 
-@contextlib.contextmanager
-def _scratch(request: Request) -> Iterator[tuple[Scratch, Mailbox]]:
-    with contextlib.ExitStack() as stack:
-        try:
-            folder = tempfile.TemporaryDirectory(prefix="nandiag-", ignore_cleanup_errors=True)
-            scratch = Scratch(Path(stack.enter_context(folder)))
-            scratch.write_request(request)
-            fcntl.flock(stack.enter_context(scratch.lifeline.open("w")), fcntl.LOCK_EX)
-            mailbox = stack.enter_context(contextlib.closing(Mailbox(scratch.mailbox)))
-        except OSError as error:
-            raise UsageError(
-                f"Can't write a temporary folder: {error.strerror}. Set TMPDIR."
-            ) from None
-        yield scratch, mailbox
+class _Job:
+    """The child process, and the processes below it that nandiag follows."""
 
+    def __init__(
+        self, child: subprocess.Popen[bytes], launch: Launch, mailbox: Mailbox, signals: Signals
+    ) -> None:
+        self.child = child
+        self._launch, self._mailbox, self._signals = launch, mailbox, signals
+        self._relayed: set[int] = set()  # To the child.
 
-def _wait(
-    child: subprocess.Popen[bytes],
-    scratch: Scratch,
-    mailbox: Mailbox,
-    status_line: StatusLine,
-    signals: Signals,
-) -> None:
-    """After one signal the script may be saving, and takes its time. A second ends the wait."""
-    relay = Relay(child)
-    while (
-        _is_running(child, scratch, signals)
-        and not scratch.done.exists()
-        and len(signals.interruptions) < 2
-    ):
-        relay.pass_on(signals.take_due())
-        status_line.update(lambda: _steps(scratch))
-        mailbox.receive(_POLL)
+    def _followed(self) -> list[int]:
+        self.child.poll()  # Or the next line would take its exit status away.
+        others = (pid for pid in self._mailbox.followed if pid != self.child.pid)
+        return [pid for pid in others if processes.is_running(pid)]
 
+    def is_running(self) -> bool:
+        """Ranks may outlive a script that ends well, and a script the shell that a signal ended."""
+        status = self.child.poll()
+        if status is None:
+            return True
+        is_shell_ended = self._launch.command and (status < 0 or self._signals.interruption)
+        self._mailbox.find_followed()
+        return bool((status == 0 or is_shell_ended) and processes.ours(self._followed()))
 
-def _is_running(child: subprocess.Popen[bytes], scratch: Scratch, signals: Signals) -> bool:
-    """A script that ends well may leave ranks at work, as Lightning's first rank does."""
-    if child.poll() is None:
-        return True
-    if child.returncode or signals.interruptions:
-        return False
-    return any(processes.is_running(int(path.stem)) for path in scratch.all("steps"))
+    def pass_on_signals(self, witness: Witness) -> None:
+        status = self.child.poll()
+        if status is not None and -status in self._relayed:  # A shell dies, and passes nothing on.
+            self._relayed.remove(-status)
+            processes.send(self._scripts(), -status)
+        for number in self._signals.for_us_alone(witness):
+            log.debug("signal %d is passed on", number)
+            if status is None and not self._launch.nproc:
+                self._relayed.add(number)
+                self.child.send_signal(number)
+            else:
+                processes.send(self._scripts(), number)
+        if self._launch.nproc and self._signals.interruption and not self._mailbox.followed:
+            self.end()  # No rank has started, and torchrun hears no signal.
 
+    def _scripts(self) -> list[int]:
+        return processes.outermost(processes.ours(self._followed()))
 
-def _end_everything(child: subprocess.Popen[bytes]) -> None:
-    for _ in range(200):
-        if not processes.kill_descendants():
-            break
-        child.wait()
-        with contextlib.suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
-        time.sleep(0.005)
-
-
-def _steps(scratch: Scratch) -> int:
-    return max((int(path.read_bytes() or 0) for path in scratch.all("steps")), default=0)
+    def end(self) -> None:
+        """End what still trains, with its helpers and its launchers. All else lives on."""
+        self._mailbox.find_followed()
+        trainers = processes.ours(self._followed())
+        child = [self.child.pid] if self.child.poll() is None else []
+        # A shell's other children end by themselves, as a `gzip` that the output is piped into.
+        is_shell = (
+            self._launch.command and trainers and self.child.pid not in self._mailbox.followed
+        )
+        doomed = processes.with_helpers(trainers if is_shell else [*child, *trainers])
+        doomed += [*child, *processes.launchers_of(trainers)]
+        processes.kill(doomed)
+        self.child.wait()
+        deadline = time.monotonic() + _LONGEST_DEATH
+        while any(map(processes.is_running, doomed)) and time.monotonic() < deadline:
+            time.sleep(0.005)
 
 
 def _raise_errors(replies: Iterable[Reply]) -> None:

@@ -7,34 +7,37 @@ from dataclasses import replace
 from pathlib import Path
 
 from nandiag.cli import backup, checks, delivery
+from nandiag.cli.delivery import Reports
 from nandiag.cli.launching import launch_worker
 from nandiag.cli.options import Options
-from nandiag.cli.run import Notes, follow_script
+from nandiag.cli.run import Notes, follow_script, script_request
 from nandiag.cli.signals import Signals
 from nandiag.diagnosis import Diagnosis
 from nandiag.errors import UsageError
-from nandiag.protocol import CheckRequest, Launch, Outcome, ReplayRequest, Restore, ScriptRequest
+from nandiag.journal import Journal
+from nandiag.protocol import CheckRequest, Launch, Outcome, ReplayRequest, Restore
 from nandiag.verdict import merging
+
+_SAVED_BY_SCRIPT = "saved-by-script"
 
 
 def replay(checkpoint: str, options: Options, trust_pickle: bool) -> int:
-    options = replace(options, script=options.script or None, module=None, nproc=None)
     if not Path(checkpoint).exists():
         raise UsageError(f"No such checkpoint: {checkpoint}")
-    command = _under_script if options.script else _alone
+    command = _under_script if options.script or options.module or options.exec else _alone
     return command(checkpoint, options, trust_pickle)
 
 
 def _alone(checkpoint: str, options: Options, trust_pickle: bool) -> int:
-    if options.skip_ahead:
-        raise UsageError("--skip-ahead needs --script.")
+    if options.skip_ahead or options.nproc:
+        raise UsageError(f"{'--nproc' if options.nproc else '--skip-ahead'} needs --script.")
     out = _prepare_outputs(Path(checkpoint), options)
     request = ReplayRequest(checkpoint, trust_pickle, options.device, options.dtype, options.pdb)
     outcome = launch_worker(request, Signals())
     diagnosis = _verdict(outcome, checkpoint)
-    recorded = outcome.replies[0].recorded_script if outcome.replies else None
+    recorded = outcome.replies[0].recorded_launch if outcome.replies else Launch()
     words = _next_command(diagnosis, options, recorded, trust_pickle)
-    return delivery.deliver(delivery.with_next_command(diagnosis, words), options, out, None)
+    return Reports(options, out).deliver(delivery.with_next_command(diagnosis, words))
 
 
 def _under_script(checkpoint: str, options: Options, trust_pickle: bool) -> int:
@@ -45,24 +48,24 @@ def _under_script(checkpoint: str, options: Options, trust_pickle: bool) -> int:
     restore = Restore(checkpoint, options.skip_ahead, trust_pickle)
     outcome = launch_worker(CheckRequest(options.device, restore), signals)
     if outcome.interrupted:
-        return delivery.deliver(_verdict(outcome, checkpoint), options, out, None)
-    recorded_args = outcome.replies[0].recorded_args if outcome.replies else None
-    launch = Launch(options.script, args=recorded_args if options.args is None else options.args)
+        return Reports(options, out).deliver(_verdict(outcome, checkpoint))
+    recorded = outcome.replies[0].recorded_launch if outcome.replies else None
+    recorded_args = recorded.args if recorded else None
+    options = replace(options, args=recorded_args if options.args is None else options.args)
     with backup.backed_up(Path(checkpoint)) as kept:
+        journal = Journal.in_folder(Path.cwd() if os.access(".", os.W_OK) else kept.copy.parent)
 
         def put_back(notes: Notes) -> Notes:
-            return (*kept.put_back(), *map(kept.as_named, notes))
+            own = kept.put_back()
+            others = journal.roll_back(out / _SAVED_BY_SCRIPT, Path(checkpoint))
+            return (*own, *others, *map(kept.as_named, notes))
 
-        request = ScriptRequest(
-            "replay",
-            os.getcwd(),
-            launch,
-            options.steps,
-            options.device,
-            options.ignore,
-            restore=replace(restore, checkpoint=str(kept.copy)),
-        )
-        return follow_script(request, signals, options, out, afterwards=put_back)
+        restore = replace(restore, checkpoint=str(kept.copy), journal=str(journal.folder))
+        request = replace(script_request("replay", options), restore=restore)
+        try:
+            return follow_script(request, signals, options, out, afterwards=put_back)
+        finally:
+            put_back(())
 
 
 def _prepare_outputs(checkpoint: Path, options: Options) -> Path:
@@ -80,9 +83,18 @@ def _verdict(outcome: Outcome, checkpoint: str) -> Diagnosis:
 
 
 def _next_command(
-    diagnosis: Diagnosis, options: Options, script: str | None, trust_pickle: bool
+    diagnosis: Diagnosis, options: Options, recorded: Launch | None, trust_pickle: bool
 ) -> list[object]:
-    words: list[object] = ["replay", diagnosis.target, "--script", script or "train.py"]
+    if recorded is None or not (diagnosis.scan or diagnosis.fault):
+        return []
+    words: list[object] = ["replay", diagnosis.target]
+    if recorded.command:
+        words += ["--exec"]
+    elif recorded.module:
+        words += ["-m", recorded.module]
+    else:
+        words += ["--script", recorded.script or "train.py"]
     words += ["--device", options.device] if options.device else []
     words += ["--trust-pickle"] if trust_pickle else []
-    return [*words, "--steps", 20] if diagnosis.scan else words if diagnosis.fault else []
+    words += ["--steps", 20] if diagnosis.scan else []
+    return [*words, "--", *recorded.command] if recorded.command else words

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -10,12 +11,13 @@ from typing import Literal
 
 from nandiag import files
 from nandiag.cli import checks, delivery
+from nandiag.cli.delivery import Reports
 from nandiag.cli.launching import launch_script, launch_worker
 from nandiag.cli.options import Options
 from nandiag.cli.signals import Signals
 from nandiag.diagnosis import EXIT_CODES, Diagnosis
 from nandiag.errors import UsageError
-from nandiag.protocol import CheckRequest, Launch, ScriptRequest
+from nandiag.protocol import CheckRequest, Reply, ScriptRequest
 from nandiag.verdict import merging
 
 Notes = tuple[str, ...]
@@ -24,19 +26,31 @@ Notes = tuple[str, ...]
 def run(command: Literal["run", "watch"], options: Options, config: Path | None) -> int:
     checks.check_script(options)
     checks.check_outputs(options, config)
-    is_rank = "RANK" in os.environ and "WORLD_SIZE" in os.environ
-    if is_rank and options.nproc:
-        raise UsageError("Under torchrun, leave out --nproc: the launcher has started the ranks.")
+    request = replace(script_request(command, options), on_fault=options.on_fault)
     checks.remove_stale_reports(options)
     signals = Signals()
     needs_check = options.device not in (None, "cpu")
     if needs_check and launch_worker(CheckRequest(options.device), signals).interrupted:
         return EXIT_CODES["interrupted"]
-    launch = Launch(options.script, options.module, options.args, options.nproc, is_rank)
-    request = ScriptRequest(
-        command, os.getcwd(), launch, options.steps, options.device, options.ignore
-    )
     return follow_script(request, signals, options, Path(options.out), config)
+
+
+def script_request(command: Literal["run", "watch", "replay"], options: Options) -> ScriptRequest:
+    """Some schedulers set RANK for each node, and leave it to the command to start the ranks."""
+    launch = options.launch
+    if launch.nproc and "TORCHELASTIC_RUN_ID" in os.environ:
+        raise UsageError("Under torchrun, leave out --nproc: the launcher has started the ranks.")
+    may_be_a_node = launch.nproc or (launch.command and "LOCAL_RANK" not in os.environ)
+    is_rank = "RANK" in os.environ and "WORLD_SIZE" in os.environ and not may_be_a_node
+    return ScriptRequest(
+        command,
+        os.getcwd(),
+        replace(launch, is_rank=is_rank),
+        options.steps,
+        options.device,
+        options.ignore,
+        capture=options.capture,
+    )
 
 
 def follow_script(
@@ -50,19 +64,35 @@ def follow_script(
     """Returns the exit code. `afterwards` runs once the script has ended, and may add notes."""
     staging, launch = files.staging_prefix(out), request.launch
     rank = os.environ["RANK"] if launch.is_rank else None
+    target = launch.script or launch.module or shlex.join(launch.command)
+    reports = Reports(options, out)
+
+    def completed(diagnosis: Diagnosis, staged: str | None) -> Diagnosis:
+        checkpoint = str(out / files.CHECKPOINT) if staged else None
+        diagnosis = replace(
+            diagnosis, command=request.command, target=target, checkpoint=checkpoint
+        )
+        return delivery.with_next_command(diagnosis, _next_command(diagnosis, request, config))
+
+    def on_reply(reply: Reply) -> None:
+        if reply.is_news:
+            (answer,) = reply.answers
+            diagnosis = merging.while_going_on(answer, request.on_fault)
+            reports.deliver_interim(completed(diagnosis, answer.staged), answer.staged)
+
     try:
-        outcome = launch_script(replace(request, staging=staging), signals)
-        who = "The script" if rank is None else f"Rank {rank}"
+        outcome = launch_script(replace(request, staging=staging), signals, on_reply)
+        who = merging.THE_COMMAND if launch.command else "The script"
+        who = who if rank is None else f"Rank {rank}"
         diagnosis, speaker = merging.merge(outcome, who, launch.is_rank)
-        target, notes = launch.script or launch.module, afterwards(diagnosis.notes)
-        diagnosis = replace(diagnosis, command=request.command, target=target, notes=notes)
+        status = merging.script_exit_code(outcome)
+        diagnosis = replace(diagnosis, notes=afterwards(diagnosis.notes), script_exit_code=status)
         if rank is not None and not merging.is_our_turn(outcome, speaker, rank):
-            return delivery.stay_quiet(diagnosis)
-        staged = speaker.staged if speaker and diagnosis.fault else None
-        if staged:
-            diagnosis = replace(diagnosis, checkpoint=str(out / files.CHECKPOINT))
-        words = _next_command(diagnosis, request, config)
-        return delivery.deliver(delivery.with_next_command(diagnosis, words), options, out, staged)
+            delivery.stay_quiet(diagnosis)
+        else:
+            staged = speaker.staged if speaker and diagnosis.fault else None
+            reports.deliver(completed(diagnosis, staged), staged)
+        return status if options.keep_exit_code and status is not None else diagnosis.exit_code
     finally:
         files.remove_staged(staging)
 
@@ -80,5 +110,7 @@ def _next_command(
         "--config": config,
     }
     words: list[object] = ["run", "-m", launch.module] if launch.module else ["run", launch.script]
+    words = ["run", "--exec"] if launch.command else words
     words += [word for flag, value in flags.items() if value for word in (flag, value)]
-    return [*words, "--", *launch.args] if launch.args else words
+    args = launch.command or launch.args
+    return [*words, "--", *args] if args else words

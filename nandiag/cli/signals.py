@@ -1,22 +1,25 @@
-"""A signal for the command is meant for the script, which must get it exactly once."""
+"""A signal for the command is meant for the script, which must get it as often as it was sent."""
 
 from __future__ import annotations
 
 import signal
 import subprocess
+import sys
 import time
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterator
 
-_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_REQUESTS = (signal.SIGUSR1, signal.SIGUSR2)  # Schedulers ask for a checkpoint with these.
-_ECHO = 0.25  # Seconds. `timeout` signals us and then our group, which is one signal, not two.
+from nandiag import processes
 
-
-@dataclass
-class _Received:
-    number: int
-    time: float
-    taken: bool = False
+_ECHO = 0.1  # Seconds. `timeout` signals us and then our group, which is one signal, not two.
+_WITNESS = """
+import signal, sys
+for number in map(int, sys.stdin):
+    came = number in signal.sigpending()
+    while number in signal.sigpending():
+        signal.sigwait([number])
+    print(int(came), flush=True)
+"""
 
 
 class Signals:
@@ -26,46 +29,58 @@ class Signals:
     """
 
     def __init__(self) -> None:
-        self._received: list[_Received] = []
-        for number in (*_ENDING, *_REQUESTS):
+        self.interruption: int | None = None  # The first one that asks for the job's end.
+        self._waiting: deque[tuple[int, float]] = deque()
+        for number in processes.relayed_signals():
             if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
                 signal.signal(number, self._note)
 
     def _note(self, number: int, _: object) -> None:
-        now = time.monotonic()
-        if not any(old.number == number and now - old.time < _ECHO for old in self._received):
-            self._received.append(_Received(number, now))
+        self._waiting.append((number, time.monotonic()))
+        if number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+            self.interruption = self.interruption or number
 
-    @property
-    def interruptions(self) -> list[int]:
-        return [received.number for received in self._received if received.number in _ENDING]
+    def for_us_alone(self, witness: Witness) -> Iterator[int]:
+        """The signals that are due to be passed on, each as often as it came."""
+        waiting = self._waiting
+        while waiting and time.monotonic() - waiting[0][1] > _ECHO:
+            number, _ = waiting.popleft()
+            if not witness.also_got(number):
+                yield number
+                continue
+            for echo in [entry for entry in waiting.copy() if entry[0] == number]:
+                waiting.remove(echo)
 
-    def take_due(self) -> list[int]:
-        """Each signal once, when no echo of it can follow."""
-        due = [r for r in self._received if not r.taken and time.monotonic() - r.time > _ECHO]
-        for received in due:
-            received.taken = True
-        return [received.number for received in due]
 
+class Witness:
+    """An idle process that stands beside the script, and so gets the signals that it gets.
 
-class Relay:
-    """Passes on a signal that came to us alone. Ctrl-C comes to the whole group, script included.
-
-    No call tells the two apart, so an idle process of our group is the witness: it dies of those
-    that came to the group.
+    Ctrl-C comes to the whole group, and Slurm's signals to every process of the job. No call tells
+    those from one that came to us alone. It reads a pipe that only we hold, and so ends with us.
     """
 
-    def __init__(self, child: subprocess.Popen[bytes]) -> None:
-        self._child, self._witness = child, _witness()
+    def __init__(self, own_session: bool) -> None:
+        """`own_session`: the script has one too, as each of torchrun's ranks does."""
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, processes.relayed_signals())
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", _WITNESS],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                bufsize=0,
+                start_new_session=own_session,
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
-    def pass_on(self, due: list[int]) -> None:
-        for number in due:
-            if self._witness.poll() != -number:
-                self._child.send_signal(number)
-        if due and self._witness.poll() is not None:
-            self._witness = _witness()
+    def also_got(self, number: int) -> bool:
+        assert self._process.stdin and self._process.stdout
+        try:
+            self._process.stdin.write(b"%d\n" % number)
+        except OSError:  # Somebody has killed it.
+            return False
+        return self._process.stdout.readline() == b"1\n"
 
-
-def _witness() -> subprocess.Popen[bytes]:
-    """It reads a pipe that only we hold, so it never outlives us."""
-    return subprocess.Popen(["/bin/sh", "-c", "read line"], stdin=subprocess.PIPE)
+    def close(self) -> None:
+        self._process.kill()
+        self._process.communicate()

@@ -1,15 +1,16 @@
-"""Ask an accelerator about its streams, its memory and CUDA graphs. Nothing here waits for it."""
+"""Ask an accelerator about its streams, its memory, CUDA graphs, and whether it has failed."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Protocol
 
 import torch
 
 from nandiag.compat.patching import wrap
+from nandiag.compat.tensors import unobserved
 
 _cuda = torch.cuda
 _TORCHS_OWN_TEST = _cuda.is_current_stream_capturing
@@ -80,3 +81,21 @@ def tap_graphs(undo: ExitStack, listener: GraphListener) -> None:
 
     wrap(undo, _cuda.CUDAGraph, "capture_end", capture_end)
     wrap(undo, _cuda.CUDAGraph, "replay", replay)
+
+
+def error_of(devices: Iterable[torch.device], all_streams: bool = False) -> Exception | None:
+    """Wait for the devices. After an assert or an illegal access, every such wait raises.
+
+    Another stream may hold a receive that never ends, so `all_streams` needs a time limit.
+    """
+    try:
+        with unobserved():
+            for device in devices:
+                if all_streams:
+                    synchronize(device)
+                torch.zeros((), device=device).tolist()
+    except torch.OutOfMemoryError:
+        return None
+    except RuntimeError as error:
+        return error.with_traceback(None)
+    return None

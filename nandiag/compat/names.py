@@ -84,6 +84,12 @@ def norms(tensors: list[Tensor], order: float, dtype: torch.dtype | None = None)
     return found
 
 
+def plain_copy(tensor: Tensor) -> Tensor:
+    """One that can be written to later, even if it is made under inference mode."""
+    with torch.inference_mode(False):
+        return tensor.detach().clone()
+
+
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     if targets[0].is_cpu:
         torch._foreach_copy_(targets, sources)

@@ -9,8 +9,9 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 # "always" includes `nandiag.diagnose`, and "command" does not. "trace" is `run`, `replay --script`,
-# `diagnose`, and `watch` while it runs a step again. "device" is `--device`.
-When = Literal["command", "always", "trace", "watch", "device"]
+# `diagnose`, and `watch` while it runs a step again. "device" is `--device`, "go on" is
+# `--on-fault skip` or `continue`, and "test" is `replay --script`.
+When = Literal["command", "always", "trace", "watch", "device", "go on", "test"]
 
 
 class Patch(NamedTuple):
@@ -57,6 +58,15 @@ PATCHES = (
     _patch("command", "threading.excepthook", "a training thread's error is the script's"),
     _patch(
         "command", "sys.excepthook warnings.formatwarning", "our frames stay out of what is printed"
+    ),
+    _patch("command", "Popen.__init__ BaseProcess.start", "a stop waits for the script's helpers"),
+    _patch("always", "sys.setrecursionlimit sys.getrecursionlimit", "our frames need room too"),
+    _patch("go on", "Optimizer.zero_grad Module.zero_grad", "the script may drop an update itself"),
+    _patch("go on", "Optimizer.profile_hook_step", "a hook can't keep `step` from running"),
+    _patch(
+        "test",
+        "torch.save torch.serialization.save safetensors.torch.serialize_file",
+        "the file is kept before it is overwritten",
     ),
     _patch("always", "torch.autograd._engine_run_backward", "every backward pass starts here"),
     _patch("always", "GradScaler.scale GradScaler.step", "no hook fires for a skipped update"),

@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from nandiag.compat.patching import replace, wrap
+from nandiag.compat.tensors import is_sharded
 
 
 def without_collectives(module: nn.Module) -> Callable[..., Any]:
@@ -23,9 +24,29 @@ def without_collectives(module: nn.Module) -> Callable[..., Any]:
     return module._run_ddp_forward if module.device_ids else module.module
 
 
-def summed_over_ranks(value: torch.Tensor) -> torch.Tensor:
+def are_several() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def groups_that_train(weights: list[torch.Tensor], models: list[nn.Module]) -> list[Any]:
+    """The process groups all of whose ranks update these weights together, under DDP or FSDP.
+
+    There are none under DDP's `join`, where a rank that has run out of data makes no update.
+    """
+    for weight in weights:
+        if is_sharded(weight):
+            return list(weight.device_mesh.get_all_groups())  # type: ignore[attr-defined]
+    for model in models:
+        if isinstance(model, DistributedDataParallel) and not model._join_config.enable:
+            own = set(map(id, weights))
+            if any(id(weight) in own for weight in model.parameters()):
+                return [model.process_group]
+    return []
+
+
+def summed_over_ranks(value: torch.Tensor, group: Any = None) -> torch.Tensor:
     total = value.float().reshape(1).clone()
-    dist.all_reduce(total)
+    dist.all_reduce(total, group=group)
     return total[0]
 
 

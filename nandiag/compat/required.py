@@ -45,8 +45,9 @@ REQUIRED = {
     "torch.multiprocessing.spawn": "_wrap",
     "torch.nn.Module": """_buffers _compiled_call_impl _forward_hooks _is_replica _modules
         _non_persistent_buffers_set _parameters""",
-    "torch.nn.parallel.DistributedDataParallel": "_run_ddp_forward",
-    "torch.optim.Optimizer": "_optimizer_step_post_hooks _optimizer_step_pre_hooks",
+    "torch.nn.parallel.DistributedDataParallel": "_join_config _run_ddp_forward",
+    "torch.optim.Optimizer": """_optimizer_step_post_hooks _optimizer_step_pre_hooks
+        profile_hook_step""",
     "torch.overrides": "_get_current_function_mode_stack",
     "torch.utils._device": "_device_constructors DeviceContext",
     "torch.utils._python_dispatch": "TorchDispatchMode",

@@ -6,7 +6,8 @@ import contextlib
 from types import TracebackType
 from typing import NoReturn
 
-from nandiag.engine.session import Ending, Session, StopPolicy
+from nandiag.engine.policies import Owner
+from nandiag.engine.session import Ending, Session
 from nandiag.loop.monitor import StateRestorer
 from nandiag.protocol import Answer, ScriptRequest
 
@@ -24,7 +25,7 @@ class Block:
         self._request, self._restorer = request, restorer
 
     def __enter__(self) -> Block:
-        self._session = Session(self._request, StopPolicy(self._stop), self._restorer)
+        self._session = Session(self._request, Owner(self._stop), self._restorer)
         self._session.monitor.registry.overlook_existing()
         with contextlib.ExitStack() as undo:
             self._session.install(undo, compiled_before=True)

@@ -9,35 +9,16 @@ import torch
 
 from nandiag import words
 from nandiag.compat import accelerators
-from nandiag.compat.tensors import unobserved
 from nandiag.diagnosis import Event
 
 _MOST_OPS = 12
-
-
-def error_of(devices: Iterable[torch.device], all_streams: bool = False) -> Exception | None:
-    """Wait for the devices. After an assert or an illegal access, every such wait raises.
-
-    Another stream may hold a receive that never ends, so `all_streams` needs a time limit.
-    """
-    try:
-        with unobserved():
-            for device in devices:
-                if all_streams:
-                    accelerators.synchronize(device)
-                torch.zeros((), device=device).tolist()
-    except torch.OutOfMemoryError:
-        return None
-    except RuntimeError as error:
-        return error.with_traceback(None)
-    return None
 
 
 def answer_within(devices: Iterable[torch.device], seconds: float) -> bool:
     """False if a device has failed, or is stuck in a collective that another rank has left."""
     errors: list[Exception | None] = []
     waiter = threading.Thread(
-        target=lambda: errors.append(error_of(devices, all_streams=True)), daemon=True
+        target=lambda: errors.append(accelerators.error_of(devices, all_streams=True)), daemon=True
     )
     waiter.start()
     waiter.join(seconds)

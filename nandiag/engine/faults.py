@@ -46,9 +46,9 @@ def events_of(monitor: LoopMonitor, tracer: Tracer, folder: Path, rank: int) -> 
     return EventBuilder(monitor.counter, folder, rank, state)
 
 
-def is_past_limit(monitor: LoopMonitor, limit: int | None) -> bool:
+def is_past_limit(monitor: LoopMonitor) -> bool:
     """With several optimizers, only an update shows that its work was one step too many."""
-    harm = next(iter(monitor.incident.harms), None)
+    harm, limit = next(iter(monitor.incident.harms), None), monitor.steps_wanted
     if harm is None or limit is None or harm.reached != "loss":
         return False
     return monitor.counter.step(harm.site.moment) >= limit
@@ -109,13 +109,15 @@ class Capturer:
         self._builder = SnapshotBuilder(monitor, tracer, self._exports)
         self._free_memory = self._builder.free_activations if may_free_memory else None
 
-    def capture(self, traced: Traced, checks: list[LiveCheck]) -> Capture:
+    def capture(self, traced: Traced, checks: list[LiveCheck], with_state: bool) -> Capture:
         fault = traced.fault
         assert fault.origin
         if fault.origin.cause == RECEIVED:
             return Capture(traced)
         tape, trial = self._try_tape(fault, checks)
         traced = replace(traced, trial=trial)
+        if not with_state:
+            return Capture(traced, tape)
         origin = (trial.fault or fault).origin
         assert origin
         first_step = fault.step if self._monitor.incident.collapsed_since else origin.step

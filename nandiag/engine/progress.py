@@ -15,7 +15,7 @@ from nandiag.verdict.evidence import Progress, Scaling
 
 
 def progress_of(
-    monitor: LoopMonitor, ops: int, ranks: int, absorbed: tuple[Absorbed, ...]
+    monitor: LoopMonitor, ops: int, ranks: int, absorbed: tuple[Absorbed, ...], skipped: int
 ) -> Progress:
     counter, stateful = monitor.counter, monitor.registry.stateful
     with unobserved():
@@ -46,6 +46,8 @@ def progress_of(
         ),
         ignored=tuple(sorted(monitor.ignore.used)),
         unobserved_work=monitor.unobserved_work,
+        skipped_updates=skipped,
+        framework_leads=tuple(monitor.framework_steps.leads),
     )
 
 

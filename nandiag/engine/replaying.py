@@ -34,7 +34,7 @@ def replay(stored: Checkpoint, device_name: str | None, dtype_name: str | None) 
 
 
 def _run_tape(stored: Checkpoint, device_name: str | None, dtype_name: str | None) -> TapeReplay:
-    tape, result = stored.tape, TapeReplay(stored.diagnosis, dtype_name)
+    tape, result = stored.tape, TapeReplay(stored.diagnosis, dtype_name, is_small=stored.is_small)
     if tape is None:
         return replace(result, obstacle="The step could not be recorded. Replay it with --script.")
     device, notes = choose_device(tape, device_name)

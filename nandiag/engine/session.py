@@ -6,31 +6,28 @@ import functools
 import logging
 import os
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NoReturn
-
-import torch
 
 from nandiag import frames
-from nandiag.compat import accelerators, compiling
+from nandiag.compat import accelerators, compiling, recursion
 from nandiag.compat.hooks import loaders, training
 from nandiag.compat.tensors import unobserved
 from nandiag.devices import Placement
 from nandiag.diagnosis import Absorbed
 from nandiag.engine import device_failure, faults, progress
+from nandiag.engine.fault_log import FaultLog
 from nandiag.engine.faults import Capture
+from nandiag.engine.policies import ContinuePolicy, Owner, SkipPolicy, StopPolicy
 from nandiag.harm import Ignore
 from nandiag.loop import loading
 from nandiag.loop.backward import BackwardPasses
 from nandiag.loop.cuda_graphs import CudaGraphs
-from nandiag.loop.incident import Incident
-from nandiag.loop.monitor import LoopMonitor, Policy, StateRestorer
+from nandiag.loop.monitor import LoopMonitor, StateRestorer
 from nandiag.loop.updates import Updates
 from nandiag.protocol import Answer, ScriptRequest
-from nandiag.tape import checkpoint
+from nandiag.tape import checkpoint, shrinking
 from nandiag.trace.events import EventBuilder
 from nandiag.trace.tracer import Tracer
 from nandiag.verdict.culprit import has_only_an_alarm
@@ -44,24 +41,6 @@ log = logging.getLogger(__name__)
 DEFER_VARIABLE = "NANDIAG_DEFER_CHECKS"
 _LONGEST_WAIT = 3.0  # Seconds, for a device that may be stuck in a collective.
 _EAGER = "torch.compile was switched off to check every op. `nandiag watch` keeps it on."
-
-
-@dataclass(frozen=True)
-class StopPolicy:
-    """Ends the run at the first harm or after the last step, whichever comes first."""
-
-    stop: Callable[[], NoReturn]  # The child process exits; the context manager raises.
-    progress: Callable[[int], None] = lambda steps: None
-    goes_on = False
-
-    def on_harm(self, incident: Incident) -> None:
-        self.stop()
-
-    def on_limit(self) -> None:
-        self.stop()
-
-    def on_progress(self, steps: int) -> None:
-        self.progress(steps)
 
 
 @dataclass(frozen=True)
@@ -79,17 +58,20 @@ class Session:
     def __init__(
         self,
         request: ScriptRequest,
-        policy: Policy,
+        owner: Owner,
         restorer: StateRestorer | None = None,
         placement: Placement | None = None,
     ) -> None:
-        self._request, self._placement = request, placement
+        self._request, self._owner, self._placement = request, owner, placement
         self._rank, self._ranks = 0, 1
         defer = bool(os.environ.get(DEFER_VARIABLE))
         ignore = Ignore(request.ignore)
-        self.monitor = LoopMonitor(
-            policy, restorer or StateRestorer(), request.steps, ignore, defer
-        )
+        self.monitor = LoopMonitor(restorer or StateRestorer(), request.steps, ignore, defer)
+        self._policy, self._log = StopPolicy(self.monitor, owner), FaultLog()
+        if request.on_fault != "stop":
+            kind = SkipPolicy if request.on_fault == "skip" else ContinuePolicy
+            self._policy = kind(self.monitor, owner, self._record_fault)
+        self.monitor.obey(self._policy)
         self._watcher = Watcher(self.monitor) if request.command == "watch" else None
         self._tracer = None if self._watcher else Tracer(self.monitor)
 
@@ -121,6 +103,7 @@ class Session:
         monitor.use(backend)
         if self._tracer and compiled_before:
             self._tracer.force_eager(undo)
+        recursion.make_room(undo)
         updates = Updates(monitor)
         training.tap(undo, BackwardPasses(monitor), updates)
         accelerators.tap_graphs(undo, CudaGraphs(monitor, updates))
@@ -130,6 +113,7 @@ class Session:
         if self._tracer:
             compiling.run_eagerly(undo, lambda: monitor.note(_EAGER))
         backend.install(undo)
+        self._policy.install(undo)
         undo.callback(self.retire)
 
     def retire(self) -> None:
@@ -140,13 +124,9 @@ class Session:
         if self.tracer:
             self.tracer.retire()
 
-    def _accelerators(self) -> list[torch.device]:
-        monitor = self.monitor
-        return [d for d in monitor.devices if d.type != "cpu" or monitor.queue.defer_on_cpu]
-
     def device_error(self) -> Exception | None:
         """What a wait for the device raises, if a kernel has failed there."""
-        return device_failure.error_of(self._accelerators())
+        return accelerators.error_of(self.monitor.accelerators)
 
     def look_once_more(self, error: BaseException | None, exit_frames: frames.Stack) -> None:
         """The script has ended. Harm may lie in what it did last, or be what it died of."""
@@ -159,6 +139,8 @@ class Session:
         if not monitor.incident.harms:
             monitor.check_unapplied_gradients()
         if monitor.incident.harms or isinstance(error, KeyboardInterrupt):
+            return
+        if self._policy.has_let_weights_be_ruined:  # Whatever the script died of follows from that.
             return
         by_anomaly_mode = False
         if self._watcher:
@@ -177,13 +159,27 @@ class Session:
         self.monitor.search()
         readable = True
         if ending.by_another_rank:
-            readable = device_failure.answer_within(self._accelerators(), _LONGEST_WAIT)
+            readable = device_failure.answer_within(self.monitor.accelerators, _LONGEST_WAIT)
         elif failure := self.device_error():
             readable, ending = False, replace(ending, error=ending.error or failure)
             self._note_failure()
         if not readable:
             log.debug("the device can't be read any more")
             self.monitor.abandon_device()
+        return self._log.close(self._answer(ending, readable), self._policy.why_stopped)
+
+    def _record_fault(self) -> None:
+        """Diagnose the open incident in the middle of the script, which then goes on."""
+        monitor = self.monitor
+        with monitor.suspended(), unobserved(autograd=True):
+            try:
+                self._log.add(self._answer(Ending(), readable=True))
+            except Exception as error:  # The job was to go on, whatever happens.
+                monitor.step_aside("A fault", error)
+        if self._log.answer:
+            self._owner.interim(replace(self._log.answer, is_interim=True))
+
+    def _answer(self, ending: Ending, readable: bool) -> Answer:
         evidence, capture = self._gather(ending, readable)
         staged = None
         if capture and not has_only_an_alarm(evidence):
@@ -201,21 +197,21 @@ class Session:
         request, monitor, tracer = self._request, self.monitor, self.tracer
         capture = second_run = None
         absorbed: tuple[Absorbed, ...] = ()
-        if tracer and not faults.is_past_limit(monitor, request.steps):
+        if tracer and not faults.is_past_limit(monitor):
             events = faults.events_of(monitor, tracer, Path(request.folder), self._rank)
             capture = self._capture(tracer, events, ending, readable)
             if self._watcher:
                 second_run = faults.second_run_of(monitor, self._watcher, events)
             absorbed = () if capture else progress.absorbed_by(tracer, events)
         has_alarm = second_run is not None and second_run.alarm is not None
-        if not (capture or has_alarm):
+        if not (capture or has_alarm or monitor.incident.reported):
             monitor.counter.disregard_idle_optimizers()
         ops = self._tracer.recorder.ops if self._tracer else 0
         evidence = Evidence(
             request.command,
             request.device,
             self._placement.substitutions if self._placement else (),
-            progress.progress_of(monitor, ops, self._ranks, absorbed),
+            progress.progress_of(monitor, ops, self._ranks, absorbed, self._policy.skipped_updates),
             progress.scaling_of(monitor),
             capture.traced if capture else None,
             second_run,
@@ -238,7 +234,11 @@ class Session:
         traced = faults.trace(monitor, checks, only_sent, events)
         if not readable:
             return Capture(replace(traced, trial=TapeTrial("no_device")))
-        return faults.Capturer(monitor, tracer, events, ending.final).capture(traced, checks)
+        if not self._log.is_worth_a_trial(traced.fault):
+            return Capture(traced)
+        with_state = self._request.capture == "full" and self._log.needs_a_checkpoint(self._ranks)
+        capturer = faults.Capturer(monitor, tracer, events, ending.final)
+        return capturer.capture(traced, checks, with_state)
 
     def _described(self, error: BaseException) -> ScriptError:
         return ScriptError(
@@ -250,16 +250,24 @@ class Session:
 
     def _store(self, evidence: Evidence, capture: Capture) -> tuple[Evidence, str | None]:
         """Write the checkpoint. Returns the evidence with how that went, and the file's path."""
-        snapshot, staging = capture.snapshot, self._request.staging
-        if staging is None or snapshot is None:
+        request, tape, snapshot = self._request, capture.tape, capture.snapshot
+        is_wanted = request.staging and request.capture != "none"
+        if not (is_wanted and self._log.needs_a_checkpoint(self._ranks)):
             return evidence, None
-        if evidence.second_run and evidence.second_run.reconstructed:
-            snapshot = replace(snapshot, complete=False)
-        evidence = replace(evidence, saving=Saving(overwritten=not snapshot.complete))
-        path = Path(f"{staging}{os.getpid()}.partial")
+        if request.capture == "small":
+            tape = shrinking.culprit_alone(tape) if tape else None
+            if tape is None:
+                return replace(evidence, saving=Saving(has_no_culprit=True)), None
+        elif snapshot is None:
+            return evidence, None
+        else:
+            if evidence.second_run and evidence.second_run.reconstructed:
+                snapshot = replace(snapshot, complete=False)
+            evidence = replace(evidence, saving=Saving(overwritten=not snapshot.complete))
+        path = Path(f"{request.staging}{os.getpid()}.partial")
         try:
             with unobserved():
-                checkpoint.write(path, self._request, decide(evidence), capture.tape, snapshot)
+                checkpoint.write(path, request, decide(evidence), tape, snapshot)
         except (OSError, RuntimeError) as error:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             reason = str(getattr(cause, "strerror", None) or cause)

@@ -150,6 +150,7 @@ class SnapshotBuilder:
                 "calls": context.first_call,
                 "call": context.calls_before,
                 "trains": int(any(context.trains for context in contexts)),
+                "first_weights": monitor.first_weights or 0,
             },
             complete=not any(segment.midway for segment in segments),
             models=models,

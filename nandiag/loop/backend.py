@@ -118,6 +118,10 @@ class Backend:
     def ops_that_can_assert(self) -> list[tuple[str, Site]]:
         """By name, those that ran on an accelerator after the last wait for it that succeeded."""
 
+    def holds_too_much(self, context: StepContext) -> bool:
+        """Whether to let go of the step's micro-batches so far."""
+        return False
+
     def value_before_step(self, tensor: Tensor) -> Tensor | None:
         """What it held then, if that is known."""
         return None

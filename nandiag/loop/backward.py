@@ -46,7 +46,10 @@ class BackwardPasses:
         if not outermost:
             return monitor.backend.backward(lambda: position.beneath(site.stack, run), roots)
         scaled = bool(self._scaled)
-        self._check_loss(roots, accumulates, site)
+        try:
+            self._check_loss(roots, accumulates, site)
+        except Exception as error:
+            monitor.step_aside("A loss", error)
         position.enter_backward(site)
         try:
             result = monitor.backend.backward(lambda: position.beneath(site.stack, run), roots)

@@ -43,6 +43,7 @@ class StepContext:
     calls_before: int = 0  # and in its step.
     calls: int = 0
     fetches: int = 0
+    passes: int = 0  # Backward passes.
     ahead: int = 0  # Fetches since the latest model call. Trainer takes a step's all first.
     bytes: int = 0  # Of the batches and the models' inputs.
     trains: bool = False  # A model was called with gradients on.
@@ -65,7 +66,7 @@ class StepContext:
             self.inputs.append((name, tensor))
 
     def note_backward(self) -> None:
-        self.trains = True
+        self.trains, self.passes = True, self.passes + 1
 
     def note_batch(self, batch: Batch, size: int) -> None:
         self.fetches, self.ahead = self.fetches + 1, self.ahead + 1

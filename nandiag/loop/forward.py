@@ -33,9 +33,12 @@ class ModelCalls:
         trains = torch.is_grad_enabled() and (module.training or not model.trained)
         context.note_model_call(id(module), model.root(), trains)
         model.note_mode(module.training)
-        for name, tensor in () if inside_transform() else named_tensors(inputs, "input"):
-            if not tensor.requires_grad:
-                context.note_input(name, tensor)
+        try:
+            for name, tensor in () if inside_transform() else named_tensors(inputs, "input"):
+                if not tensor.requires_grad:
+                    context.note_input(name, tensor)
+        except Exception as error:
+            monitor.step_aside("A model's input", error)
 
     def _count(self, module: nn.Module, model: Model) -> None:
         monitor = self._monitor
@@ -65,7 +68,11 @@ class ModelCalls:
             if weight is None:  # A metric or a loss.
                 return
             monitor.saw_device(weight.device)
-            outputs = list(named_floats(output, "output"))
+            try:
+                outputs = list(named_floats(output, "output"))
+            except Exception as error:
+                monitor.step_aside("A model's output", error)
+                return
         if len(outputs) > 1:  # A model may hand the batch back, missing labels and all.
             given = {id(tensor) for _, tensor in monitor.context.inputs}
             outputs = [output for output in outputs if id(output[1]) not in given]

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from nandiag.loop.harm_checker import Harm
@@ -22,6 +23,7 @@ class Alarm:
     harms: list[Harm]  # Empty if it was another rank that saw them.
     look_again: Callable[[], None]  # Repeats the check, after the step has been run again.
     update: Optimizer | None = None  # The optimizer whose update wrote them.
+    shared_on: torch.device | None = None  # If all ranks raise it together: where they can talk.
 
 
 class Incident:

@@ -22,9 +22,13 @@ def next_batch(monitor: LoopMonitor, fetch: Fetch) -> Any:
     try:
         with position.loading():
             content = monitor.restorer.next_batch(fetch)
-            with unobserved():
-                monitor.backend.fetched(content)
-                size = sum(map(stats.size_of, tensors_in(content)))
+            try:
+                with unobserved():
+                    monitor.backend.fetched(content)
+                    size = sum(map(stats.size_of, tensors_in(content)))
+            except Exception as error:
+                monitor.step_aside("A batch", error)
+                return content
     finally:
         monitor.backend.resume()
     monitor.context.note_batch(Batch(content, fetch.indices, fetch.again), size)

@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import logging
 import sys
+import threading
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from nandiag import frames
-from nandiag.compat.accelerators import capturing
+from nandiag.compat.accelerators import capturing, error_of
 from nandiag.compat.hooks.loaders import Fetch
 from nandiag.compat.tensors import unobserved
 from nandiag.diagnosis import Phase
+from nandiag.errors import UsageError
 from nandiag.harm import Ignore, Role
 from nandiag.loop.backend import Backend
 from nandiag.loop.context import StepContext
-from nandiag.loop.harm_checker import HarmChecker
+from nandiag.loop.frameworks import FrameworkSteps
+from nandiag.loop.harm_checker import HarmChecker, floats_of
 from nandiag.loop.history import HistoryRecorder
 from nandiag.loop.incident import Alarm, Incident
+from nandiag.loop.policy import Policy
 from nandiag.loop.position import Position, Site
 from nandiag.loop.registry import ModelRegistry, StateTensor
 from nandiag.loop.scaling import Skips
@@ -42,23 +47,6 @@ _CAPTURED = (
     "The script captured work in a CUDA graph. Its ops, losses and outputs were not checked; the "
     "weights and buffers were, after each replay that updated them."
 )
-
-
-class Policy(Protocol):
-    """What a command does at the turning points of a run. To end the run, it does not return."""
-
-    @property
-    def goes_on(self) -> bool:
-        """Whether training may go on after a fault, so that examining one must leave no trace."""
-
-    def on_harm(self, incident: Incident) -> None:
-        """Harm is confirmed. If this returns, the incident is dropped and training goes on."""
-
-    def on_limit(self) -> None:
-        """The last step that was asked for is done. If this returns, the limit is lifted."""
-
-    def on_progress(self, steps: int) -> None:
-        """This many steps are done."""
 
 
 class StateRestorer:
@@ -88,23 +76,25 @@ class LoopMonitor:
     """
 
     backend: Backend
+    policy: Policy
 
     def __init__(
         self,
-        policy: Policy,
         restorer: StateRestorer,
         limit: int | None,
         ignore: Ignore,
         defer_on_cpu: bool,
     ) -> None:
-        self.policy, self.restorer, self.limit, self.ignore = policy, restorer, limit, ignore
+        self.restorer, self.limit, self.ignore = restorer, limit, ignore
+        self.steps_wanted = limit  # Unlike `limit`, it stays as it is when the run ends.
         self.counter, self.registry = StepCounter(), ModelRegistry()
         self.queue = ScalarQueue(defer_on_cpu)
         self.position = Position(self.counter, self.work_begins)
         self.harm_checker = HarmChecker(self.queue, self.registry, ignore)
         self.history = HistoryRecorder(self.counter)
         self.state_index = StateIndex(self.registry)
-        self.skips = Skips()
+        self.skips, self.framework_steps = Skips(), FrameworkSteps()
+        self.first_weights: int | None = None  # A checksum of those that the run started from.
         self.context = StepContext(self.counter.now, None)
         self.incident = Incident()
         self.notes: dict[str, None] = {}
@@ -117,7 +107,7 @@ class LoopMonitor:
         self._step_over = False  # The next work belongs in a new context.
         self._rng_before_data: RngState | None = None
         self._surveyed = -1
-        self._pending: Update | None = None  # The update whose gradients are being checked.
+        self._training_threads: set[int] = set()
         self._examining = 0  # Alarms that a back end is busy with.
 
     @property
@@ -128,6 +118,19 @@ class LoopMonitor:
             return False
         return self.active
 
+    @property
+    def accelerators(self) -> list[torch.device]:
+        return [d for d in self.devices if d.type != "cpu" or self.queue.defer_on_cpu]
+
+    @property
+    def is_training_thread(self) -> bool:
+        """Whether the calling thread has worked on a model, unlike one that saves beside it."""
+        return threading.get_ident() in self._training_threads
+
+    @property
+    def is_examining(self) -> bool:
+        return self._examining > 0
+
     def note(self, text: str) -> None:
         """Tell the user, in the report, of something that was changed or could not be checked."""
         if len(self.notes) < _MOST_NOTES and text not in self.notes:
@@ -135,7 +138,14 @@ class LoopMonitor:
             self.notes[text] = None
 
     def step_aside(self, what: str, error: Exception) -> None:
-        """Our own observing of `what` has failed. The script goes on, and is not called clean."""
+        """Our own observing of `what` has failed. The script goes on, and is not called clean.
+
+        An error that is the script's own is raised again.
+        """
+        if isinstance(error, UsageError) or frames.came_from_signal_handler(error):
+            raise error
+        if error_of(self.accelerators):  # It only came to light in our wait.
+            raise error
         log.debug("%s could not be observed", what, exc_info=error)
         self.unobserved_work = self.unobserved_work or what
         self.note(f"{what} could not be observed ({frames.summary_of(error)}).")
@@ -146,6 +156,9 @@ class LoopMonitor:
         return Site(moment, phase, None, self.position.stack(sys._getframe(2)), optimizer=optimizer)
 
     # Control.
+
+    def obey(self, policy: Policy) -> None:
+        self.policy = policy
 
     def use(self, backend: Backend) -> None:
         log.debug("the back end is now the %s", type(backend).__name__)
@@ -178,6 +191,9 @@ class LoopMonitor:
         """Reach the limit at the script's next move. Any thread may call this."""
         self.limit = 0
 
+    def stop_after(self, steps: int) -> None:
+        self.limit = self.steps_wanted = steps
+
     def script_ended(self) -> None:
         self.limit = None
         self.position.script_ended()
@@ -186,8 +202,9 @@ class LoopMonitor:
         """The step of an earlier context is about to be run again."""
         self.context = context
 
-    def jump(self, moment: Moment) -> None:
+    def jump(self, moment: Moment, framework_lead: int | None) -> None:
         """Go on counting from a recorded moment."""
+        self.framework_steps.jump(moment.round.step, framework_lead)
         self.counter.jump(moment)
         self.context.move_to(moment)
 
@@ -215,7 +232,7 @@ class LoopMonitor:
         """Begin a new context in a long evaluation or rollout, which has no update to end one."""
         context = self.context
         most = _TRAINING_CALLS if context.trains or not context.calls else _EVALUATION_CALLS
-        heavy = context.is_heavy
+        heavy = context.is_heavy or self.backend.holds_too_much(context)
         is_large = heavy or max(context.calls, context.fetches) >= most
         if is_large and not self._step_over:
             self.check_state()
@@ -236,12 +253,28 @@ class LoopMonitor:
             self._check_limit(self.limit)
         if self._step_over or self.position.preparing:
             self.work_begins()
+        self._training_threads.add(threading.get_ident())
+        if self.context.rng is None:
+            self._note_start()
         self.restorer.before_work(self, model)
         if self.context.rng is None:
+            self.policy.on_step_begin()
             rng = RngState.now(self.device)
             self.context.note_first_work(rng, self.counter.calls, self.calls_in_step)
         if self._surveyed != self.registry.generation:
             self._survey()
+
+    def _note_start(self) -> None:
+        """Note where the job stands: one that resumes does not start where it did before."""
+        if self.registry.trainers:
+            step = self.counter.step(self.counter.now)
+            self.framework_steps.note_step(step, self.registry.trainers)
+        if self.first_weights is None:
+            trained = [t for t in self.registry.parameters() if t.tensor.requires_grad]
+            with unobserved():
+                dense = [tensor for _, tensor in floats_of(trained[-1:]) if not tensor.is_meta]
+                sample = [tensor.reshape(-1)[:16].tolist() for tensor in dense]
+            self.first_weights = zlib.crc32(repr(sample).encode())
 
     def _check_limit(self, limit: int) -> None:
         if not self.counter.has_optimizer and self.counter.reached(limit):
@@ -283,6 +316,9 @@ class LoopMonitor:
                 harm.reached,
                 names,
             )
+        self._training_threads.add(threading.get_ident())
+        if not (self._examining or self.policy.is_new(alarm)):
+            return
         self._examining += 1
         try:
             self.backend.examine(alarm)
@@ -309,13 +345,8 @@ class LoopMonitor:
         log.debug("training goes on")
         incident, self.incident = self.incident, Incident()
         incident.cleanup.close()
-
-    def cancel_update(self) -> bool:
-        """Keep the gradients that are being checked from being applied. False if there are none."""
-        if self._pending is not None:
-            # Not at once: running the step again would make the gradients anew.
-            self.incident.cleanup.callback(self._pending.cancel)
-        return self._pending is not None
+        if incident.reported:
+            self.policy.after_harm()
 
     # Looking for harm.
 
@@ -326,13 +357,6 @@ class LoopMonitor:
             harms = self.harm_checker.rule() if now else []
         if harms:
             self.raise_alarm(Alarm(harms, lambda: self.inspect(measure)))
-
-    def check_gradients(self, update: Update) -> None:
-        outer, self._pending = self._pending, update
-        try:
-            self.backend.check_gradients(update)
-        finally:
-            self._pending = outer
 
     def measure_gradients(self, update: Update) -> None:
         update.measure_gradients(even_if_guarded=self.incident.collapsed_since is not None)
@@ -353,11 +377,11 @@ class LoopMonitor:
         elif self.harm_checker.has_open:
             self.inspect(nothing)
 
-    def saving(self) -> None:
+    def saving(self, content: Any) -> None:
         """The script must not get to save ruined weights."""
         position = self.position
         is_between_steps = not (self.rerunning or position.thread.layers or position.update)
-        if self.observing and is_between_steps:
+        if self.observing and is_between_steps and self.is_training_thread:
             self.check_state()
             self.report_harm()
 

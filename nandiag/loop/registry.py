@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from nandiag import frames
 from nandiag.compat import names
 from nandiag.harm import Role
+from nandiag.loop import frameworks
 from nandiag.tape.snapshot import LOOSE
 
 _FREE_SEARCHES = 8
@@ -86,7 +87,7 @@ def _variables() -> dict[int, str]:
 def _on_the_heap() -> list[Any]:
     """By type: `isinstance` would wake lazy proxies through their `__class__`."""
     everything = gc.get_objects()
-    kinds = (nn.Module, Optimizer, GradScaler)
+    kinds = (nn.Module, Optimizer, GradScaler, *frameworks.trainer_classes())
     wanted = {kind for kind in set(map(type, everything)) if issubclass(kind, kinds)}
     return [thing for thing in everything if type(thing) in wanted]
 
@@ -106,6 +107,7 @@ class ModelRegistry:
         self._families: dict[int, list[weakref.ref[nn.Module]]] = {}
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._scalers: list[weakref.ref[GradScaler]] = []
+        self.trainers: list[weakref.ref[Any]] = []  # Hugging Face's and Lightning's.
         self._loose: dict[str, weakref.ref[Tensor]] = {}
         self._strangers = 0
         self._dormant: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -175,6 +177,8 @@ class ModelRegistry:
             if isinstance(thing, Optimizer) and "param_groups" in vars(thing):
                 self.add_optimizer(thing)
         self._scalers = [weakref.ref(s) for s in found if isinstance(s, GradScaler)]
+        trainers = frameworks.trainer_classes()
+        self.trainers = [weakref.ref(t) for t in found if isinstance(t, trainers)]
         self.generation += 1
 
     def _add(self, root: nn.Module, name: str) -> Model:
@@ -248,6 +252,9 @@ class ModelRegistry:
     def stateful(self) -> list[Model]:
         awake = (m for key, m in list(self.models.items()) if key not in self._dormant)
         return [model for model in awake if model.parameters or model.buffers]
+
+    def roots(self) -> list[nn.Module]:
+        return [root for model in self.stateful if (root := model.root()) is not None]
 
     def is_in_use(self, tracked: StateTensor) -> bool:
         name = tracked.layer and tracked.layer.model

@@ -82,11 +82,6 @@ class Update:
             return weights
         return weights + self._state_index.optimizer_state()
 
-    def cancel(self) -> None:
-        """Take the gradients away. Torch's optimizers leave a weight without one as it is."""
-        for parameter in parameters_of(self.optimizer):
-            parameter.grad = None
-
 
 def _is_ordinary(group: dict[str, Any]) -> bool:
     numbers = (group["lr"], group["weight_decay"], group["eps"], *group["betas"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from torch.amp import GradScaler
 from torch.optim import Optimizer
@@ -13,7 +13,7 @@ from nandiag import harm
 from nandiag.compat import names
 from nandiag.compat.accelerators import capturing
 from nandiag.compat.hooks import training
-from nandiag.compat.hooks.training import Run
+from nandiag.compat.hooks.training import Drop, Run
 from nandiag.compat.tensors import unobserved
 from nandiag.loop.monitor import LoopMonitor, nothing
 from nandiag.loop.position import Site
@@ -30,6 +30,8 @@ class Updates:
         self._running: Update | None = None
         self._scaled: Site | None = None  # The running `scaler.step`,
         self._scaled_update: Update | None = None  # and the update in it, unless it skips that.
+        self._closure_calls = 0  # In the running update.
+        self._was_dropped = False
         self._latest: Callable[[], Optimizer | None] = lambda: None
         self._partners: set[int] = set()  # The optimizers that there were at the last update.
         self._generation = -1
@@ -66,46 +68,62 @@ class Updates:
             self._generation = registry.generation
             self._partners = {id(other.param_groups) for other in registry.optimizers}
 
-    def _leave(self, optimizer: Optimizer, site: Site) -> None:
-        monitor = self._monitor
+    def _leave(self, update: Update, applied: bool = True) -> None:
+        monitor, optimizer, site = self._monitor, update.optimizer, update.site
         monitor.report_harm()
+        monitor.policy.on_update(update, applied)
         count = monitor.state_index.optimizer_count
         monitor.counter.update_ended(id(optimizer.param_groups), count)
         self._position.set_trailing(site)
         monitor.backend.updated()
         monitor.step_ended()
 
-    def update_begins(self, optimizer: Optimizer, has_closure: bool) -> None:
+    def update_begins(self, optimizer: Optimizer, has_closure: bool, drop: Drop) -> None:
         monitor = self._monitor
         if not monitor.observing:
             self._captured += [weakref.ref(optimizer)] if capturing() else []
             return
         if monitor.rerunning:  # The recorded call holds the whole step.
-            monitor.check_gradients(self._new_update(optimizer, monitor.here("optimizer")))
+            monitor.backend.check_gradients(self._new_update(optimizer, monitor.here("optimizer")))
             return
         monitor.backend.pause()
         update = self._new_update(optimizer, self._scaled or self._enter(optimizer))
-        self._running = update
+        self._running, self._closure_calls, self._was_dropped = update, 0, False
         self._scaled_update = update if self._scaled else None
         if has_closure:
             self._position.enter_update(update.site)
             return
-        monitor.check_gradients(update)
+        self._check_gradients(update, lambda: drop(None))
         self._position.enter_update(update.site)
         monitor.backend.before_applying(update)
 
-    def closure(self, run: Run, optimizer: Optimizer) -> Any:
+    def _check_gradients(self, update: Update, drop: Callable[[], NoReturn]) -> None:
+        monitor = self._monitor
+        try:
+            monitor.backend.check_gradients(update)
+        except Exception as error:
+            monitor.step_aside("An update's gradients", error)
+        if update.skipped_itself or not monitor.policy.drops(update, self._closure_calls > 1):
+            return
+        self._running, self._was_dropped = None, True
+        if self._scaled is None:
+            self._leave(update, applied=False)
+        monitor.backend.resume()
+        drop()
+
+    def closure(self, run: Run, optimizer: Optimizer, drop: Drop) -> Any:
         monitor, update = self._monitor, self._running
         if not monitor.observing or update is None or self._position.update is None:
             return run()
         self._position.leave_update()
         monitor.backend.resume()
+        calls = self._closure_calls + 1
         try:
             loss = run()
         finally:
             monitor.backend.pause()
-        self._running = update  # The closure may have run another optimizer.
-        monitor.check_gradients(update)
+        self._running, self._closure_calls = update, calls  # It may have run another optimizer.
+        self._check_gradients(update, lambda: drop(loss))
         self._position.enter_update(update.site)
         monitor.backend.closure_ended()
         monitor.backend.before_applying(update)
@@ -116,11 +134,14 @@ class Updates:
         is_followed = monitor.observing and not monitor.rerunning
         if not is_followed or update is None or self._position.update is None:
             return
-        monitor.backend.check_update(update)
+        try:
+            monitor.backend.check_update(update)
+        except Exception as error:
+            monitor.step_aside("An update", error)
         self._position.leave_update()
         self._running = None
         if self._scaled is None:
-            self._leave(optimizer, update.site)
+            self._leave(update)
         monitor.backend.resume()
 
     def take_captured(self) -> list[weakref.ref[Optimizer]]:
@@ -139,7 +160,7 @@ class Updates:
             monitor.backend.pause()
             self._check_replayed(update)
             self._position.leave_update()
-            self._leave(optimizer, update.site)
+            self._leave(update)
             monitor.backend.resume()
         return result
 
@@ -162,16 +183,17 @@ class Updates:
             tensors = names.scaler_tensors(scaler)
             scale = monitor.queue.scalars([tensors["scale"].reshape(()).clone()] if tensors else [])
         self._row.note_scale(scale)
-        self._scaled, self._scaled_update = site, None
+        self._scaled, self._scaled_update, self._was_dropped = site, None, False
         try:
             result = run()
         finally:
             update, self._scaled, self._scaled_update = self._scaled_update, None, None
         skipped = update is None or update.skipped_itself
         monitor.skips.count(id(optimizer), site.moment, skipped)
+        update = self._new_update(optimizer, site)
         if skipped:
-            self._check_skipped(self._new_update(optimizer, site), scale, scaler)
-        self._leave(optimizer, site)
+            self._check_skipped(update, scale, scaler)
+        self._leave(update, applied=not (skipped or self._was_dropped))
         return result
 
     def _check_skipped(self, update: Update, scale: Reading, scaler: GradScaler) -> None:
@@ -181,9 +203,9 @@ class Updates:
         with unobserved():
             monitor.queue.read()
         if monitor.incident.harms:
-            monitor.check_gradients(update)
+            monitor.backend.check_gradients(update)
         elif harm.scale_collapses(sum(scale.values), scaler.get_backoff_factor()):
             monitor.incident.note_collapse(monitor.skips.since)
-            monitor.check_gradients(update)
+            monitor.backend.check_gradients(update)
             if not monitor.incident.harms:
                 monitor.incident.note_collapse(None)

@@ -91,11 +91,15 @@ def _sections(diagnosis: Diagnosis, verbose: bool) -> Iterator[Section]:
         return Section(label, (*lines[: limit - 1], more))
 
     fault = diagnosis.fault
-    yield Section("Reason", tuple((diagnosis.message or "").splitlines()))
+    yield Section("Job" if fault else "Reason", tuple((diagnosis.message or "").splitlines()))
     if diagnosis.replay:
         yield Section("Replay", tuple(_replay(diagnosis.replay, diagnosis)))
     if fault:
         yield from _fault(fault, diagnosis, verbose)
+        yield some("Later", [wording.later_fault(f, diagnosis) for f in diagnosis.later_faults], 5)
+    if fault and diagnosis.skipped_updates and diagnosis.steps_run > fault.step + 1:
+        skipped = words.count(diagnosis.skipped_updates, "update")
+        yield Section("Skipped", (f"{skipped} in {words.count(diagnosis.steps_run, 'step')}.",))
     if scan := diagnosis.scan:
         yield Section("Layout", (scan.layout,))
         yield some("Bad", [wording.tensor(t) for t in scan.nonfinite], 10)

@@ -58,6 +58,9 @@ def _outcome(diagnosis: Diagnosis) -> str:
 def happening(event: Event, diagnosis: Diagnosis) -> str:
     """Such as "NaN at step 7 in layer distance, function PowBackward0 (backward)"."""
     text = f"{kind(event.kind)} at step {event.step}"
+    if event.framework_step not in (None, event.step):
+        step = f"global step {event.framework_step} (step {event.step} of this run)"
+        text = f"{kind(event.kind)} at {step}"
     if diagnosis.checked.ranks > 1:
         text += f" on rank {event.rank}"
     if event.layer is not None:
@@ -75,6 +78,15 @@ def happening(event: Event, diagnosis: Diagnosis) -> str:
     if event.phase == "state":
         return f"{text}, already in {event.tensor or 'the stored state'}"
     return f"{text} ({event.phase})"
+
+
+def later_fault(fault: Fault, diagnosis: Diagnosis) -> str:
+    """A further origin in one line, with the step at which it first did harm."""
+    if fault.origin is None:
+        text = f"NaN or Inf {_harm(fault)} at step {fault.step}; its origin was not found"
+    else:
+        text = ", ".join(filter(None, (happening(fault.origin, diagnosis), place(fault.origin))))
+    return f"{text} ({count(fault.count, 'time')})" if fault.count > 1 else text
 
 
 def function(event: Event | Hop) -> str | None:
@@ -159,7 +171,8 @@ def harm(fault: Fault, limit: int | None) -> str:
     if fault.reached == "crash" and limit:  # An error's message can run to pages.
         names = [error.partition("\n")[0] for error in names]
     which = f": {listing(names, limit)}" if names else ""
-    return f"It {_harm(fault)} at step {fault.step}{which}"
+    again = f". This origin did harm in {fault.count:,} steps." if fault.count > 1 else ""
+    return f"It {_harm(fault)} at step {fault.step}{which}{again}"
 
 
 def sample(part: Sample, limit: int | None) -> str:

@@ -18,7 +18,7 @@ from nandiag.tape import checkpoint
 def restorer_for(
     request: ScriptRequest, refuse: Callable[[UsageError], NoReturn]
 ) -> tuple[ScriptRequest, StateRestorer | None]:
-    """The request comes back with the number of steps that the checkpoint calls for."""
+    """The request comes back without a limit if the restorer sets one at the recorded step."""
     restore = request.restore
     if restore is None:
         return request, None
@@ -26,5 +26,5 @@ def restorer_for(
     file = saved.open_saved(path, trust=restore.trust_pickle)
     if not checkpoint.is_ours(file.content):
         return request, LoadSaved(file, refuse)
-    resume = Resume(checkpoint.read(file.content, path), restore.skip_ahead, refuse)
-    return replace(request, steps=resume.limit(request.steps)), resume
+    resume = Resume(checkpoint.read(file.content, path), restore.skip_ahead, refuse, request.steps)
+    return replace(request, steps=None), resume

@@ -13,6 +13,7 @@ from nandiag import saved, words
 from nandiag.compat import names
 from nandiag.compat.hooks.loaders import Fetch
 from nandiag.compat.tensors import dense_parts, unobserved
+from nandiag.diagnosis import framework_lead
 from nandiag.errors import UsageError
 from nandiag.loop.context import StepContext
 from nandiag.loop.monitor import LoopMonitor, StateRestorer
@@ -43,7 +44,7 @@ class LoadSaved(StateRestorer):
             return
         self._loaded = True
         monitor.search()
-        models = [root for m in monitor.registry.stateful if (root := m.root()) is not None]
+        models = monitor.registry.roots()
         try:
             with unobserved(autograd=True):
                 notes = saved.load_into(self._file, models, monitor.registry.optimizers)
@@ -57,10 +58,18 @@ class LoadSaved(StateRestorer):
 class Resume(StateRestorer):
     """Restores one of nandiag's checkpoints. Hyperparameters stay the script's."""
 
-    def __init__(self, stored: Checkpoint, skip_ahead: bool, refuse: Refuse) -> None:
+    def __init__(
+        self, stored: Checkpoint, skip_ahead: bool, refuse: Refuse, steps: int | None = None
+    ) -> None:
+        """`steps` counts from the restored step, and can only make the run longer."""
+        assert stored.diagnosis.fault
         self._stored, self._state = stored, stored.snapshot
         self._skip, self._refuse = skip_ahead, refuse
         self._at = stored.snapshot.position
+        self._limit = max(self.last_step + 1, self._at["step"] + (steps or 0))
+        self._lead = framework_lead(stored.diagnosis.fault.origin)
+        self._resumed_at: int | None = None  # The framework's step, if that is past the recorded.
+        self._started_alike = True
         self._monitor: LoopMonitor | None = None  # Once the state is restored.
         self._owners: dict[int, tuple[str, str]] = {}  # A parameter's id: its recorded names.
         self._optimizers: set[int] = set()
@@ -75,12 +84,17 @@ class Resume(StateRestorer):
     def last_step(self) -> int:
         return self._at["last_step"]
 
-    def limit(self, steps: int | None) -> int:
-        """`steps` counts from the restored step, and can only make the run longer."""
-        return max(self.last_step + 1, self._at["step"] + (steps or 0))
+    def _steps_to_go(self, monitor: LoopMonitor) -> int | None:
+        """By the framework's own count, if both runs have one. It holds wherever they resumed."""
+        lead, counter = monitor.framework_steps.lead, monitor.counter
+        if lead is None or self._lead is None:
+            return None
+        return self._at["step"] + self._lead - (counter.step(counter.now) + lead)
 
     def _is_due(self, monitor: LoopMonitor) -> bool:
         counter, at = monitor.counter, self._at
+        if (to_go := self._steps_to_go(monitor)) is not None:
+            return to_go <= 0
         rule = self._stored.diagnosis.step_rule
         if rule == "optimizer updates":
             return counter.now.updates >= at["updates"]
@@ -98,8 +112,15 @@ class Resume(StateRestorer):
             if not (self._skip or self._is_due(monitor)):
                 self._edits.note_buffers(monitor.registry)
                 return
+            to_go = self._steps_to_go(monitor)
+            if not self._skip and to_go is not None and to_go < 0:
+                self._resumed_at = self._at["step"] + (self._lead or 0) - to_go
+                monitor.policy.on_limit()
+            first_weights = self._at.get("first_weights", monitor.first_weights)
+            self._started_alike = to_go is not None or first_weights == monitor.first_weights
             self._edits.note_seed()
             self._monitor = monitor
+            monitor.stop_after(self._limit)
             monitor.search()
             self._restore(monitor)
         if len(self._contexts) < _MOST_CONTEXTS:
@@ -117,9 +138,11 @@ class Resume(StateRestorer):
 
     def _restore(self, monitor: LoopMonitor) -> None:
         registry, at = monitor.registry, self._at
-        if self._skip:
+        has_resumed = self._steps_to_go(monitor) == 0 and monitor.counter.completed != at["step"]
+        if self._skip or has_resumed:
             counts = (at["updates"], at["backwards"], at["grads"], at["calls"])
-            monitor.jump(Moment(Round(at["step"]), *counts))
+            monitor.jump(Moment(Round(at["step"]), *counts), self._lead)
+        if self._skip:
             monitor.note("The script's own counters and schedules were not restored.")
         with unobserved(), torch.no_grad():
             differing, missed = self._match(monitor)
@@ -223,6 +246,8 @@ class Resume(StateRestorer):
             skipped_ahead=self._skip,
             batch_matched=self._batch_matched() if self._monitor else None,
             seeded_alike=self._edits.seeded_alike,
+            started_alike=self._started_alike,
+            resumed_at=self._resumed_at,
             replaced=tuple(self._replaced),
         )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 
 from nandiag.errors import UsageError
-from nandiag.saved.formats import torch_save
+from nandiag.saved.formats import distributed, torch_save
 from nandiag.saved.formats.folder import read_folder
 from nandiag.saved.formats.safetensors import is_safetensors, read_safetensors
 from nandiag.saved.inventory import Inventory
@@ -59,7 +60,7 @@ class Saved:
 
 
 def open_saved(path: Path, *, trust: bool = False) -> Saved:
-    """Open a file or a Trainer folder. No code from it runs unless `trust` is set."""
+    """Open a file or a folder. No code from it runs unless `trust` is set."""
     notes: list[str] = []
     stats = {}
 
@@ -68,15 +69,31 @@ def open_saved(path: Path, *, trust: bool = False) -> Saved:
         stats[file.absolute()] = file.stat()
         return result
 
+    def map_file(file: Path) -> memoryview:
+        data = memoryview(_map(file))
+        stats[file.absolute()] = file.stat()
+        return data
+
     container: str | None
     try:
-        if path.is_dir():
+        if (path / distributed.INDEX).is_file():
+            content, container = _read_distributed(path, map_file), "distributed checkpoint"
+        elif path.is_dir():
             content, container = read_folder(path, lambda file: read(file)[0], notes)
         else:
             content, container = read(path)
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
     return Saved(path, content, tuple(notes), container, stats)
+
+
+def _read_distributed(folder: Path, map_file: Callable[[Path], memoryview]) -> Any:
+    try:
+        return distributed.read_distributed(folder, map_file)
+    except (UsageError, OSError):
+        raise
+    except Exception as error:  # A damaged index can make any step fail, in any way.
+        raise _damaged(folder, error) from None
 
 
 def _read(path: Path, trust: bool, notes: list[str]) -> tuple[Any, str | None]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from nandiag import plain
 from nandiag.debugging import version_of
 from nandiag.diagnosis import Diagnosis
 from nandiag.errors import UsageError
-from nandiag.protocol import ScriptRequest
+from nandiag.protocol import Launch, ScriptRequest
 from nandiag.tape import format as tape_format
 from nandiag.tape.ops import Tape
 from nandiag.tape.snapshot import Snapshot
@@ -28,13 +28,22 @@ class Checkpoint:
     diagnosis: Diagnosis
     tape: Tape | None  # None if the step could not be recorded.
     snapshot: Snapshot
-    args: tuple[str, ...]
+    launch: Launch
     torch_version: str
+    is_small: bool = False  # Its tape has the culprit op alone, and its snapshot is empty.
 
 
 def write(
-    path: Path, request: ScriptRequest, diagnosis: Diagnosis, tape: Tape | None, snapshot: Snapshot
+    path: Path,
+    request: ScriptRequest,
+    diagnosis: Diagnosis,
+    tape: Tape | None,
+    snapshot: Snapshot | None,
 ) -> None:
+    """Without a snapshot, it is a small capture."""
+    if snapshot is None and diagnosis.history:
+        history = replace(diagnosis.history, activations={}, gradients={})
+        diagnosis = replace(diagnosis, history=history)
     content = {
         _KEY: FORMAT,
         "diagnosis": plain.dump(diagnosis),
@@ -43,14 +52,16 @@ def write(
             "script": request.launch.script,
             "module": request.launch.module,
             "args": list(request.launch.args or ()),
+            "exec": list(request.launch.command),
         },
+        "capture": "full" if snapshot else "small",
         "versions": {
             "nandiag": version_of("nandiag"),
             "torch": str(torch.__version__),
             "python": platform.python_version(),
         },
         "tape": tape and tape_format.dump(tape),
-        "state": vars(snapshot),
+        "state": vars(snapshot or Snapshot.empty()),
     }
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -65,6 +76,11 @@ def write(
 
 def is_ours(content: Any) -> bool:
     return isinstance(content, dict) and _KEY in content
+
+
+def _launch(command: dict[str, Any]) -> Launch:
+    fields = {key: command[key] for key in ("script", "module", "args")}
+    return plain.load(Launch, fields | {"command": command.get("exec", [])})
 
 
 def read(content: dict[str, Any], path: Path) -> Checkpoint:
@@ -83,8 +99,9 @@ def read(content: dict[str, Any], path: Path) -> Checkpoint:
             diagnosis,
             None if content["tape"] is None else tape_format.load(content["tape"]),
             Snapshot.checked(content["state"]),
-            plain.load(tuple[str, ...], content["command"]["args"]),
+            _launch(content["command"]),
             plain.load(str, content["versions"]["torch"]),
+            content.get("capture") == "small",
         )
     except UsageError as error:
         raise UsageError(f"{path} is refused: {error}") from None

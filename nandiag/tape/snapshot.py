@@ -31,6 +31,10 @@ class Snapshot:
     inputs: list[Tensor] = field(default_factory=list)
 
     @staticmethod
+    def empty() -> Snapshot:
+        return Snapshot(dict.fromkeys(_POSITION, 0), complete=False)
+
+    @staticmethod
     def checked(data: Any) -> Snapshot:
         snapshot = Snapshot(**data)
         for name, kind in typing.get_type_hints(Snapshot).items():

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from argparse import Namespace
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from types import SimpleNamespace
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from nandiag.compat.tensors import dense_parts
 from nandiag.tensors.stats import INEXACT
 
 _ATOMS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, slice})
+_BUILT_IN = (OrderedDict, defaultdict, dict, object)
 _RECORDS = (torch.distributions.Distribution, SimpleNamespace, Namespace)
 
 
@@ -61,14 +64,14 @@ def named_tensors(value: Any, name: str, depth: int = 4) -> Iterator[tuple[str, 
             yield from named_tensors(item, path.format(name, key), depth - 1)
 
 
-def named_floats(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+def named_floats(value: Any, name: str = "", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
     """The dense floating-point parts of those tensors."""
-    for path, tensor in named_tensors(value, name):
+    for path, tensor in named_tensors(value, name, depth):
         yield from ((path, part) for part in dense_parts(tensor) if part.dtype in INEXACT)
 
 
 def rebuild(
-    value: Any, change: Callable[[Any], Any], kinds: tuple[type, ...] = (Tensor,), depth: int = 5
+    value: Any, change: Callable[[Any], Any], kinds: tuple[type, ...] = (Tensor,), depth: int = 7
 ) -> Any:
     """A copy of the containers in `value`, with `change` applied to each of `kinds` in them."""
     kind = type(value)
@@ -93,11 +96,29 @@ def rebuild(
     if isinstance(value, nn.Module | torch.optim.Optimizer):
         return value
     if isinstance(value, MutableMapping) or _is_dataclass(value):
-        twin, fields = copy_with_fields(value)
-        for key, item in list(fields.items()):
-            fields[key] = rebuild(item, change, kinds, depth - 1)
-        return twin
+        return _rebuild_object(value, lambda item: rebuild(item, change, kinds, depth - 1))
     return value
+
+
+def _rebuild_object(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Runs none of its class's own code, which may check what it is given, or count the calls."""
+    kind = type(value)
+    base: Any = next(own for own in kind.__mro__ if own in _BUILT_IN)
+    try:
+        twin = base.__new__(kind)
+    except TypeError:  # It is written in C.
+        return value
+    if base is not object:
+        for key, item in base.items(value):
+            base.__setitem__(twin, key, change(item))
+    for own in kind.__mro__:
+        for slot in vars(own).values():
+            if isinstance(slot, MemberDescriptorType):
+                with contextlib.suppress(AttributeError):  # Never set, or read-only.
+                    slot.__set__(twin, change(slot.__get__(value)))
+    if hasattr(twin, "__dict__"):
+        vars(twin).update({key: change(item) for key, item in vars(value).items()})
+    return twin
 
 
 def copy_with_fields(value: Any) -> tuple[Any, MutableMapping[Any, Any]]:

@@ -26,6 +26,9 @@ class Progress:
     tolerated: tuple[str, ...] = ()  # State that is non-finite without having been harmed.
     ignored: tuple[str, ...] = ()  # The `ignore` patterns that excused something.
     unobserved_work: str | None = None  # The first thing that nandiag failed to follow.
+    skipped_updates: int = 0
+    # From which of our steps on the framework's own count was ahead by how much, if there was one.
+    framework_leads: tuple[tuple[int, int | None], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,8 @@ class ScriptReplay:
     skipped_ahead: bool = False
     batch_matched: bool | None = None
     seeded_alike: bool = True
+    started_alike: bool = True  # From the same weights, or at a step that its framework told us.
+    resumed_at: int | None = None  # The framework's step, if that was past the recorded one.
     replaced: tuple[str, ...] = ()  # The tensors in which the script had other values.
 
 
@@ -126,6 +131,7 @@ class Saving:
     gather_error: str | None = None
     write_error: str | None = None
     overwritten: bool = False
+    has_no_culprit: bool = False  # For `--capture small`: no single op shows the fault.
 
 
 @dataclass(frozen=True)

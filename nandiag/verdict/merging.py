@@ -8,11 +8,15 @@ from dataclasses import replace
 
 from nandiag import frames
 from nandiag.diagnosis import Diagnosis
-from nandiag.protocol import RECEIVED, Answer, Outcome
+from nandiag.protocol import RECEIVED, Answer, OnFault, Outcome
+from nandiag.verdict import grouping
+
+THE_COMMAND = "The command"  # What the child is called under --exec.
 
 
 def _answers(outcome: Outcome) -> list[Answer]:
-    found = {(a.rank, a.time): a for reply in outcome.replies for a in reply.answers}
+    answers = [answer for reply in outcome.replies for answer in reply.answers]
+    found = {(a.rank, a.time): a for a in sorted(answers, key=lambda a: not a.is_interim)}
     return sorted(found.values(), key=lambda answer: (answer.rank, answer.time))
 
 
@@ -24,18 +28,25 @@ def merge(outcome: Outcome, who: str, is_rank: bool = False) -> tuple[Diagnosis,
     answers = _answers(outcome)
     speaker = _to_blame(answers)
     if speaker:
-        return _with_ranks(speaker, answers), speaker
+        return _with_ending(_with_ranks(speaker, answers), speaker, outcome, who), speaker
     answers = [_with_exit(_acquitted(answer)) for answer in answers]
     ranks = max((answer.diagnosis.checked.ranks for answer in answers), default=1)
     present = {answer.rank for answer in answers if answer.diagnosis.checked.ranks > 1}
     missing = sorted(set(range(ranks)) - present) if present and not _left_early(outcome) else []
     failed = [a for a in answers if a.diagnosis.message and a.diagnosis.verdict != "inconclusive"]
     observed = [answer for answer in answers if answer.diagnosis.steps_run] or answers
+    if outcome.status == 0:  # A command may well try an import, and go on without it.
+        failed = [answer for answer in failed if answer in observed]
     doubtful = [answer for answer in observed if answer.diagnosis.verdict != "clean"]
     speaker = (
         min(failed, key=lambda a: a.time) if failed else next(iter(doubtful or observed), None)
     )
     never = "No step was observed: the script never imported torch."
+    if who == THE_COMMAND:
+        never = (
+            "No step was observed: the command started no Python that imported torch, "
+            "or started it without the PYTHONPATH that it was given."
+        )
     diagnosis = speaker.diagnosis if speaker else Diagnosis("inconclusive", message=never)
     if not diagnosis.steps_run:  # Those who ran the steps may not have lived to answer.
         diagnosis = replace(diagnosis, steps_run=outcome.steps)
@@ -60,6 +71,34 @@ def merge(outcome: Outcome, who: str, is_rank: bool = False) -> tuple[Diagnosis,
         return replace(diagnosis, verdict="inconclusive", message=message), speaker
     steps = max((answer.diagnosis.steps_run for answer in answers), default=0)
     return replace(diagnosis, steps_run=steps), speaker
+
+
+def while_going_on(answer: Answer, on_fault: OnFault) -> Diagnosis:
+    """The verdict to show at once, while the script is still running."""
+    diagnosis = _with_ranks(answer, [answer])
+    how = "goes on, and skips each bad update" if on_fault == "skip" else "goes on"
+    return replace(diagnosis, message=f"Training {how}. A summary follows when it ends.")
+
+
+def _with_ending(diagnosis: Diagnosis, speaker: Answer, outcome: Outcome, who: str) -> Diagnosis:
+    """A script that went on after its fault may have been killed before it could answer again."""
+    if not speaker.is_interim:
+        return diagnosis
+    death = _death(who, outcome.status, outcome) if outcome.status else ""
+    message = f"Training went on after the fault, and ended without a last answer. {death}"
+    steps = max(diagnosis.steps_run, outcome.steps)
+    return replace(diagnosis, message=message.strip(), steps_run=steps)
+
+
+def script_exit_code(outcome: Outcome) -> int | None:
+    """As a shell would give it. None if nandiag stopped the script."""
+    deaths = [death.status for reply in outcome.replies for death in reply.deaths]
+    own = [answer.exit_status for answer in _answers(outcome) if answer.exit_status]
+    status = outcome.status
+    if status is None or deaths:  # The status is a launcher's, or the first rank ended the rest.
+        first = [death for death in deaths if death != -signal.SIGTERM] or deaths
+        status = next(iter(own or first), None)
+    return 128 - status if status is not None and status < 0 else status
 
 
 def _only_received(answer: Answer) -> bool:
@@ -100,9 +139,18 @@ def _with_ranks(speaker: Answer, answers: list[Answer]) -> Diagnosis:
     elif _only_received(speaker):
         fault = replace(fault, origin=None, first_nan=None, received_by=(speaker.rank, *received))
         notes = ("The value came through a collective, and no rank saw it being made.",)
-    return replace(
-        diagnosis, verdict="nonfinite", message=None, fault=fault, notes=diagnosis.notes + notes
+    messages = (
+        a.diagnosis.message for a in (speaker, *others) if a.diagnosis.verdict == "nonfinite"
     )
+    diagnosis = replace(
+        diagnosis,
+        verdict="nonfinite",
+        message=next(filter(None, messages), None),
+        fault=fault,
+        notes=diagnosis.notes + notes,
+    )
+    went_on = [a.diagnosis for a in answers if a is not speaker and a.went_on]
+    return grouping.of_all_ranks(diagnosis, went_on) if speaker.went_on else diagnosis
 
 
 def _acquitted(answer: Answer) -> Answer:

@@ -6,11 +6,24 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from nandiag import words
-from nandiag.diagnosis import Checked, Diagnosis, Event, Fault, Replay
+from nandiag.diagnosis import (
+    Checked,
+    Diagnosis,
+    Event,
+    Fault,
+    Replay,
+    framework_lead,
+    with_framework_steps,
+)
 from nandiag.verdict.culprit import confirmed
 from nandiag.verdict.evidence import Evidence, ScriptReplay
 
 Match = Literal["reproduced", "different_fault", "not_reproduced"]
+
+_SMALL = (
+    "This is a small capture: only the origin was run again, on its stored operands. "
+    "The rest of this report is as it was recorded."
+)
 
 
 def compare(recorded: Event | None, found: Event | None, same_source: bool) -> Match:
@@ -41,6 +54,7 @@ class TapeReplay:
     doubted: bool = False
     redrawn: bool = False  # It drew other random numbers than the recorded step.
     worked_when_recorded: bool = True
+    is_small: bool = False  # It holds the culprit op alone.
 
 
 def of_tape(tape: TapeReplay) -> Diagnosis:
@@ -51,7 +65,7 @@ def of_tape(tape: TapeReplay) -> Diagnosis:
         "inconclusive",
         command="replay",
         device=tape.device,
-        notes=tape.notes,
+        notes=(_SMALL, *tape.notes) if tape.is_small else tape.notes,
         models=recorded.models,
         replay=replay,
     )
@@ -69,7 +83,16 @@ def of_tape(tape: TapeReplay) -> Diagnosis:
                 diagnosis, message="The tape did not reproduce it when it was recorded either."
             )
         return replace(diagnosis, verdict="clean", replay=replace(replay, outcome="not_reproduced"))
-    fault = confirmed(tape.fault, tape.doubted)
+    if tape.is_small:
+        fault, replay = (
+            replace(recorded.fault, confirmed=False),
+            replace(replay, outcome="reproduced"),
+        )
+        return replace(
+            diagnosis, verdict="nonfinite", fault=fault, history=recorded.history, replay=replay
+        )
+    lead = framework_lead(recorded.fault.origin)
+    fault = with_framework_steps(confirmed(tape.fault, tape.doubted), [(0, lead)])
     outcome = compare(recorded.fault.origin, fault.origin, same_source=True)
     if recorded.fault.origin is None:  # `watch` could not find it, and the tape knows no more.
         fault = replace(fault, origin=None, first_nan=None, confirmed=False, path=())
@@ -101,14 +124,27 @@ def of_script(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
 
 
 def _why_untried(script: ScriptReplay, steps_run: int) -> str | None:
+    if script.resumed_at is not None and script.recorded:
+        return (
+            f"The script resumed at its step {script.resumed_at}, past the recorded step "
+            f"{script.recorded.framework_step}. Have it resume earlier, or use --skip-ahead."
+        )
     if not script.restored or steps_run < script.last_step:
         return f"The script ended after {steps_run} steps, before step {script.last_step}."
     if script.skipped_ahead and not script.batch_matched:
         return "The recorded batch could not be fed to a DataLoader. Drop --skip-ahead."
+    if script.batch_matched is False and script.seeded_alike and not script.started_alike:
+        return (
+            "The script started from other weights than the recorded run and drew another batch, "
+            "so the recorded step was not found. If it resumes, have it start where that run did, "
+            "or feed it the recorded batch with --skip-ahead."
+        )
     if script.batch_matched is False and not script.seeded_alike:
         return (
             "The script is not seeded as the recorded run was, and drew another batch, so the "
             "fault may have stayed away by luck. Feed it the recorded one with --skip-ahead."
+            + " If it resumes, have it start where that run did."
+            * (not script.started_alike)
         )
     return None
 

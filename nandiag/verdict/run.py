@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from nandiag import trend, words
-from nandiag.diagnosis import Diagnosis, with_notes
+from nandiag.diagnosis import Diagnosis, with_framework_steps, with_notes
 from nandiag.verdict import culprit, replay
 from nandiag.verdict.evidence import Evidence
 
@@ -18,6 +18,7 @@ Pass = Callable[[Diagnosis, Evidence], Diagnosis]
 _OVERWRITTEN = (
     "Some weights and optimizer state in the checkpoint were already overwritten by the update."
 )
+_NO_CULPRIT = "No checkpoint was written: no single op shows this fault. Use --capture full."
 
 
 def decide(evidence: Evidence) -> Diagnosis:
@@ -32,6 +33,7 @@ def decide(evidence: Evidence) -> Diagnosis:
         checked=progress.checked,
         models=progress.models,
         history=progress.history,
+        skipped_updates=progress.skipped_updates,
     )
     for apply in _passes(evidence):
         before, diagnosis = diagnosis, apply(diagnosis, evidence)
@@ -78,6 +80,7 @@ def _with_fault(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     assert fault
     if progress.history:
         fault = replace(fault, trend=trend.judge(progress.history, (fault.origin or fault).step))
+    fault = with_framework_steps(fault, progress.framework_leads)
     steps = progress.steps_before_fault
     return with_notes(
         replace(diagnosis, verdict="nonfinite", fault=fault, steps_run=steps), *progress.notes
@@ -154,6 +157,8 @@ def _note_saving(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     saving = evidence.saving
     if saving.overwritten:
         diagnosis = with_notes(diagnosis, _OVERWRITTEN)
+    if saving.has_no_culprit:
+        diagnosis = with_notes(diagnosis, _NO_CULPRIT)
     if saving.write_error:
         note = f"The checkpoint could not be written: {saving.write_error}."
         return replace(diagnosis, notes=(note, *diagnosis.notes))

@@ -21,6 +21,7 @@ from nandiag.tensors.containers import rebuild, tensors_in
 from nandiag.tensors.rng import RngState
 from nandiag.watch.attributes import ABSENT, Attributes, Changes, Table, changes, refill
 from nandiag.watch.recurrent import Draw, DrawRecorder
+from nandiag.watch.regions import Region
 from nandiag.watch.strays import Stray, StrayFinder, node_of
 from nandiag.watch.undo import UndoLog
 
@@ -33,6 +34,8 @@ class Output(NamedTuple):
 
 
 _TENSORS_OR_STAND_INS = (Tensor, Output, Stray)
+# How many new tensors a log may hold whatever their size, and how many bytes after those.
+_STREAM, _STREAM_IN_TRAINING = (8, 16 << 20), (64, 512 << 20)
 
 
 Modes = tuple[bool, bool, tuple[tuple[str, torch.dtype], ...]]  # Grad, inference, autocast.
@@ -88,7 +91,7 @@ class CallLog:
         self.leaves: list[Tensor] = []
         self.undo_log, self.attributes = UndoLog(), Attributes()
         self.draws = DrawRecorder()
-        self.written: dict[object, Tensor] = {}  # What in-place calls wrote outside the step.
+        self.written: dict[object, Region] = {}  # What in-place calls wrote outside the step.
         self.computed: list[Tensor] = []  # Those of them that no longer hold the script's data.
         self.has_backward = False
         self.flaw: str | None = None  # Why a second run would not start where this one did.
@@ -97,7 +100,8 @@ class CallLog:
         self.context_before: StepContext | None = None  # If its first calls belong to that one.
         self._outputs: dict[int, tuple[weakref.ref[Tensor], Output]] = {}
         self._leaf_storages: set[int] = set()
-        self._leaves_indexed = 0
+        self._leaves_indexed = self._leaves_weighed = 0
+        self._new_sizes: list[int] = []  # Of the leaves' storages that no earlier log has held.
 
     def go_on_in(self, context: StepContext, after_update: bool) -> None:
         """The calls that follow belong to this context. So far it holds what trailed an update."""
@@ -113,6 +117,21 @@ class CallLog:
 
     def note_flaw(self, flaw: str) -> None:
         self.flaw = flaw
+
+    def holds_too_much(self, seen: weakref.WeakSet[Any]) -> bool:
+        """Whether data streams through its calls, all of which it would keep alive.
+
+        `seen` has the storages that logs have held. One that outlasts a log is the script's own.
+        """
+        for leaf in self.leaves[self._leaves_weighed :]:
+            for part in () if leaf.requires_grad else dense_parts(leaf):
+                if (storage := part.untyped_storage()) not in seen:
+                    seen.add(storage)
+                    self._new_sizes.append(storage.nbytes())
+        self._leaves_weighed = len(self.leaves)
+        has_graph = names.next_node_number() != self.calls[0].first_node
+        few, most = _STREAM_IN_TRAINING if has_graph else _STREAM
+        return sum(self._new_sizes[few:]) > most
 
     def stand_in(self, tensor: Tensor) -> Any:
         known = self._outputs.get(id(tensor))
@@ -147,7 +166,7 @@ class CallLog:
                 self._outputs[id(tensor)] = (weakref.ref(tensor), Output(index, position))
         return position >= 0
 
-    def before_write(self, target: Any, computes: bool) -> None:
+    def before_write(self, target: Any, where: Any, computes: bool) -> None:
         """Keep what an in-place call is about to overwrite, if it came from outside the step."""
         for leaf in self.leaves[self._leaves_indexed :]:
             self._leaf_storages.update(id(part.untyped_storage()) for part in dense_parts(leaf))
@@ -156,13 +175,13 @@ class CallLog:
             part for tensor in tensors_in(target, any_object=True) for part in dense_parts(tensor)
         ):
             if id(part.untyped_storage()) in self._leaf_storages:
-                self.undo_log.keep(part)
+                self.undo_log.keep(part, where)
                 if part.is_floating_point() and (part.dim() or part.requires_grad):
-                    self.written[part.data_ptr(), part.shape] = part
+                    self.written[part.data_ptr(), part.shape, id(where)] = Region(part, where)
                     self.computed += [part] if computes else []
 
     def before_rebinding(self, tensor: Tensor) -> None:
-        self.written[id(tensor)] = tensor
+        self.written[id(tensor)] = Region(tensor)
         self.undo_log.keep_data(tensor)
 
     def let_go_of(self, tensor: Tensor) -> None:

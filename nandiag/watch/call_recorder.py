@@ -28,15 +28,17 @@ from nandiag.trace import guards
 from nandiag.watch.attributes import Table
 from nandiag.watch.call_log import CallLog, LoggedCall, is_plain_object, modes_now
 from nandiag.watch.functions import OPAQUE, OPAQUE_RANDOM, FunctionTraits, function_traits
+from nandiag.watch.regions import index_written
 
 _SMALL_BUFFER, _LARGEST_BUFFER = 1 << 18, 1 << 24  # Elements.
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
-_MOST_CALLS = 50_000
+_MOST_CALLS, _WEIGH_EVERY = 50_000, 32
 _DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu", "privateuseone")
 
 # What `end_model` needs: the mode's place, the model, and if the call was recorded, its call log,
 # its index there, the attributes, and each input with its version and whether it was copied.
-Begun = tuple[int, Model, tuple[CallLog, int, list[Table], list[tuple[Tensor, int, bool]]] | None]
+Recorded = tuple[CallLog, int, list[Table], list[tuple[Tensor, int, bool]]]
+Begun = tuple[int, Model, Recorded | None]
 
 
 class _Thread(threading.local):
@@ -58,6 +60,8 @@ class CallRecorder(FunctionMode):
         self.data: weakref.WeakSet[Any] = weakref.WeakSet()  # Storages that hold the script's data.
         self.thread = _Thread()
         self._monitor, self._position = monitor, monitor.position
+        self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._next_weighing = _WEIGH_EVERY
         self._versions: dict[str, int] = {}
         self._calls = ModelCalls(monitor)
         self._device_types = tuple(filter(_has_autocast, _DEVICE_TYPES))
@@ -97,10 +101,18 @@ class CallRecorder(FunctionMode):
                 if not self._ends_preparation(value, frame):
                     return value
                 run = lambda: value  # noqa: E731
-            call_log, call = self._note(function, args, kwargs, frame, traits)
+            try:
+                call_log, call = self._note(function, args, kwargs, frame, traits)
+            except Exception as error:
+                self._lose_call(error)
+                return run() if run else function(*args, **kwargs)
             index = len(call_log.calls) - 1
             value = run() if run else function(*args, **kwargs)
-            made = not (traits.writes or value is None) and call_log.note_outputs(index, value)
+            try:
+                made = not (traits.writes or value is None) and call_log.note_outputs(index, value)
+            except Exception as error:
+                self._lose_call(error)
+                return value
             useful = made or traits.writes or traits.has_effect
             if not useful and call_log.calls[-1] is call:
                 call_log.calls.pop()
@@ -112,6 +124,10 @@ class CallRecorder(FunctionMode):
         finally:
             thread.busy = False
 
+    def _lose_call(self, error: Exception) -> None:
+        self._monitor.step_aside("A call", error)
+        self.call_log.note_flaw("a call could not be recorded")
+
     def _note(
         self,
         function: Any,
@@ -121,7 +137,8 @@ class CallRecorder(FunctionMode):
         traits: FunctionTraits,
     ) -> tuple[CallLog, LoggedCall]:
         site = self._position.site(frame)  # This may start a new step, and so a new call log.
-        if len(self.call_log.calls) > _MOST_CALLS:
+        calls = len(self.call_log.calls)
+        if calls >= self._next_weighing and self._is_too_large(calls):
             self._monitor.check_state()
             self.new_log()
         call_log = self.call_log
@@ -135,12 +152,19 @@ class CallRecorder(FunctionMode):
             self.changed = True
             with unobserved():
                 target = kwargs.get("out", args[0] if args else kwargs.get("tensor"))
-                call_log.before_write(target, not (traits.moves and self._holds_data(args[1:])))
+                where = index_written(getattr(function, "__name__", ""), args)
+                computes = not (traits.moves and self._holds_data(args[1:]))
+                call_log.before_write(target, where, computes)
         elif traits.has_effect and function == _SET_DATA:
             self.wrote = self.changed = True
             call_log.before_rebinding(args[0])
         call_log.calls.append(call)
         return call_log, call
+
+    def _is_too_large(self, calls: int) -> bool:
+        self._next_weighing = calls + _WEIGH_EVERY
+        with unobserved():
+            return calls > _MOST_CALLS or self.call_log.holds_too_much(self._seen)
 
     def _ends_preparation(self, value: Any, frame: FrameType) -> bool:
         """A script without modules begins its first step with its first differentiable result."""
@@ -179,6 +203,7 @@ class CallRecorder(FunctionMode):
             with unobserved():
                 self.data -= {tensor.untyped_storage() for tensor in self.call_log.computed}
         self.call_log = CallLog(self._monitor.context, earlier, after_update)
+        self._next_weighing = _WEIGH_EVERY
 
     def training_goes_on(self) -> None:
         self.guarded = None
@@ -187,6 +212,9 @@ class CallRecorder(FunctionMode):
         """Make the log in which a test for NaN fired the present one, if there is such a log."""
         self.call_log = self.guarded or self.call_log
         return self.guarded
+
+    def return_to(self, call_log: CallLog) -> None:
+        self.call_log = call_log
 
     def take_changed(self) -> bool:
         changed, self.changed = self.changed, False
@@ -267,13 +295,24 @@ class CallRecorder(FunctionMode):
         if building_graph():
             self.thread.busy = True
             return place, model, None
+        try:
+            return place, model, self._record_model(module, model, args, kwargs, frame)
+        except Exception as error:
+            self._lose_call(error)
+            self.thread.busy = True
+            return place, model, None
+
+    def _record_model(
+        self, module: nn.Module, model: Model, args: Any, kwargs: Any, frame: FrameType
+    ) -> Recorded | None:
+        monitor = self._monitor
         self._calls.begin(module, model, args or kwargs)
         if self._position.preparing or not self.on:
-            return place, model, None
+            return None
         self._keep_buffers()
         self.thread.busy = True
         if inside_transform():
-            return place, model, None
+            return None
         call_log, call = self._note(without_collectives(module), args, kwargs, frame, OPAQUE)
         context = monitor.context
         just_taken = context.calls == 1 and model.parameters  # The context has the random state.
@@ -291,7 +330,7 @@ class CallRecorder(FunctionMode):
         found_in_tables = call_log.attributes.before_call(tables)
         call.note_model(rng, compiling.is_compiled(module), tables, found_in_tables)
         self.changed |= bool(model.buffers) and module.training
-        return place, model, (call_log, len(call_log.calls) - 1, tables, inputs)
+        return call_log, len(call_log.calls) - 1, tables, inputs
 
     @uncompiled
     def end_model(self, module: nn.Module, output: Any, begun: Begun, failed: bool) -> None:
@@ -312,6 +351,8 @@ class CallRecorder(FunctionMode):
             is_followed = self.on and not self._position.preparing
             if is_followed and not failed and not building_graph():
                 self._calls.end(module, model, output)
+        except Exception as error:
+            self._lose_call(error)
         finally:
             if place < 0 and not self._position.update:  # A new thread, or a `step` that raised.
                 place, thread.away = 0, -1

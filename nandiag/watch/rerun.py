@@ -58,6 +58,8 @@ class Rerun:
         self._tracing = ExitStack()
         # Values in state or in outputs may be intended. Then training goes on as if unwatched.
         self._may_resume = bool(harms) and self._reached.isdisjoint(("loss", "gradient"))
+        self._puts_back = self._may_resume or monitor.policy.goes_on
+        self._declined: str | None = None
         self._present = ExitStack()
         self._last_result: Any = None  # Kept alive: it may be what the script died of in NumPy.
         with unobserved():
@@ -74,6 +76,8 @@ class Rerun:
     @property
     def obstacle(self) -> str | None:
         """Why the second run can't speak for the first."""
+        if self._declined:
+            return self._declined
         if self.error:
             return f"failed ({frames.summary_of(self.error)})"
         if self._call_log.flaw:
@@ -83,6 +87,9 @@ class Rerun:
             if new or (harm.reached == "gradient" and "loss" in self._reached):
                 return "went wrong in another way"
         return None
+
+    def decline(self, obstacle: str) -> None:
+        self._declined = obstacle
 
     def failed_like(self, error: BaseException | None) -> bool:
         """Whether an op of the second run raised the same error as the first run did."""
@@ -135,7 +142,8 @@ class Rerun:
             state = [
                 entry for entry in monitor.state_index.everything() if entry[0].role != "buffer"
             ]
-            if not monitor.state_index.traits(optimizer).stock:  # Torch's own intend no Inf.
+            # Torch's own optimizers intend no Inf.
+            if monitor.policy.goes_on or not monitor.state_index.traits(optimizer).stock:
                 put_back_on_exit(self._present, (tensor for _, tensor in state))
                 for own in states:
                     self._present.callback(refill, own, dict(own))
@@ -199,7 +207,7 @@ class Rerun:
         weights = [tracked.tensor for tracked in self._monitor.registry.parameters()]
         with unobserved():
             gradients = [p for w in weights if w.grad is not None for p in dense_parts(w.grad)]
-            if self._may_resume:
+            if self._puts_back:
                 for weight in weights:
                     self._present.callback(setattr, weight, "grad", weight.grad)
                 put_back_on_exit(self._present, gradients)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from nandiag.compat import names
 from nandiag.tensors import stats
 from nandiag.watch.attributes import Table
+from nandiag.watch.regions import Region
 
 _BUDGET = 32 << 20  # Bytes of tensors that are copied before an in-place write.
 
@@ -22,7 +24,7 @@ class UndoLog:
         self.unlimited = False  # Harm is on its way, so copies are worth their cost.
         self.buffers: list[tuple[Table, str, Tensor, Tensor]] | None = None
         self._rebound: list[tuple[Tensor, Tensor]] = []
-        self._copies: list[tuple[Tensor, Tensor]] = []
+        self._copies: list[tuple[Region, Tensor]] = []
         self._bytes = 0
 
     def lift_budget(self) -> None:
@@ -32,12 +34,14 @@ class UndoLog:
         """Each comes with its module's table of buffers, and its key there."""
         self.buffers = [(table, key, buffer, buffer.clone()) for table, key, buffer in buffers]
 
-    def keep(self, tensor: Tensor) -> bool:
+    def keep(self, tensor: Tensor, where: Any = ...) -> bool:
         """Returns whether there was room."""
-        if not self.unlimited and self._bytes + tensor.nbytes > _BUDGET:
+        region = Region(tensor, where)
+        values = region.read()
+        if not self.unlimited and self._bytes + values.nbytes > _BUDGET:
             return False
-        self._bytes += tensor.nbytes
-        self._copies.append((tensor, tensor.detach().clone()))
+        self._bytes += values.nbytes
+        self._copies.append((region, values.detach().clone()))
         return True
 
     def keep_data(self, tensor: Tensor) -> None:
@@ -55,13 +59,17 @@ class UndoLog:
         _write(reversed(self._copies))
         for table, key, buffer, _ in self.buffers or ():
             table[key] = buffer
-        _write((buffer, old) for *_, buffer, old in self.buffers or () if buffer.shape == old.shape)
+        _write(
+            (Region(buffer), old)
+            for *_, buffer, old in self.buffers or ()
+            if buffer.shape == old.shape
+        )
 
     def redo_on_exit(self, scope: ExitStack) -> None:
         """Have `scope` put back what `undo` and a second run are going to change."""
         buffers = [(table, key, names.entry(table, key)) for table, key, *_ in self.buffers or ()]
-        tensors = [t for t, _ in self._copies] + [t for *_, t in buffers if t is not None]
-        put_back_on_exit(scope, tensors)
+        put_back_on_exit(scope, (t for *_, t in buffers if t is not None))
+        _put_back_on_exit(scope, (region for region, _ in self._copies))
         for tensor, _ in self._rebound:
             scope.callback(setattr, tensor, "data", tensor.data)
         for table, key, buffer in buffers:
@@ -69,11 +77,20 @@ class UndoLog:
 
 
 def put_back_on_exit(scope: ExitStack, tensors: Iterable[Tensor]) -> None:
-    scope.callback(_write, [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors])
+    _put_back_on_exit(scope, map(Region, tensors))
 
 
-def _write(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+def _put_back_on_exit(scope: ExitStack, regions: Iterable[Region]) -> None:
+    scope.callback(_write, [(r, r.read().detach().to("cpu", copy=True)) for r in regions])
+
+
+def _write(pairs: Iterable[tuple[Region, Tensor]]) -> None:
+    """Through `data`, since a live graph may have saved the tensor, and would see its version."""
     with torch.inference_mode():
-        for target, values in pairs:
-            if not stats.same_values(target, values):  # It may be expanded, or mapped read-only.
-                target.copy_(values)
+        for region, values in pairs:
+            if stats.same_values(region.read(), values):  # It may be expanded, or mapped read-only.
+                continue
+            if region.where is ...:
+                region.tensor.data.copy_(values)
+            else:
+                region.tensor.data[region.where] = values.to(region.tensor.device)

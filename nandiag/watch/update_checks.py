@@ -35,13 +35,16 @@ class UpdateChecks:
             self._written = monitor.queue.norms(written) if written else None
             if buffers := monitor.state_index.busy_buffers():
                 monitor.measure_state(buffers)
+            device = None
             if update.traits.sharded:  # Such a model only runs again on all its ranks together.
                 device = parameters_of(update.optimizer)[0].device
                 harms, anywhere = monitor.harm_checker.rule_with_ranks(device)
             else:
                 harms = monitor.harm_checker.rule()
                 anywhere = bool(harms)
-        return Alarm(harms, lambda: monitor.backend.check_gradients(update)) if anywhere else None
+        if not anywhere:
+            return None
+        return Alarm(harms, lambda: monitor.backend.check_gradients(update), shared_on=device)
 
     def needs_check_after(self, update: Update) -> bool:
         """False if what the update wrote has to be finite. Call it once for each update."""

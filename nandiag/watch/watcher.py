@@ -26,6 +26,7 @@ from nandiag.tensors import stats
 from nandiag.trace import guards
 from nandiag.trace.asserts import try_on_the_cpu
 from nandiag.trace.tracer import Tracer
+from nandiag.watch.call_log import CallLog
 from nandiag.watch.call_recorder import CallRecorder
 from nandiag.watch.functions import function_traits
 from nandiag.watch.rerun import Rerun
@@ -35,6 +36,8 @@ log = logging.getLogger(__name__)
 
 _MOST_LEAVES = 4096
 _MOST_PARTS = 4
+_FEW_PASSES, _MICRO_BATCH_BYTES = 4, 96 << 20
+_FREE_RERUNS, _STEPS_PER_RERUN = 20, 10
 
 
 class Watcher(Backend):
@@ -48,7 +51,8 @@ class Watcher(Backend):
         self._preparation = Tracer(monitor)
         self._preparing = True
         self._update_checks = UpdateChecks(monitor, self._written_by_script)
-        self._spans_contexts = False
+        self._spans_contexts, self._reruns = False, 0
+        self._suspect: CallLog | None = None  # Of earlier micro-batches of the present step.
         self._parts = 1  # Logs of the present step, one for each optimizer.
         self._surveyed: list[tuple[StateTensor, Tensor, Kind, Site]] = []
         self._raised_under_anomaly_mode: RuntimeError | None = None
@@ -120,7 +124,7 @@ class Watcher(Backend):
             self._monitor.harm_checker.state(state, site, origin_known=False)
 
     def _written_by_script(self) -> list[Tensor]:
-        return list(self.call_recorder.call_log.written.values())
+        return [region.read() for region in self.call_recorder.call_log.written.values()]
 
     def aside(self, run: Callable[[], Any]) -> Any:
         return self.call_recorder.aside(run)
@@ -139,9 +143,30 @@ class Watcher(Backend):
             before = call_log.context
             is_rollout = before is not None and not (before.trains or before.is_heavy)
             call_log.forget_earlier()
+            if call_log.has_backward and self._monitor.counter.has_optimizer:
+                self._keep_if_it_did_harm(call_log)
             self.call_recorder.new_log(call_log if is_rollout else None)
         self.call_recorder.call_log.go_on_in(context, after_update=self._spans_contexts)
         self._spans_contexts = False
+
+    def _keep_if_it_did_harm(self, call_log: CallLog) -> None:
+        """Of a step's micro-batches, only those that made its gradients non-finite are needed."""
+        monitor = self._monitor
+        with unobserved():
+            weights = [tracked.tensor for tracked in monitor.registry.parameters()]
+            reading = monitor.queue.norms([t for _, t in monitor.state_index.gradients(weights)[0]])
+            monitor.queue.read()
+        self._suspect = None if reading.finite else self._suspect or call_log
+
+    def holds_too_much(self, context: StepContext) -> bool:
+        is_large = context.passes >= _FEW_PASSES and context.bytes > _MICRO_BATCH_BYTES
+        return is_large and self._position.trailing is not None and not self._is_sharded
+
+    @property
+    def _is_sharded(self) -> bool:
+        """Then a step can be run again only by all ranks together."""
+        monitor = self._monitor
+        return any(monitor.state_index.traits(o).sharded for o in monitor.registry.optimizers)
 
     def backward(self, run: Callable[[], Any], roots: Sequence[Any]) -> Any:
         self.call_recorder.call_log.note_backward()
@@ -165,7 +190,7 @@ class Watcher(Backend):
         self._parts = self._parts + 1 if partner_follows else 1
         call_recorder.new_log(call_recorder.call_log if partner_follows else None, True)
         call_recorder.training_goes_on()
-        self._spans_contexts = True
+        self._spans_contexts, self._suspect = True, None
 
     def abandon_device(self) -> None:
         self._preparation.abandon_device()
@@ -223,10 +248,17 @@ class Watcher(Backend):
         """Run the step again under a tracer. After an Inf, the tracer stays to the step's end."""
         monitor = self._monitor
         incident = monitor.incident
+        suspect, is_gradient = self._suspect, any(h.reached == "gradient" for h in alarm.harms[:1])
+        if suspect and suspect.context and is_gradient and not alarm.shared_on:
+            self.call_recorder.return_to(suspect)
+            monitor.return_to(suspect.context)
         rerun = self._new_rerun(alarm.harms)
         if alarm.update is not None:
             rerun.redo_update(alarm.update, alarm.look_again)
+        elif obstacle := self._why_no_rerun(alarm):
+            rerun.decline(obstacle)
         else:
+            self._reruns += 1
             rerun.redo_step(alarm.look_again)
         if incident.harms:
             if monitor.policy.goes_on:
@@ -238,6 +270,17 @@ class Watcher(Backend):
         log.debug("run again, the step %s", rerun.obstacle or "stayed finite")
         rerun.try_compiled()
         monitor.report()
+
+    def _why_no_rerun(self, alarm: Alarm) -> str | None:
+        """Only a run that goes on has anything to lose. All ranks must find the same answer."""
+        monitor = self._monitor
+        if not monitor.policy.goes_on:
+            return None
+        if self._is_sharded and not alarm.shared_on:
+            return "would have left the other ranks waiting"
+        if self._reruns >= _FREE_RERUNS + monitor.counter.completed // _STEPS_PER_RERUN:
+            return "would have taken too much of the job's time"
+        return None
 
     def _new_rerun(self, harms: list[Harm]) -> Rerun:
         self.rerun = Rerun(self._monitor, self.call_recorder, harms, self._tell_known_origins)

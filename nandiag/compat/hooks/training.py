@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -18,10 +18,11 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from nandiag.compat.compiling import uncompiled
+from nandiag.compat.compiling import transparent, uncompiled
 from nandiag.compat.patching import replace, wrap
 
 Run = Callable[[], Any]
+Drop = Callable[[Any], NoReturn]
 
 
 # In these listeners, a method that takes `run` must call it and return its result.
@@ -33,8 +34,10 @@ class BackwardListener(Protocol):
 
 
 class UpdateListener(Protocol):
-    def update_begins(self, optimizer: Optimizer, has_closure: bool) -> None: ...
-    def closure(self, run: Run, optimizer: Optimizer) -> Any: ...
+    """`drop` leaves the running `step`, which returns what it is given. See `allow_dropping`."""
+
+    def update_begins(self, optimizer: Optimizer, has_closure: bool, drop: Drop) -> None: ...
+    def closure(self, run: Run, optimizer: Optimizer, drop: Drop) -> Any: ...
     def update_ends(self, optimizer: Optimizer) -> None: ...
     def scaled_update(self, run: Run, scaler: GradScaler, optimizer: Optimizer) -> Any: ...
 
@@ -63,6 +66,11 @@ def _tap_optimizers(undo: ExitStack, listener: UpdateListener) -> None:
     # count would go wrong after an exception, which fires no second hook.
     outermost: list[FrameType | None] = [None]
 
+    def drop(loss: Any) -> NoReturn:
+        step, outermost[0] = outermost[0], None
+        assert step
+        raise _UpdateDropped(step, loss)
+
     @uncompiled
     def before(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         frame = sys._getframe(1)
@@ -73,12 +81,12 @@ def _tap_optimizers(undo: ExitStack, listener: UpdateListener) -> None:
             caller = caller.f_back
         outermost[0] = frame
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        listener.update_begins(optimizer, callable(closure))
+        listener.update_begins(optimizer, callable(closure), drop)
         if not callable(closure):
             return None
 
         def watched(*given: Any) -> Any:
-            return listener.closure(lambda: closure(*given), optimizer)
+            return listener.closure(lambda: closure(*given), optimizer, drop)
 
         if len(args) > 1:
             return (args[0], watched, *args[2:]), kwargs
@@ -92,6 +100,59 @@ def _tap_optimizers(undo: ExitStack, listener: UpdateListener) -> None:
 
     undo.callback(register_optimizer_step_pre_hook(before).remove)
     undo.callback(register_optimizer_step_post_hook(after).remove)
+
+
+class _UpdateDropped(BaseException):
+    """Leaves `optimizer.step` before it has changed anything."""
+
+    def __init__(self, step: FrameType, loss: Any) -> None:
+        self.step, self.loss = step, loss
+
+
+def allow_dropping(undo: ExitStack) -> None:
+    """Let a listener drop the updates of the optimizers that are made from now on."""
+    add_hooks = Optimizer.profile_hook_step
+
+    def with_hooks(function: Any) -> Any:
+        return _droppable(add_hooks(function))
+
+    replace(undo, Optimizer, "profile_hook_step", staticmethod(with_hooks))
+    for kind in _subclasses(Optimizer):  # Those of which one was made before we came.
+        if getattr(step := vars(kind).get("step"), "hooked", False):
+            undo.callback(setattr, kind, "step", step)
+            kind.step = _droppable(step)
+
+
+def _subclasses(kind: Any) -> set[Any]:
+    return {found for own in kind.__subclasses__() for found in (own, *_subclasses(own))}
+
+
+def _droppable(step: Any) -> Any:
+    @transparent
+    @functools.wraps(step)
+    def droppable_step(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return step(*args, **kwargs)
+        except _UpdateDropped as dropped:
+            below = dropped.__traceback__ and dropped.__traceback__.tb_next
+            if below is None or below.tb_frame is not dropped.step:
+                raise  # To the optimizer that wraps this one.
+            return dropped.loss
+
+    return droppable_step
+
+
+def on_clearing(undo: ExitStack, cleared: Callable[[], None]) -> None:
+    """`cleared` is called as the script clears its gradients."""
+
+    @transparent
+    def zero_grad(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            cleared()
+        return original(*args, **kwargs)
+
+    wrap(undo, Optimizer, "zero_grad", zero_grad)
+    wrap(undo, nn.Module, "zero_grad", zero_grad)
 
 
 def _tap_scaler(undo: ExitStack, passes: BackwardListener, listener: UpdateListener) -> None:
@@ -132,16 +193,16 @@ def fused_scaling(optimizer: Optimizer) -> tuple[Tensor | None, Tensor | None]:
     return getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
 
 
-def before_saving(undo: ExitStack, saving: Callable[[], None]) -> None:
-    """Every way of saving a model starts with one of these two."""
+def before_saving(undo: ExitStack, saving: Callable[[Any], None]) -> None:
+    """Every way of saving a model starts with one of these two. `saving` is given the content."""
 
     def save(original: Any, *args: Any, **kwargs: Any) -> Any:
-        saving()
+        saving(args[0] if args else kwargs.get("obj"))
         return original(*args, **kwargs)
 
     def state_dict(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not args and kwargs.get("destination") is None:
-            saving()
+            saving(module)
         return original(module, *args, **kwargs)
 
     wrap(undo, torch, "save", save)

@@ -56,6 +56,8 @@ def _weight_files(folder: Path) -> list[str]:
                 raise UsageError(f"{index} is damaged: it has no weight_map.")
             return sorted({Path(str(shard)).name for shard in shards.values()})
     inside = _checkpoints_in(folder)
+    if any(name.endswith(".distcp") for name in inside):
+        raise UsageError(f"{folder} has no .metadata file, so its save was never finished.")
     way_out = f" Name one of these in it: {listed(inside)}." if inside else ""
     raise UsageError(f"{folder} is a folder without {_WEIGHTS[0]} or {_WEIGHTS[1]}.{way_out}")
 

@@ -8,7 +8,7 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
@@ -29,7 +29,7 @@ def is_legacy(data: memoryview) -> bool:
     return _LEGACY_MAGIC in bytes(data[:32])
 
 
-def read_zip(path: Path, data: memoryview) -> Unpickled:
+def read_zip(path: Path | IO[bytes], data: memoryview) -> Unpickled:
     try:
         archive = zipfile.ZipFile(path)
     except zipfile.BadZipFile:

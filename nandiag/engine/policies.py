@@ -1,0 +1,247 @@
+"""What happens at a fault: training stops, goes on as it is, or goes on without the update."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import NoReturn
+
+import torch
+
+from nandiag import words
+from nandiag.compat import ranks
+from nandiag.compat.hooks import training
+from nandiag.compat.tensors import unobserved
+from nandiag.harm import Role
+from nandiag.loop.bad_passes import BadPasses
+from nandiag.loop.buffer_copies import BufferCopies
+from nandiag.loop.harm_checker import Harm, floats_of
+from nandiag.loop.incident import Alarm, Incident
+from nandiag.loop.monitor import LoopMonitor
+from nandiag.loop.policy import Policy
+from nandiag.loop.registry import StateTensor, parameters_of
+from nandiag.loop.update import Update
+from nandiag.protocol import Answer
+from nandiag.tensors import stats
+
+log = logging.getLogger(__name__)
+
+MOST_SKIPS_IN_A_ROW = 20
+
+
+@dataclass(frozen=True)
+class Owner:
+    """Whoever started a session: a child process of the command, or a `with` block."""
+
+    stop: Callable[[], NoReturn]  # The child process exits; the context manager raises.
+    progress: Callable[[int], None] = lambda steps: None
+    interim: Callable[[Answer], None] = lambda answer: None  # After a fault, if training goes on.
+
+
+class StopPolicy(Policy):
+    """`--on-fault stop`: ends the run at the first harm or after the last step."""
+
+    why_stopped: str | None = None  # If the user had asked it to go on.
+
+    def __init__(self, monitor: LoopMonitor, owner: Owner) -> None:
+        self._monitor, self._owner = monitor, owner
+
+    def install(self, undo: ExitStack) -> None:
+        """Called after the back end has been installed."""
+
+    @property
+    def skipped_updates(self) -> int:
+        return self._monitor.skips.total
+
+    @property
+    def has_let_weights_be_ruined(self) -> bool:
+        return False
+
+    def on_harm(self, incident: Incident) -> None:
+        self._owner.stop()
+
+    def on_limit(self) -> None:
+        self._owner.stop()
+
+    def on_progress(self, steps: int) -> None:
+        self._owner.progress(steps)
+
+
+class ContinuePolicy(StopPolicy):
+    """`--on-fault continue`: has each fault recorded, and leaves the script to itself."""
+
+    goes_on = True
+
+    def __init__(self, monitor: LoopMonitor, owner: Owner, record: Callable[[], None]) -> None:
+        """`record` diagnoses the monitor's incident."""
+        super().__init__(monitor, owner)
+        self._record = record
+        self._passes = BadPasses(monitor.counter)
+        self._harms: list[Harm] = []  # Of the latest alarm.
+        self._reported_in: tuple[int, int] | None = None
+        self._ruined: set[tuple[str, str]] = set()  # Weights and buffers, by model and name.
+
+    def install(self, undo: ExitStack) -> None:
+        training.on_clearing(undo, self._cleared)
+
+    def _cleared(self) -> None:
+        if self._monitor.observing and not self._monitor.rerunning:
+            self._passes.note_cleared()
+
+    @property
+    def skipped_updates(self) -> int:
+        return super().skipped_updates + self._passes.discarded
+
+    @property
+    def _attempt(self) -> tuple[int, int]:
+        """A step has one fault. One that the script gives up and begins anew may have another."""
+        counter = self._monitor.counter
+        return counter.step(counter.now), self._passes.clearings
+
+    def is_new(self, alarm: Alarm) -> bool:
+        self._harms = alarm.harms
+        for harm in alarm.harms:
+            if harm.reached == "loss":
+                self._passes.note_bad(harm.site.moment)
+        is_old = self._attempt == self._reported_in or self._follows_from_ruined_state(alarm.harms)
+        if alarm.shared_on:
+            with unobserved():
+                own = torch.tensor(float(is_old), device=alarm.shared_on)
+                is_old = bool(ranks.summed_over_ranks(own))
+        if is_old:
+            self.after_harm()
+        return not is_old
+
+    @property
+    def has_let_weights_be_ruined(self) -> bool:
+        return self._ruined_role() == "parameter"
+
+    def _follows_from_ruined_state(self, harms: list[Harm]) -> bool:
+        """Ruined weights spoil all that comes after. Running statistics spoil only evaluation."""
+        role = self._ruined_role()
+        in_training = any(harm.reached not in ("output", "buffer") for harm in harms)
+        return role == "parameter" or (role == "buffer" and bool(harms) and not in_training)
+
+    def _ruined_role(self) -> Role | None:
+        """What an earlier fault has ruined, unless the script has loaded good values since."""
+        if not self._ruined:
+            return None
+        registry = self._monitor.registry
+        state = [t for t in registry.parameters() + registry.buffers() if _key(t) in self._ruined]
+        with unobserved():
+            bad = next((t for t, tensor in floats_of(state) if stats.kind_of(tensor)), None)
+        if bad is None:
+            self._ruined.clear()
+            self._monitor.state_replaced(self._monitor.registry.everything())
+        return bad and bad.role
+
+    def on_harm(self, incident: Incident) -> None:
+        self._harms = [*incident.harms, *self._harms]
+        self._reported_in = self._attempt
+        self._record()
+
+    def after_harm(self) -> None:
+        harms, self._harms = self._harms, []
+        for bad in (bad for harm in harms for bad in harm.bad_tensors):
+            if bad.tracked:
+                self._monitor.harm_checker.tolerate(bad.tracked, bad.kind)
+                if bad.tracked.role != "optimizer_state":
+                    self._ruined.add(_key(bad.tracked))
+
+    def on_update(self, update: Update, applied: bool) -> None:
+        self._passes.note_update()
+
+
+class SkipPolicy(ContinuePolicy):
+    """`--on-fault skip`: also drops each bad update, and puts back the buffers that it ruined."""
+
+    def __init__(self, monitor: LoopMonitor, owner: Owner, record: Callable[[], None]) -> None:
+        super().__init__(monitor, owner, record)
+        self._buffers = BufferCopies(monitor.registry)
+        self._has_bad_gradients = self._is_dropping = False  # Of the running update.
+        self._dropped = 0
+        self._in_a_row: dict[int, int] = {}  # By optimizer.
+
+    def install(self, undo: ExitStack) -> None:
+        super().install(undo)
+        training.allow_dropping(undo)
+
+    @property
+    def skipped_updates(self) -> int:
+        return super().skipped_updates + self._dropped
+
+    def on_step_begin(self) -> None:
+        if self._monitor.state_index.has_buffers:
+            self._buffers.refresh()
+
+    def is_new(self, alarm: Alarm) -> bool:
+        self._has_bad_gradients |= any(harm.reached == "gradient" for harm in alarm.harms)
+        return super().is_new(alarm)
+
+    def after_harm(self) -> None:
+        monitor = self._monitor
+        harms, self._harms = self._harms, []
+        harmed = [bad.tracked for harm in harms for bad in harm.bad_tensors if bad.tracked]
+        put_back = self._buffers.put_back_ruined()
+        live = {_key(tracked): tracked for tracked in monitor.registry.buffers()}
+        now = floats_of(live.get(_key(tracked), tracked) for tracked in harmed)
+        with unobserved():
+            lost = [tracked for tracked, tensor in now if stats.kind_of(tensor)]
+        if lost:
+            names = words.listing(list(dict.fromkeys(tracked.name for tracked in lost)), 2)
+            self._give_up(f"nandiag has no earlier values of {names} to put back")
+        trains = any(harm.reached in ("loss", "gradient") for harm in harms)
+        if trains and not monitor.counter.has_optimizer:
+            self._give_up("the script has no optimizer whose update could be dropped")
+        if put_back:
+            monitor.state_replaced(put_back)
+
+    def drops(self, update: Update, has_begun: bool) -> bool:
+        monitor = self._monitor
+        monitor.report_harm()  # An Inf has no more time to turn into NaN.
+        if not self._is_bad_on_any_rank(update):
+            return False
+        if has_begun:
+            kind = type(update.optimizer).__name__
+            self._give_up(f"{kind} had moved the weights before its closure went wrong")
+        self._is_dropping = True
+        return True
+
+    def _is_bad_on_any_rank(self, update: Update) -> bool:
+        is_bad = self._has_bad_gradients or self._passes.in_use
+        if not ranks.are_several():
+            return is_bad
+        weights = parameters_of(update.optimizer)
+        groups = ranks.groups_that_train(weights, self._monitor.registry.roots())
+        if not groups:  # However the script shares its gradients, all ranks have the same by now.
+            return self._has_bad_gradients
+        with unobserved():
+            flag = torch.tensor(float(is_bad), device=weights[0].device)
+            for group in groups:
+                flag = ranks.summed_over_ranks(flag, group)
+            return bool(flag)
+
+    def on_update(self, update: Update, applied: bool) -> None:
+        was_bad = self._is_dropping or self._has_bad_gradients or self._passes.in_use
+        self._dropped += self._is_dropping
+        self._has_bad_gradients = self._is_dropping = False
+        super().on_update(update, applied)
+        key = id(update.optimizer.param_groups)
+        if applied:
+            self._in_a_row.pop(key, None)
+        elif was_bad:
+            self._in_a_row[key] = self._in_a_row.get(key, 0) + 1
+            if self._in_a_row[key] >= MOST_SKIPS_IN_A_ROW:
+                self._give_up(f"{MOST_SKIPS_IN_A_ROW} updates in a row were skipped")
+
+    def _give_up(self, reason: str) -> NoReturn:
+        counter = self._monitor.counter
+        self.why_stopped = f"Training was stopped at step {counter.step(counter.now)}: {reason}."
+        log.debug("%s", self.why_stopped)
+        self._owner.stop()
+
+
+def _key(tracked: StateTensor) -> tuple[str, str]:
+    return tracked.model_name, tracked.name
