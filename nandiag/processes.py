@@ -120,4 +120,6 @@ def kill(pids: list[int]) -> None:
 def relayed_signals() -> set[int]:
     """All that can be caught, but for those that concern the process which gets them."""
     own = "KILL STOP CHLD PIPE SEGV BUS FPE ILL ABRT TRAP SYS XFSZ TSTP TTIN TTOU WINCH"
-    return set(map(int, signal.valid_signals())) - {getattr(signal, f"SIG{name}") for name in own.split()}
+    return set(map(int, signal.valid_signals())) - {
+        getattr(signal, f"SIG{name}") for name in own.split()
+    }

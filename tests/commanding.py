@@ -44,7 +44,7 @@ def finish(process):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 240
+    deadline = time.monotonic() + 120
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.002)

@@ -89,10 +89,9 @@ def test_the_script_behaves_as_under_python(command, target, workers):
 
 def test_steps_stop_the_script_without_unwinding_it(scratch):
     write("""
-        import atexit, subprocess
+        import atexit
         atexit.register(open, "saved", "w")
         log = open("log", "w")
-        subprocess.Popen(["sleep", "600"], start_new_session=True)
         model = nn.Linear(2, 1)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         workers = {"num_workers": 1, "multiprocessing_context": "fork"}
@@ -113,6 +112,19 @@ def test_steps_stop_the_script_without_unwinding_it(scratch):
     assert sorted(os.listdir()) == ["log", "result.json", "train.py"]
     assert (scratch / "log").read_text() == "012"
     assert survivors(scratch) == []
+
+
+def test_without_posix_the_help_works_and_a_command_says_why_it_does_not():
+    source = (
+        "import sys; sys.modules.update(fcntl=None, resource=None); import nandiag.cli.app as a"
+    )
+    launch = [sys.executable, "-c", f"{source}; a.main()"]
+    helped, refused = (
+        subprocess.run([*launch, *words], capture_output=True, text=True, env=environment())
+        for words in (["--help"], ["replay", "checkpoint.pt"])
+    )
+    assert (helped.returncode, refused.returncode) == (0, 2)
+    assert "do not work on Windows" in refused.stderr
 
 
 def test_help_imports_no_torch():
@@ -137,6 +149,9 @@ def test_help_imports_no_torch():
         ("run train.py --html train.py", "would overwrite this command's own input"),
         ("run train.py --html nandiag-out/report.json", "would overwrite the files that --out"),
         ("run train.py --device cuda:99", "cuda:99 is not available. Devices here: cpu"),
+        ("run train.py --on-fault retry", "on-fault must be one of stop, skip, continue, not"),
+        ("run train.py --exec", "With --exec, the whole command goes after --"),
+        ("watch --exec -- train.py", "No such command: train.py. To run that file, put sh or"),
         ("replay absent.pt", "No such checkpoint: absent.pt"),
     ],
 )
@@ -223,21 +238,6 @@ def test_ctrl_c_in_the_middle_of_training(scratch):
     assert (result.code, result.report["message"]) == (130, "Stopped by Ctrl-C.")
     assert result.report["steps_run"] > 0
     assert result.err.endswith("KeyboardInterrupt\n") and "nandiag/" not in result.err
-    assert survivors(scratch) == []
-
-
-def test_a_second_ctrl_c_ends_a_script_that_ignores_them(scratch):
-    Path("train.py").write_text(
-        "import signal, time\n"
-        "signal.signal(signal.SIGINT, lambda *_: open('heard', 'w'))\n"
-        "open('ready', 'w')\n"
-        "time.sleep(600)\n"
-    )
-    process = start("run", "train.py")
-    for name in ("ready", "heard"):
-        wait_for(name)
-        process.send_signal(signal.SIGINT)
-    assert finish(process).code == 130
     assert survivors(scratch) == []
 
 

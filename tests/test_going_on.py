@@ -32,7 +32,9 @@ BODIES = {
     "Inf loss, finite gradients": PLAIN.format(
         loss="model(x).square().mean() + torch.tensor(float(not bad), device=dev).log()"
     ),
-    "finite loss, NaN gradients": PLAIN.format(loss="(model(x).square().mean() * (not bad)).sqrt()"),
+    "finite loss, NaN gradients": PLAIN.format(
+        loss="(model(x).square().mean() * (not bad)).sqrt()"
+    ),
     "one of three micro-batches": """
     for part in range(3):
         (model(x + part).square().mean() / (not (bad and part == 1))).backward()

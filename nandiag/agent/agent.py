@@ -19,23 +19,22 @@ from typing import Any, NoReturn
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from nandiag import devices, harm, words
+from nandiag import devices, words
 from nandiag.agent import cleanup, journaling, tracebacks
 from nandiag.agent.exits import Exit
 from nandiag.agent.in_flight import WorkInFlight, park
 from nandiag.agent.interim import InterimReplies
 from nandiag.agent.lifeline import hold_lifeline, leave
 from nandiag.agent.peers import Peers
+from nandiag.agent.saving import hold_if_ruined
 from nandiag.compat import ranks
 from nandiag.compat.hooks import training
-from nandiag.compat.tensors import unobserved
 from nandiag.diagnosis import with_notes
 from nandiag.engine.policies import Owner
 from nandiag.engine.session import Ending, Session
 from nandiag.errors import UsageError
 from nandiag.protocol import OWNER_VARIABLE, WAIT_VARIABLE, Answer, Reply, Scratch, ScriptRequest
 from nandiag.restore.choosing import restorer_for
-from nandiag.tensors.containers import named_floats
 
 _GRACE = 2.0  # Seconds that a rank has, after another's alarm, to find its own harm.
 _LONGEST_RERUN = 120.0
@@ -151,20 +150,13 @@ class Agent:
         leave(self._scratch)
 
     def _guard_save(self, content: Any) -> None:
-        """While work in flight finishes, no thread may save what the fault has ruined."""
+        """No thread may save what a fault has ruined, even while work in flight finishes."""
         session, thread = self._session, threading.current_thread()
         if session is None or self._request.on_fault == "continue" or thread is self._stopper:
             return
         if self._stopper is None and (self._answered or session.monitor.is_training_thread):
             return  # The script has ended, or the monitor checks the state.
-        while session.monitor.is_examining and self._stopper is None:
-            time.sleep(0.01)  # The state may be that of a step being run again.
-        if self._stopper or (session.has_harm and self._request.on_fault == "stop"):
-            with unobserved():
-                if isinstance(content, torch.nn.Module):
-                    content = [*content.parameters(), *content.buffers()]
-                if any(harm.spoils_a_save(tensor) for _, tensor in named_floats(content, depth=8)):
-                    park()
+        hold_if_ruined(content, session.monitor, lambda: self._stopper is not None)
 
     def _refuse(self, error: UsageError) -> NoReturn:
         self._scratch.send(Reply(usage_error=str(error)))

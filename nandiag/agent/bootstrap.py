@@ -35,16 +35,13 @@ def start() -> None:
     launch, pid = request.launch, str(os.getpid())
     if launch.nproc and "TORCHELASTIC_RUN_ID" not in os.environ:
         hold_lifeline(scratch, request.staging)
-        # torchrun would die of some signals, and give the ranks 30 seconds after others.
-        signal.pthread_sigmask(signal.SIG_BLOCK, processes.relayed_signals())
+        _hear_no_signals()
         _report_deaths(scratch)
         return
     is_script = not launch.command and os.environ.setdefault(OWNER_VARIABLE, pid) == pid
     if is_script:
         hold_lifeline(scratch, request.staging)
         os.close(scratch.register())
-    if is_script and launch.nproc:
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.relayed_signals())
 
     def end_without_torch() -> None:
         error = getattr(sys, "last_value", None)
@@ -89,6 +86,19 @@ def _torch_is_usable(scratch: Scratch, must_be: bool) -> bool:
         scratch.send(Reply(usage_error=reason))
         leave(scratch)
     return reason is None
+
+
+def _hear_no_signals() -> None:
+    """The command passes them to the ranks. torchrun would die of some, and hurry the ranks."""
+    relayed, set_handler = processes.relayed_signals(), signal.signal
+    for number in relayed:
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            set_handler(number, lambda *_: None)  # The ranks would inherit SIG_IGN.
+
+    def unless_relayed(number: Any, handler: Any) -> Any:
+        return signal.getsignal(number) if number in relayed else set_handler(number, handler)
+
+    signal.signal = unless_relayed  # type: ignore[assignment]
 
 
 def _report_deaths(scratch: Scratch) -> None:

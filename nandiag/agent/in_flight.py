@@ -123,7 +123,7 @@ class WorkInFlight:
                 yield _Work(f"a save in {name}", longest * _SAVE_FACTOR)
             elif thread is threading.main_thread():
                 continue  # It trains, or is waiting for a thread or a rank that does.
-            elif _is_in(frame, _WAITING) and not isinstance(thread, threading.Timer):
+            elif _is_waiting(frame) and not isinstance(thread, threading.Timer):
                 continue
             elif not thread.daemon or any(map(_holds_open_file, stack)):
                 yield _Work(name, longest)
@@ -141,6 +141,11 @@ def _outwards(frame: FrameType) -> Iterator[FrameType]:
 
 def _is_in(frame: FrameType, packages: tuple[str, ...]) -> bool:
     return f"{frame.f_globals.get('__name__')}.".startswith(tuple(f"{p}." for p in packages))
+
+
+def _is_waiting(innermost: FrameType) -> bool:
+    """A thread's `run` is innermost while it calls a target that is written in C."""
+    return _is_in(innermost, _WAITING) and innermost.f_code.co_name != "run"
 
 
 def _holds_open_file(frame: FrameType) -> bool:

@@ -101,7 +101,7 @@ class CallLog:
         self._outputs: dict[int, tuple[weakref.ref[Tensor], Output]] = {}
         self._leaf_storages: set[int] = set()
         self._leaves_indexed = self._leaves_weighed = 0
-        self._new_sizes: list[int] = []  # Of the leaves' storages that no earlier log has held.
+        self._new_sizes: list[tuple[int, int]] = []  # By id: storages that no earlier log has held.
 
     def go_on_in(self, context: StepContext, after_update: bool) -> None:
         """The calls that follow belong to this context. So far it holds what trailed an update."""
@@ -118,7 +118,7 @@ class CallLog:
     def note_flaw(self, flaw: str) -> None:
         self.flaw = flaw
 
-    def holds_too_much(self, seen: weakref.WeakSet[Any]) -> bool:
+    def holds_too_much(self, seen: weakref.WeakSet[Any], gradients: Callable[[], set[int]]) -> bool:
         """Whether data streams through its calls, all of which it would keep alive.
 
         `seen` has the storages that logs have held. One that outlasts a log is the script's own.
@@ -127,11 +127,15 @@ class CallLog:
             for part in () if leaf.requires_grad else dense_parts(leaf):
                 if (storage := part.untyped_storage()) not in seen:
                     seen.add(storage)
-                    self._new_sizes.append(storage.nbytes())
+                    self._new_sizes.append((id(storage), storage.nbytes()))
         self._leaves_weighed = len(self.leaves)
         has_graph = names.next_node_number() != self.calls[0].first_node
         few, most = _STREAM_IN_TRAINING if has_graph else _STREAM
-        return sum(self._new_sizes[few:]) > most
+        if sum(size for _, size in self._new_sizes[few:]) <= most:
+            return False
+        held = gradients()
+        self._new_sizes = [(key, size) for key, size in self._new_sizes if key not in held]
+        return sum(size for _, size in self._new_sizes[few:]) > most
 
     def stand_in(self, tensor: Tensor) -> Any:
         known = self._outputs.get(id(tensor))

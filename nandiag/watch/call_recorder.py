@@ -164,7 +164,13 @@ class CallRecorder(FunctionMode):
     def _is_too_large(self, calls: int) -> bool:
         self._next_weighing = calls + _WEIGH_EVERY
         with unobserved():
-            return calls > _MOST_CALLS or self.call_log.holds_too_much(self._seen)
+            return calls > _MOST_CALLS or self.call_log.holds_too_much(self._seen, self._gradients)
+
+    def _gradients(self) -> set[int]:
+        """The ids of their storages. They are new in each step, but the script holds them too."""
+        weights = [tracked.tensor for tracked in self._monitor.registry.parameters()]
+        named, _ = self._monitor.state_index.gradients(weights)
+        return {id(gradient.untyped_storage()) for _, gradient in named}
 
     def _ends_preparation(self, value: Any, frame: FrameType) -> bool:
         """A script without modules begins its first step with its first differentiable result."""

@@ -1,0 +1,154 @@
+"""A healthy run is not changed by being followed, and costs the same however much data it has."""
+
+import sys
+import weakref
+
+import pytest
+import torch
+from running import diagnose, inside, line_of, on_device, write
+
+UPDATE = "optimizer.step(); optimizer.zero_grad()"
+MODEL = """
+model = nn.Linear(128, 1).to(dev)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+"""
+
+
+@pytest.mark.parametrize("base", ["collections.UserDict", "dict", "collections.OrderedDict"])
+def test_a_mapping_never_sees_anything_but_the_scripts_own_writes(base, command):
+    found = diagnose(
+        f"""
+        import collections
+        class Batch({base}):
+            __slots__ = ("extra",)
+            def __setitem__(self, key, value):
+                assert isinstance(value, torch.Tensor) and key not in self
+                super().__setitem__(key, value)
+        class Loss(nn.Linear):
+            def forward(self, batch):
+                return (super().forward(batch["x"]).square() * batch.extra).sqrt().sum()
+        model = Loss(3, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for step in range(4):
+            batch = Batch(x=torch.randn(8, 3) * 2)
+            batch.extra = torch.ones(1) * (-1 if step == 2 else 1)
+            model(batch).backward()
+            {UPDATE}
+        """,
+        command,
+    )
+    assert (found.fault.origin.step, found.fault.origin.op) == (2, "aten.sqrt.default")
+
+
+@pytest.mark.parametrize("place", ["model(Closed())", "list(DataLoader([0], collate_fn=Closed))"])
+def test_where_observing_fails_the_script_goes_on_and_is_not_clean(place, command):
+    found = diagnose(
+        f"""
+        from torch.utils.data import DataLoader
+        class Closed(dict):
+            def __init__(self, *_): pass
+            def items(self): raise NotImplementedError("no listing")
+        class Model(nn.Linear):
+            def forward(self, batch): return super().forward(torch.ones(1))
+        model = Model(1, 1)
+        for step in range(3):
+            {place}
+            model(None).backward()
+        """,
+        command,
+    )
+    assert (found.verdict, found.steps_run) == ("inconclusive", 3)
+    assert "could not be observed (NotImplementedError: no listing)" in found.notes[0]
+
+
+def test_a_recursive_model_goes_as_deep_as_under_python(command):
+    limit = sys.getrecursionlimit()
+    found = diagnose(
+        """
+        import sys
+        class Tree(nn.Linear):
+            def forward(self, x, depth):
+                return self(super().forward(x), depth - 1) if depth else x
+        sys.setrecursionlimit(2000)
+        Tree(1, 1)(torch.ones(1), 450).sum().backward()
+        assert sys.getrecursionlimit() == 2000
+        """,
+        command,
+    )
+    sys.setrecursionlimit(limit)
+    assert found.verdict == "clean"
+
+
+@pytest.mark.parametrize(
+    "store",
+    [
+        "buffer[step] = row",
+        "buffer[at] = row",
+        "buffer.index_copy_(0, at, row[None])",
+        "buffer.index_put_((at,), row)",
+    ],
+)
+def test_watch_reads_only_the_row_of_a_buffer_that_was_written(store, device, scratch, monkeypatch):
+    sizes, norms = [], torch._foreach_norm
+    monkeypatch.setattr(
+        torch,
+        "_foreach_norm",
+        lambda tensors, *args, **kwargs: (
+            sizes.extend(t.numel() for t in tensors) or norms(tensors, *args, **kwargs)
+        ),
+    )
+    source = f"""
+        buffer, at = torch.ones(1000, 128, device=dev), torch.zeros(1, dtype=int, device=dev)
+        for step in range(5):
+            sample = buffer[step : step + 1].clone()
+            row = (torch.ones(128, device=dev) * (-1 if step == 3 else 1)).sqrt()
+            {store}
+            at += 1
+            model(sample + buffer[step]).sum().backward()
+            {UPDATE}
+    """
+    assert diagnose(on_device(MODEL, source.replace("(5)", "(3)")), "watch").verdict == "clean"
+    assert 0 < max(sizes) < 1000 * 128
+    origin = diagnose(on_device(MODEL, source), "watch").fault.origin
+    assert (origin.step, origin.line, origin.op) == (3, line_of("row = "), "aten.sqrt.default")
+
+
+@pytest.fixture
+def alive(monkeypatch, scratch):
+    """A script calls `builtins.track(tensor)`. Lists how many of those were alive at each call."""
+    tracked, counts = weakref.WeakSet(), []
+
+    def track(tensor):
+        tracked.add(tensor.untyped_storage())
+        counts.append(len(tracked))
+        return tensor
+
+    monkeypatch.setattr("builtins.track", track, raising=False)
+    return counts
+
+
+def test_watch_lets_go_of_data_that_streams_past(alive):
+    source = """
+        import numpy
+        model = nn.Linear(1, 1)
+        model(torch.ones(1)).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+        for chunk in range(200):
+            track(torch.from_numpy(numpy.ones((1024, 512), "float32"))).sum().item()
+    """
+    assert diagnose(source, "watch").verdict == "clean"
+    assert max(alive) < 40
+
+
+@pytest.mark.parametrize("bad", [None, 3, 70])
+def test_watch_keeps_only_the_micro_batches_that_it_needs(bad, alive, device):
+    source = f"""
+        for part in range(150):
+            x = track(torch.from_numpy(ones())).to(dev)
+            (model(x).square().mean() * (part != {bad})).sqrt().backward()
+        {UPDATE}
+    """
+    ones = 'import numpy; ones = lambda: numpy.ones((8192, 128), "float32")\n'
+    found = inside(write(on_device(ones, MODEL, source)), "watch")
+    assert max(alive) < (60 if bad is None else 90)
+    assert (found.fault and found.fault.origin.grad_fn) == (bad and "SqrtBackward0")
