@@ -43,18 +43,37 @@ for step in range(steps):
         optimizer.zero_grad(); loss.backward(); optimizer.step()
 print("figure", resident() - early)
 """
+# One batch in a hundred is bad, in one of three ways.
+SOAK = """
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 1))
+optimizer, steps = torch.optim.AdamW(model.parameters()), int(sys.argv[1])
+for step in range(steps):
+    if step == steps // 10: early = resident()
+    x, way = torch.randn(32, 8), step // 100 % 3 if step % 100 == 50 else None
+    y, mask = x.sum(1, keepdim=True), torch.ones(32, 1) * (way != 0)
+    if way == 1: x = x.log()
+    loss = ((model(x) - y).square() * mask).sum() / mask.sum()
+    loss = (loss * (way != 2)).sqrt()
+    optimizer.zero_grad(); loss.backward(); optimizer.step()
+print("figure", resident() - early)
+x = torch.randn(4096, 8)
+print("error", (model.eval()(x) - x.sum(1, keepdim=True)).square().mean().item() / 8)
+"""
 LAYER_BYTES = 3 * 4 * (2048 * 2048 + 2048)  # Weights and two moments.
 BATCH_BYTES = 8 * 2048 * 4
 
 
-def run(folder: Path, tool: str, source: str, *args: str) -> dict[str, float]:
+def run(folder: Path, tool: str, source: str, *args: str, flags: str = "") -> dict[str, float]:
     (folder / "train.py").write_text(PRELUDE + source)
-    start = ["train.py"] if tool == "python" else ["-m", "nandiag", tool, "train.py", "--"]
+    start = ["-m", "nandiag", tool, "train.py", *flags.split(), "--"]
+    start = ["train.py"] if tool == "python" else start
     done = subprocess.run(
         [sys.executable, *start, *args], cwd=folder, capture_output=True, text=True
     )
     lines = (line.split() for line in done.stdout.splitlines())
-    return {words[0]: float(words[1]) for words in lines if words[:1] in (["figure"], ["began"])}
+    named = (["figure"], ["began"], ["error"])
+    return {words[0]: float(words[1]) for words in lines if words[:1] in named}
 
 
 def peak(folder: Path, layers: int) -> None:
@@ -92,16 +111,33 @@ def growth(folder: Path, steps: int) -> None:
         print(f"growth over the last 90% of {steps:,} {kind} steps: {figures}")
 
 
+def soak(folder: Path, steps: int) -> None:
+    for tool in ("run", "watch"):
+        found = run(folder, tool, SOAK, str(steps), flags="--on-fault skip --json soak.json")
+        report = json.loads((folder / "soak.json").read_text())
+        counts = [fault["count"] for fault in (report["fault"], *report["later_faults"])]
+        print(
+            f"soak, {tool}: {report['skipped_updates']} of {report['steps_run']:,} updates "
+            f"skipped, by origin {counts}, growth {found['figure'] / 2**20:+.1f} MiB, "
+            f"{found['error']:.2%} of the variance left"
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["peak", "capture", "growth"])
-    parser.add_argument("--steps", type=int, default=100_000)
+    parser.add_argument("parts", nargs="*", default=["peak", "capture", "growth", "soak"])
+    parser.add_argument("--steps", type=int, help="by default 100,000, and 20,000 for the soak")
     parser.add_argument("--layers", type=int, default=24, help="24 make 100.7M parameters")
     options = parser.parse_args()
-    parts = {"peak": peak, "capture": capture, "growth": growth}
+    parts = {
+        "peak": lambda folder: peak(folder, options.layers),
+        "capture": lambda folder: capture(folder, options.layers),
+        "growth": lambda folder: growth(folder, options.steps or 100_000),
+        "soak": lambda folder: soak(folder, options.steps or 20_000),
+    }
     for part in options.parts:
         with tempfile.TemporaryDirectory() as folder:
-            parts[part](Path(folder), options.steps if part == "growth" else options.layers)
+            parts[part](Path(folder))
 
 
 if __name__ == "__main__":

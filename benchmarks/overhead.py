@@ -19,6 +19,7 @@ DEBUGGERS = ("anomaly", "recipe", "DebugUnderflowOverflow")
 COMMANDS = ("run", "watch")
 TOOLS = ("plain again", *DEBUGGERS, *COMMANDS)  # The first shows the noise.
 PLACED = ("run --device", "watch --device")  # On a script that is on that device already.
+ON_THE_CPU = ("transformer", "conv", "mlp", "deep_mlp", "buffer", "buffer_10x")
 TURN_SECONDS = 0.1
 WARM_UP_STEPS = 5
 
@@ -95,7 +96,7 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=20, help="per launch")
     parser.add_argument("--counts", action="store_true", help="also count launches and waits")
     options = parser.parse_args()
-    usual = ["transformer", "conv", "mlp", "deep_mlp"] if options.device == "cpu" else ["gpt2"]
+    usual = ON_THE_CPU if options.device == "cpu" else ["gpt2"]
     order, columns = random.Random(0), ["workload", "plain", *options.tools]
     print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
     counted = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -98,4 +99,29 @@ def deep_mlp(device: str) -> Workload:
     return mlp(device, 29)
 
 
-WORKLOADS = {make.__name__: make for make in (transformer, conv, mlp, deep_mlp, tiny_gpt2, gpt2)}
+def buffer(device: str, rows: int = 100_000) -> Workload:
+    """The MLP on a replay buffer: each step writes one row, and trains on 64 random ones."""
+    model = mlp(device).model
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    data, labels = torch.randn(rows, 64, device=device), torch.randint(10, (64,), device=device)
+    places = itertools.cycle(range(rows))
+
+    def step() -> None:
+        data[next(places)] = torch.randn(64, device=device)
+        loss = F.cross_entropy(model(data[torch.randint(rows, (64,), device=device)]), labels)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+    return Workload(model, step)
+
+
+def buffer_10x(device: str) -> Workload:
+    """Ten times the data, to show that the cost of a step stays the same."""
+    return buffer(device, 1_000_000)
+
+
+WORKLOADS = {
+    make.__name__: make
+    for make in (transformer, conv, mlp, deep_mlp, buffer, buffer_10x, tiny_gpt2, gpt2)
+}

@@ -4,4 +4,6 @@
 out: runs/nandiag               # Somewhere that outlasts the job, with room for one checkpoint.
 json: runs/nandiag-verdict.json # Written for every verdict. If it is missing, the job was killed.
 html: runs/nandiag-verdict.html # The curves that led up to a fault.
+# on-fault: skip                # Drop each bad update and train on, in place of stopping.
+# keep-exit-code: true          # For a script that exits with a status of its own to be requeued.
 # nproc: 8                      # One rank per GPU. Leave it out under torchrun.

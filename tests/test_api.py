@@ -111,3 +111,14 @@ def test_a_random_state_includes_the_normal_that_a_generator_has_in_store(stored
     drawn = draw()
     (load_rng(dump_rng(state)) if stored else state).restore()
     assert draw() == drawn
+
+
+def test_watch_mode_checks_no_single_op_until_a_step_goes_wrong():
+    with nandiag.diagnose(mode="watch") as run:
+        train()
+    assert (run.diagnosis.verdict, run.diagnosis.checked.ops) == ("clean", 0)
+    with pytest.raises(nandiag.NonFiniteError) as caught, nandiag.diagnose(mode="watch"):
+        train(lr=float("nan"))
+    assert caught.value.diagnosis.fault.origin.phase == "optimizer"
+    with pytest.raises(ValueError, match="mode must be"):
+        nandiag.diagnose(mode="fast")

@@ -126,3 +126,25 @@ def test_the_manual_lists_every_key():
 
 def test_every_option_is_a_key():
     assert read("".join(f"{field.name}:\n" for field in fields(Options))) == Options()
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_block_of_arguments_is_read_as_a_shell_would(newline):
+    lines = [
+        "args: |",
+        "  # The user's own notes.",
+        "  --lr 0.1 \\",
+        "  --tag a#b '#c' \\  ",
+        "  # --old 1 \\",
+        '  --name "two words" \\ # Why.',
+        "  --path a\\ b \\",
+    ]
+    expected = ("--lr", "0.1", "--tag", "a#b", "#c", "--name", "two words", "--path", "a b")
+    assert read(newline.join(lines)).args == expected
+    assert read("args: >\n  --lr 0.1 \\\n  --seed 1\n").args == ("--lr", "0.1", "--seed", "1")
+
+
+def test_a_configs_command_gives_way_to_a_script_in_the_flags():
+    text = "exec: true\nargs: sh train.sh\non-fault: Skip\n"
+    assert read(text) == Options(exec=True, args=("sh", "train.sh"), on_fault="skip")
+    assert read(text, script="train.py") == Options(script="train.py", on_fault="skip")

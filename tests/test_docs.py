@@ -40,7 +40,10 @@ SHORTENED = {
         "--workloads mlp --launches 1 --turns 1",
         r"mlp.*ms( \| \S+×){%d} \|\n",
     ),
-    "benchmarks/memory.py": ("capture --layers 2", r"update: .*\(reproduced\)"),
+    "benchmarks/memory.py": (
+        "capture soak --layers 2 --steps 300",
+        r"(?s)update: .*\(reproduced\).*watch: 3 of 300 updates skipped, by origin \[1, 1, 1\]",
+    ),
     "sweeps.ops": ("--only sqrt", r"1 ops"),
     "sweeps.planted": ("lstm --trials 1 --pretrained 0", r"watch, planted: right: 1"),
     "sweeps.versions": ("--cases ppo_last_minibatch_of_one", r"reproduced 1 of 1"),
@@ -93,6 +96,16 @@ def test_measurement(line):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, env=environment())
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.search(expected, done.stdout), done.stdout
+
+
+def test_the_slurm_example(project):
+    """With stand-ins for Slurm's commands: `srun` runs its words, and nothing is requeued."""
+    ((_, script),) = [b for b in blocks((ROOT / "docs/long-jobs.md").read_text()) if b[0] == "bash"]
+    nandiag = shlex.join(NANDIAG)
+    slurm = f'srun() {{ "$@"; }}; nandiag() {{ {nandiag} "$@"; }}; scontrol() {{ exit 9; }}\n'
+    env = environment(SLURM_JOB_ID="7")
+    assert subprocess.run(["bash", "-c", slurm + script], env=env).returncode == 0
+    assert '"skipped_updates": 1' in Path("runs/7/verdict.json").read_text()
 
 
 @pytest.mark.parametrize("line", commands("make "))

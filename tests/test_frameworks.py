@@ -1,7 +1,11 @@
 """Trainer, Accelerate and Lightning, with the features that change how a step runs."""
 
+from pathlib import Path
+
 import pytest
-from running import diagnose, replay_script
+from running import diagnose, replay_script, write
+
+from nandiag.render import wording
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -67,3 +71,56 @@ def test_framework(framework, command):
     for skip_ahead in (False, True):
         again = replay_script(skip_ahead=skip_ahead).replay
         assert (again.outcome, again.batch_matched) == ("reproduced", True), skip_ahead
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_skip(framework, command):
+    found = diagnose(NET + FRAMEWORKS[framework], command, on_fault="skip")
+    assert (found.fault.step, found.fault.count, found.later_faults) == (5, 1, ())
+    assert (found.skipped_updates, found.steps_run, found.message) == (1, 8, None)
+
+
+# Each saves every two steps, and resumes from the step that is written in `resume`.
+RESUMING = {
+    "trainer": FRAMEWORKS["trainer"]
+    .replace('save_strategy="no"', "save_steps=2")
+    .replace(".train()", '.train(resume and f"out/checkpoint-{resume}")'),
+    "lightning": """
+import lightning as L
+class Task(L.LightningModule, Net):
+    def training_step(self, batch): return Net.forward(self, data[self.global_step * 8 + 3]["x"])["loss"]
+    def configure_optimizers(self): return torch.optim.AdamW(self.parameters())
+saving = L.pytorch.callbacks.ModelCheckpoint("out", "{step}", every_n_train_steps=2, save_top_k=-1)
+L.Trainer(max_steps=8, accelerator="cpu", logger=False, callbacks=[saving], enable_progress_bar=False,
+    ).fit(Task(), loader, ckpt_path=resume and f"out/step={resume}.ckpt")
+""",
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("framework", RESUMING)
+def test_a_job_that_resumes(framework):
+    def script(resume, fixed=False):
+        return (
+            f"resume = {resume}"
+            + NET.replace("rows[43] = 0", "" if fixed else "rows[43] = 0")
+            + RESUMING[framework]
+        )
+
+    first = diagnose(script(None), "watch")
+    assert (first.fault.origin.step, first.fault.origin.framework_step) == (5, 5)
+    assert wording.headline(first).startswith("NaN at step 5 in")
+    write(script(4))
+    assert replay_script().replay.outcome == "reproduced"
+    resumed = diagnose(script(2), "watch")
+    assert wording.headline(resumed).startswith("NaN at global step 5 (step 3 of this run) in")
+    for start in (None, 4):
+        write(script(start))
+        assert replay_script().replay.outcome == "reproduced", start
+    write(script(4, fixed=True))
+    assert replay_script().replay.outcome == "not_reproduced"
+    assert any(Path("out").glob("*6*"))
+    write(script(6, fixed=True))
+    late = replay_script()
+    assert late.verdict == "inconclusive" and "its step 6, past the recorded step 5" in late.message

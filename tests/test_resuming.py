@@ -154,3 +154,23 @@ def test_a_buffer_that_is_harmed_in_forward_fails_the_unfixed_script():
     """)
     again = replay_script()
     assert (again.replay.outcome, again.fault.reached) == ("reproduced", "buffer")
+
+
+def test_a_script_that_resumes_elsewhere_proves_nothing():
+    source = """
+        model = nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        start = {start}
+        if start: model.load_state_dict(torch.load("last.pt"))
+        for step in range(start, 20):
+            optimizer.zero_grad()
+            (model(torch.full((1,), float(step))).square() * (step != 5)).sqrt().backward()
+            optimizer.step()
+            torch.save(model.state_dict(), "last.pt")
+    """
+    assert diagnose(source.format(start=0)).fault.step == 5
+    write(source.format(start=4))
+    assert replay_script().replay.outcome == "different_fault"
+    write(source.format(start=6))
+    found = replay_script()
+    assert found.verdict == "inconclusive" and "If it resumes" in found.message

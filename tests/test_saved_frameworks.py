@@ -1,10 +1,13 @@
 """Checkpoints that Lightning and Transformers really wrote."""
 
 import argparse
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
+from running import environment
 from torch import nn
 from torch.testing import assert_close
 
@@ -109,3 +112,35 @@ def test_keys_that_transformers_renames(tmp_path):
     assert saved.content["model"].keys() != new.state_dict().keys()
     load_into(saved, [nn.DataParallel(new)], [])
     assert_close(new.state_dict(), old.state_dict(), rtol=0, atol=0)
+
+
+SHARDED = """
+import torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import Shard, distribute_tensor
+dist.init_process_group("gloo")
+mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+weight = torch.arange(15.0).view(5, 3)
+weight[4, 1] = torch.nan
+model = {"weight": distribute_tensor(weight, mesh, [Shard(0)]), "bias": torch.ones(5)}
+dcp.save({"model": model, "step": 7, "losses": [0.5, 0.25]}, checkpoint_id="sharded")
+dist.destroy_process_group()
+"""
+
+
+def test_a_distributed_checkpoint(scratch):
+    Path("save.py").write_text(SHARDED)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    subprocess.run([*torchrun, "save.py"], check=True, env=environment())
+    saved = open_saved(Path("sharded"))
+    origin = scan(saved).fault.origin
+    assert (origin.tensor, origin.element, origin.step) == ("weight", (4, 1), 7)
+    model = nn.Linear(3, 5)
+    load_into(saved, [model], [])
+    assert model.weight[:, 0].tolist() == [0, 3, 6, 9, 12]
+    del saved
+    Path("sharded/__1_0.distcp").write_bytes(b"cut short")
+    with pytest.raises(UsageError, match="truncated, damaged"):
+        open_saved(Path("sharded"))
+    Path("sharded/.metadata").unlink()
+    with pytest.raises(UsageError, match="its save was never finished"):
+        open_saved(Path("sharded"))
