@@ -11,7 +11,7 @@ REPORT_FORMAT = 1
 Verdict = Literal["clean", "nonfinite", "script_error", "inconclusive", "interrupted"]
 Phase = Literal["input", "state", "forward", "backward", "optimizer"]
 Kind = Literal["nan", "inf"]
-Reached = Literal["loss", "gradient", "parameter", "buffer", "optimizer_state", "output", "crash"]
+Reached = Literal["loss", "gradient", "parameter", "buffer", "optimizer_state", "output", "saved", "crash"]
 
 EXIT_CODES: dict[Verdict, int] = {
     "clean": 0,

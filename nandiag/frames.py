@@ -7,6 +7,7 @@ import functools
 import linecache
 import os
 import signal
+import sys
 import sysconfig
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, TracebackType
@@ -81,6 +82,24 @@ def is_user_file(filename: str) -> bool:
     if is_own_file(filename) or filename.startswith(_STANDARD_LIBRARY):
         return False
     return _INSTALLED.isdisjoint(filename.split(os.sep))
+
+
+@functools.lru_cache(maxsize=1024)
+def is_user_class(kind: type) -> bool:
+    """A class from a notebook or from `exec` has no file, and is the user's too."""
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return is_user_file(file) if file else kind.__module__ not in sys.builtin_module_names
+
+
+def user_variables() -> list[tuple[str, Any]]:
+    """The variables of the user's functions that are running, from the innermost outwards."""
+    found: list[tuple[str, Any]] = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if is_user_file(frame.f_code.co_filename):
+            found += reversed(list(frame.f_locals.items()))
+        frame = frame.f_back
+    return found
 
 
 def by_user_line(describe: Callable[[CodeType, int], T]) -> Callable[[Stack], T | None]:
@@ -165,7 +184,12 @@ def place_of(error: BaseException) -> str | None:
     """Such as "train.py:12"."""
     if isinstance(error, SyntaxError) and error.filename:
         return f"{os.path.basename(error.filename)}:{error.lineno}"
-    frame = blamed(readable(of_traceback(error.__traceback__)))
+    return place(of_traceback(error.__traceback__))
+
+
+def place(stack: Stack) -> str | None:
+    """The file and line to blame for what ran there."""
+    frame = blamed(readable(stack))
     return f"{os.path.basename(frame.file)}:{frame.line}" if frame else None
 
 

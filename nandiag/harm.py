@@ -1,14 +1,18 @@
 """The one definition of harm: which non-finite values count, and which are intended.
 
 A NaN or an Inf is harm when it reaches a loss that is differentiated, a gradient that is applied,
-the model's or the optimizer's state, or an output in evaluation. The loop, the tracer, a tape and
-a scan each measure in their own way, and all ask this module what their findings mean.
+the model's or the optimizer's state, weights that are saved, or an output or a loss in evaluation.
+The loop, the tracer, a tape and a scan each measure in their own way, and all ask this module what
+their findings mean.
 """
 
 from __future__ import annotations
 
+import inspect
+import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from types import CodeType
@@ -17,7 +21,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from nandiag.diagnosis import Kind, Reached
+from nandiag import words
+from nandiag.diagnosis import Kind, Phase, Reached
 from nandiag.tensors import stats
 from nandiag.tensors.counting import pieces
 
@@ -31,7 +36,15 @@ Nature = Literal[
     "received",  # Another rank sent it.
 ]
 
-_NAN_TESTS = frozenset({"isnan", "isfinite", "nan_to_num", "nan_to_num_"})
+SKIPS_IN_A_ROW = 10  # From this many on, the updates that a script drops are harm.
+NAN_TESTS = frozenset({"isnan", "isfinite", "nan_to_num", "nan_to_num_"})
+# A NaN number that one of these returns in evaluation is harm.
+LOSS_FUNCTIONS = {
+    name: function
+    for name, function in vars(nn.functional).items()
+    if re.fullmatch(r"\w*(_loss|cross_entropy\w*)|kl_div", name) and inspect.isfunction(function)
+}
+_SMALLEST_FLAT_MODEL = 100  # A shorter vector may have a model's length by chance.
 _NEAR_OVERFLOW = 0.25  # Of the dtype's largest value.
 _FILL_VALUE = 0.99  # From this share on, it is the number that a mask was filled with.
 # Words in the names of saved tensors.
@@ -52,16 +65,20 @@ class Ignore:
         self.used: set[str] = set()
 
     def matches(self, name: str | None) -> bool:
-        """A pattern for a layer also covers everything inside that layer."""
-        if name is None:
-            return False
-        parts = name.split(".")
-        names = [".".join(parts[: count + 1]) for count in range(len(parts))]
+        """For a non-finite value. The pattern that excuses it counts as used."""
+        pattern = None if name is None else self.covers(name)
+        self.used.update(filter(None, [pattern]))
+        return pattern is not None
+
+    def covers(self, name: str) -> str | None:
+        """The first pattern that does. One for a layer also covers everything inside that layer."""
+        paths = [name.split("."), words.without_module(name).split(".")]
+        names = [".".join(parts[: count + 1]) for parts in paths for count in range(len(parts))]
         for pattern in self._patterns:
-            if any(own == pattern or fnmatchcase(own, pattern) for own in names):
-                self.used.add(pattern)
-                return True
-        return False
+            given = pattern.removeprefix("_module.")  # Opacus' wrapper.
+            if any(own == given or fnmatchcase(own, given) for own in names):
+                return pattern
+        return None
 
 
 # Where a value counts.
@@ -72,7 +89,19 @@ def only_kind(reached: Reached, *, scalar: bool = False) -> Kind | None:
 
     An Inf is no harm in an output or in an unreduced loss: masked logits hold them.
     """
-    return "nan" if reached == "output" or (reached == "loss" and not scalar) else None
+    return "nan" if reached in ("output", "saved") or (reached == "loss" and not scalar) else None
+
+
+def is_in_training(reached: Reached, phase: Phase) -> bool:
+    """Whether it spoils an update. A loss does if it is differentiated."""
+    return reached == "gradient" or (reached == "loss" and phase == "backward")
+
+
+def are_weights(shapes: Sequence[torch.Size], of_a_model: Sequence[torch.Size]) -> bool:
+    """Whether tensors that are saved together, without a model's names, hold all its weights."""
+    total = sum(shape.numel() for shape in of_a_model)
+    is_flattened = total >= _SMALLEST_FLAT_MODEL and (total,) in shapes
+    return bool(of_a_model) and (is_flattened or Counter(of_a_model) <= Counter(shapes))
 
 
 def must_be_finite(role: Role, name: str) -> bool:
@@ -85,9 +114,9 @@ def is_worse(before: Kind | None, now: Kind) -> bool:
     return before is None or (before == "inf" and now == "nan")
 
 
-def can_be_ignored_by_origin(reached: Reached) -> bool:
+def can_be_ignored_by_origin(reached: Reached, phase: Phase) -> bool:
     """Whether `ignore` excuses a value for the layer that made it. It never excuses training."""
-    return reached in ("output", "buffer")
+    return reached in ("output", "buffer", "loss") and not is_in_training(reached, phase)
 
 
 def scale_collapses(scale: float, backoff: float) -> bool:
@@ -95,10 +124,22 @@ def scale_collapses(scale: float, backoff: float) -> bool:
     return scale * backoff < 1
 
 
+def skips_are_harm(in_a_row: int, scales: Sequence[float]) -> bool:
+    """For updates that the script drops. `scales` are the latest factors of its loss, if any.
+
+    A scale that falls is a dynamic one. Like GradScaler's, it may skip until it is down to 1.
+    """
+    recent = scales[-SKIPS_IN_A_ROW:]
+    if any(later <= earlier * 0.75 for earlier, later in itertools.pairwise(recent)):
+        is_down = recent[-1] <= 1
+        return is_down and (max(scales) > 1 or in_a_row >= SKIPS_IN_A_ROW)
+    return in_a_row >= SKIPS_IN_A_ROW
+
+
 def guards_itself(code: CodeType) -> bool:
     """Whether an optimizer's code looks for non-finite gradients, and so may not apply them."""
     inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return not _NAN_TESTS.isdisjoint(code.co_names) or any(map(guards_itself, inner))
+    return not NAN_TESTS.isdisjoint(code.co_names) or any(map(guards_itself, inner))
 
 
 # What is intended, where the origin is known.
@@ -113,6 +154,11 @@ def nature_of(kind: Kind, *, from_constant: bool, fills: bool, in_optimizer: boo
 def is_intended(nature: Nature, *, became_nan: bool) -> bool:
     """An Inf that the user wrote is intended for as long as it stays an Inf."""
     return nature == "written" and not became_nan
+
+
+def is_intended_in_a_save(nature: Nature) -> bool:
+    """Only a NaN that the run computed spoils the weights that it saves."""
+    return nature in ("written", "blank")
 
 
 def is_intended_in_state(nature: Nature, role: Role, name: str, *, became_nan: bool) -> bool:
@@ -174,7 +220,11 @@ def is_intended_in_file(key: str, tensor: Tensor, *, has_nan: bool, is_mask: boo
     if own & _LEARNED and not own & _SENTINELS:
         # GPT-2 calls its causal mask `bias`. A real bias has one dimension.
         return is_mask and "bias" in own and tensor.dim() > 1
-    return is_mask or bool(own & _SENTINELS)
+    return is_mask or bool(own & _SENTINELS) or _is_one_infinity(tensor)
+
+
+def _is_one_infinity(tensor: Tensor) -> bool:
+    return any(all((p == end).all() for p in pieces(tensor)) for end in (math.inf, -math.inf))
 
 
 def is_bookkeeping(path: Sequence[str], key: str, tensor: Tensor, *, in_state_dict: bool) -> bool:

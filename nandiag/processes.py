@@ -73,6 +73,11 @@ def ours(pids: Iterable[int]) -> list[int]:
     return [pid for pid in pids if pid in table and _launchers(pid, table) is not None]
 
 
+def descendants() -> list[int]:
+    table = _table()
+    return [pid for pid in table if _launchers(pid, table) is not None]
+
+
 def outermost(pids: Iterable[int]) -> list[int]:
     """Those that none of the others started."""
     table, given = _table(), set(pids)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import mmap
 import os
 import time
 from dataclasses import dataclass
@@ -99,6 +100,9 @@ class Answer:
     exit_status: int = 0  # What it gave to `sys.exit`.
     went_on: bool = False  # After its fault.
     is_interim: bool = False  # The script is still running.
+    # If it went on after its fault only until a later one stopped it: that one's own report.
+    stopped_by: Diagnosis | None = None
+    stopped_by_staged: str | None = None
 
 
 @dataclass(frozen=True)
@@ -130,6 +134,7 @@ class Outcome:
     silent: int  # Processes that ran steps and never answered.
     crash: str  # Python's dump of the stack at a fatal signal.
     interrupted: int | None  # The signal that asked us to stop.
+    unreached: tuple[str, ...] = ()  # The commands of processes that imported torch without us.
 
 
 @dataclass(frozen=True)
@@ -162,6 +167,11 @@ class Scratch:
     def register(self) -> int:
         """Tell the command that this process is followed. Returns the file for its step count."""
         return os.open(self.of(os.getpid(), "steps"), os.O_CREAT | os.O_WRONLY)
+
+    def mark_this_process(self) -> mmap.mmap:
+        """Map the request into memory. The command can see that, and a fork keeps it."""
+        with self.job.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
     def write_request(self, request: Request) -> None:
         content = [type(request).__name__, plain.dump(request)]

@@ -20,5 +20,10 @@ def kind(value: str) -> str:
     return "NaN" if value == "nan" else "Inf"
 
 
+def without_module(path: str) -> str:
+    """A path as format 1 checkpoints and older configs may have it: with no part `module`."""
+    return ".".join(part for part in path.split(".") if part not in ("module", "_module"))
+
+
 def layer(name: str) -> str:
     return f"layer {name}" if name else "the root module"

@@ -50,6 +50,7 @@ class Agent:
     def __init__(self, request: ScriptRequest, scratch: Scratch, holds_lifeline: bool) -> None:
         self._request, self._scratch, self._holds_lifeline = request, scratch, holds_lifeline
         self._undo, self._session_undo = ExitStack(), ExitStack()
+        self._until_training = ExitStack()
         self._session: Session | None = None
         self._placement: devices.Placement | None = None
         self._peers: Peers | None = None
@@ -76,12 +77,21 @@ class Agent:
                 journaling.install(self._undo, self._request.restore.journal, own)
             if follow_now:
                 self._begin()
+            else:
+                ranks.on_training(self._until_training, self._seems_to_train)
 
     def _made_optimizer(self) -> None:
         os.environ.setdefault(OWNER_VARIABLE, str(os.getpid()))  # It starts helpers from now on.
         self._begin()
 
-    def _begin(self) -> None:
+    def _seems_to_train(self, is_late: bool) -> None:
+        self._begin(may_be_a_helper=True)
+        if self._session and is_late:
+            self._session.note_late_start()
+
+    def _begin(self, may_be_a_helper: bool = False) -> None:
+        """A helper that only calls models, such as an actor, may be ended without an answer."""
+        self._until_training.close()
         if self._session is not None or not self._scratch.job.exists():  # It outlived the command.
             return
         with self._answering_for_errors():
@@ -93,6 +103,9 @@ class Agent:
             def progress(count: int) -> None:
                 self._exit.forget()
                 self._interim.catch_up()
+                assert self._session
+                if may_be_a_helper and self._session.monitor.counter.rule == "model calls":
+                    return
                 with contextlib.suppress(OSError):
                     os.pwrite(steps, b"%-20d" % count, 0)
 
@@ -107,13 +120,15 @@ class Agent:
             tracebacks.on_thread_error(self._session_undo, self._thread_errors)
 
     def _forked(self) -> None:
-        """A DataLoader worker inherits the hooks and the mode. It has no use for them."""
+        """The child inherits the hooks and the mode. It gets its own if it goes on to train."""
+        self._until_training.close()
         if self._session is not None:
             self._session.retire()
             self._session_undo.close()
         self._session = self._peers = None
         self._ending, self._answered, self._holds_lifeline = threading.RLock(), False, False
         self._interim, self._stopper = InterimReplies(self._scratch), None
+        ranks.on_training(self._until_training, self._seems_to_train)
 
     def _joined_group(self) -> None:
         self._begin()
@@ -149,7 +164,7 @@ class Agent:
         self._answer(None, stopped=True)
         leave(self._scratch)
 
-    def _guard_save(self, content: Any) -> None:
+    def _guard_save(self, content: Any, to_a_file: bool) -> None:
         """No thread may save what a fault has ruined, even while work in flight finishes."""
         session, thread = self._session, threading.current_thread()
         if session is None or self._request.on_fault == "continue" or thread is self._stopper:

@@ -7,10 +7,12 @@ import os
 import signal
 import sys
 import time
+from contextlib import ExitStack
 from typing import Any
 
 from nandiag import frames, processes
-from nandiag.agent.importing import after_import
+from nandiag.compat.importing import after_import
+from nandiag.agent import environment
 from nandiag.agent.lifeline import connect, hold_lifeline, leave
 from nandiag.compat import required
 from nandiag.protocol import (
@@ -24,6 +26,8 @@ from nandiag.protocol import (
 )
 from nandiag.verdict.run import died_before_torch
 
+_FOR_GOOD = ExitStack()  # Never closed.
+
 
 def start() -> None:
     """Runs as Python starts, in the script's process and in each that it spawns."""
@@ -33,6 +37,8 @@ def start() -> None:
         return
     assert isinstance(request, ScriptRequest)
     launch, pid = request.launch, str(os.getpid())
+    _FOR_GOOD.enter_context(scratch.mark_this_process())
+    environment.keep_for_children(_FOR_GOOD)
     if launch.nproc and "TORCHELASTIC_RUN_ID" not in os.environ:
         hold_lifeline(scratch, request.staging)
         _hear_no_signals()

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from nandiag.agent.importing import after_import
+from nandiag.compat.importing import after_import
 from nandiag.compat.patching import replace, wrap
 from nandiag.journal import Journal
 

@@ -49,7 +49,7 @@ def _check_checkpoint(restore: Restore) -> Reply:
 
 def _replay(request: ReplayRequest) -> Reply:
     path = Path(request.checkpoint)
-    file = saved.open_saved(path, trust=request.trust_pickle)
+    file = saved.open_saved(path, trust=request.trust_pickle, whole=True)
     if not checkpoint.is_ours(file.content):
         _refuse_flags(path, {"--dtype": request.dtype, "--pdb": request.pdb})
         return Reply((Answer(saved.scan(file)),), recorded_launch=Launch())

@@ -30,13 +30,13 @@ class Reports:
 
     def deliver(self, diagnosis: Diagnosis, staged: str | None = None) -> int:
         """Returns the exit code."""
-        diagnosis = self._write(diagnosis, staged)
+        diagnosis = self.write(diagnosis, staged)
         _show(diagnosis, self._options.verbose)
         return diagnosis.exit_code
 
     def deliver_interim(self, diagnosis: Diagnosis, staged: str | None) -> None:
         """The first fault is shown in full, and each later origin in a line."""
-        diagnosis = self._write(diagnosis, staged, streams_too=False)
+        diagnosis = self.write(diagnosis, staged, streams_too=False)
         shown, self._shown = self._shown, diagnosis
         with _printing():
             if shown is None:
@@ -44,9 +44,15 @@ class Reports:
             for fault in diagnosis.later_faults[len(shown.later_faults) :] if shown else ():
                 print(f"nandiag: {wording.printable(wording.later_fault(fault, diagnosis))}")
 
-    def _write(
+    def deliver_stop(self, diagnosis: Diagnosis, staged: str | None) -> None:
+        """A later fault that has stopped the job gets a report and a checkpoint of its own."""
+        without_files = replace(self._options, html=None, junit=None, json=None)
+        Reports(without_files, self._out).deliver(diagnosis, staged)
+
+    def write(
         self, diagnosis: Diagnosis, staged: str | None, streams_too: bool = True
     ) -> Diagnosis:
+        """Write the files, and show nothing."""
         options = self._options
         if diagnosis.verdict == "nonfinite":
             try:

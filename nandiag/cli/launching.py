@@ -15,6 +15,7 @@ from nandiag import processes
 from nandiag.cli.mailbox import Mailbox
 from nandiag.cli.progress import StatusLine
 from nandiag.cli.signals import Signals, Witness
+from nandiag.cli.unreached import UnreachedProcesses
 from nandiag.errors import OwnBug, UsageError
 from nandiag.protocol import (
     DEBUG_VARIABLE,
@@ -133,12 +134,15 @@ def _launch(
         status_line,
     ):
         job = _Job(start(scratch), launch, mailbox, signals)
+        unreached = UnreachedProcesses(scratch)
         log.debug("process %d has %s", job.child.pid, request)
         try:
             while not scratch.done.exists() and job.is_running():
                 job.pass_on_signals(witness)
                 status_line.update(lambda: max(mailbox.steps().values(), default=0))
                 mailbox.repair()
+                if isinstance(request, ScriptRequest):
+                    unreached.look()
                 for reply in mailbox.receive(_POLL):
                     on_reply(reply)
             status = None if scratch.done.exists() else job.child.poll()
@@ -154,6 +158,7 @@ def _launch(
             silent=sum(count > 0 and pid not in replies for pid, count in steps.items()),
             crash="".join(path.read_text(errors="replace") for path in scratch.all("crash")),
             interrupted=signals.interruption,
+            unreached=tuple(unreached.commands),
         )
 
 

@@ -91,7 +91,12 @@ def follow_script(
             delivery.stay_quiet(diagnosis)
         else:
             staged = speaker.staged if speaker and diagnosis.fault else None
-            reports.deliver(completed(diagnosis, staged), staged)
+            if speaker and speaker.stopped_by:
+                last = speaker.stopped_by_staged
+                reports.deliver_stop(completed(speaker.stopped_by, last), last)
+                reports.write(completed(diagnosis, staged), staged)
+            else:
+                reports.deliver(completed(diagnosis, staged), staged)
         return status if options.keep_exit_code and status is not None else diagnosis.exit_code
     finally:
         files.remove_staged(staging)

@@ -11,11 +11,14 @@ from torch import Tensor, UntypedStorage, nn
 
 T = TypeVar("T")
 
-# The attributes in which DDP, torch.compile and their like keep the model that they wrap.
+# The attributes in which torch.compile, FSDP, Opacus and their like keep the model that they wrap.
 WRAPPERS = frozenset(
-    {"module", "_orig_mod", "_forward_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+    {"_module", "_orig_mod", "_forward_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 )
 
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
+
+_BOOKKEEPING = vars(nn.Module()).keys() - set(HOOK_TABLES)
 _NEEDS_REVIVAL = hasattr(UntypedStorage, "_fix_weakref")
 any_autocast = torch._C._is_any_autocast_enabled
 next_node_number = torch.autograd._get_sequence_nr  # Autograd numbers a thread's nodes.
@@ -33,6 +36,11 @@ def entry(table: dict[str, Any], key: str) -> Any:
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def own_attributes(module: nn.Module) -> list[tuple[str, Any]]:
+    """Its forward hooks, and the attributes that not every module has."""
+    return [(name, value) for name, value in vars(module).items() if name not in _BOOKKEEPING]
 
 
 def module_tables(modules: list[nn.Module]) -> list[dict[str, Any]]:
@@ -71,6 +79,12 @@ def version(tensor: Tensor) -> int:
 
 def node_number(node: Any) -> int:
     return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def factor_of(loss: Tensor) -> Any:
+    """The number or tensor that it was last multiplied by, or None. Ask before `backward`."""
+    node: Any = loss.grad_fn
+    return getattr(node, "_saved_other", None) if node and "Mul" in node.name() else None
 
 
 def norms(tensors: list[Tensor], order: float, dtype: torch.dtype | None = None) -> list[Tensor]:

@@ -60,8 +60,15 @@ PATCHES = (
         "command", "sys.excepthook warnings.formatwarning", "our frames stay out of what is printed"
     ),
     _patch("command", "Popen.__init__ BaseProcess.start", "a stop waits for the script's helpers"),
+    _patch("command", "Popen.__init__ os.putenv os.unsetenv", "a child's PYTHONPATH must reach us"),
+    _patch(
+        "command",
+        "Module.__call__ torch.autograd._engine_run_backward",
+        "a worker that was handed its optimizer is followed once it trains",
+    ),
     _patch("always", "sys.setrecursionlimit sys.getrecursionlimit", "our frames need room too"),
-    _patch("go on", "Optimizer.zero_grad Module.zero_grad", "the script may drop an update itself"),
+    _patch("always", "Optimizer.zero_grad Module.zero_grad", "the script may drop an update"),
+    _patch("always", "gc.freeze", "it hides models and optimizers from the search for them"),
     _patch("go on", "Optimizer.profile_hook_step", "a hook can't keep `step` from running"),
     _patch(
         "test",
@@ -73,7 +80,7 @@ PATCHES = (
     _patch("always", "CUDAGraph.capture_end CUDAGraph.replay", "a replay passes every hook"),
     _patch(
         "always",
-        "torch.save torch.serialization.save Module.state_dict",
+        "torch.save torch.serialization.save Module.state_dict safetensors.torch.save_file",
         "state is checked before it is saved",
     ),
     _patch(
@@ -103,6 +110,7 @@ PATCHES = (
         "torch.jit.trace torch.jit.trace_module Tracer.trace",
         "they would record our checks, or fail under a mode",
     ),
+    _patch("trace", "torch.tensor torch.as_tensor", "no op shows its cast of Python's numbers"),
     _patch("trace", "HigherOrderOperator.dispatch", "an older torch wants a rule for each mode"),
     _patch(
         "watch",

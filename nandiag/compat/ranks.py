@@ -13,6 +13,7 @@ import torch.multiprocessing
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from nandiag.compat.compiling import transparent
 from nandiag.compat.patching import replace, wrap
 from nandiag.compat.tensors import is_sharded
 
@@ -76,6 +77,31 @@ def on_optimizer(undo: ExitStack, made: Callable[[], None]) -> None:
         original(*args, **kwargs)
 
     wrap(undo, torch.optim.Optimizer, "__init__", init)
+
+
+def on_training(undo: ExitStack, begins: Callable[[bool], None]) -> None:
+    """`begins` must close `undo`. It is told whether a backward pass has already gone by."""
+
+    def is_loader_worker() -> bool:
+        return torch.utils.data.get_worker_info() is not None
+
+    @transparent
+    def call(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        is_plain_call = not (torch.compiler.is_compiling() or is_loader_worker())
+        trains = is_plain_call and torch.is_grad_enabled() and module.training
+        if trains and any(weight.requires_grad for weight in module.parameters()):
+            begins(False)
+            return nn.Module.__call__(module, *args, **kwargs)
+        return original(module, *args, **kwargs)
+
+    def backward(original: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if not is_loader_worker():
+            begins(True)
+        return result
+
+    wrap(undo, nn.Module, "__call__", call)
+    wrap(undo, torch.autograd, "_engine_run_backward", backward)
 
 
 def around_spawned(undo: ExitStack, around: Callable[[Callable[[], Any]], Any]) -> None:

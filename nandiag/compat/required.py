@@ -43,8 +43,8 @@ REQUIRED = {
     "torch.jit._builtins": "_get_builtin_table",
     "torch.library.Library": "_destroy",
     "torch.multiprocessing.spawn": "_wrap",
-    "torch.nn.Module": """_buffers _compiled_call_impl _forward_hooks _is_replica _modules
-        _non_persistent_buffers_set _parameters""",
+    "torch.nn.Module": """_buffers _compiled_call_impl _forward_hooks _forward_pre_hooks
+        _is_replica _modules _non_persistent_buffers_set _parameters""",
     "torch.nn.parallel.DistributedDataParallel": "_join_config _run_ddp_forward",
     "torch.optim.Optimizer": """_optimizer_step_post_hooks _optimizer_step_pre_hooks
         profile_hook_step""",
@@ -60,8 +60,8 @@ REQUIRED_WITH = {
 }
 # Used where they exist, or only compared with. Their absence breaks nothing.
 OPTIONAL = """_FrameAction _FrameExecStrategy _checkpoint_wrapped_module _dataset_fetcher
-    _fix_weakref _forward_module _fsdp_wrapped_module _in_order _lazy_call _local_tensor _optimizer
-    _orig_mod _torchdynamo_disable"""
+    _fix_weakref _forward_module _fsdp_wrapped_module _in_order _lazy_call _local_tensor _module
+    _optimizer _orig_mod _saved_other _torchdynamo_disable"""
 
 
 def unsupported() -> str | None:

@@ -16,18 +16,23 @@ class FaultLog:
 
     def __init__(self) -> None:
         self.answer: Answer | None = None
+        self._is_stopping = False
         self._trials = 0
+
+    def note_stop(self) -> None:
+        """The next fault is one that stops the job, so it gets all that a first one does."""
+        self._is_stopping = True
 
     def is_worth_a_trial(self, fault: Fault) -> bool:
         """Whether to run its tape, which takes as long as a few steps."""
         known = grouping.faults_of(self.answer.diagnosis) if self.answer else ()
         is_new = grouping.origin_key(fault) not in map(grouping.origin_key, known)
         self._trials += is_new
-        return is_new and len(known) < grouping.MOST_ORIGINS and self._trials <= _MOST_TRIALS
+        return self._is_stopping or is_new and len(known) < grouping.MOST_ORIGINS and self._trials <= _MOST_TRIALS
 
     def needs_a_checkpoint(self, ranks: int) -> bool:
         fault = self.answer.diagnosis.fault if self.answer else None
-        return fault is None or (ranks > 1 and not grouping.is_pinned(fault))
+        return fault is None or self._is_stopping or (ranks > 1 and not grouping.is_pinned(fault))
 
     def add(self, new: Answer) -> None:
         first = self.answer
@@ -50,4 +55,7 @@ class FaultLog:
             return last
         self.add(last)
         diagnosis = grouping.at_the_end(self.answer.diagnosis, last.diagnosis, why_stopped)
-        return replace(self.answer, diagnosis=diagnosis, explains_exit=last.explains_exit)
+        answer = replace(self.answer, diagnosis=diagnosis, explains_exit=last.explains_exit)
+        if self._is_stopping and last.diagnosis.fault:
+            return replace(answer, stopped_by=last.diagnosis, stopped_by_staged=last.staged)
+        return answer

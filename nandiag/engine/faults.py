@@ -49,7 +49,7 @@ def events_of(monitor: LoopMonitor, tracer: Tracer, folder: Path, rank: int) -> 
 def is_past_limit(monitor: LoopMonitor) -> bool:
     """With several optimizers, only an update shows that its work was one step too many."""
     harm, limit = next(iter(monitor.incident.harms), None), monitor.steps_wanted
-    if harm is None or limit is None or harm.reached != "loss":
+    if harm is None or limit is None or not (harm.reached == "loss" and harm.in_training):
         return False
     return monitor.counter.step(harm.site.moment) >= limit
 
@@ -120,7 +120,7 @@ class Capturer:
             return Capture(traced, tape)
         origin = (trial.fault or fault).origin
         assert origin
-        first_step = fault.step if self._monitor.incident.collapsed_since else origin.step
+        first_step = fault.step if self._monitor.incident.skipping else origin.step
         try:
             with unobserved():
                 return Capture(traced, tape, self._builder.snapshot(first_step, fault.step))
@@ -150,15 +150,15 @@ class Capturer:
 
     def _cut(self, fault: Fault, checks: list[LiveCheck]) -> Tape:
         assert fault.origin
-        builder, since = self._builder, self._monitor.incident.collapsed_since
+        builder, skipping = self._builder, self._monitor.incident.skipping
         with unobserved():
             tape = cutting.cut(
                 self._segments, checks, self._events, self._exports, builder.sample_of
             )
             batch = builder.batch_facts(fault.origin.step)
-        if since is not None:
-            tape.redate(fault.step, self._monitor.counter.step(since))
-        return replace(tape, scale_collapsed=since is not None, **batch)
+        if skipping:
+            tape.redate(fault.step, self._monitor.counter.step(skipping.since))
+        return replace(tape, scale_collapsed=bool(skipping and skipping.by_scaler), **batch)
 
 
 def _first_line(error: Exception) -> str:

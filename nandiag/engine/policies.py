@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 import torch
+from torch.optim import Optimizer
 
 from nandiag import words
 from nandiag.compat import ranks
@@ -53,7 +54,7 @@ class StopPolicy(Policy):
 
     @property
     def skipped_updates(self) -> int:
-        return self._monitor.skips.total
+        return self._monitor.scaler_skips.total + self._monitor.script_skips.total
 
     @property
     def has_let_weights_be_ruined(self) -> bool:
@@ -69,10 +70,39 @@ class StopPolicy(Policy):
         self._owner.progress(steps)
 
 
+class WatchStopPolicy(StopPolicy):
+    """`--on-fault stop` under `watch`: a NaN loss in evaluation hurts no state, so it goes on."""
+
+    def __init__(self, monitor: LoopMonitor, owner: Owner, record: Callable[[], None]) -> None:
+        """`record` diagnoses the monitor's incident."""
+        super().__init__(monitor, owner)
+        self._record = record
+        self._is_harmless = False  # The latest alarm.
+        self._reported_in: int | None = None
+
+    @property
+    def goes_on(self) -> bool:
+        return self._is_harmless
+
+    def is_new(self, alarm: Alarm) -> bool:
+        self._is_harmless = bool(alarm.harms) and all(h.is_evaluation_loss for h in alarm.harms)
+        if not self._is_harmless:
+            return True
+        step = self._monitor.counter.step(alarm.harms[0].site.moment)
+        is_new, self._reported_in = step != self._reported_in, step
+        return is_new
+
+    def on_harm(self, incident: Incident) -> None:
+        if self._is_harmless:
+            self._record()
+            return
+        if self._reported_in is not None:
+            self.why_stopped = "Training went on after this fault, and a later one stopped it."
+        self._owner.stop()
+
+
 class ContinuePolicy(StopPolicy):
     """`--on-fault continue`: has each fault recorded, and leaves the script to itself."""
-
-    goes_on = True
 
     def __init__(self, monitor: LoopMonitor, owner: Owner, record: Callable[[], None]) -> None:
         """`record` diagnoses the monitor's incident."""
@@ -83,16 +113,16 @@ class ContinuePolicy(StopPolicy):
         self._reported_in: tuple[int, int] | None = None
         self._ruined: set[tuple[str, str]] = set()  # Weights and buffers, by model and name.
 
+    @property
+    def goes_on(self) -> bool:
+        return True
+
     def install(self, undo: ExitStack) -> None:
         training.on_clearing(undo, self._cleared)
 
     def _cleared(self) -> None:
         if self._monitor.observing and not self._monitor.rerunning:
             self._passes.note_cleared()
-
-    @property
-    def skipped_updates(self) -> int:
-        return super().skipped_updates + self._passes.discarded
 
     @property
     def _attempt(self) -> tuple[int, int]:
@@ -103,7 +133,7 @@ class ContinuePolicy(StopPolicy):
     def is_new(self, alarm: Alarm) -> bool:
         self._harms = alarm.harms
         for harm in alarm.harms:
-            if harm.reached == "loss":
+            if harm.reached == "loss" and harm.in_training:
                 self._passes.note_bad(harm.site.moment)
         is_old = self._attempt == self._reported_in or self._follows_from_ruined_state(alarm.harms)
         if alarm.shared_on:
@@ -121,7 +151,7 @@ class ContinuePolicy(StopPolicy):
     def _follows_from_ruined_state(self, harms: list[Harm]) -> bool:
         """Ruined weights spoil all that comes after. Running statistics spoil only evaluation."""
         role = self._ruined_role()
-        in_training = any(harm.reached not in ("output", "buffer") for harm in harms)
+        in_training = any(h.in_training or h.reached in ("parameter", "optimizer_state") for h in harms)
         return role == "parameter" or (role == "buffer" and bool(harms) and not in_training)
 
     def _ruined_role(self) -> Role | None:
@@ -150,7 +180,7 @@ class ContinuePolicy(StopPolicy):
                 if bad.tracked.role != "optimizer_state":
                     self._ruined.add(_key(bad.tracked))
 
-    def on_update(self, update: Update, applied: bool) -> None:
+    def on_update(self, optimizer: Optimizer, applied: bool) -> None:
         self._passes.note_update()
 
 
@@ -192,7 +222,7 @@ class SkipPolicy(ContinuePolicy):
         if lost:
             names = words.listing(list(dict.fromkeys(tracked.name for tracked in lost)), 2)
             self._give_up(f"nandiag has no earlier values of {names} to put back")
-        trains = any(harm.reached in ("loss", "gradient") for harm in harms)
+        trains = any(harm.in_training for harm in harms)
         if trains and not monitor.counter.has_optimizer:
             self._give_up("the script has no optimizer whose update could be dropped")
         if put_back:
@@ -223,12 +253,12 @@ class SkipPolicy(ContinuePolicy):
                 flag = ranks.summed_over_ranks(flag, group)
             return bool(flag)
 
-    def on_update(self, update: Update, applied: bool) -> None:
+    def on_update(self, optimizer: Optimizer, applied: bool) -> None:
         was_bad = self._is_dropping or self._has_bad_gradients or self._passes.in_use
         self._dropped += self._is_dropping
         self._has_bad_gradients = self._is_dropping = False
-        super().on_update(update, applied)
-        key = id(update.optimizer.param_groups)
+        super().on_update(optimizer, applied)
+        key = id(optimizer.param_groups)
         if applied:
             self._in_a_row.pop(key, None)
         elif was_bad:

@@ -11,7 +11,7 @@ from nandiag.loop.monitor import LoopMonitor
 from nandiag.loop.registry import Layer
 from nandiag.trace.events import EventBuilder
 from nandiag.trace.tracer import Tracer
-from nandiag.verdict.evidence import Progress, Scaling
+from nandiag.verdict.evidence import Progress, Skipped
 
 
 def progress_of(
@@ -37,6 +37,7 @@ def progress_of(
         checked=Checked(ops, layers, parameters, ranks=ranks),
         history=curves if curves.steps else None,
         notes=tuple(monitor.notes),
+        warnings=tuple(monitor.warnings.values()),
         near_overflow=monitor.history.warnings(name),
         absorbed=absorbed,
         tolerated=tuple(
@@ -51,10 +52,17 @@ def progress_of(
     )
 
 
-def scaling_of(monitor: LoopMonitor) -> Scaling:
-    skips, since = monitor.skips, monitor.incident.collapsed_since
-    collapsed_since = None if since is None else monitor.counter.step(since)
-    return Scaling(skips.total, skips.applied, skips.since is not None, collapsed_since)
+def skipped_by(monitor: LoopMonitor, *, scaler: bool) -> Skipped:
+    """What GradScaler skipped, or else the script."""
+    skips, skipping = monitor.scaler_skips if scaler else monitor.script_skips, monitor.incident.skipping
+    step = monitor.counter.step
+    return Skipped(
+        skips.total,
+        skips.applied,
+        skips.is_skipping,
+        first_step=step(skips.first) if skips.first else None,
+        harm_since=step(skipping.since) if skipping and skipping.by_scaler == scaler else None,
+    )
 
 
 def absorbed_by(tracer: Tracer, events: EventBuilder) -> tuple[Absorbed, ...]:

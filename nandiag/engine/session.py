@@ -15,13 +15,14 @@ from nandiag.compat import accelerators, compiling, recursion
 from nandiag.compat.hooks import loaders, training
 from nandiag.compat.tensors import unobserved
 from nandiag.devices import Placement
-from nandiag.diagnosis import Absorbed
+from nandiag.diagnosis import Absorbed, Event
 from nandiag.engine import device_failure, faults, progress
 from nandiag.engine.fault_log import FaultLog
 from nandiag.engine.faults import Capture
-from nandiag.engine.policies import ContinuePolicy, Owner, SkipPolicy, StopPolicy
+from nandiag.engine.policies import ContinuePolicy, Owner, SkipPolicy, StopPolicy, WatchStopPolicy
 from nandiag.harm import Ignore
-from nandiag.loop import loading
+from nandiag.loop import loading, saving
+from nandiag.loop.script_skips import ScriptSkips
 from nandiag.loop.backward import BackwardPasses
 from nandiag.loop.cuda_graphs import CudaGraphs
 from nandiag.loop.monitor import LoopMonitor, StateRestorer
@@ -29,6 +30,7 @@ from nandiag.loop.updates import Updates
 from nandiag.protocol import Answer, ScriptRequest
 from nandiag.tape import checkpoint, shrinking
 from nandiag.trace.events import EventBuilder
+from nandiag.trace.record import LiveOrigin
 from nandiag.trace.tracer import Tracer
 from nandiag.verdict.culprit import has_only_an_alarm
 from nandiag.verdict.evidence import Evidence, Saving, ScriptError, TapeTrial
@@ -64,6 +66,8 @@ class Session:
     ) -> None:
         self._request, self._owner, self._placement = request, owner, placement
         self._rank, self._ranks = 0, 1
+        self._started_late = False
+        self._live_nan: LiveOrigin | None = None  # At a crash that it is not shown to have caused.
         defer = bool(os.environ.get(DEFER_VARIABLE))
         ignore = Ignore(request.ignore)
         self.monitor = LoopMonitor(restorer or StateRestorer(), request.steps, ignore, defer)
@@ -71,14 +75,18 @@ class Session:
         if request.on_fault != "stop":
             kind = SkipPolicy if request.on_fault == "skip" else ContinuePolicy
             self._policy = kind(self.monitor, owner, self._record_fault)
+        elif request.command == "watch":
+            self._policy = WatchStopPolicy(self.monitor, owner, self._record_fault)
+        self._script_skips = ScriptSkips(self.monitor)
+        self._passes = BackwardPasses(self.monitor, self._script_skips)
         self.monitor.obey(self._policy)
         self._watcher = Watcher(self.monitor) if request.command == "watch" else None
         self._tracer = None if self._watcher else Tracer(self.monitor)
 
     @property
     def tracer(self) -> Tracer | None:
-        """Under `watch` there is one only while a step is being run again."""
-        return self._rerun.tracer if self._rerun else self._tracer
+        """Under `watch` there is one only before the first step, and while one is run again."""
+        return self._watcher.tracer if self._watcher else self._tracer
 
     @property
     def _rerun(self) -> Rerun | None:
@@ -96,6 +104,10 @@ class Session:
     def join_ranks(self, rank: int, size: int) -> None:
         self._rank, self._ranks = rank, size
 
+    def note_late_start(self) -> None:
+        """The process has made a backward pass before it was followed."""
+        self._started_late = True
+
     def install(self, undo: ExitStack, *, compiled_before: bool = False) -> None:
         """`compiled_before`: the process may already hold compiled functions."""
         monitor, backend = self.monitor, self._watcher or self._tracer
@@ -104,15 +116,18 @@ class Session:
         if self._tracer and compiled_before:
             self._tracer.force_eager(undo)
         recursion.make_room(undo)
-        updates = Updates(monitor)
-        training.tap(undo, BackwardPasses(monitor), updates)
+        updates = Updates(monitor, self._script_skips)
+        monitor.call_before_work(self._script_skips.work_begins)
+        training.tap(undo, self._passes, updates)
         accelerators.tap_graphs(undo, CudaGraphs(monitor, updates))
-        training.before_saving(undo, monitor.saving)
+        training.before_saving(undo, functools.partial(saving.before_saving, monitor))
+        training.before_freezing(undo, monitor.registry.before_freezing)
         loaders.tap(undo, functools.partial(loading.next_batch, monitor))
         compiling.around_export(undo, lambda export: monitor.backend.aside(export))
         if self._tracer:
             compiling.run_eagerly(undo, lambda: monitor.note(_EAGER))
         backend.install(undo)
+        training.on_clearing(undo, self._script_skips.clearing)
         self._policy.install(undo)
         undo.callback(self.retire)
 
@@ -137,13 +152,14 @@ class Session:
         if not monitor.incident.harms:
             monitor.check_state(everything=True)
         if not monitor.incident.harms:
-            monitor.check_unapplied_gradients()
+            self._passes.script_ended()
         if monitor.incident.harms or isinstance(error, KeyboardInterrupt):
             return
         if self._policy.has_let_weights_be_ruined:  # Whatever the script died of follows from that.
             return
-        by_anomaly_mode = False
+        by_anomaly_mode, holds_nan = False, True
         if self._watcher:
+            holds_nan = error is not None and self._watcher.holds_nan()
             self._watcher.rerun_after_end(bool(error or exit_frames))
             by_anomaly_mode = self._watcher.was_stopped_by_anomaly_mode(error)
             if self._rerun and self._rerun.failed_like(error):
@@ -152,6 +168,8 @@ class Session:
             with unobserved():
                 if check := self.tracer.crashes.examine(error, exit_frames, by_anomaly_mode):
                     monitor.incident.confirm(None, check)
+                elif error and holds_nan:
+                    self._live_nan = self.tracer.crashes.possible_cause(alive=not self._rerun)
 
     def conclude(self, ending: Ending) -> Answer:
         """Gather the evidence, have the verdict made, and store a fault's checkpoint."""
@@ -166,6 +184,8 @@ class Session:
         if not readable:
             log.debug("the device can't be read any more")
             self.monitor.abandon_device()
+        if self._log.answer and self._request.on_fault == "stop":
+            self._log.note_stop()
         return self._log.close(self._answer(ending, readable), self._policy.why_stopped)
 
     def _record_fault(self) -> None:
@@ -195,13 +215,14 @@ class Session:
 
     def _gather(self, ending: Ending, readable: bool) -> tuple[Evidence, Capture | None]:
         request, monitor, tracer = self._request, self.monitor, self.tracer
-        capture = second_run = None
+        capture = second_run = live_nan = None
         absorbed: tuple[Absorbed, ...] = ()
         if tracer and not faults.is_past_limit(monitor):
             events = faults.events_of(monitor, tracer, Path(request.folder), self._rank)
             capture = self._capture(tracer, events, ending, readable)
-            if self._watcher:
+            if self._watcher and self._rerun:
                 second_run = faults.second_run_of(monitor, self._watcher, events)
+            live_nan = self._live_nan and events.of(self._live_nan)
             absorbed = () if capture else progress.absorbed_by(tracer, events)
         has_alarm = second_run is not None and second_run.alarm is not None
         if not (capture or has_alarm or monitor.incident.reported):
@@ -212,12 +233,14 @@ class Session:
             request.device,
             self._placement.substitutions if self._placement else (),
             progress.progress_of(monitor, ops, self._ranks, absorbed, self._policy.skipped_updates),
-            progress.scaling_of(monitor),
+            progress.skipped_by(monitor, scaler=True),
+            progress.skipped_by(monitor, scaler=False),
             capture.traced if capture else None,
             second_run,
-            self._described(ending.error) if ending.error else None,
+            self._described(ending.error, live_nan) if ending.error else None,
             monitor.restorer.evidence(),
             Saving(gather_error=capture.snapshot_error if capture else None),
+            self._started_late,
         )
         return evidence, capture
 
@@ -240,12 +263,13 @@ class Session:
         capturer = faults.Capturer(monitor, tracer, events, ending.final)
         return capturer.capture(traced, checks, with_state)
 
-    def _described(self, error: BaseException) -> ScriptError:
+    def _described(self, error: BaseException, live_nan: Event | None) -> ScriptError:
         return ScriptError(
             frames.summary_of(error),
             frames.describe(error),
             is_interrupt=isinstance(error, KeyboardInterrupt),
             obstacle=self._placement.obstacle(error) if self._placement else None,
+            live_nan=live_nan,
         )
 
     def _store(self, evidence: Evidence, capture: Capture) -> tuple[Evidence, str | None]:
@@ -264,7 +288,7 @@ class Session:
             if evidence.second_run and evidence.second_run.reconstructed:
                 snapshot = replace(snapshot, complete=False)
             evidence = replace(evidence, saving=Saving(overwritten=not snapshot.complete))
-        path = Path(f"{request.staging}{os.getpid()}.partial")
+        path = Path(f"{request.staging}{os.getpid()}{'-later' * bool(self._log.answer)}.partial")
         try:
             with unobserved():
                 checkpoint.write(path, request, decide(evidence), tape, snapshot)

@@ -115,6 +115,14 @@ class Backend:
         """Whether the script has updated its weights by hand."""
 
     @abstractmethod
+    def is_unwritten(self, tensor: Tensor) -> bool:
+        """Whether it is still as `torch.empty` left it."""
+
+    @abstractmethod
+    def has_overflowed(self, output: Tensor) -> bool:
+        """Whether the infinities in a model's output were computed, unlike a mask's."""
+
+    @abstractmethod
     def ops_that_can_assert(self) -> list[tuple[str, Site]]:
         """By name, those that ran on an accelerator after the last wait for it that succeeded."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,8 @@ from torch import Tensor
 from nandiag.compat.hooks.training import Run
 from nandiag.compat.tensors import dense_parts, inside_transform, unobserved
 from nandiag.loop import graph
+from nandiag.loop.harm_checker import Named
+from nandiag.loop.script_skips import ScriptSkips
 from nandiag.loop.monitor import LoopMonitor
 from nandiag.loop.position import Site
 from nandiag.tensors.containers import named_floats, tensors_in
@@ -22,8 +25,9 @@ _MOST_SCALED = 16
 class BackwardPasses:
     """Listens to autograd's engine. Without an optimizer, each pass ends a step."""
 
-    def __init__(self, monitor: LoopMonitor) -> None:
-        self._monitor = monitor
+    def __init__(self, monitor: LoopMonitor, script_skips: ScriptSkips) -> None:
+        self._monitor, self._script_skips = monitor, script_skips
+        self._returned: list[Named] = []  # By the latest `autograd.grad`, if they were not finite.
         self._scaled: list[Any] = []
         self._overflowed: Reading | None = None
 
@@ -41,6 +45,8 @@ class BackwardPasses:
         if outermost and not monitor.rerunning:
             if not counter.has_optimizer:
                 self._find_trained_tensors(roots)
+            monitor.threads.note_training()
+            monitor.before_work()
             monitor.start(model=False)
         site = monitor.here("backward")
         if not outermost:
@@ -52,9 +58,15 @@ class BackwardPasses:
             monitor.step_aside("A loss", error)
         position.enter_backward(site)
         try:
-            result = monitor.backend.backward(lambda: position.beneath(site.stack, run), roots)
+            with self._script_skips.during_backward(roots):
+                result = monitor.backend.backward(lambda: position.beneath(site.stack, run), roots)
         finally:
             position.leave_backward()
+        forward_pass = monitor.forward_pass
+        if accumulates or last:
+            monitor.forward_pass_ended()
+        if not counter.has_optimizer and last:
+            self._note_returned(() if accumulates else result)
         if accumulates:
             self._overflowed = None
         elif scaled and not last:
@@ -72,7 +84,36 @@ class BackwardPasses:
             position.set_trailing(site)
         if ends_step:
             monitor.step_ended()
+        elif accumulates and not forward_pass.is_evaluation:
+            self._script_skips.backward_ended(site)
         return result
+
+    def _note_returned(self, gradients: Sequence[Tensor | None]) -> None:
+        queue = self._monitor.queue
+        with unobserved():
+            named = [("gradient", tensor) for _, tensor in named_floats(gradients)]
+            reading = queue.norms([tensor for _, tensor in named])
+            queue.read()
+        self._returned = [] if reading.finite else named
+
+    def script_ended(self) -> None:
+        """A script that writes no weights in place has only its last gradients to show for it."""
+        monitor = self._monitor
+        if monitor.counter.has_optimizer:
+            self._script_skips.script_ended()
+            return
+        site = monitor.position.trailing
+        if site is None or monitor.backend.wrote_parameters():
+            return
+        if self._returned and monitor.harm_checker.is_tested(site.stack):
+            return
+
+        def measure() -> None:
+            parameters = [tracked.tensor for tracked in monitor.registry.parameters()]
+            named = monitor.state_index.gradients(parameters)[0] + self._returned
+            monitor.harm_checker.values("gradient", named, site)
+
+        monitor.inspect(measure)
 
     def _note_overflow(self, gradients: Sequence[Tensor | None]) -> None:
         """A gradient penalty puts scaled gradients into the loss: their overflow is no harm."""
@@ -105,6 +146,9 @@ class BackwardPasses:
             monitor.history.row.note_loss(value)
             return
 
+        if monitor.forward_pass.is_empty:
+            self._warn_if_nan(losses, site)
+            return
         overflowed = self._overflowed
 
         def measure(later: bool) -> None:
@@ -122,6 +166,14 @@ class BackwardPasses:
                     row.note_loss(reading)
 
         monitor.backend.check_values(measure, can_wait=True)
+
+    def _warn_if_nan(self, losses: Sequence[Any], site: Site) -> None:
+        """The mean over an empty batch is NaN. Its gradients are checked like any others."""
+        monitor = self._monitor
+        with unobserved():
+            reading = monitor.queue.norms([tensor for _, tensor in named_floats(losses)])
+        warn = functools.partial(monitor.warn, site, "A batch had no rows, so its loss was NaN")
+        monitor.harm_checker.await_reading(reading, warn)
 
     def _finite_number(self, loss: Any) -> float | None:
         """The usual loss on the CPU, one finite number, needs no more than reading."""

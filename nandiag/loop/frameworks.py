@@ -1,4 +1,4 @@
-"""The step as Hugging Face's Trainer or Lightning counts it, which goes on across resumes."""
+"""What Trainer, Lightning and DeepSpeed know about a run: its step, and its skipped updates."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import logging
 import sys
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from nandiag.debugging import swallowing
@@ -33,6 +33,25 @@ def _global_step(trainer: Any) -> int | None:
         is_fitting = trainer.state.fn == "fit" and trainer.state.status == "running"
         return int(trainer.global_step) if is_fitting else None
     return int(trainer.state.global_step) if trainer.is_in_train else None
+
+
+def _engines(models: Callable[[], list[Any]]) -> list[Any]:
+    kind = getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)
+    return [model for model in models() if isinstance(model, kind)] if kind else []
+
+
+def takes_gradients(models: Callable[[], list[Any]]) -> bool:
+    """Whether DeepSpeed may move each gradient away from its weight as soon as it is there."""
+    return bool(_engines(models))
+
+
+def skipped_steps(models: Callable[[], list[Any]]) -> int:
+    return sum(engine.skipped_steps for engine in _engines(models))
+
+
+def loss_scale(models: Callable[[], list[Any]]) -> float | None:
+    scales = (getattr(engine.optimizer, "loss_scale", None) for engine in _engines(models))
+    return next((float(scale) for scale in scales if scale is not None), None)
 
 
 class FrameworkSteps:

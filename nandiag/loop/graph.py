@@ -26,7 +26,15 @@ OBSERVER_SENSITIVE_OPS = frozenset({"max", "min", "median", "nanmedian", "prod",
 
 def nodes(roots: Sequence[Any]) -> Iterator[tuple[Any, int]]:
     """Each node once, with the number of its outputs."""
-    todo: list[Any] = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+    return below(first_nodes(roots))
+
+
+def first_nodes(roots: Sequence[Any]) -> list[Any]:
+    return [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+
+
+def below(first: Sequence[Any]) -> Iterator[tuple[Any, int]]:
+    todo = list(first)
     seen: set[Any] = {None}
     while todo:
         node = todo.pop()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -16,12 +17,14 @@ from nandiag.diagnosis import Kind, Reached
 from nandiag.harm import (
     Ignore,
     Role,
+    is_in_training,
     is_starting_value,
     is_worse,
     looks_intended_in_state,
     must_be_finite,
     only_kind,
 )
+from nandiag.loop.nan_tests import is_tested
 from nandiag.loop.position import Site
 from nandiag.loop.registry import ModelRegistry, StateTensor
 from nandiag.tensors import stats
@@ -29,6 +32,8 @@ from nandiag.tensors.scalars import Reading, ScalarQueue
 from nandiag.tensors.stats import INEXACT
 
 Named = tuple[str, Tensor]
+
+EVALUATION_LOSS = "evaluation loss"
 
 
 class BadTensor(NamedTuple):
@@ -50,6 +55,14 @@ class Harm:
     def has_nan(self) -> bool:
         return any(bad.kind == "nan" for bad in self.bad_tensors)
 
+    @property
+    def in_training(self) -> bool:
+        return is_in_training(self.reached, self.site.phase)
+
+    @property
+    def is_evaluation_loss(self) -> bool:
+        return self.reached == "loss" and not self.in_training
+
 
 def floats_of(tracked: Iterable[StateTensor]) -> list[tuple[StateTensor, Tensor]]:
     return [(h, part) for h in tracked for part in dense_parts(h.tensor) if part.dtype in INEXACT]
@@ -58,8 +71,17 @@ def floats_of(tracked: Iterable[StateTensor]) -> list[tuple[StateTensor, Tensor]
 class HarmChecker:
     """Takes measurements without waiting for them, and rules on them all at once."""
 
-    def __init__(self, queue: ScalarQueue, registry: ModelRegistry, ignore: Ignore) -> None:
+    def __init__(
+        self,
+        queue: ScalarQueue,
+        registry: ModelRegistry,
+        ignore: Ignore,
+        on_infinite_output: Callable[[str, Tensor, Site], None],
+    ) -> None:
         self.queue, self._registry, self._ignore = queue, registry, ignore
+        self._on_infinite_output = on_infinite_output
+        self._evaluation_loss: Tensor | None = None  # The latest that has not been ruled on.
+        self.is_tested = functools.lru_cache(maxsize=64)(is_tested)
         self._open: list[tuple[Reading, Callable[[], list[Harm]]]] = []
         self._values: list[Reading] = []  # Those of the open readings that are not of state.
         self._seen: set[object] = set()
@@ -86,7 +108,9 @@ class HarmChecker:
             reading = self.queue.scalars([t.clone() if later else t.detach() for t in tensors])
         else:
             reading = self.queue.norms(tensors)
-        if later:
+        if later and reached == "output":  # A mask's -inf does not show in the largest value.
+            named = [(name, _largest(tensor)) for name, tensor in named]
+        elif later:
             named = [(name, number) for (name, _), number in zip(named, reading.scalars)]
 
         def rule() -> list[Harm]:
@@ -101,15 +125,40 @@ class HarmChecker:
                     harm.bad_tensors.append(BadTensor(name, tensor, kind))
                 elif not kind:
                     harm.beside.append((name, tensor))
+                elif reached == "output":
+                    self._on_infinite_output(name, tensor, site)
             return [harm] if harm.bad_tensors else []
 
         self._open.append((reading, rule))
         self._values.append(reading)
         return reading
 
-    def await_reading(self, reading: Reading) -> None:
+    def evaluation_loss(self, loss: Tensor, site: Site) -> None:
+        """What one of torch's loss functions has returned. NaN is harm, unless it is tested for."""
+        loss = self._evaluation_loss = loss.detach()
+        reading = self.queue.scalars([loss.clone()])
+
+        def rule() -> list[Harm]:
+            is_nan = any(map(math.isnan, reading.values)) and stats.kind_of(loss) == "nan"
+            if not is_nan or self._ignore.matches(EVALUATION_LOSS) or self.is_tested(site.stack):
+                return []
+            return [Harm("loss", site, [BadTensor(EVALUATION_LOSS, loss, "nan")], "nan")]
+
+        self._open.append((reading, rule))
+
+    def has_evaluation_losses(self, also_remote: bool) -> bool:
+        loss = self._evaluation_loss
+        return loss is not None and (also_remote or not self.queue.is_remote(loss))
+
+    def await_reading(self, reading: Reading, if_nonfinite: Callable[[], None] | None = None) -> None:
         """Have it read with the next ruling, although nothing in it is harm."""
-        self._open.append((reading, list))
+
+        def rule() -> list[Harm]:
+            if if_nonfinite and not reading.finite:
+                if_nonfinite()
+            return []
+
+        self._open.append((reading, rule))
 
     def tolerate_starting_values(self, state: Sequence[tuple[StateTensor, Tensor]]) -> None:
         """For new optimizer state that was made from calm gradients."""
@@ -227,7 +276,7 @@ class HarmChecker:
 
     def rule(self) -> list[Harm]:
         """The harms among everything measured so far, in order. This waits for the device."""
-        pending, self._open, self._values = self._open, [], []
+        pending, self._open, self._values, self._evaluation_loss = self._open, [], [], None
         if not pending:
             return []
         self.queue.read()
@@ -237,6 +286,10 @@ class HarmChecker:
             if self.tolerated or not reading.finite
             for harm in rule()
         ]
+
+
+def _largest(tensor: Tensor) -> Tensor:
+    return stats.real(tensor).amax() if tensor.numel() else tensor.new_zeros(())
 
 
 def _key(tracked: StateTensor) -> object:

@@ -33,6 +33,11 @@ class Row:
     gradients: tuple[Sequence[Layer | None], Reading, Reading | None] | None = None
     outputs: dict[Layer, float] = field(default_factory=dict)
 
+    @property
+    def latest_loss(self) -> float:
+        """0 if there is none, or if it has not been read."""
+        return _number(self.loss) or 0.0
+
     def note_loss(self, loss: float | Reading) -> None:
         self.loss = loss
 

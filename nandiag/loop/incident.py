@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -26,6 +26,13 @@ class Alarm:
     shared_on: torch.device | None = None  # If all ranks raise it together: where they can talk.
 
 
+class Skipping(NamedTuple):
+    """An unbroken run of updates that were skipped for their gradients."""
+
+    since: Moment
+    by_scaler: bool  # By GradScaler, and not by the script or its framework.
+
+
 class Incident:
     """Holds all that is known about one fault. Dropping it leaves nothing of the fault behind."""
 
@@ -33,7 +40,7 @@ class Incident:
         self.harms: list[Harm] = []  # Those that a tracer has confirmed, in order.
         self.checks: list[Check[Any, Site]] = []  # The same on the tracer's record, and a crash.
         self.has_excused = False  # A tracer has found some values to be intended.
-        self.collapsed_since: Moment | None = None  # The first skip of a GradScaler's collapse.
+        self.skipping: Skipping | None = None  # If the harm is that no update is made any more.
         self.reported = False
         self.cleanup = ExitStack()  # Undoes what the back ends did to keep the evidence.
 
@@ -49,8 +56,8 @@ class Incident:
     def excuse(self) -> None:
         self.has_excused = True
 
-    def note_collapse(self, since: Moment | None) -> None:
-        self.collapsed_since = since
+    def note_skipping(self, skipping: Skipping | None) -> None:
+        self.skipping = skipping
 
     def note_reported(self) -> None:
         self.reported = True

@@ -17,12 +17,14 @@ from torch.optim import Optimizer
 from nandiag import frames
 from nandiag.compat.accelerators import capturing, error_of
 from nandiag.compat.hooks.loaders import Fetch
-from nandiag.compat.tensors import unobserved
+from nandiag.compat.tensors import inside_transform, is_dense, unobserved
 from nandiag.diagnosis import Phase
 from nandiag.errors import UsageError
 from nandiag.harm import Ignore, Role
 from nandiag.loop.backend import Backend
 from nandiag.loop.context import StepContext
+from nandiag.loop.forward_pass import ForwardPass
+from nandiag.loop.threads import Threads
 from nandiag.loop.frameworks import FrameworkSteps
 from nandiag.loop.harm_checker import HarmChecker, floats_of
 from nandiag.loop.history import HistoryRecorder
@@ -90,14 +92,19 @@ class LoopMonitor:
         self.counter, self.registry = StepCounter(), ModelRegistry()
         self.queue = ScalarQueue(defer_on_cpu)
         self.position = Position(self.counter, self.work_begins)
-        self.harm_checker = HarmChecker(self.queue, self.registry, ignore)
+        self.harm_checker = HarmChecker(self.queue, self.registry, ignore, self._output_is_infinite)
         self.history = HistoryRecorder(self.counter)
         self.state_index = StateIndex(self.registry)
-        self.skips, self.framework_steps = Skips(), FrameworkSteps()
+        self.scaler_skips, self.script_skips = Skips(), Skips()
+        self.framework_steps, self.threads = FrameworkSteps(), Threads()
+        self.forward_pass = ForwardPass()
+        self.before_work: Callable[[], None] = nothing
+        self.came_with_nan: set[str] = set()  # The names of such state, before any training.
         self.first_weights: int | None = None  # A checksum of those that the run started from.
         self.context = StepContext(self.counter.now, None)
         self.incident = Incident()
         self.notes: dict[str, None] = {}
+        self.warnings: dict[object, str] = {}
         self.unobserved_work: str | None = None  # The first thing that we failed to follow.
         self.device: torch.device | None = None  # Of the latest loss or model.
         self.devices: dict[torch.device, None] = {}
@@ -137,6 +144,38 @@ class LoopMonitor:
             log.debug("note: %s", text)
             self.notes[text] = None
 
+    def warn(self, site: Site, text: str) -> None:
+        """Tell the user of a risk that did no harm, once for each place."""
+        place = frames.place(site.stack)
+        if len(self.warnings) < _MOST_NOTES:
+            when = f"first at step {self.counter.step(site.moment)}"
+            where = ", ".join(filter(None, (place, when)))
+            self.warnings.setdefault((text, place), f"{text} ({where}).")
+
+    def _output_is_infinite(self, name: str, output: Tensor, site: Site) -> None:
+        if self.backend.has_overflowed(output):
+            self.warn(site, f"In evaluation, a model's {name} held Inf")
+
+    def loss_was_returned(self, loss: object) -> None:
+        """By one of torch's loss functions, in evaluation."""
+        if not (isinstance(loss, Tensor) and self.observing) or inside_transform():
+            return
+        site = self.here("forward")
+        with unobserved():
+            if is_dense(loss) and loss.dim() == 0 and loss.is_floating_point():
+                self.harm_checker.evaluation_loss(loss, site)
+
+    def number_was_read(self, number: object) -> None:
+        """The script has read it out of a tensor in evaluation."""
+        if isinstance(number, float) and number != number and not self.rerunning:
+            site = self.here("forward")
+            if not self.harm_checker.is_tested(site.stack):
+                self.warn(site, "Evaluation read out a NaN")
+
+    def note_unobserved(self, what: str) -> None:
+        """The run can't be called clean."""
+        self.unobserved_work = self.unobserved_work or what
+
     def step_aside(self, what: str, error: Exception) -> None:
         """Our own observing of `what` has failed. The script goes on, and is not called clean.
 
@@ -147,7 +186,7 @@ class LoopMonitor:
         if error_of(self.accelerators):  # It only came to light in our wait.
             raise error
         log.debug("%s could not be observed", what, exc_info=error)
-        self.unobserved_work = self.unobserved_work or what
+        self.note_unobserved(what)
         self.note(f"{what} could not be observed ({frames.summary_of(error)}).")
 
     def here(self, phase: Phase, optimizer: str | None = None) -> Site:
@@ -160,6 +199,10 @@ class LoopMonitor:
     def obey(self, policy: Policy) -> None:
         self.policy = policy
 
+    def call_before_work(self, action: Callable[[], None]) -> None:
+        """It runs before each model call and backward pass, and may still end the step before."""
+        self.before_work = action
+
     def use(self, backend: Backend) -> None:
         log.debug("the back end is now the %s", type(backend).__name__)
         self.backend = backend
@@ -167,12 +210,12 @@ class LoopMonitor:
     @contextmanager
     def rerun(self) -> Iterator[None]:
         """What runs in the block has run before, so it is checked, but not counted."""
-        self.rerunning = True
+        forward_pass, self.forward_pass, self.rerunning = self.forward_pass, ForwardPass(), True
         try:
             with self.position.from_the_top():
                 yield
         finally:
-            self.rerunning = False
+            self.forward_pass, self.rerunning = forward_pass, False
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
@@ -239,7 +282,11 @@ class LoopMonitor:
             context.forget_fetches_ahead()
             self._next_context(context.trains and not heavy)
 
+    def forward_pass_ended(self) -> None:
+        self.forward_pass = ForwardPass()
+
     def model_begins(self) -> None:
+        self.before_work()
         self.rotate_if_large()
         self.start(model=True)
         self.calls_in_step += 1
@@ -359,7 +406,7 @@ class LoopMonitor:
             self.raise_alarm(Alarm(harms, lambda: self.inspect(measure)))
 
     def measure_gradients(self, update: Update) -> None:
-        update.measure_gradients(even_if_guarded=self.incident.collapsed_since is not None)
+        update.measure_gradients(even_if_guarded=self.incident.skipping is not None)
 
     def measure_state(
         self, state: Sequence[tuple[StateTensor, Tensor]], everything: bool = False
@@ -377,14 +424,6 @@ class LoopMonitor:
         elif self.harm_checker.has_open:
             self.inspect(nothing)
 
-    def saving(self, content: Any) -> None:
-        """The script must not get to save ruined weights."""
-        position = self.position
-        is_between_steps = not (self.rerunning or position.thread.layers or position.update)
-        if self.observing and is_between_steps and self.is_training_thread:
-            self.check_state()
-            self.report_harm()
-
     def state_replaced(self, state: list[StateTensor]) -> None:
         """A restorer has written this state unseen, so nothing known about it holds."""
         self.harm_checker.forget(state)
@@ -398,18 +437,6 @@ class LoopMonitor:
         self.harm_checker.abandon()
         self.backend.abandon_device()
 
-    def check_unapplied_gradients(self) -> None:
-        """A script that only calls `backward` has nothing else to show for it."""
-        site = self.position.trailing
-        if site is None or self.counter.has_optimizer or self.backend.wrote_parameters():
-            return
-
-        def measure() -> None:
-            parameters = [tracked.tensor for tracked in self.registry.parameters()]
-            self.harm_checker.values("gradient", self.state_index.gradients(parameters)[0], site)
-
-        self.inspect(measure)
-
     def _survey(self) -> None:
         self._surveyed = self.registry.generation
         if self.registry.optimizers:
@@ -419,6 +446,8 @@ class LoopMonitor:
             bad_tensors = self.harm_checker.survey()
             for bad in bad_tensors:
                 assert bad.tracked
+                if bad.kind == "nan" and not self.counter.now.passes:
+                    self.came_with_nan.add(bad.tracked.name)
                 self.backend.found_in_state(bad.tracked, bad.tensor, bad.kind, site)
         self.check_state_in_use("buffer", site)
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from abc import abstractmethod
 
+from torch.optim import Optimizer
+
 from nandiag.loop.incident import Alarm, Incident
 from nandiag.loop.update import Update
 
@@ -14,7 +16,10 @@ class Policy:
     To end the run, a method does not return.
     """
 
-    goes_on = False  # Training may go on after a fault, so examining one must leave no trace.
+    @property
+    def goes_on(self) -> bool:
+        """Whether training may go on after this alarm, so that examining it must leave no trace."""
+        return False
 
     @abstractmethod
     def on_harm(self, incident: Incident) -> None:
@@ -42,5 +47,5 @@ class Policy:
         """Whether to leave out this update. `has_begun`: it may have moved the weights already."""
         return False
 
-    def on_update(self, update: Update, applied: bool) -> None:
-        """An update is over. One that was not applied was dropped, or skipped by GradScaler."""
+    def on_update(self, optimizer: Optimizer, applied: bool) -> None:
+        """An update is over. One that was not applied was dropped by us, GradScaler or the script."""

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import gc
-import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -18,6 +16,7 @@ from nandiag import frames
 from nandiag.compat import names
 from nandiag.harm import Role
 from nandiag.loop import frameworks
+from nandiag.loop.layer_names import class_name, named_layers
 from nandiag.tape.snapshot import LOOSE
 
 _FREE_SEARCHES = 8
@@ -64,24 +63,13 @@ class Model:
         self.writes_inputs = bool(self.writes_inputs) or written
 
 
-def plain_path(path: str) -> str:
-    return ".".join(part for part in path.split(".") if part not in names.WRAPPERS)
-
-
 def _is_stateful(module: nn.Module) -> bool:
     return any(names.own_parameters(m) or names.own_buffers(m) for m in module.modules())
 
 
 def _variables() -> dict[int, str]:
     """What the user's code on the stack calls its objects; outer frames have the last word."""
-    found: dict[int, str] = {}
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frames.is_user_file(frame.f_code.co_filename):
-            scope = list(frame.f_locals.items())
-            found |= {id(v): k for k, v in reversed(scope) if k != "self" and str(k)[:1] != "_"}
-        frame = frame.f_back
-    return found
+    return {id(v): k for k, v in frames.user_variables() if k != "self" and str(k)[:1] != "_"}
 
 
 def _on_the_heap() -> list[Any]:
@@ -111,6 +99,11 @@ class ModelRegistry:
         self._loose: dict[str, weakref.ref[Tensor]] = {}
         self._strangers = 0
         self._dormant: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._frozen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def before_freezing(self) -> None:
+        """`gc.freeze` is about to hide everything that exists from later searches."""
+        self._frozen.update((id(thing), thing) for thing in _on_the_heap())
 
     def overlook_existing(self) -> None:
         """A notebook holds the models of earlier attempts. They count only once they are used."""
@@ -152,7 +145,7 @@ class ModelRegistry:
             self.search()
 
     def search(self) -> None:
-        found = _on_the_heap()
+        found = list({**self._frozen, **{id(thing): thing for thing in _on_the_heap()}}.values())
         modules = [m for m in found if isinstance(m, nn.Module) and names.is_built(m)]
         modules = [module for module in modules if not names.is_replica(module)]
         children = {id(child) for module in modules for child in module.children()}
@@ -167,7 +160,7 @@ class ModelRegistry:
         ):
             old = before.get(id(root))
             old = old if old and old.root() is root else None
-            name = old.name if old else variables.get(id(root), _innermost_class(root))
+            name = old.name if old else variables.get(id(root), class_name(root, True))
             model = self._add(root, name)
             # A model that has been wrapped since, as by DDP, is still the one that was called.
             earlier = [before[key] for key in model.members if key in before]
@@ -187,8 +180,8 @@ class ModelRegistry:
         key = id(root)
         model = Model(unique, weakref.ref(root, lambda _: self._forget(key)))
         seen: set[int] = set()
-        for raw, module in root.named_modules():
-            layer = Layer(unique, plain_path(raw), _innermost_class(module))
+        for path, module in named_layers(root):
+            layer = Layer(unique, path, class_name(module, not path))
             known = self._layers.get(id(module))
             if known and known[0]() is module:
                 continue
@@ -324,8 +317,3 @@ def _listed(
 
 def _numbered(name: str, number: int) -> str:
     return name if number == 1 else f"{name} #{number}"
-
-
-def _innermost_class(module: nn.Module) -> str:
-    inner = [child for name, child in module.named_children() if name in names.WRAPPERS]
-    return _innermost_class(inner[0]) if inner else type(module).__name__

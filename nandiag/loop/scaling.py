@@ -1,4 +1,4 @@
-"""Count the updates that GradScaler skips."""
+"""Count the updates that are skipped, by GradScaler or by the script."""
 
 from __future__ import annotations
 
@@ -11,17 +11,28 @@ class Skips:
     def __init__(self) -> None:
         self.total = 0
         self.applied = 0
-        self._since: dict[object, Moment] = {}  # By optimizer: one may skip alone.
+        self.first: Moment | None = None
+        self._runs: dict[object, tuple[Moment, int]] = {}  # By optimizer: one may skip alone.
+
+    @property
+    def is_skipping(self) -> bool:
+        return bool(self._runs)
 
     @property
     def since(self) -> Moment | None:
         """The first skip of the unbroken run of skips that is going on."""
-        return next(iter(self._since.values()), None)
+        return next((since for since, _ in self._runs.values()), None)
+
+    def run_of(self, optimizer: object) -> tuple[Moment, int] | None:
+        """When its present run of skips began, and how long that is."""
+        return self._runs.get(optimizer)
 
     def count(self, optimizer: object, moment: Moment, skipped: bool) -> None:
         if skipped:
             self.total += 1
-            self._since.setdefault(optimizer, moment)
+            self.first = self.first or moment
+            since, length = self._runs.get(optimizer, (moment, 0))
+            self._runs[optimizer] = since, length + 1
         else:
             self.applied += 1
-            self._since.pop(optimizer, None)
+            self._runs.pop(optimizer, None)

@@ -99,6 +99,10 @@ class StateIndex:
                     layers.append(layer)
         return named, layers
 
+    def gradient_name(self, parameter: Tensor) -> str:
+        self._refresh()
+        return self._names.get(id(parameter), _UNNAMED)[1]
+
     def parameters(self, optimizer: Optimizer) -> list[tuple[StateTensor, Tensor]]:
         """Those that it has just updated."""
         found = []

@@ -14,6 +14,9 @@ class Round:
     """The work that leads to one optimizer's update. Its step is settled as that begins."""
 
     step: int
+    # The number of backward passes after which the script dropped this update, if it did. We learn
+    # of that late, so what came after those passes belongs to the next step.
+    skipped_after: int | None = None
 
 
 class Moment(NamedTuple):
@@ -25,6 +28,18 @@ class Moment(NamedTuple):
     grads: int  # Calls of `autograd.grad`, which stand in if `backward` is never called.
     calls: int
 
+    @property
+    def passes(self) -> int:
+        return self.backwards + self.grads
+
+
+class _Updated(NamedTuple):
+    """Where the count stood at the latest update."""
+
+    work: tuple[int, int, int]  # The numbers of backward passes and model calls.
+    step: int
+    optimizers: set[Hashable]  # Those that had updated in that step.
+
 
 class StepCounter:
     """Counts updates, backward passes and model calls, and says which of them are steps."""
@@ -34,6 +49,8 @@ class StepCounter:
         self.has_optimizer = False
         self._updated: set[Hashable] = set()  # The optimizers that have updated in this step.
         self.calls = 0
+        self.shares_passes = False  # Several optimizers have updated from one backward pass.
+        self._latest: _Updated | None = None
 
     @property
     def rule(self) -> Rule:
@@ -48,7 +65,8 @@ class StepCounter:
 
     def step(self, moment: Moment) -> int:
         if self.has_optimizer:
-            return moment.round.step
+            skipped_after = moment.round.skipped_after
+            return moment.round.step + (skipped_after is not None and moment.passes >= skipped_after)
         if self.now.backwards:
             return moment.backwards
         return moment.grads if self.now.grads else moment.calls
@@ -82,27 +100,54 @@ class StepCounter:
         backwards, grads = now.backwards + accumulates, now.grads + (not accumulates)
         self.now = Moment(now.round, now.updates, backwards, grads, now.calls)
 
-    def update_begins(self, optimizer: Hashable) -> None:
-        self.has_optimizer = True
-        if optimizer in self._updated:
-            self.close_step()
+    def update_begins(self, optimizer: Hashable, is_new: bool, has_closure: bool) -> None:
+        """An optimizer that `is_new` was made since the last update, as for a new fold.
 
-    def close_step(self) -> None:
+        It begins a new step, unless it uses the same gradients: Pyro makes one for each parameter.
+        """
+        self.has_optimizer = True
+        latest = self._latest
+        follows_at_once = latest and latest.work == self._work and not has_closure
+        if latest and follows_at_once and optimizer not in latest.optimizers:
+            self.shares_passes = True
+            self.now.round.step = latest.step
+            self._updated = latest.optimizers
+        elif is_new or optimizer in self._updated:
+            self._close_step()
+
+    @property
+    def _work(self) -> tuple[int, int, int]:
+        return self.now.backwards, self.now.grads, self.calls
+
+    def has_updated(self, optimizer: Hashable) -> bool:
+        """In the present step."""
+        return optimizer in self._updated
+
+    def update_was_skipped(self, optimizer: Hashable, optimizers: int) -> None:
+        """The script has dropped the gradients of the backward passes so far."""
+        self.update_begins(optimizer, is_new=False, has_closure=False)
+        before = self.now
+        self.update_ended(optimizer, optimizers)
+        if self.now.round.step > before.round.step:
+            before.round.skipped_after = before.passes
+
+    def _close_step(self) -> None:
         """The optimizers that have not updated are not going to in this step."""
         if self._updated:
             self.now.round.step += 1
-            self._updated.clear()
+            self._updated = set()
 
     def update_ended(self, optimizer: Hashable, optimizers: int) -> None:
         now = self.now
         self._updated.add(optimizer)
+        self._latest = _Updated(self._work, now.round.step, self._updated)
         complete = len(self._updated) >= optimizers
         if complete:
-            self._updated.clear()
+            self._updated = set()
         following = Round(now.round.step + complete)
         self.now = Moment(following, now.updates + 1, now.backwards, now.grads, now.calls)
 
     def jump(self, moment: Moment) -> None:
         """Go on counting from a recorded moment."""
         self.now = moment
-        self.calls = moment.calls
+        self.calls, self._latest = moment.calls, None

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from nandiag.compat.hooks import training
+from nandiag.compat.tensors import unobserved
+from nandiag.tensors import stats
 from nandiag.loop.harm_checker import HarmChecker
 from nandiag.loop.history import Row
 from nandiag.loop.position import Site
@@ -18,6 +20,7 @@ from nandiag.loop.state_index import StateIndex
 from nandiag.tensors.scalars import Reading
 
 FULL_CHECK_EVERY = 64  # Updates, for the state that is not looked at every time.
+_COMPARED_WEIGHTS = 8
 _SAFE_GRADIENT = 1e15  # Below this norm, no float32 moment of torch's optimizers can overflow.
 
 
@@ -37,6 +40,7 @@ class Update:
         self._row, self._state_index, self._harm_checker = row, state_index, harm_checker
         self._gradients = Reading([])
         self._skipped: Reading | None = None  # A fused optimizer's own word that it skips.
+        self._weights: list[tuple[Tensor, Tensor]] = []  # A few, each with a copy from before.
 
     def measure_gradients(self, even_if_guarded: bool) -> None:
         """They are no harm if a fused kernel skips them, or if the optimizer guards itself."""
@@ -52,6 +56,21 @@ class Update:
             self._gradients = harm_checker.values("gradient", named, self.site, unless=skipped)
         self._skipped = skipped
         self._row.note_gradients(layers, self._gradients, unscale)
+
+    def note_weights_if_it_may_skip(self) -> None:
+        """An optimizer that guards itself either repairs bad gradients or leaves them out."""
+        if self.traits.guards_itself and not self._gradients.finite:
+            with unobserved():
+                weights = [tensor for _, tensor in self._state_index.parameters(self.optimizer)]
+                smallest = sorted(weights, key=Tensor.numel)[:_COMPARED_WEIGHTS]
+                self._weights = [(weight, weight.clone()) for weight in smallest]
+
+    @property
+    def left_weights_alone(self) -> bool:
+        if not self._weights:
+            return False
+        with unobserved():
+            return all(stats.same_values(now, before) for now, before in self._weights)
 
     @property
     def skipped_itself(self) -> bool:

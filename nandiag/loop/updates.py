@@ -15,6 +15,8 @@ from nandiag.compat.accelerators import capturing
 from nandiag.compat.hooks import training
 from nandiag.compat.hooks.training import Drop, Run
 from nandiag.compat.tensors import unobserved
+from nandiag.loop.incident import Skipping
+from nandiag.loop.script_skips import ScriptSkips
 from nandiag.loop.monitor import LoopMonitor, nothing
 from nandiag.loop.position import Site
 from nandiag.loop.update import Update
@@ -24,7 +26,8 @@ from nandiag.tensors.scalars import Reading
 class Updates:
     """Listens to the optimizers' hooks and to GradScaler, and has each update checked."""
 
-    def __init__(self, monitor: LoopMonitor) -> None:
+    def __init__(self, monitor: LoopMonitor, script_skips: ScriptSkips) -> None:
+        self._script_skips = script_skips
         self._monitor, self._position = monitor, monitor.position
         self._row = monitor.history.row  # Of the running update.
         self._running: Update | None = None
@@ -41,15 +44,16 @@ class Updates:
         monitor = self._monitor
         return Update(optimizer, site, self._row, monitor.state_index, monitor.harm_checker)
 
-    def _enter(self, optimizer: Optimizer) -> Site:
-        monitor = self._monitor
+    def _enter(self, optimizer: Optimizer, has_closure: bool = False) -> Site:
+        monitor, is_new = self._monitor, False
+        self._script_skips.update_begins()
         if self._latest() is not optimizer:
             self._latest = weakref.ref(optimizer)
             if monitor.registry.add_optimizer(optimizer):
                 monitor.registry.search_sparingly()
             monitor.registry.wake(optimizer)
-            self._meet(optimizer)
-        monitor.counter.update_begins(id(optimizer.param_groups))
+            is_new = self._meet(optimizer)
+        monitor.counter.update_begins(id(optimizer.param_groups), is_new, has_closure)
         if monitor.incident.harms and monitor.incident.has_nan:
             monitor.report_harm()  # It was only waiting to learn which step it belongs to.
         monitor.start(model=False)
@@ -59,19 +63,19 @@ class Updates:
         self._row.note_learning_rate(rate, monitor.queue)
         return monitor.here("optimizer", type(optimizer).__name__)
 
-    def _meet(self, optimizer: Optimizer) -> None:
-        """An optimizer made since the last update, as for a new fold, is no partner of that one."""
+    def _meet(self, optimizer: Optimizer) -> bool:
+        """Returns whether it was made since the last update."""
         registry = self._monitor.registry
-        if id(optimizer.param_groups) not in self._partners:
-            self._monitor.counter.close_step()
+        is_new = id(optimizer.param_groups) not in self._partners
         if self._generation != registry.generation:
             self._generation = registry.generation
             self._partners = {id(other.param_groups) for other in registry.optimizers}
+        return is_new
 
     def _leave(self, update: Update, applied: bool = True) -> None:
         monitor, optimizer, site = self._monitor, update.optimizer, update.site
         monitor.report_harm()
-        monitor.policy.on_update(update, applied)
+        monitor.policy.on_update(optimizer, applied)
         count = monitor.state_index.optimizer_count
         monitor.counter.update_ended(id(optimizer.param_groups), count)
         self._position.set_trailing(site)
@@ -87,7 +91,7 @@ class Updates:
             monitor.backend.check_gradients(self._new_update(optimizer, monitor.here("optimizer")))
             return
         monitor.backend.pause()
-        update = self._new_update(optimizer, self._scaled or self._enter(optimizer))
+        update = self._new_update(optimizer, self._scaled or self._enter(optimizer, has_closure))
         self._running, self._closure_calls, self._was_dropped = update, 0, False
         self._scaled_update = update if self._scaled else None
         if has_closure:
@@ -103,6 +107,8 @@ class Updates:
             monitor.backend.check_gradients(update)
         except Exception as error:
             monitor.step_aside("An update's gradients", error)
+        self._script_skips.update_begins()  # A closure has made its backward pass by now.
+        update.note_weights_if_it_may_skip()
         if update.skipped_itself or not monitor.policy.drops(update, self._closure_calls > 1):
             return
         self._running, self._was_dropped = None, True
@@ -140,6 +146,8 @@ class Updates:
             monitor.step_aside("An update", error)
         self._position.leave_update()
         self._running = None
+        if not update.skipped_itself:
+            self._script_skips.update_ended(optimizer, update.site, update.left_weights_alone)
         if self._scaled is None:
             self._leave(update)
         monitor.backend.resume()
@@ -189,7 +197,7 @@ class Updates:
         finally:
             update, self._scaled, self._scaled_update = self._scaled_update, None, None
         skipped = update is None or update.skipped_itself
-        monitor.skips.count(id(optimizer), site.moment, skipped)
+        monitor.scaler_skips.count(id(optimizer), site.moment, skipped)
         update = self._new_update(optimizer, site)
         if skipped:
             self._check_skipped(update, scale, scaler)
@@ -205,7 +213,8 @@ class Updates:
         if monitor.incident.harms:
             monitor.backend.check_gradients(update)
         elif harm.scale_collapses(sum(scale.values), scaler.get_backoff_factor()):
-            monitor.incident.note_collapse(monitor.skips.since)
+            since = monitor.scaler_skips.since
+            monitor.incident.note_skipping(since and Skipping(since, by_scaler=True))
             monitor.backend.check_gradients(update)
             if not monitor.incident.harms:
-                monitor.incident.note_collapse(None)
+                monitor.incident.note_skipping(None)

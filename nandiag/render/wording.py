@@ -162,6 +162,7 @@ def _harm(fault: Fault) -> str:
         "buffer": "reached the buffers",
         "optimizer_state": "reached the optimizer's state",
         "output": "reached the model's output",
+        "saved": "reached the weights that were being saved",
         "crash": "crashed the script",
     }[fault.reached]
 

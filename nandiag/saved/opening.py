@@ -14,8 +14,7 @@ from typing import Any
 import torch
 
 from nandiag.errors import UsageError
-from nandiag.saved.formats import distributed, torch_save
-from nandiag.saved.formats.folder import read_folder
+from nandiag.saved.formats import distributed, folder, torch_save
 from nandiag.saved.formats.safetensors import is_safetensors, read_safetensors
 from nandiag.saved.inventory import Inventory
 from nandiag.saved.wording import listed, one_line
@@ -59,10 +58,17 @@ class Saved:
         return "nested dict" if isinstance(self.content, dict) else "torch.save file"
 
 
-def open_saved(path: Path, *, trust: bool = False) -> Saved:
-    """Open a file or a folder. No code from it runs unless `trust` is set."""
+class _NoCheckpoint(UsageError):
+    """A file that neither torch.save nor safetensors wrote."""
+
+
+def open_saved(path: Path, *, trust: bool = False, whole: bool = False) -> Saved:
+    """Open a file or a folder. No code from it runs unless `trust` is set.
+
+    Of a folder, only its own model and optimizer are opened, unless the `whole` of it is wanted.
+    """
     notes: list[str] = []
-    stats = {}
+    stats: dict[Path, os.stat_result] = {}
 
     def read(file: Path) -> tuple[Any, str | None]:
         result = _read(file, trust, notes)
@@ -74,12 +80,32 @@ def open_saved(path: Path, *, trust: bool = False) -> Saved:
         stats[file.absolute()] = file.stat()
         return data
 
+    def read_the_rest(content: dict[str, Any]) -> None:
+        unopened = []
+        for other in (p for p in folder.checkpoints_below(path) if p.absolute() not in stats):
+            name = other.relative_to(path).as_posix()
+            if not whole:
+                unopened.append(name)
+                continue
+            try:
+                is_distributed = other.is_dir()
+                found = _read_distributed(other, map_file) if is_distributed else read(other)[0]
+                content[name] = found
+            except _NoCheckpoint:
+                unopened.append(name)
+        if unopened:
+            notes.append(f"Not opened: {listed(unopened)}.")
+
     container: str | None
     try:
         if (path / distributed.INDEX).is_file():
             content, container = _read_distributed(path, map_file), "distributed checkpoint"
         elif path.is_dir():
-            content, container = read_folder(path, lambda file: read(file)[0], notes)
+            content, container = {}, "folder of checkpoints"
+            has_others = whole and set(folder.checkpoints_below(path)) - {path}
+            if folder.has_model(path) or not has_others:
+                content, container = folder.read_folder(path, lambda file: read(file)[0])
+            read_the_rest(content)
         else:
             content, container = read(path)
     except OSError as error:
@@ -87,13 +113,13 @@ def open_saved(path: Path, *, trust: bool = False) -> Saved:
     return Saved(path, content, tuple(notes), container, stats)
 
 
-def _read_distributed(folder: Path, map_file: Callable[[Path], memoryview]) -> Any:
+def _read_distributed(path: Path, map_file: Callable[[Path], memoryview]) -> Any:
     try:
-        return distributed.read_distributed(folder, map_file)
+        return distributed.read_distributed(path, map_file)
     except (UsageError, OSError):
         raise
     except Exception as error:  # A damaged index can make any step fail, in any way.
-        raise _damaged(folder, error) from None
+        raise _damaged(path, error) from None
 
 
 def _read(path: Path, trust: bool, notes: list[str]) -> tuple[Any, str | None]:
@@ -110,7 +136,7 @@ def _read(path: Path, trust: bool, notes: list[str]) -> tuple[Any, str | None]:
             return _read_pickled(path, file, trust, notes), None
     if bytes(data[:23]) == b"version https://git-lfs":
         raise UsageError(f"{path} is a Git LFS pointer. Fetch the real file with `git lfs pull`.")
-    raise UsageError(f"{path} is not a checkpoint: neither torch.save nor safetensors wrote it.")
+    raise _NoCheckpoint(f"{path} is not a checkpoint: neither torch.save nor safetensors wrote it.")
 
 
 def _map(path: Path) -> mmap.mmap:

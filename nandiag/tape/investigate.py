@@ -196,8 +196,9 @@ def _sample(tape: Tape, path: list[Trail]) -> Sample | None:
         for view in tape.views()
         if (leaf := tape.leaves.get(view.storage)) and leaf.arrival.phase == "state"
     }
+    from_the_batch = _computed_from_data(tape)
     for trail in path:
-        if trail.rows is None or size is None:
+        if trail.rows is None or size is None or trail.entry not in from_the_batch:
             continue
         site = tape.entries[trail.entry].site
         if site.phase == "optimizer" or (site.phase == "backward" and trail.size in weights):
@@ -208,3 +209,21 @@ def _sample(tape: Tape, path: list[Trail]) -> Sample | None:
             indices = tape.dataset_indices
             return Sample(trail.rows, size, None, tuple(indices[r] for r in trail.rows if indices))
     return None
+
+
+def _computed_from_data(tape: Tape) -> set[int]:
+    """The entries that depend on more than weights and constants. Only their rows are samples."""
+    data = {
+        storage
+        for storage, leaf in tape.leaves.items()
+        if leaf.arrival.phase != "state" and len(leaf.data) > 1
+    }
+    entries = set()
+    for index, op in enumerate(tape.entries):
+        if not isinstance(op, Op):
+            continue
+        makes_data = op.site.layer is None and (op.traits.random or not op.reads)
+        if makes_data or any(view.storage in data for view in op.reads):
+            data.update(view.storage for view in op.outputs)
+            entries.add(index)
+    return entries

@@ -42,7 +42,16 @@ def _contents(value: Any, any_object: bool) -> tuple[str, Iterable[tuple[Any, An
         is_container = not isinstance(value, nn.Module | type)
     else:
         is_container = isinstance(value, _RECORDS) or _is_dataclass(value)
-    return "{}.{}", list(getattr(value, "__dict__", {}).items()) if is_container else ()
+    return "{}.{}", list(_attributes(value)) if is_container else ()
+
+
+def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
+    yield from getattr(value, "__dict__", {}).items()
+    for own in (own for own in type(value).__mro__ if "__slots__" in vars(own)):
+        for name, slot in vars(own).items():
+            if isinstance(slot, MemberDescriptorType):
+                with contextlib.suppress(AttributeError):  # Never set.
+                    yield name, slot.__get__(value)
 
 
 def tensors_in(value: Any, depth: int = 4, *, any_object: bool = False) -> Iterator[Tensor]:
@@ -54,19 +63,26 @@ def tensors_in(value: Any, depth: int = 4, *, any_object: bool = False) -> Itera
             yield from tensors_in(item, depth - 1, any_object=any_object)
 
 
-def named_tensors(value: Any, name: str, depth: int = 4) -> Iterator[tuple[str, Tensor]]:
-    """The same tensors, each with a path such as `batch['image']`."""
+def named_tensors(
+    value: Any, name: str, depth: int = 4, opens: Callable[[type], bool] | None = None
+) -> Iterator[tuple[str, Tensor]]:
+    """The same tensors, each with a path such as `batch['image']`.
+
+    The attributes of an unknown class are searched if `opens` says so of it.
+    """
     if isinstance(value, Tensor):
         yield name, value
     elif depth and type(value) not in _ATOMS:
-        path, items = _contents(value, False)
+        path, items = _contents(value, bool(opens and opens(type(value))))
         for key, item in items:
-            yield from named_tensors(item, path.format(name, key), depth - 1)
+            yield from named_tensors(item, path.format(name, key), depth - 1, opens)
 
 
-def named_floats(value: Any, name: str = "", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
+def named_floats(
+    value: Any, name: str = "", depth: int = 4, opens: Callable[[type], bool] | None = None
+) -> Iterator[tuple[str, Tensor]]:
     """The dense floating-point parts of those tensors."""
-    for path, tensor in named_tensors(value, name, depth):
+    for path, tensor in named_tensors(value, name, depth, opens):
         yield from ((path, part) for part in dense_parts(tensor) if part.dtype in INEXACT)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import dropwhile
 from typing import Any
 
 import torch
@@ -14,15 +15,14 @@ from nandiag.tape.operators import substitute
 from nandiag.tape.ops import Check, Op
 from nandiag.tape.provenance import earliest
 from nandiag.tensors.stats import BENIGN, INEXACT
-from nandiag.trace import guards
+from nandiag.loop import guards
 from nandiag.trace.op_buffer import OpBuffer, Segment
 from nandiag.trace.op_checker import OpChecker
-from nandiag.trace.record import LiveCheck, LiveOp, LiveProvenance, LiveRef
-from nandiag.trace.recorder import Recorder
+from nandiag.trace.record import LiveCheck, LiveOp, LiveOrigin, LiveProvenance, LiveRef
+from nandiag.trace.recorder import LOOK_BACK, Recorder
 from nandiag.trace.taint import TaintTracker
 
 _ABOUT_VALUES = (ValueError, ArithmeticError)  # What `int(nan)`, NumPy and SciPy raise.
-_LOOK_BACK = 200  # Ops. Printing a tensor in an error message takes dozens.
 
 
 class CrashAttributor:
@@ -100,6 +100,8 @@ class CrashAttributor:
             was_tested = tested_for_nan or guards.ended_under_test_of(stack, op.site.stack)
             if (was_tested or was_refused(op)) and (check := self._check(op, op.reads)):
                 return check
+        if check := self._last_reading(stack, ops):
+            return check
         # No op shows a value that left through NumPy. Other libraries mostly refuse values, but
         # torch and the script's own `raise` mostly refuse shapes.
         by_a_library = not (_is_torchs(stack) or guards.ended_at_raise(stack))
@@ -111,7 +113,34 @@ class CrashAttributor:
         return None
 
     def _recent(self) -> list[LiveOp]:
-        return [e for e in self._op_buffer.current.entries[-_LOOK_BACK:] if isinstance(e, Op)]
+        taped = [e for e in self._op_buffer.current.entries[-LOOK_BACK:] if isinstance(e, Op)]
+        return sorted([*self._recorder.preparation, *taped], key=lambda op: op.serial)
+
+    def _last_reading(self, ending: frames.Stack, ops: list[LiveOp]) -> LiveCheck | None:
+        """The script raised right after it read a number or a truth value from non-finite data."""
+        # What the failing statement itself reads goes into the error's message.
+        place = frames.place(ending)
+        before = list(dropwhile(lambda op: frames.place(op.site.stack) == place, reversed(ops)))
+        ops = before or ops[::-1]
+        if not ops or ops[0].outputs or not guards.raised_over_reading(ending, ops[0].site.stack):
+            return None
+        wanted: set[object] = set()
+        for op in ops:  # Back through the flags and counts that the number was made of.
+            if op is ops[0] or not wanted.isdisjoint(ref.storage for ref in op.outputs):
+                if check := self._check(op, op.reads):
+                    return check
+                wanted |= {ref.storage for ref in op.reads if ref.dtype not in INEXACT}
+        return None
+
+    def possible_cause(self, alive: bool) -> LiveOrigin | None:
+        """The origin of a NaN that the last step made or met, and that is `alive` if so wanted."""
+        if alive:
+            found = (p for taint in self._tracker.taints() for p in taint.provenances)
+            origins = [p.first_nan for p in found if p.first_nan and p.origin.nature != "blank"]
+        else:
+            origins = [place.first for place in self._tracker.places.values()]
+        began = self._op_buffer.current.first_serial
+        return max((o for o in origins if o.serial >= began), key=lambda o: o.serial, default=None)
 
     def _check(self, op: LiveOp, refs: list[LiveRef], meant: bool = False) -> LiveCheck | None:
         found: dict[LiveRef, list[LiveProvenance]] = {}

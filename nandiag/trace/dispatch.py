@@ -19,7 +19,8 @@ from nandiag.tape import operators
 from nandiag.tape.operators import OpTraits, traits_of
 from nandiag.tape.ops import Check
 from nandiag.tape.provenance import earliest
-from nandiag.tensors.scalars import ScalarQueue
+from nandiag import harm
+from nandiag.loop.monitor import LoopMonitor
 from nandiag.trace.asserts import try_on_the_cpu
 from nandiag.trace.crash import CrashAttributor
 from nandiag.trace.kernels import Kernels
@@ -31,6 +32,7 @@ from nandiag.trace.storages import StorageTable
 from nandiag.trace.taint import TaintTracker
 
 _ONLY_TENSOR = (Tensor,)
+_LOSS_CODE = {id(function.__code__) for function in harm.LOSS_FUNCTIONS.values()}
 _NODE = traits_of(torch.ops.aten.mul.Tensor)  # What the observer-sensitive nodes come down to.
 
 
@@ -46,13 +48,13 @@ class Dispatcher(DispatchMode):
         op_buffer: OpBuffer,
         crashes: CrashAttributor,
         kernels: Kernels,
-        queue: ScalarQueue,
+        monitor: LoopMonitor,
     ) -> None:
         super().__init__()
         self.sent: list[LiveCheck] = []  # Non-finite values that this step gave to other ranks.
         self._recorder, self._storages, self._checker = recorder, storages, checker
         self._tracker, self._op_buffer, self._crashes = tracker, op_buffer, crashes
-        self._kernels, self._queue = kernels, queue
+        self._kernels, self._monitor = kernels, monitor
         self._traits: dict[int, OpTraits] = {}  # By id: an operator's hash is computed in Python.
         self._seen: set[str] = set()
         self._retired = False
@@ -92,8 +94,12 @@ class Dispatcher(DispatchMode):
         except ValueError:  # One of autograd's own threads.
             frame = sys._getframe()
         if traits.special:
-            return self._special(traits, args, kwargs, frame)
-        return self._recorder.run(traits, args, kwargs, frame)
+            value = self._special(traits, args, kwargs, frame)
+        else:
+            value = self._recorder.run(traits, args, kwargs, frame)
+        if id(frame.f_code) in _LOSS_CODE and self._monitor.forward_pass.evaluating:
+            self._monitor.loss_was_returned(operators.results(value)[0])
+        return value
 
     def _capture(self, traits: OpTraits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """An op that goes into a CUDA graph computes nothing yet."""
@@ -124,7 +130,9 @@ class Dispatcher(DispatchMode):
             return recorder.run_untaped(traits, args, kwargs, frame)
         if traits.base == "_local_scalar_dense":
             number = recorder.run(traits, args, kwargs, frame)
-            self._queue.script_waited_for(tensors[0])
+            self._monitor.queue.script_waited_for(tensors[0])
+            if self._monitor.forward_pass.evaluating:
+                self._monitor.number_was_read(number)
             self._crashes.number_was_read()
             return number
         if traits.base == "zero":

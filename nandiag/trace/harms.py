@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nandiag import causes
 from nandiag.diagnosis import Kind
-from nandiag.harm import Ignore, can_be_ignored_by_origin, is_intended_in_state, looks_written
+from nandiag.harm import Ignore, can_be_ignored_by_origin, is_intended_in_a_save, is_intended_in_state, looks_written
 from nandiag.loop.harm_checker import Harm
 from nandiag.loop.incident import Incident
 from nandiag.loop.position import Site
@@ -98,7 +98,9 @@ class HarmRecorder:
             origin.nature, tracked.role, tracked.name, became_nan=became_nan
         ):
             return True
-        layer = origin.site.layer if can_be_ignored_by_origin(harm.reached) else None
+        if harm.reached == "saved" and is_intended_in_a_save(origin.nature):
+            return True
+        layer = origin.site.layer if can_be_ignored_by_origin(harm.reached, harm.site.phase) else None
         return self._ignore.matches(layer and layer.path)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -21,6 +22,10 @@ from nandiag.loop.forward import ModelCalls
 from nandiag.loop.monitor import LoopMonitor
 
 
+class _Thread(threading.local):
+    calls_beside = 0  # How deep it is in a model call that runs beside the training.
+
+
 class LayerHooks:
     """Keeps the stack of running layers, and reports the outermost calls as model calls."""
 
@@ -29,9 +34,12 @@ class LayerHooks:
         monitor: LoopMonitor,
         entering_model: Callable[[], None],
         join_thread: Callable[[], None],
+        leave_thread: Callable[[], None],
     ) -> None:
         self._monitor, self._position, self._registry = monitor, monitor.position, monitor.registry
         self._entering_model, self._join_thread = entering_model, join_thread
+        self._leave_thread = leave_thread
+        self._thread = _Thread()
         self._calls = ModelCalls(monitor)
         self._hooks = ExitStack()
         self._keywords = calls.Keywords()
@@ -68,17 +76,29 @@ class LayerHooks:
             self._join_thread()
             layers.append(self._registry.layer_of_replica(module))
             return
+        if not layers and (self._thread.calls_beside or self._begins_beside_training()):
+            self._thread.calls_beside += 1
+            return
         found = self._registry.find(module, not layers)
         if not layers and found and self._is_the_scripts_call():
             self._entering_model()
             self._calls.begin(module, found[1], args or self._keywords.latest)
         layers.append(found[0] if found else layers[-1])
 
+    def _begins_beside_training(self) -> bool:
+        is_beside = self._is_the_scripts_call() and self._calls.runs_beside_training()
+        if is_beside:
+            self._leave_thread()
+        return is_beside
+
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if is_dynamo_compiling():
             return
         layers = self._position.thread.layers
         if not layers:
+            if self._thread.calls_beside == 1:
+                self._calls.ended_beside_training(module, output)
+            self._thread.calls_beside = max(0, self._thread.calls_beside - 1)
             return
         layers.pop()
         if layers or output is None or names.is_replica(module):

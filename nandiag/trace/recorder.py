@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from nandiag.compat import names
 from nandiag.compat.modes import faking
@@ -17,6 +19,7 @@ from nandiag.tape import operators
 from nandiag.tape.operators import OpTraits
 from nandiag.tape.ops import Op
 from nandiag.tensors.rng import rng_state
+from nandiag.tensors.stats import INEXACT
 from nandiag.trace.asserts import AssertingOps
 from nandiag.trace.kernels import Kernels
 from nandiag.trace.op_buffer import COPY_BUDGET, OpBuffer
@@ -28,6 +31,7 @@ from nandiag.trace.storages import OddTensor, StorageTable
 _LARGE = 16 << 20  # Bytes. Writing into a larger storage must not cost a copy of it every step.
 _LARGEST_DESCRIBED = 1 << 20  # Elements, for an origin that may well be harmless.
 _LARGEST_COPIED = 256 << 20  # Bytes.
+LOOK_BACK = 200  # Ops before a crash. Printing a tensor in an error message takes dozens.
 _LONGEST_SEGMENT = 200_000
 
 
@@ -48,6 +52,9 @@ class Recorder:
         complain: Callable[[str, Exception], None],
     ) -> None:
         self.failure: tuple[LiveOp, Exception, Sequence[Any], dict[str, Any]] | None = None
+        # The latest ops of data preparation, which no tape holds, and what a test among them read.
+        self.preparation: deque[LiveOp] = deque(maxlen=LOOK_BACK)
+        self._tested: list[UntypedStorage | None] = []
         self._node_site: tuple[FrameType, int, Site] | None = None
         self._position, self._storages = position, storages
         self._op_buffer, self._checker = op_buffer, checker
@@ -111,7 +118,7 @@ class Recorder:
         try:
             outputs = self._outputs(op, value, args, kwargs, number)
             segment.entries.append(op)
-            if traits.blank:
+            if traits.blank or (traits.base == "_to_copy" and _is_unwritten(reads[0], args[0])):
                 outputs[0][0].storage.note_source("blank")
             elif origin := self._checker.check(op, outputs):
                 self._on_origin()
@@ -273,11 +280,14 @@ class Recorder:
                 if o[0].storage not in read
             ]
             outputs = self._storages.parts(op.traits.written(args, kwargs)) + made
+            is_copy = op.traits.base == "_to_copy" and len(op.reads) == 1
+            is_blank = op.traits.blank or (is_copy and _is_unwritten(op.reads[0], args[0]))
             for ref, _ in outputs:
                 ref.storage.note_write(op.site, op.serial)
-                if op.traits.blank:
+                if is_blank:
                     ref.storage.note_source("blank")
-            origin = None if op.traits.blank else self._checker.check(op, outputs)
+            origin = None if is_blank else self._checker.check(op, outputs)
+            self._note_preparation(op, [ref for ref, _ in made])
             self._checker.keep_operands(op)
             self._kernels.op_ended(op.traits, outputs)
             if origin:
@@ -287,6 +297,18 @@ class Recorder:
                 self._describe(origin, op, before or args, kwargs, outputs, True)
         except Exception as error:
             self._complain(op.traits.name, error)
+
+    def _note_preparation(self, op: LiveOp, results: list[LiveRef]) -> None:
+        if not self._position.preparing:
+            return
+        self.preparation.append(replace(op, results=[*results]))
+        if not any(ref.dtype in INEXACT for ref in results):
+            tainted = [ref.storage.untyped() for ref in op.reads if ref.storage.taints]
+            self._tested = tainted or self._tested
+
+    def end_preparation(self) -> None:
+        self.preparation.clear()
+        self._tested = []
 
     def _describe(
         self,
@@ -324,6 +346,12 @@ class Recorder:
     @property
     def loading(self) -> bool:
         return bool(self._position.thread.loading)
+
+
+def _is_unwritten(ref: LiveRef, tensor: Tensor) -> bool:
+    """A cast or a move of such memory is as unwritten."""
+    info = ref.storage
+    return info.nature == "blank" and info.writer is None and names.version(tensor) <= 0
 
 
 def _before_writing(traits: OpTraits, args: Sequence[Any]) -> list[Any] | None:

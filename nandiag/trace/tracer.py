@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from nandiag import frames
-from nandiag.compat import compiling
+from nandiag.compat import compiling, names
 from nandiag.compat.compiling import uncompiled
-from nandiag.compat.hooks import anomaly, custom_kernels
+from nandiag.compat.hooks import anomaly, conversions, custom_kernels
 from nandiag.compat.modes import AtThreadExit, current_node, faking
 from nandiag.compat.tensors import before_resizing, unobserved
 from nandiag.diagnosis import Kind
@@ -66,10 +66,10 @@ class Tracer(Backend):
         self.recorder = Recorder(*core, self._kernels, self._asserting, *callbacks)
         parts = self.storages, self.checker, self.tracker, self.op_buffer
         self.crashes = CrashAttributor(self.recorder, self.checker, self.tracker, self.op_buffer)
-        self.dispatcher = Dispatcher(self.recorder, *parts, self.crashes, self._kernels, queue)
+        self.dispatcher = Dispatcher(self.recorder, *parts, self.crashes, self._kernels, monitor)
         self.harms = HarmRecorder(self._kernels, *parts, monitor.ignore)
         self._fast_path = OptimizerFastPath(self.storages, self.op_buffer)
-        self._layer_hooks = LayerHooks(monitor, self._entering_model, self._join_thread)
+        self._layer_hooks = LayerHooks(monitor, self._entering_model, self._join_thread, self._leave_thread)
         self._collector = Collector()
         self._node_hooks: ExitStack | None = None  # Of the running backward pass.
         self._walked = False
@@ -84,6 +84,7 @@ class Tracer(Backend):
         before_resizing(undo, self._resizing)
         self._collector.install(undo)
         custom_kernels.tap(undo, self._kernels)
+        conversions.tap(undo)
         self.dispatcher.install(undo)
         undo.callback(self.retire)
         undo.callback(self.resume)
@@ -118,6 +119,10 @@ class Tracer(Backend):
             self.dispatcher.pop_here()  # Autograd's own threads already have it.
             self.dispatcher.push_here()
             self._threads.joined = AtThreadExit(self.dispatcher.pop_here)
+
+    def _leave_thread(self) -> None:
+        self.dispatcher.pop_here()
+        self._threads.joined = False
 
     def _resizing(self, storage: torch.UntypedStorage) -> None:
         if info := self.storages.find(storage):
@@ -173,6 +178,7 @@ class Tracer(Backend):
         if not same_step:
             self._step_began = self.op_buffer.serial
         self.dispatcher.sent.clear()
+        self.recorder.end_preparation()
         self._cut(context, self._step_began if same_step else None)
         self._collector.catch_up()
 
@@ -328,9 +334,10 @@ class Tracer(Backend):
                 if bad.tracked:
                     monitor.harm_checker.tolerate(bad.tracked, bad.kind)
         # After an Inf the step goes on, to show whether it turns to NaN.
-        if incident.has_nan and (
-            not monitor.counter.unsettled or incident.harms[-1].reached == "output"
-        ):
+        if not incident.has_nan:
+            return
+        latest = incident.harms[-1]
+        if not monitor.counter.unsettled or latest.reached == "output" or latest.is_evaluation_loss:
             monitor.report()
 
     def updated(self) -> None:
@@ -348,6 +355,15 @@ class Tracer(Backend):
 
     def value_before_step(self, tensor: Tensor) -> Tensor | None:
         return value_before(self.storages.ref(tensor), [self.op_buffer.current])
+
+    def is_unwritten(self, tensor: Tensor) -> bool:
+        with unobserved():
+            infos = [ref.storage for ref, _ in self.storages.parts([tensor])]
+            is_new = names.version(tensor) <= 0
+        return is_new and any(info.nature == "blank" and info.writer is None for info in infos)
+
+    def has_overflowed(self, output: Tensor) -> bool:
+        return self.was_made(output)
 
     def wrote_parameters(self) -> bool:
         tensors = [tracked.tensor for tracked in self._monitor.registry.parameters()]

@@ -17,7 +17,7 @@ _RECONSTRUCTED = (
     "finite, and the rest had already taken the step."
 )
 _ACROSS_UPDATE = (
-    "The step was run again after one of its optimizers had updated, so the values shown may "
+    "Work from before an update was run again on the updated weights, so the values shown may "
     "differ a little from the first run's."
 )
 _TRIAL_NOTES = {
@@ -46,7 +46,7 @@ def has_only_an_alarm(evidence: Evidence) -> bool:
 def from_the_alarm(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     second = evidence.second_run
     assert second and second.alarm
-    alarm, since = second.alarm, evidence.scaling.collapsed_since
+    alarm, since = second.alarm, evidence.skipping_since
     fault = Fault(alarm.step if since is None else since, alarm.reached, None, None, alarm.names)
     if second.only_compiled is None:
         outcome = second.obstacle or "stayed finite"
@@ -69,9 +69,9 @@ def from_the_tracer(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     return replace(diagnosis, fault=evidence.traced.fault)
 
 
-def date_a_collapse(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
-    """A collapse is dated at its first skip, but shown at its last, which no scale can explain."""
-    fault, first = diagnosis.fault, evidence.scaling.collapsed_since
+def date_endless_skips(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
+    """A run of skips is dated at its first, but shown at its last, which no scale can explain."""
+    fault, first = diagnosis.fault, evidence.skipping_since
     assert fault and fault.origin
     if first is None:
         return diagnosis
@@ -80,11 +80,17 @@ def date_a_collapse(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     fault = replace(
         fault, step=first, origin=redated(fault.origin, last, first), first_nan=first_nan
     )
-    return with_notes(
-        replace(diagnosis, fault=fault),
-        f"GradScaler skipped every update from step {first} until its scale fell below 1 at step "
-        f"{last}. The values shown and the checkpoint are from step {last}.",
-    )
+    if evidence.by_scaler.harm_since is None:
+        note = (
+            f"The script skipped every update from step {first} on, since its gradients were not "
+            f"finite. The values shown are from step {last}."
+        )
+    else:
+        note = (
+            f"GradScaler skipped every update from step {first} until its scale fell below 1 at "
+            f"step {last}. The values shown and the checkpoint are from step {last}."
+        )
+    return with_notes(replace(diagnosis, fault=fault), note)
 
 
 def prefer_the_tape(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
@@ -127,19 +133,33 @@ def validate_second_run(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     if second is None:
         return diagnosis
     if second.crosses_update:
-        diagnosis = with_notes(diagnosis, _ACROSS_UPDATE)
+        fault = replace(fault, confirmed=False)  # It is not the very step that failed.
+        diagnosis = with_notes(replace(diagnosis, fault=fault), _ACROSS_UPDATE)
     if second.reconstructed:
         diagnosis = with_notes(diagnosis, _RECONSTRUCTED)
     older = _from_an_earlier_step(fault.origin, second)
     if older is None:
         return diagnosis
     where = f" when {older.file}:{older.line} read it" if older.file else ""
-    fault = replace(fault, origin=None, first_nan=None, confirmed=False, path=(), sample=None)
     return with_notes(
-        replace(diagnosis, fault=fault),
+        replace(diagnosis, fault=_without_origin(fault)),
         f"The value was already in {older.tensor or 'a tensor'}{where}. It was made before the "
         "recorded step, so `watch` could not pin its origin.",
     )
+
+
+def doubt_a_late_start(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
+    """What seems to have arrived in the first step may have been computed before we looked."""
+    fault = diagnosis.fault
+    assert fault
+    if not evidence.started_late or fault.step or fault.origin is None or fault.origin.op:
+        return diagnosis
+    note = "This process was followed only after its first backward pass, which made the value."
+    return with_notes(replace(diagnosis, fault=_without_origin(fault)), note)
+
+
+def _without_origin(fault: Fault) -> Fault:
+    return replace(fault, origin=None, first_nan=None, confirmed=False, path=(), sample=None)
 
 
 def _from_an_earlier_step(origin: Event, second: SecondRun) -> Event | None:

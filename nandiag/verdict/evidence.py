@@ -21,6 +21,7 @@ class Progress:
     checked: Checked = field(default_factory=Checked)
     history: History | None = None
     notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
     near_overflow: tuple[str, ...] = ()
     absorbed: tuple[Absorbed, ...] = ()
     tolerated: tuple[str, ...] = ()  # State that is non-finite without having been harmed.
@@ -32,13 +33,14 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Scaling:
-    """What GradScaler did."""
+class Skipped:
+    """The updates that were left out for their gradients."""
 
-    skipped: int = 0
-    applied: int = 0
+    count: int = 0
+    applied: int = 0  # The others.
     is_skipping: bool = False
-    collapsed_since: int | None = None  # The step of the first skip, if its scale fell below 1.
+    first_step: int | None = None
+    harm_since: int | None = None  # The first step of a run of skips that is the fault.
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,7 @@ class ScriptError:
     description: str  # With its place.
     is_interrupt: bool = False
     obstacle: str | None = None  # If it only means that the script can't be moved to the device.
+    live_nan: Event | None = None  # The origin of a NaN that the last step still held.
 
 
 @dataclass(frozen=True)
@@ -142,9 +145,17 @@ class Evidence:
     wanted_device: str | None = None
     substitutions: tuple[str, ...] = ()
     progress: Progress = Progress()
-    scaling: Scaling = Scaling()
+    by_scaler: Skipped = Skipped()
+    by_script: Skipped = Skipped()  # Or by its framework.
     traced: Traced | None = None
     second_run: SecondRun | None = None
     error: ScriptError | None = None
     replay: ScriptReplay | None = None
     saving: Saving = Saving()
+    started_late: bool = False  # The process's first forward and backward pass went unseen.
+
+    @property
+    def skipping_since(self) -> int | None:
+        """The step at which the updates ceased, if that is the fault."""
+        since = self.by_scaler.harm_since
+        return self.by_script.harm_since if since is None else since

@@ -69,6 +69,13 @@ def merge(outcome: Outcome, who: str, is_rank: bool = False) -> tuple[Diagnosis,
             "A process of the script ended without an answer, so its last steps are unchecked."
         )
         return replace(diagnosis, verdict="inconclusive", message=message), speaker
+    if outcome.unreached:
+        message = (
+            f"A process imported torch where nandiag could not follow it: {outcome.unreached[0]}. "
+            "Have it keep the PYTHONPATH that it is given, as in PYTHONPATH=src:$PYTHONPATH, "
+            "and start it without -I, -E or -S."
+        )
+        return replace(diagnosis, verdict="inconclusive", message=message), speaker
     steps = max((answer.diagnosis.steps_run for answer in answers), default=0)
     return replace(diagnosis, steps_run=steps), speaker
 
@@ -114,12 +121,15 @@ def _to_blame(answers: list[Answer]) -> Answer | None:
     if not any(map(_only_received, faulty)):
         faulty = [answer for answer in faulty if not answer.only_sent]
 
-    def order(answer: Answer) -> tuple[bool, bool, int, int]:
+    def order(answer: Answer) -> tuple[bool, bool, bool, int, int]:
         fault = answer.diagnosis.fault
         assert fault
         # A rank that could not pin the origin is likelier than one that saw the value arrive.
         arrived = fault.origin is not None
-        return _only_received(answer), arrived, (fault.origin or fault).step, answer.rank
+        # Forked workers may share their weights, and then find in them what another has made.
+        found = fault.origin is not None and fault.origin.phase == "state"
+        found &= answer.diagnosis.checked.ranks == 1
+        return _only_received(answer), arrived, found, (fault.origin or fault).step, answer.rank
 
     return min(faulty, key=order)
 

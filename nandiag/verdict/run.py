@@ -9,7 +9,7 @@ from dataclasses import replace
 from nandiag import trend, words
 from nandiag.diagnosis import Diagnosis, with_framework_steps, with_notes
 from nandiag.verdict import culprit, replay
-from nandiag.verdict.evidence import Evidence
+from nandiag.verdict.evidence import Evidence, Skipped
 
 log = logging.getLogger(__name__)
 
@@ -48,10 +48,11 @@ def _passes(evidence: Evidence) -> list[Pass]:
     elif evidence.traced:
         found = [
             culprit.from_the_tracer,
-            culprit.date_a_collapse,
+            culprit.date_endless_skips,
             culprit.prefer_the_tape,
             culprit.name_the_harm,
             culprit.validate_second_run,
+            culprit.doubt_a_late_start,
             _with_fault,
         ]
     else:
@@ -88,22 +89,33 @@ def _with_fault(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
 
 
 def _without_fault(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
-    progress, scaling = evidence.progress, evidence.scaling
-    notes = list(progress.notes)
-    if scaling.skipped:
-        ending = " The run ended during such skips." if scaling.is_skipping else ""
-        total = scaling.skipped + scaling.applied
-        notes.append(f"GradScaler skipped {scaling.skipped} of {total} updates.{ending}")
+    progress, by_scaler, by_script = evidence.progress, evidence.by_scaler, evidence.by_script
+    notes, warnings = list(progress.notes), list(progress.warnings)
+    if by_scaler.count:
+        notes.append(f"GradScaler skipped {_share(by_scaler)}.{_ending(by_scaler)}")
+    if by_script.count:
+        warnings.append(
+            f"The script skipped {_share(by_script)}, since their gradients were not finite "
+            f"(first at step {by_script.first_step}).{_ending(by_script)}"
+        )
     if progress.tolerated:
         names = words.listing(progress.tolerated, 3)
         notes.append(f"Non-finite values lay in {names}, and reached nothing.")
     diagnosis = replace(
         diagnosis,
         steps_run=progress.steps_completed,
-        warnings=progress.near_overflow,
+        warnings=(*warnings, *progress.near_overflow),
         absorbed=progress.absorbed,
     )
     return with_notes(diagnosis, *notes)
+
+
+def _share(skipped: Skipped) -> str:
+    return f"{skipped.count} of {skipped.count + skipped.applied} updates"
+
+
+def _ending(skipped: Skipped) -> str:
+    return " The run ended during such skips." if skipped.is_skipping else ""
 
 
 def _doubt_clean(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
@@ -113,8 +125,10 @@ def _doubt_clean(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
         message = f"{what} could not be observed, so harm may have gone unseen."
     elif not evidence.progress.steps_completed:
         message = "No step was observed: no model call, backward pass or update."
-    elif evidence.scaling.skipped and not evidence.scaling.applied:
+    elif evidence.by_scaler.count and not evidence.by_scaler.applied:
         message = "GradScaler skipped every update, so none was checked. Run more steps."
+    elif evidence.by_script.count and not evidence.by_script.applied:
+        message = "The script skipped every update, so none was checked. Run more steps."
     elif wanted and devices and not any(_is_same_device(own, wanted) for own in devices):
         message = f"The script ran on {', '.join(devices)}, not on {wanted}."
     else:
@@ -142,7 +156,14 @@ def _blame_the_script(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
         return diagnosis
     if error.is_interrupt:
         return replace(diagnosis, verdict="interrupted", message="Ctrl-C.")
-    return replace(diagnosis, verdict="script_error", message=error.description)
+    diagnosis = replace(diagnosis, verdict="script_error", message=error.description)
+    nan = error.live_nan
+    if nan is None:
+        return diagnosis
+    source = nan.grad_fn or nan.op or "the data"
+    place = f" at {nan.file}:{nan.line}" if nan.file else ""
+    warning = f"The step held a NaN from {source}{place}, which may have caused the error."
+    return replace(diagnosis, warnings=(warning, *diagnosis.warnings), absorbed=())
 
 
 def _excuse_the_script(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:

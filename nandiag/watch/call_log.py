@@ -7,13 +7,17 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from nandiag.compat import names
-from nandiag.compat.tensors import dense_parts
+from nandiag.compat.tensors import dense_parts, is_dense
+from nandiag.compat.hooks import conversions
+from nandiag.loop import graph
+from nandiag.watch.python_state import Kept, PythonState, put_back_on_exit
 from nandiag.loop.context import StepContext
 from nandiag.loop.position import Site
 from nandiag.tensors import stats
@@ -35,6 +39,7 @@ class Output(NamedTuple):
 
 _TENSORS_OR_STAND_INS = (Tensor, Output, Stray)
 # How many new tensors a log may hold whatever their size, and how many bytes after those.
+_SMALL_OUTPUT = 1 << 14  # Elements.
 _STREAM, _STREAM_IN_TRAINING = (8, 16 << 20), (64, 512 << 20)
 
 
@@ -54,6 +59,8 @@ class LoggedCall:
     rng: RngState | None = None
     tables: Sequence[Table] = ()  # For a model: the attributes of its modules and arguments,
     found: Sequence[Table] = ()  # and what it found in them.
+    kept: Sequence[Kept] = ()  # What it found in the containers and generators that it may change.
+    called: Sequence[nn.Module] = ()  # For a model: the modules that ran inside it, in order.
     compiled: bool = False
     draws: tuple[Draw, ...] = ()  # Of dropout masks, by cuDNN's recurrent layers.
 
@@ -61,6 +68,12 @@ class LoggedCall:
         self, rng: RngState | None, compiled: bool, tables: Sequence[Table], found: Sequence[Table]
     ) -> None:
         self.rng, self.compiled, self.tables, self.found = rng, compiled, tables, found
+
+    def note_state(self, kept: Sequence[Kept]) -> None:
+        self.kept = kept
+
+    def note_called(self, called: Sequence[nn.Module]) -> None:
+        self.called = called
 
     def note_compiled(self) -> None:
         self.compiled = True
@@ -90,10 +103,15 @@ class CallLog:
         self.calls: list[LoggedCall] = []
         self.leaves: list[Tensor] = []
         self.undo_log, self.attributes = UndoLog(), Attributes()
+        self.python_state = PythonState()
         self.draws = DrawRecorder()
         self.written: dict[object, Region] = {}  # What in-place calls wrote outside the step.
         self.computed: list[Tensor] = []  # Those of them that no longer hold the script's data.
         self.has_backward = False
+        # To compare a second run with: the latest `backward` call with its first autograd nodes,
+        self.latest_backward: tuple[LoggedCall, list[Any]] | None = None
+        self._latest_output: tuple[Output, Tensor] | None = None  # and a model's small output.
+        self.previous: CallLog | None = None  # Of the step before, which may have left a bad value.
         self.flaw: str | None = None  # Why a second run would not start where this one did.
         self.earlier, self.after_update = earlier, after_update  # The same step's part before.
         self.context = context
@@ -112,8 +130,28 @@ class CallLog:
     def forget_earlier(self) -> None:
         self.earlier = None
 
-    def note_backward(self) -> None:
+    def follow(self, previous: CallLog) -> None:
+        """Keep the step before, but nothing of its own past or of its autograd graph."""
+        self.previous = previous
+        previous.previous = previous.latest_backward = previous._latest_output = None
+
+    def note_backward(self, roots: Sequence[Any]) -> None:
         self.has_backward = True
+        call = self.calls[-1] if self.calls else None
+        is_inner_pass = self.latest_backward and self.latest_backward[0] is call
+        if call and getattr(call.function, "__name__", "") == "backward" and not is_inner_pass:
+            self.latest_backward = call, graph.first_nodes(roots)
+
+    def keep_if_small(self, index: int, output: Any) -> None:
+        is_small = type(output) is Tensor and is_dense(output) and output.numel() <= _SMALL_OUTPUT
+        self._latest_output = (Output(index, 0), output.detach()) if is_small else None
+
+    def living_outputs(self) -> Iterator[tuple[Output, Tensor]]:
+        """The results of its calls that are still in memory."""
+        yield from filter(None, [self._latest_output])
+        for known, output in list(self._outputs.values()):
+            if (tensor := names.revive(known())) is not None and output.call < len(self.calls):
+                yield output, tensor
 
     def note_flaw(self, flaw: str) -> None:
         self.flaw = flaw
@@ -192,8 +230,8 @@ class CallLog:
         """It is about to be swapped, which torch refuses while there is a weak reference to it."""
         if self._outputs.pop(id(tensor), None) or any(leaf is tensor for leaf in self.leaves):
             self.note_flaw("a tensor was swapped for another")
-        if self.earlier:
-            self.earlier.let_go_of(tensor)
+        for other in filter(None, (self.earlier, self.previous)):
+            other.let_go_of(tensor)
 
     def whole(self, needs_backward: bool) -> CallLog:
         """With as many of the step's earlier parts as a second run depends on."""
@@ -209,6 +247,33 @@ class CallLog:
         earlier._append(self)
         return earlier
 
+    def with_previous(self, is_data: Callable[[Tensor], bool]) -> CallLog:
+        """With the step before, if that left a non-finite value which this one started from.
+
+        Ask once this step's own writes have been undone.
+        """
+        previous = self.previous
+        if previous is None or previous.flaw:
+            return self
+        older = set(map(id, previous._starting_tensors()))
+        older -= {id(region.tensor) for region in previous.written.values()}
+        left = (tensor for tensor in self._starting_tensors() if id(tensor) not in older)
+        if not any(_is_bad(tensor) and not is_data(tensor) for tensor in left):
+            return self
+        self.previous, previous = None, previous.whole(needs_backward=False)
+        previous._append(self)
+        return previous
+
+    def _starting_tensors(self) -> Iterator[Tensor]:
+        """Those that its calls were given, or found in their models, other than weights."""
+        found = [
+            list(table.values()) for call in self.calls for table in call.found if len(table) > 0
+        ]
+        values = (value for own in found for value in own if isinstance(value, Tensor | tuple))
+        kept = (tensor for call in self.calls for own in call.kept for tensor in own.tensors())
+        tensors = (*self.leaves, *tensors_in(list(values), 2), *kept)
+        return (tensor for tensor in tensors if not isinstance(tensor, nn.Parameter))
+
     def _append(self, later: CallLog) -> None:
         shift = len(self.calls)
 
@@ -223,7 +288,11 @@ class CallLog:
                 found if type(found) is Changes else self.attributes.since_last_call(table, found)
                 for table, found in zip(call.tables, call.found)
             ]
+            call.kept = self.python_state.since_last_call(call.kept)
         self.attributes.extend(later.attributes)
+        self.python_state.extend(later.python_state)
+        self.latest_backward = later.latest_backward or self.latest_backward
+        self._latest_output = None
         self.calls += later.calls
         self._outputs |= {key: (weak, moved(own)) for key, (weak, own) in later._outputs.items()}
         self.undo_log.extend(later.undo_log)
@@ -237,19 +306,20 @@ class CallLog:
                 tensor = isinstance(value, Tensor)
                 yield table, key, self._made_before(index, value) if tensor else value
 
-    def run_again(self, run: Callable[[LoggedCall, Callable[[], Any]], Any], eagerly: bool) -> None:
+    def run_again(self, run: Callable[[LoggedCall, partial[Any]], Any], eagerly: bool) -> None:
         """`run` is given each call and a function that makes it. `eagerly`: nothing is compiled."""
         assignments = [list(self._assignments(index)) for index in range(len(self.calls))]
+        kept = [
+            [own.changed(partial(self._made_before, index)) for own in call.kept]
+            for index, call in enumerate(self.calls)
+        ]
         needed: dict[Output, int] = {}  # The last call that uses each.
         strays = StrayFinder()
         for index, call in enumerate(self.calls):
-            given = (
-                call.args,
-                call.kwargs,
-                [v for *_, v in assignments[index] if type(v) in (Output, Stray)],
-            )
-            used: list[Any] = []
-            rebuild(given, used.append, _TENSORS_OR_STAND_INS)
+            used = [v for *_, v in assignments[index] if type(v) in (Output, Stray)]
+            rebuild((call.args, call.kwargs), used.append, _TENSORS_OR_STAND_INS)
+            for own in kept[index]:
+                own.changed(used.append, (Output, Stray))
             needed |= {value: index for value in used if type(value) is Output}
             strays.expect(value for value in used if type(value) is Stray)
         results: dict[Output, Tensor] = {}
@@ -262,17 +332,21 @@ class CallLog:
         with ExitStack() as at_end:
             for table in {id(t): t for call in self.calls for t in call.tables}.values():
                 at_end.callback(refill, table, dict(table))
+            put_back_on_exit(at_end, (own for call in self.calls for own in call.kept))
             for index, call in enumerate(self.calls):
                 for table, key, value in assignments[index]:
                     table[key] = real(value)
                     if value is ABSENT:
                         del table[key]
+                for own in kept[index]:
+                    own.changed(real, (Output, Stray)).put_back()
                 args, kwargs = rebuild((call.args, call.kwargs), real, _TENSORS_OR_STAND_INS)
                 can_see_ops = eagerly or not call.compiled
                 with ExitStack() as scope:
                     _enter(call, scope)
                     scope.enter_context(strays.during(index, call.tables, can_see_ops))
-                    value = run(call, lambda: call.function(*args, **kwargs))  # noqa: B023
+                    function = conversions.as_tapped(call.function)
+                    value = run(call, partial(function, *args, **kwargs))
                 for position, tensor in enumerate(tensors_in(value, any_object=True)):
                     results[Output(index, position)] = tensor
                 results = {key: t for key, t in results.items() if needed.get(key, 0) > index}

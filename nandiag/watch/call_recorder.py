@@ -6,28 +6,32 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator, MutableSequence
+from contextlib import contextmanager
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from nandiag import frames
+from nandiag import frames, harm
 from nandiag.compat import compiling, names
 from nandiag.compat.compiling import uncompiled
 from nandiag.compat.modes import AtThreadExit, FunctionMode, building_graph, current_node
 from nandiag.compat.ranks import without_collectives
-from nandiag.compat.tensors import dense_parts, inside_transform, unobserved
+from nandiag.compat.tensors import dense_parts, is_dense, inside_transform, unobserved
 from nandiag.loop.forward import ModelCalls
 from nandiag.loop.monitor import LoopMonitor
 from nandiag.loop.registry import Model
 from nandiag.tensors.containers import rebuild, tensors_in
 from nandiag.tensors.rng import RngState
-from nandiag.trace import guards
+from nandiag.loop import guards
 from nandiag.watch.attributes import Table
 from nandiag.watch.call_log import CallLog, LoggedCall, is_plain_object, modes_now
 from nandiag.watch.functions import OPAQUE, OPAQUE_RANDOM, FunctionTraits, function_traits
+from nandiag.watch.python_state import ModelStates, keep_generator
+from nandiag.watch.unwritten import UnwrittenTensors
 from nandiag.watch.regions import index_written
 
 _SMALL_BUFFER, _LARGEST_BUFFER = 1 << 18, 1 << 24  # Elements.
@@ -35,16 +39,28 @@ _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _MOST_CALLS, _WEIGH_EVERY = 50_000, 32
 _DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu", "privateuseone")
 
-# What `end_model` needs: the mode's place, the model, and if the call was recorded, its call log,
-# its index there, the attributes, and each input with its version and whether it was copied.
-Recorded = tuple[CallLog, int, list[Table], list[tuple[Tensor, int, bool]]]
-Begun = tuple[int, Model, Recorded | None]
+_NOWHERE: deque[nn.Module] = deque(maxlen=0)
+
+
+class _Recorded(NamedTuple):
+    """A model's call that is in the log, and has yet to end."""
+
+    call_log: CallLog
+    index: int  # type: ignore[assignment]
+    tables: list[Table]
+    python_state: list[Any]
+    inputs: list[tuple[Tensor, int, bool]]  # Each with its version, and whether it was copied.
+
+
+# What `end_model` needs. The first is the mode's place. There is no model beside the training.
+Begun = tuple[int, Model | None, _Recorded | None]
 
 
 class _Thread(threading.local):
     busy = False  # Inside a recorded call, whose own calls are not recorded.
     away = -1  # The mode's place on the stack while it has left.
     joined: object = None
+    called: MutableSequence[nn.Module] = _NOWHERE  # By the running call of a model.
 
 
 class CallRecorder(FunctionMode):
@@ -59,6 +75,9 @@ class CallRecorder(FunctionMode):
         self.changed = False  # A call may have changed a model's state.
         self.data: weakref.WeakSet[Any] = weakref.WeakSet()  # Storages that hold the script's data.
         self.thread = _Thread()
+        self.unwritten = UnwrittenTensors()
+        self._model_states = ModelStates()
+        self._has_compiled = False  # A function that the script compiled has run inside a model.
         self._monitor, self._position = monitor, monitor.position
         self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
         self._next_weighing = _WEIGH_EVERY
@@ -72,17 +91,30 @@ class CallRecorder(FunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         name = function.__name__
+        traits = function_traits(name)
         if name == "__get__":  # Most attributes are not tensors, and reading one changes nothing.
             value = function(*args)
-            if not isinstance(value, Tensor) or not self.on or self.thread.busy:
+            if not isinstance(value, Tensor):
                 return value
-            return self.record(
-                function, args, kwargs, sys._getframe(1), function_traits(name), lambda: value
-            )
-        traits = function_traits(name)
-        if traits.idle or not self.on or self.thread.busy:
-            return function(*args, **kwargs)
-        return self.record(function, args, kwargs, sys._getframe(1), traits)
+            if self.on and not self.thread.busy:
+                self.record(function, args, kwargs, sys._getframe(1), traits, lambda: value)
+        elif traits.idle or not self.on or self.thread.busy:
+            value = function(*args, **kwargs)
+        else:
+            value = self.record(function, args, kwargs, sys._getframe(1), traits)
+        if traits.blank or self.unwritten:
+            self.unwritten.note_call(traits, args, kwargs, value)
+        if traits.is_result and self._monitor.forward_pass.evaluating and self.on:
+            self._note_result(function, args, value)
+        return value
+
+    def _note_result(self, function: Any, args: Any, value: Any) -> None:
+        if function is harm.LOSS_FUNCTIONS.get(function.__name__):
+            self._monitor.loss_was_returned(value)
+        elif not isinstance(value, str):
+            self._monitor.number_was_read(value)
+        elif not args[0].dim() and is_dense(args[0]):  # It has been formatted.
+            self._monitor.number_was_read(args[0].item())
 
     def record(
         self,
@@ -147,6 +179,8 @@ class CallRecorder(FunctionMode):
         named = rebuild(kwargs, call_log.stand_in) if kwargs else kwargs
         rng = RngState.of_torch(self._monitor.device) if traits.random else None
         call = LoggedCall(function, kept, named, site, modes, names.next_node_number(), rng)
+        if traits.random and kwargs:
+            call.note_state(keep_generator(kwargs))
         if traits.writes or (kwargs and ("out" in kwargs or kwargs.get("inplace"))):
             self.wrote |= site.phase == "optimizer"
             self.changed = True
@@ -203,12 +237,16 @@ class CallRecorder(FunctionMode):
         if plain and self._holds_data(sources):
             self.data.update(part.untyped_storage() for part in dense_parts(value))
 
-    def new_log(self, earlier: CallLog | None = None, after_update: bool = False) -> None:
+    def new_log(
+        self, earlier: CallLog | None = None, after_update: bool = False, new_step: bool = False
+    ) -> None:
         """Begin a new call log. What the old one computed into is no longer plain data."""
         if self.call_log.computed:
             with unobserved():
                 self.data -= {tensor.untyped_storage() for tensor in self.call_log.computed}
-        self.call_log = CallLog(self._monitor.context, earlier, after_update)
+        before, self.call_log = self.call_log, CallLog(self._monitor.context, earlier, after_update)
+        if new_step and earlier is None and not (before.context and before.context.is_heavy):
+            self.call_log.follow(before)
         self._next_weighing = _WEIGH_EVERY
 
     def training_goes_on(self) -> None:
@@ -275,7 +313,10 @@ class CallRecorder(FunctionMode):
     ) -> Any:
         """Record a function as one call, with the mode out of its way."""
         if not self.is_idle():
-            return function(*args, **kwargs)
+            if not compiled:
+                return function(*args, **kwargs)
+            self._has_compiled = True
+            return self.aside(function, *args, **kwargs)
         place = self.leave()
         try:
             if compiled and not building_graph():
@@ -295,6 +336,9 @@ class CallRecorder(FunctionMode):
     def begin_model(self, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> Begun:
         monitor = self._monitor
         place = self.leave()
+        if self._calls.runs_beside_training():
+            self.thread.busy = True
+            return place, None, None
         found = monitor.registry.find(module, True)
         assert found
         model = found[1]
@@ -302,27 +346,33 @@ class CallRecorder(FunctionMode):
             self.thread.busy = True
             return place, model, None
         try:
-            return place, model, self._record_model(module, model, args, kwargs, frame)
+            recorded = self._record_model(module, model, args, kwargs, frame)
         except Exception as error:
             self._lose_call(error)
             self.thread.busy = True
             return place, model, None
+        if monitor.forward_pass.evaluating and not any(map(compiling.is_compiled, module.modules())):
+            self.come_back(0)  # It has no weights, so it may be a loss that calls one of torch's.
+        return place, model, recorded
 
     def _record_model(
         self, module: nn.Module, model: Model, args: Any, kwargs: Any, frame: FrameType
-    ) -> Recorded | None:
+    ) -> _Recorded | None:
         monitor = self._monitor
         self._calls.begin(module, model, args or kwargs)
         if self._position.preparing or not self.on:
             return None
         self._keep_buffers()
         self.thread.busy = True
-        if inside_transform():
+        if inside_transform() or (self.unwritten and monitor.forward_pass.on_unwritten_memory):
             return None
+        self.unwritten.clear()
         call_log, call = self._note(without_collectives(module), args, kwargs, frame, OPAQUE)
         context = monitor.context
         just_taken = context.calls == 1 and model.parameters  # The context has the random state.
-        rng = context.rng if just_taken else RngState.of_torch(monitor.device)
+        state = self._model_states.of(module)
+        take_rng = RngState.now if state.has_user_code else RngState.of_torch
+        rng = context.rng if just_taken else take_rng(monitor.device)
         tables, inputs = monitor.registry.tables(module), []
         for value in (*args, *kwargs.values()):
             if not isinstance(value, Tensor) and is_plain_object(value):
@@ -336,17 +386,41 @@ class CallRecorder(FunctionMode):
         found_in_tables = call_log.attributes.before_call(tables)
         call.note_model(rng, compiling.is_compiled(module), tables, found_in_tables)
         self.changed |= bool(model.buffers) and module.training
-        return call_log, len(call_log.calls) - 1, tables, inputs
+        if python_state := state.now():
+            call.note_state(call_log.python_state.before_call(python_state))
+        self.thread.called, self._has_compiled = [], False
+        return _Recorded(call_log, len(call_log.calls) - 1, tables, python_state, inputs)
+
+    @contextmanager
+    def noting_inner_calls(self, called: list[nn.Module]) -> Iterator[None]:
+        before, self.thread.called = self.thread.called, called
+        try:
+            yield
+        finally:
+            self.thread.called = before
 
     @uncompiled
     def end_model(self, module: nn.Module, output: Any, begun: Begun, failed: bool) -> None:
         place, model, recorded = begun
         thread = self.thread
         thread.busy = False
+        if model is None:
+            self._calls.ended_beside_training(module, output)
+            return
+        if self._monitor.forward_pass.evaluating:
+            self.leave()
         try:
             if recorded:
-                call_log, index, tables, inputs = recorded
+                call_log, index, tables, python_state, inputs = recorded
+                called, thread.called = thread.called, _NOWHERE
+                call_log.calls[index].note_called(called)
+                if self._has_compiled:
+                    call_log.calls[index].note_compiled()
                 call_log.attributes.after_call(tables)
+                if python_state:
+                    call_log.python_state.after_call(python_state)
+                if model.parameters and not call_log.calls[index].compiled:
+                    call_log.keep_if_small(index, output)
                 model.note_inputs(written=False)
                 for tensor, version, kept in inputs:
                     if names.version(tensor) != version:

@@ -6,6 +6,8 @@ import functools
 import re
 from typing import NamedTuple
 
+from nandiag import harm
+
 
 class FunctionTraits(NamedTuple):
     idle: bool = False  # It neither makes a tensor nor changes one.
@@ -15,6 +17,10 @@ class FunctionTraits(NamedTuple):
     moves: bool = False  # What it makes of the script's data is still that data.
     reads_number: bool = False
     can_assert: bool = False  # On an accelerator it may fail by a device-side assert.
+    blank: bool = False  # It leaves its result unwritten.
+    casts: bool = False
+    hands_out_memory: bool = False
+    is_result: bool = False  # In evaluation, it gives a loss or shows a number.
 
 
 OPAQUE = FunctionTraits(has_effect=True)
@@ -26,7 +32,9 @@ _NAMES = {
         is_floating_point is_complex is_contiguous data_ptr __format__ __repr__ tolist numpy device
     """,
     "writes": ".*[^_]_ __setitem__ __i(add|sub|mul|truediv|div|pow|mod|floordiv|and|or|xor)__",
-    "has_effect": "backward __set__ item __bool__ __float__ __int__ register_hook retain_grad",
+    "has_effect": """
+        backward __set__ item __bool__ __float__ __int__ equal allclose register_hook retain_grad
+    """,
     "random": """
         .*(rand|normal|bernoulli|drop|multinomial|uniform|poisson|gumbel|exponential).*
         .*(rrelu|attention|gamma|dirichlet).*
@@ -36,6 +44,10 @@ _NAMES = {
         tensor as_tensor pin_memory __setitem__ copy_ set_
     """,
     "reads_number": "item __bool__ __float__",
+    "blank": "(new_)?empty(_like|_strided)?",
+    "casts": "to cuda cpu float half bfloat16 double type type_as",
+    "hands_out_memory": "numpy data_ptr",
+    "is_result": " ".join(("item __float__ __format__", *harm.LOSS_FUNCTIONS)),
     "can_assert": """
         .*(cross_entropy|nll_loss|margin_loss|embedding|index|gather|scatter|take|unpool|assert).*
         __getitem__ __setitem__ one_hot put_? multinomial bernoulli_? poisson repeat_interleave

@@ -8,9 +8,11 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nandiag import frames
@@ -27,6 +29,7 @@ from nandiag.trace.tracer import Tracer
 from nandiag.watch.attributes import refill
 from nandiag.watch.call_log import LoggedCall
 from nandiag.watch.call_recorder import CallRecorder
+from nandiag.watch.comparison import Comparison
 from nandiag.watch.recurrent import DrawRepeater
 from nandiag.watch.undo import put_back_on_exit
 
@@ -57,9 +60,10 @@ class Rerun:
         self._call_log = call_recorder.call_log
         self._tracing = ExitStack()
         # Values in state or in outputs may be intended. Then training goes on as if unwatched.
-        self._may_resume = bool(harms) and self._reached.isdisjoint(("loss", "gradient"))
+        self._may_resume = bool(harms) and not any(harm.in_training for harm in harms)
         self._puts_back = self._may_resume or monitor.policy.goes_on
         self._declined: str | None = None
+        self._comparison: Comparison | None = None
         self._present = ExitStack()
         self._last_result: Any = None  # Kept alive: it may be what the script died of in NumPy.
         with unobserved():
@@ -82,7 +86,10 @@ class Rerun:
             return f"failed ({frames.summary_of(self.error)})"
         if self._call_log.flaw:
             return f"could not start from the same values ({self._call_log.flaw})"
-        if self._reached and (harm := next(iter(self._incident.harms), None)):
+        harm = next(iter(self._incident.harms), None)
+        if self._comparison and (difference := self._comparison.difference(harm)):
+            return f"took another path ({difference})"
+        if self._reached and harm:
             new = harm.reached in ("loss", "output") and harm.reached not in self._reached
             if new or (harm.reached == "gradient" and "loss" in self._reached):
                 return "went wrong in another way"
@@ -120,7 +127,7 @@ class Rerun:
         else:
             with unobserved(autograd=True):
                 self._call_log = self._call_log.whole("gradient" in self._reached)
-            self._again(self._go_back)
+            self._again(self._go_back_far_enough)
             self._start_tracing()
             self._again(self._run_calls)
         if self.error is None:
@@ -203,6 +210,22 @@ class Rerun:
                     compiled.site, phase="backward" if backward else "forward"
                 )
 
+    def _go_back_far_enough(self) -> None:
+        """To the step's start, or to that of the step before if a bad value is left from there."""
+        recorder = self._call_recorder
+
+        def is_data(tensor: Tensor) -> bool:
+            return all(recorder.is_data(part.untyped_storage()) for part in dense_parts(tensor))
+
+        self._comparison = Comparison(self._call_log, self.seen, not self.crosses_update)
+        self._go_back()
+        with unobserved(autograd=True):
+            longer = self._call_log.with_previous(is_data)
+        if longer is not self._call_log:
+            self._call_log = longer
+            self._comparison = Comparison(longer, self.seen, same_weights=False)
+            self._go_back()
+
     def _go_back(self) -> None:
         weights = [tracked.tensor for tracked in self._monitor.registry.parameters()]
         with unobserved():
@@ -238,7 +261,7 @@ class Rerun:
             self.tracer.op_buffer.begin_after_update(self._call_log.context_before)
         self._call_log.run_again(self._run_call, eagerly=True)
 
-    def _run_call(self, call: LoggedCall, run: Callable[[], Any]) -> Any:
+    def _run_call(self, call: LoggedCall, run: partial[Any]) -> Any:
         position, monitor = self._position, self._monitor
         last = position.thread.pinned
         if last and last.moment.updates < call.site.moment.updates:
@@ -249,7 +272,12 @@ class Rerun:
             self.tracer.begin(monitor.context, same_step=True)
         position.pin(call.site)
         self.draws.expect(call.draws)
-        self._last_result = position.beneath(call.site.stack, run)
+        assert self._comparison
+        called: list[nn.Module] = []
+        self._comparison.call_begins(call, run.args, called)
+        with self._call_recorder.noting_inner_calls(called):
+            self._last_result = position.beneath(call.site.stack, run)
+        self._comparison.call_ended(call, self._last_result)
         return self._last_result
 
     def _reload_batches(self, context: StepContext) -> None:

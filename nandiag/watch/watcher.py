@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from nandiag.compat.hooks import asserting, calls, recurrent
 from nandiag.compat.modes import building_graph
-from nandiag.compat.tensors import inside_transform, is_dense, unobserved
+from nandiag.compat.tensors import dense_parts, inside_transform, is_dense, unobserved
 from nandiag.diagnosis import Kind
 from nandiag.loop.backend import Backend
 from nandiag.loop.context import StepContext
@@ -23,7 +23,7 @@ from nandiag.loop.position import Site
 from nandiag.loop.registry import StateTensor, parameters_of
 from nandiag.loop.update import Update
 from nandiag.tensors import stats
-from nandiag.trace import guards
+from nandiag.loop import guards
 from nandiag.trace.asserts import try_on_the_cpu
 from nandiag.trace.tracer import Tracer
 from nandiag.watch.call_log import CallLog
@@ -53,9 +53,17 @@ class Watcher(Backend):
         self._update_checks = UpdateChecks(monitor, self._written_by_script)
         self._spans_contexts, self._reruns = False, 0
         self._suspect: CallLog | None = None  # Of earlier micro-batches of the present step.
+        self._shared: CallLog | None = None  # Of a bad pass from which other optimizers update.
         self._parts = 1  # Logs of the present step, one for each optimizer.
         self._surveyed: list[tuple[StateTensor, Tensor, Kind, Site]] = []
         self._raised_under_anomaly_mode: RuntimeError | None = None
+
+    @property
+    def tracer(self) -> Tracer | None:
+        """The one that is at work, if any."""
+        if self.rerun:
+            return self.rerun.tracer
+        return self._preparation if self._preparing else None
 
     def install(self, undo: ExitStack) -> None:
         calls.tap(undo, self.call_recorder)
@@ -105,11 +113,36 @@ class Watcher(Backend):
         return tensor.item()  # No mode is on, and stepping past them costs more than the reading.
 
     def check_gradients(self, update: Update) -> None:
+        counter = self._monitor.counter
+        if counter.shares_passes or not counter.now.updates:
+            self._keep_if_others_will_fail(update)
         if alarm := self._update_checks.before(update):
             self._monitor.raise_alarm(alarm)
         follows_alone = self.rerun is None and not update.traits.sharded
         if follows_alone and self._update_checks.script_wrote_nonfinite:
             self._monitor.check_state(everything=True)
+
+    def _keep_if_others_will_fail(self, update: Update) -> None:
+        """Pyro updates one parameter after the other, so by the bad one the first have moved."""
+        monitor, call_log = self._monitor, self.call_recorder.call_log
+        if not call_log.has_backward or update.traits.sharded:
+            return
+        own = set(map(id, parameters_of(update.optimizer)))
+        with unobserved():
+            weights = [t.tensor for t in monitor.registry.parameters() if t.tensor.grad is not None]
+            if self._has_finite_gradients([weight for weight in weights if id(weight) not in own]):
+                return
+            self._shared = call_log
+            call_log.undo_log.lift_budget()
+            for part in (part for weight in weights for part in dense_parts(weight)):
+                call_log.undo_log.keep(part)
+
+    def _has_finite_gradients(self, weights: list[Tensor]) -> bool:
+        monitor = self._monitor
+        reading = monitor.queue.norms([t for _, t in monitor.state_index.gradients(weights)[0]])
+        if reading.scalars:
+            monitor.queue.read()
+        return reading.finite
 
     def check_update(self, update: Update) -> None:
         needed = self._update_checks.needs_check_after(update)
@@ -145,7 +178,7 @@ class Watcher(Backend):
             call_log.forget_earlier()
             if call_log.has_backward and self._monitor.counter.has_optimizer:
                 self._keep_if_it_did_harm(call_log)
-            self.call_recorder.new_log(call_log if is_rollout else None)
+            self.call_recorder.new_log(call_log if is_rollout else None, new_step=not same_step)
         self.call_recorder.call_log.go_on_in(context, after_update=self._spans_contexts)
         self._spans_contexts = False
 
@@ -154,9 +187,8 @@ class Watcher(Backend):
         monitor = self._monitor
         with unobserved():
             weights = [tracked.tensor for tracked in monitor.registry.parameters()]
-            reading = monitor.queue.norms([t for _, t in monitor.state_index.gradients(weights)[0]])
-            monitor.queue.read()
-        self._suspect = None if reading.finite else self._suspect or call_log
+            is_finite = self._has_finite_gradients(weights)
+        self._suspect = None if is_finite else self._suspect or call_log
 
     def holds_too_much(self, context: StepContext) -> bool:
         is_large = context.passes >= _FEW_PASSES and context.bytes > _MICRO_BATCH_BYTES
@@ -169,7 +201,8 @@ class Watcher(Backend):
         return any(monitor.state_index.traits(o).sharded for o in monitor.registry.optimizers)
 
     def backward(self, run: Callable[[], Any], roots: Sequence[Any]) -> Any:
-        self.call_recorder.call_log.note_backward()
+        self.call_recorder.call_log.note_backward(roots)
+        self._shared = None
         self.call_recorder.training_goes_on()
         try:
             return run()
@@ -188,7 +221,8 @@ class Watcher(Backend):
         call_recorder = self.call_recorder
         partner_follows = self._monitor.counter.unsettled and self._parts < _MOST_PARTS
         self._parts = self._parts + 1 if partner_follows else 1
-        call_recorder.new_log(call_recorder.call_log if partner_follows else None, True)
+        earlier = call_recorder.call_log if partner_follows else None
+        call_recorder.new_log(earlier, after_update=True, new_step=True)
         call_recorder.training_goes_on()
         self._spans_contexts, self._suspect = True, None
 
@@ -236,6 +270,21 @@ class Watcher(Backend):
     def forget(self, tensors: list[Tensor]) -> None:
         self._surveyed.clear()
 
+    def is_unwritten(self, tensor: Tensor) -> bool:
+        return self.call_recorder.unwritten.holds(tensor)
+
+    def has_overflowed(self, output: Tensor) -> bool:
+        """Nobody has seen what made them, but a mask has no +inf, and leaves some value finite."""
+        return not stats.real(output).amax().isfinite()
+
+    def holds_nan(self) -> bool:
+        """Whether any tensor that the step's calls were given or have returned does."""
+        call_log = self.call_recorder.call_log
+        tensors = [*call_log.leaves, *(tensor for _, tensor in call_log.living_outputs())]
+        with unobserved():
+            parts = (part for tensor in tensors for part in dense_parts(tensor))
+            return self._preparing or any(stats.kind_of(part) == "nan" for part in parts)
+
     def wrote_parameters(self) -> bool:
         return self.call_recorder.wrote
 
@@ -248,7 +297,8 @@ class Watcher(Backend):
         """Run the step again under a tracer. After an Inf, the tracer stays to the step's end."""
         monitor = self._monitor
         incident = monitor.incident
-        suspect, is_gradient = self._suspect, any(h.reached == "gradient" for h in alarm.harms[:1])
+        suspect = self._shared or self._suspect
+        is_gradient = any(h.reached == "gradient" for h in alarm.harms[:1])
         if suspect and suspect.context and is_gradient and not alarm.shared_on:
             self.call_recorder.return_to(suspect)
             monitor.return_to(suspect.context)

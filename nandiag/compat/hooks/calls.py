@@ -20,7 +20,7 @@ from nandiag.compat.patching import replace, wrap
 
 
 class Listener(Protocol):
-    thread: Any  # Its `busy` is true inside a recorded call.
+    thread: Any  # Its `busy` is true inside a recorded call. Inner modules join its `called`.
 
     def is_idle(self) -> bool: ...
     def begin_model(self, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> Any: ...
@@ -92,7 +92,10 @@ def _tap_modules(undo: ExitStack, listener: Listener) -> None:
     @transparent
     @functools.wraps(original)
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or thread.busy or not listener.is_idle():
+        if is_dynamo_compiling():
+            return original(module, *args, **kwargs)
+        if thread.busy or not listener.is_idle():
+            thread.called.append(module)
             return original(module, *args, **kwargs)
         if is_replica(module):  # In its own thread, but inside DataParallel's call.
             return listener.aside(original, module, *args, **kwargs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -19,6 +20,7 @@ from torch.optim.optimizer import (
 )
 
 from nandiag.compat.compiling import transparent, uncompiled
+from nandiag.compat.importing import after_import
 from nandiag.compat.patching import replace, wrap
 
 Run = Callable[[], Any]
@@ -155,6 +157,14 @@ def on_clearing(undo: ExitStack, cleared: Callable[[], None]) -> None:
     wrap(undo, nn.Module, "zero_grad", zero_grad)
 
 
+def before_freezing(undo: ExitStack, action: Callable[[], None]) -> None:
+    def freeze(original: Any) -> None:
+        action()
+        original()
+
+    wrap(undo, gc, "freeze", freeze)
+
+
 def _tap_scaler(undo: ExitStack, passes: BackwardListener, listener: UpdateListener) -> None:
     """No optimizer hook fires for an update that the scaler skips."""
 
@@ -193,18 +203,26 @@ def fused_scaling(optimizer: Optimizer) -> tuple[Tensor | None, Tensor | None]:
     return getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
 
 
-def before_saving(undo: ExitStack, saving: Callable[[Any], None]) -> None:
-    """Every way of saving a model starts with one of these two. `saving` is given the content."""
+def before_saving(undo: ExitStack, saving: Callable[[Any, bool], None]) -> None:
+    """`saving` is given the content, and whether that goes to a file or only into a state dict."""
 
     def save(original: Any, *args: Any, **kwargs: Any) -> Any:
-        saving(args[0] if args else kwargs.get("obj"))
+        saving(args[0] if args else kwargs.get("obj"), True)
         return original(*args, **kwargs)
 
     def state_dict(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not args and kwargs.get("destination") is None:
-            saving(module)
+            saving(module, False)
         return original(module, *args, **kwargs)
 
+    def save_file(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        saving(tensors, True)
+        return original(tensors, *args, **kwargs)
+
+    def tap_safetensors() -> None:
+        wrap(undo, sys.modules["safetensors.torch"], "save_file", save_file)
+
+    undo.callback(after_import("safetensors.torch", tap_safetensors))
     wrap(undo, torch, "save", save)
     replace(undo, torch.serialization, "save", torch.save)  # Pickle finds it by this name.
     wrap(undo, nn.Module, "state_dict", state_dict)

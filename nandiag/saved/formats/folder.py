@@ -18,14 +18,15 @@ _WEIGHTS = (
     "diffusion_pytorch_model.safetensors",
 )
 _OPTIMIZERS = ("optimizer.pt", "optimizer.bin")
+_NO_WEIGHTS = ("training_args.", "rng_state", "random_states", "scheduler.", "scaler.")
 _STATE = "trainer_state.json"
 _TENSOR_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".distcp")
 
 
 def read_folder(
-    folder: Path, read_file: Callable[[Path], Any], notes: list[str]
+    folder: Path, read_file: Callable[[Path], Any]
 ) -> tuple[dict[str, Any], str]:
-    """The folder as one nested dict, and the name of its layout."""
+    """The folder's model and optimizer as one nested dict, and the name of its layout."""
     shards = _weight_files(folder)
     content: dict[str, Any] = {"model": {}}
     for name in shards:
@@ -36,13 +37,24 @@ def read_folder(
     optimizer = next((name for name in _OPTIMIZERS if (folder / name).exists()), None)
     if optimizer:
         content["optimizer"] = read_file(folder / optimizer)
-    others = [name for name in _checkpoints_in(folder) if name not in (*shards, optimizer)]
-    if others:
-        notes.append(f"Not opened: {listed(others)}.")
     if not (folder / _STATE).exists():
         return content, "model folder"
     content["global_step"] = _read_json(folder / _STATE).get("global_step")
     return content, "Trainer folder"
+
+
+def has_model(folder: Path) -> bool:
+    return any((folder / f"{name}{end}").exists() for name in _WEIGHTS for end in ("", ".index.json"))
+
+
+def checkpoints_below(folder: Path) -> list[Path]:
+    """Every file that may hold tensors, and every distributed checkpoint, at any depth."""
+    found = set()
+    for path in folder.rglob("*"):
+        is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+        if path.suffix in _TENSOR_SUFFIXES and not (is_hidden or path.name.startswith(_NO_WEIGHTS)):
+            found.add(path.parent if path.suffix == ".distcp" else path)
+    return sorted(found)
 
 
 def _weight_files(folder: Path) -> list[str]:

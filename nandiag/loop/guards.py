@@ -1,10 +1,8 @@
-"""Read a script's syntax for the tests by which it gives up on a non-finite value."""
+"""Read a script's syntax for its own tests for NaN, and for what it does when one fires."""
 
 from __future__ import annotations
 
 import ast
-import functools
-import linecache
 import math
 from collections.abc import Iterator
 from itertools import dropwhile
@@ -13,6 +11,7 @@ from typing import NamedTuple
 
 from nandiag import frames
 from nandiag.diagnosis import Frame
+from nandiag.loop import syntax
 
 _EVERY_KIND = frozenset({"finite", "nan", "inf"})
 _TRUE_OF = {"isnan": {"nan"}, "isinf": {"inf"}, "isfinite": {"finite"}}
@@ -41,7 +40,7 @@ class Guard(NamedTuple):
 
 def ended_under_nan_test(ending: frames.Stack) -> bool:
     """Whether the script ended under an `if` or `assert` that calls `isnan` or its like."""
-    return any(_called(guard.test) & _TRUE_OF.keys() for _, guard in _guards_above(ending))
+    return any(syntax.called(guard.test) & _TRUE_OF.keys() for _, guard in _guards_above(ending))
 
 
 def ended_under_test_of(ending: frames.Stack, source: frames.Stack) -> bool:
@@ -69,9 +68,33 @@ def ended_at_raise(ending: frames.Stack) -> bool:
     return any(f.user and isinstance(_simple_statement_at(f), ast.Raise) for f in last)
 
 
+def raised_over_reading(ending: frames.Stack, reading: frames.Stack) -> bool:
+    """Whether a `raise` or `assert` can have turned on the number that was read at `reading`.
+
+    Either its own function read the number and did more than print it, or it was handed the number.
+    """
+    failing = frames.readable(ending)
+    last = _simple_statement_at(failing[-1]) if failing else None
+    if not isinstance(last, ast.Raise | ast.Assert):
+        return False
+    own = [f for f in frames.readable(reading) if _function_of(f) == _function_of(failing[-1])]
+    if not own:
+        return not frames.is_torch_file(failing[-1].file) and failed_statement_used(ending, reading)
+    statement = _simple_statement_at(own[-1])
+    if statement is None or isinstance(statement, ast.Assert):  # It was read for a condition.
+        return not _is_under_another_test(failing[-1], own[-1].line)
+    return ended_under_test_of(ending, reading)
+
+
+def _is_under_another_test(frame: Frame, line: int) -> bool:
+    """Whether a condition that began after this line led to `frame`, and so is the reason."""
+    tests = (n for n, _ in syntax.statements(frame.file) if isinstance(n, ast.If | ast.Assert))
+    return any(test.lineno > line and frame.line in syntax.lines(test) for test in tests)
+
+
 def _guards_above(ending: frames.Stack) -> Iterator[tuple[Frame, ast.If | ast.Assert]]:
     for frame in frames.readable(ending)[-_INNERMOST:]:
-        for node, in_loop in _statements(frame.file):
+        for node, in_loop in syntax.statements(frame.file):
             if isinstance(node, ast.If | ast.Assert) and _is_under(frame, node):
                 only_nonfinite = "finite" not in (_true_of(node.test) or _EVERY_KIND)
                 if only_nonfinite or _gives_up(node, in_loop):
@@ -83,40 +106,23 @@ def _flows_into(user: ast.stmt | ast.expr, frame: Frame, source: frames.Stack) -
     lines = [f.line for f in frames.readable(source) if _function_of(f) == _function_of(frame)]
     if not lines:
         return False
-    if lines[-1] in _lines(user):
+    if lines[-1] in syntax.lines(user):
         return True
     variables: set[str] = set()
-    for node, _ in _statements(frame.file):
-        lies_between = _is_simple(node) and lines[-1] <= _lines(node)[-1] < user.lineno
-        if lies_between and (lines[-1] in _lines(node) or variables & _variables_in(node)):
-            variables |= _assigned_by(node)
-    return bool(variables & _variables_in(user))
+    for node, _ in syntax.statements(frame.file):
+        lies_between = syntax.is_simple(node) and lines[-1] <= syntax.lines(node)[-1] < user.lineno
+        if lies_between and (lines[-1] in syntax.lines(node) or variables & syntax.variables_in(node)):
+            variables |= syntax.assigned_by(node)
+    return bool(variables & syntax.variables_in(user))
 
 
 def _function_of(frame: Frame) -> tuple[str, str]:
     return frame.file, frame.function
 
 
-def _variables_in(node: ast.AST) -> set[str]:
-    return {ast.unparse(n) for n in ast.walk(node) if isinstance(n, ast.Name | ast.Attribute)}
-
-
-def _assigned_by(statement: ast.stmt) -> set[str]:
-    """`scores.append(x)` and `scores[i] = x` count as assignments to `scores`."""
-    match statement:
-        case ast.Expr(ast.Call(ast.Attribute(owner, "append" | "extend"))):
-            return {ast.unparse(owner)}
-    stored = (n for n in ast.walk(statement) if isinstance(getattr(n, "ctx", None), ast.Store))
-    return {ast.unparse(n.value if isinstance(n, ast.Subscript) else n) for n in stored}
-
-
-def _is_simple(statement: ast.stmt) -> bool:
-    return not hasattr(statement, "body") and not isinstance(statement, ast.Match)
-
-
 def _simple_statement_at(frame: Frame) -> ast.stmt | None:
-    simple = (node for node, _ in _statements(frame.file) if _is_simple(node))
-    return next((node for node in simple if frame.line in _lines(node)), None)
+    simple = (node for node, _ in syntax.statements(frame.file) if syntax.is_simple(node))
+    return next((node for node in simple if frame.line in syntax.lines(node)), None)
 
 
 @frames.by_user_line
@@ -125,29 +131,23 @@ def of_reading(code: CodeType, offset: int) -> Guard | None:
     file, line = code.co_filename, frames.line_of(code, offset)
     names: set[str] = set()
     reading = range(0)
-    for node, in_loop in _statements(file):
-        if isinstance(node, ast.Assign) and line in _lines(node):
-            names, reading = {ast.unparse(target) for target in node.targets}, _lines(node)
+    for node, in_loop in syntax.statements(file):
+        if isinstance(node, ast.Assign) and line in syntax.lines(node):
+            names, reading = {ast.unparse(target) for target in node.targets}, syntax.lines(node)
         elif isinstance(node, ast.FunctionDef) and node.lineno > line:
             break
         elif isinstance(node, ast.If) and _gives_up(node, in_loop):
             kinds = _true_of(node.test)
             if kinds and "finite" not in kinds:
-                if line in _lines(node.test):
-                    return Guard(file, _lines(node.test), kinds, _fires_on(node.test))
+                if line in syntax.lines(node.test):
+                    return Guard(file, syntax.lines(node.test), kinds, _fires_on(node.test))
                 if not names.isdisjoint(map(ast.unparse, ast.walk(node.test))):
                     return Guard(file, reading, kinds, _fires_on(node.test))
     return None
 
 
-def _called(node: ast.AST) -> set[str]:
-    """The names of the functions and methods that are called in it."""
-    functions = (call.func for call in ast.walk(node) if isinstance(call, ast.Call))
-    return {getattr(function, "attr", getattr(function, "id", "")) for function in functions}
-
-
 def _fires_on(test: ast.expr) -> frozenset[bool]:
-    called, kinds = _called(test), set(map(type, ast.walk(test)))
+    called, kinds = syntax.called(test), set(map(type, ast.walk(test)))
     inverted = ast.Invert in kinds or "logical_not" in called
     on_true = inverted or ast.NotEq in kinds or not called.isdisjoint(("isnan", "isinf"))
     on_false = inverted or "isfinite" in called
@@ -177,32 +177,6 @@ def _true_of(test: ast.expr) -> frozenset[str] | None:
     return None
 
 
-def _statements(file: str) -> Iterator[tuple[ast.stmt, bool]]:
-    """In the order of the source, each with whether it stands in a loop of its own function."""
-
-    def walk(parent: ast.AST, in_loop: bool) -> Iterator[tuple[ast.stmt, bool]]:
-        for node in ast.iter_child_nodes(parent):
-            if isinstance(node, ast.stmt):
-                yield node, in_loop
-            if not isinstance(node, ast.expr):
-                looping = in_loop or isinstance(node, ast.For | ast.While)
-                yield from walk(node, looping and not isinstance(node, ast.FunctionDef))
-
-    return walk(_parsed("".join(linecache.getlines(file))), False)
-
-
-@functools.lru_cache(maxsize=8)
-def _parsed(source: str) -> ast.Module:
-    try:
-        return ast.parse(source)
-    except SyntaxError:
-        return ast.Module([], [])
-
-
-def _lines(node: ast.stmt | ast.expr) -> range:
-    return range(node.lineno, (node.end_lineno or 0) + 1)
-
-
 def _last_of_branch(guard: ast.If | ast.Assert) -> ast.stmt:
     return guard.body[-1] if isinstance(guard, ast.If) else guard
 
@@ -214,6 +188,6 @@ def _is_under(frame: Frame, guard: ast.If | ast.Assert) -> bool:
 def _gives_up(guard: ast.If | ast.Assert, in_loop: bool) -> bool:
     """Outside a loop, `return` only skips the batch."""
     last = _last_of_branch(guard)
-    exits = isinstance(last, ast.Expr) and not _called(last).isdisjoint(_EXITS)
+    exits = isinstance(last, ast.Expr) and not syntax.called(last).isdisjoint(_EXITS)
     returns = in_loop and isinstance(last, ast.Return)
     return isinstance(last, ast.Assert | ast.Raise | ast.Break) or returns or exits

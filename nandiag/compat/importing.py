@@ -9,12 +9,14 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 
-def after_import(name: str, action: Callable[[], None]) -> None:
-    """At once if it has been imported, as by a .pth file or the user's sitecustomize."""
+def after_import(name: str, action: Callable[[], None]) -> Callable[[], None]:
+    """At once if it has been imported, as by a .pth file. Returns a function to call it off."""
+    finder = _AfterImport(name, action)
     if name in sys.modules:
         action()
     else:
-        sys.meta_path.insert(0, _AfterImport(name, action))
+        sys.meta_path.insert(0, finder)
+    return finder.remove
 
 
 class _AfterImport:
@@ -23,6 +25,10 @@ class _AfterImport:
     def __init__(self, name: str, action: Callable[[], None]) -> None:
         self._name, self._action = name, action
         self._searching = False
+
+    def remove(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != self._name or self._searching:
@@ -38,9 +44,9 @@ class _AfterImport:
         run = loader.exec_module
 
         def run_then_act(module: Any) -> None:
-            del loader.exec_module
+            vars(loader).pop("exec_module", None)  # Another finder of ours may have done so.
             run(module)
-            sys.meta_path.remove(self)
+            self.remove()
             self._action()
 
         loader.exec_module = run_then_act

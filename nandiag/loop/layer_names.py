@@ -1,0 +1,54 @@
+"""Name the modules of a model as its author would: without what wrappers add."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+
+from torch import nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from nandiag import frames
+from nandiag.compat import names
+
+
+def named_layers(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Like `named_modules`, in the same order."""
+    seen: set[int] = set()
+
+    def walk(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+        if id(module) in seen:
+            return
+        seen.add(id(module))
+        yield path, module
+        for name, child in module.named_children():
+            own = "" if _wraps(module, name, is_root=not path) else _own_name(module, name, child)
+            yield from walk(".".join(filter(None, (path, own))), child)
+
+    return walk("", root)
+
+
+def class_name(module: nn.Module, is_root: bool) -> str:
+    """That of the module inside any wrappers."""
+    inner = [child for name, child in module.named_children() if _wraps(module, name, is_root)]
+    return class_name(inner[0], is_root) if inner else type(module).__name__
+
+
+def _wraps(parent: nn.Module, name: str, is_root: bool) -> bool:
+    """Anyone may call a submodule `module`. Libraries do so for the whole model that they wrap."""
+    if name != "module":
+        return name in names.WRAPPERS
+    is_parallel = isinstance(parent, DataParallel | DistributedDataParallel)
+    return is_parallel or (is_root and not frames.is_user_class(type(parent)))
+
+
+def _own_name(parent: nn.Module, attribute: str, child: nn.Module) -> str:
+    """Keras has its own names for layers, and keeps them in containers that its users never see."""
+    layer = getattr(sys.modules.get("keras.layers"), "Layer", None)
+    if layer and isinstance(child, layer):
+        return str(child.name)
+    is_hidden = layer and isinstance(parent, layer) and isinstance(child, _CONTAINERS)
+    return "" if is_hidden else attribute
+
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterDict)

@@ -1,0 +1,235 @@
+"""Notice the updates that the script or its framework drops because of their gradients."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from nandiag import harm
+from nandiag.compat import names, ranks
+from nandiag.compat.tensors import dense_parts, is_sharded, unobserved
+from nandiag.loop import frameworks
+from nandiag.loop.harm_checker import Named
+from nandiag.loop.incident import Alarm, Skipping
+from nandiag.loop.monitor import LoopMonitor, nothing
+from nandiag.loop.position import Site
+from nandiag.loop.registry import parameters_of
+from nandiag.loop.steps import Moment
+from nandiag.tensors import stats
+
+_FIRST_STEP_PASSES = 64  # How many backward passes a step is taken to have, until one shows it.
+
+_NOTHING = nullcontext()
+
+Gradients = list[tuple[Tensor, Tensor]]  # Each with its parameter, which comes first.
+
+
+class ScriptSkips:
+    """No hook fires for such an update. It shows as bad gradients that are cleared unused.
+
+    A healthy step pays only for a list of its gradients, which is dropped as its update begins.
+    """
+
+    def __init__(self, monitor: LoopMonitor) -> None:
+        self._monitor, self._skips = monitor, monitor.script_skips
+        self._unused: dict[Optimizer, Gradients] = {}  # As the latest backward pass left them.
+        self._site: Site | None = None  # Of that pass, if no update has followed it.
+        self._cleared: list[Optimizer] | None = None  # Since then: those whose gradients were bad.
+        self._passes = self._bad_passes = 0  # Since the last update or skip.
+        self._usual_passes = 0  # The most that an update has had.
+        self._discards = self._steps_with_discards = 0  # Of finite gradients.
+        self._scales: deque[float] = deque(maxlen=4 * harm.SKIPS_IN_A_ROW)
+        self._caught: Gradients = []
+        self._framework_skips = 0
+
+    # The script's moves.
+
+    def during_backward(self, roots: Sequence[Any]) -> AbstractContextManager[object]:
+        if not self._skips.is_skipping:
+            return _NOTHING
+        if not self._monitor.rerunning:
+            self._note_scale(roots)
+        scope = ExitStack()
+        if self._is_taken_over:
+            self._catch_gradients(scope)
+        return scope
+
+    def backward_ended(self, site: Site) -> None:
+        """For a pass through a model in training."""
+        self._site, self._passes = site, self._passes + 1
+        self._unused = {own: self._gradients(own) for own in self._monitor.registry.optimizers}
+        if self._skips.is_skipping or self._is_overdue:
+            self._check_if_endless(site)
+
+    def clearing(self) -> None:
+        """Some gradients are about to be cleared, perhaps in place."""
+        if self._site and self._monitor.observing and not self._monitor.rerunning:
+            self._note_cleared()
+
+    def work_begins(self) -> None:
+        """A model call or a backward pass begins, so no update is going to use what is cleared."""
+        site = self._site
+        if site is None:
+            return
+        monitor = self._monitor
+        skips = frameworks.skipped_steps(monitor.registry.roots) if self._is_taken_over else 0
+        if skips > self._framework_skips:
+            self._framework_skips, self._cleared = skips, list(self._unused)
+        elif any(weight.grad is None for own in self._unused.values() for weight, _ in own[:1]):
+            self._note_cleared()
+        if self._cleared is None:
+            return
+        skipped, self._cleared, self._unused, self._site = self._cleared, None, {}, None
+        self._discards += not skipped
+        for optimizer in skipped:
+            monitor.report_harm()
+            self._passes = self._bad_passes = 0
+            self._skips.count(_key(optimizer), site.moment, skipped=True)
+            monitor.policy.on_update(optimizer, applied=False)
+            monitor.counter.update_was_skipped(_key(optimizer), monitor.state_index.optimizer_count)
+            monitor.policy.on_progress(monitor.counter.completed)
+
+    def update_begins(self) -> None:
+        if self._site or self._passes:
+            self._usual_passes = max(self._usual_passes, self._passes)
+            self._steps_with_discards = self._steps_with_discards + 1 if self._discards else 0
+            self._unused, self._caught, self._site, self._cleared = {}, [], None, None
+            self._passes = self._bad_passes = self._discards = 0
+
+    def update_ended(self, optimizer: Optimizer, site: Site, skipped: bool) -> None:
+        """`skipped`: its own `step` has left the weights alone."""
+        self._skips.count(_key(optimizer), site.moment, skipped)
+        if self._scales and not self._skips.is_skipping:
+            self._scales.clear()
+
+    def script_ended(self) -> None:
+        """Bad gradients are harm if they have kept the last steps from being updated."""
+        self.work_begins()
+        if self._site and self._passes > self._usual_passes:
+            for optimizer in [own for own, held in self._unused.items() if self._are_bad(held)]:
+                self._raise_alarm(optimizer, self._site, None)
+
+    # What the gradients were like.
+
+    @property
+    def _is_overdue(self) -> bool:
+        return self._passes > (self._usual_passes or _FIRST_STEP_PASSES)
+
+    @property
+    def _is_taken_over(self) -> bool:
+        return frameworks.takes_gradients(self._monitor.registry.roots)
+
+    def _gradients(self, optimizer: Optimizer) -> Gradients:
+        """An optimizer of master weights gets its gradients only as it updates."""
+        found = [(p, grad) for p in parameters_of(optimizer) if (grad := p.grad) is not None]
+        if found or self._monitor.state_index.optimizer_count > 1:
+            return found
+        weights = (tracked.tensor for tracked in self._monitor.registry.parameters())
+        return self._caught or [(p, p.grad) for p in weights if p.grad is not None]
+
+    def _catch_gradients(self, scope: ExitStack) -> None:
+        """Keep the first bad gradient of a pass, which ZeRO would move into its own buffers."""
+        self._caught = []
+
+        def catch(weight: Tensor, gradient: Tensor) -> None:
+            with unobserved():
+                if not self._caught and any(map(stats.kind_of, dense_parts(gradient))):
+                    self._caught = [(weight, gradient)]
+
+        for weight in (tracked.tensor for tracked in self._monitor.registry.parameters()):
+            if weight.requires_grad:
+                hook = weight.register_hook(lambda gradient, own=weight: catch(own, gradient))
+                scope.callback(hook.remove)
+
+    def _note_cleared(self) -> None:
+        """Some methods discard gradients in every step, as an adversarial attack does."""
+        monitor = self._monitor
+        if self._cleared is not None:
+            return
+        if self._steps_with_discards > 1:
+            self._cleared = []
+            return
+        monitor.inspect(nothing)  # The loss may still be unread, and is harm by itself.
+        has_bad_loss = not math.isfinite(monitor.history.row.latest_loss)
+        due = {o: g for o, g in self._unused.items() if not monitor.counter.has_updated(_key(o))}
+        self._cleared = [o for o, own in due.items() if own and (self._are_bad(own) or has_bad_loss)]
+
+    def _are_bad(self, gradients: Gradients) -> bool:
+        """With sharded weights, all ranks come to the same answer."""
+        queue = self._monitor.queue
+        with unobserved():
+            parts = [part for _, gradient in gradients for part in dense_parts(gradient)]
+            reading = queue.norms(parts)
+            queue.read()
+            suspects = (part for part, norm in zip(parts, reading.values) if not math.isfinite(norm))
+            is_bad = any(map(stats.kind_of, suspects))
+            if device := _shared_on(gradients):
+                return bool(ranks.summed_over_ranks(torch.tensor(float(is_bad), device=device)))
+        return is_bad
+
+    def _note_scale(self, roots: Sequence[Any]) -> None:
+        scale = frameworks.loss_scale(self._monitor.registry.roots)
+        with unobserved():
+            if scale is None and len(roots) == 1 and isinstance(roots[0], Tensor):
+                factor = names.factor_of(roots[0])
+                is_tensor = isinstance(factor, Tensor)
+                if is_tensor and (factor.numel() != 1 or factor.requires_grad):
+                    factor = None
+                scale = None if factor is None else abs(float(factor))
+        if scale is not None and self._passes == 0:
+            self._scales.append(scale)
+
+    # When skipping is harm.
+
+    def _check_if_endless(self, site: Site) -> None:
+        """A script that has dropped nine updates in a row is going to drop this one too.
+
+        One that never clears its bad gradients can't make any update again.
+        """
+        usual = self._usual_passes or _FIRST_STEP_PASSES
+        bad_passes, self._bad_passes = self._bad_passes, 0
+        for optimizer, gradients in list(self._unused.items()):
+            since, in_a_row = self._skips.run_of(_key(optimizer)) or (None, 0)
+            is_endless = since is not None and harm.skips_are_harm(in_a_row + 1, [*self._scales])
+            if not ((is_endless or self._is_overdue) and self._are_bad(gradients)):
+                continue
+            self._bad_passes = bad_passes + 1
+            if is_endless or self._bad_passes >= (harm.SKIPS_IN_A_ROW - 1) * usual:
+                self._raise_alarm(optimizer, site, since)
+
+    def _raise_alarm(self, optimizer: Optimizer, site: Site, since: Moment | None) -> None:
+        monitor = self._monitor
+        monitor.inspect(nothing)
+
+        def measure() -> None:
+            named: list[Named] = [
+                (monitor.state_index.gradient_name(weight), part)
+                for weight, gradient in self._gradients(optimizer)
+                for part in dense_parts(gradient)
+            ]
+            monitor.harm_checker.values("gradient", named, site)
+
+        with unobserved():
+            measure()
+            harms = monitor.harm_checker.rule()
+        shared_on = _shared_on(self._gradients(optimizer))
+        if harms or shared_on:
+            monitor.incident.note_skipping(since and Skipping(since, by_scaler=False))
+            monitor.raise_alarm(Alarm(harms, lambda: monitor.inspect(measure), shared_on=shared_on))
+            monitor.report_harm()
+            monitor.incident.note_skipping(None)
+
+
+def _key(optimizer: Optimizer) -> int:
+    return id(optimizer.param_groups)
+
+
+def _shared_on(gradients: Gradients) -> torch.device | None:
+    return next((weight.device for weight, _ in gradients[:1] if is_sharded(weight)), None)
