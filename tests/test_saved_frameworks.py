@@ -133,7 +133,7 @@ def test_a_distributed_checkpoint(scratch):
     subprocess.run([*torchrun, "save.py"], check=True, env=environment())
     saved = open_saved(Path("sharded"))
     origin = scan(saved).fault.origin
-    assert (origin.tensor, origin.element, origin.step) == ("weight", (4, 1), 7)
+    assert (origin.tensor, origin.output.nan, origin.step) == ("weight", 1, 7)
     model = nn.Linear(3, 5)
     load_into(saved, [model], [])
     assert model.weight[:, 0].tolist() == [0, 3, 6, 9, 12]

@@ -187,7 +187,7 @@ def test_a_checkpoint_of_format_1_opens_whole_and_reproduces():
     report = plain.load(Diagnosis, json.loads((FIXTURE / "report.json").read_text()))
     found = stored(FIXTURE / "checkpoint.pt")
     assert fixture()["nandiag_format"] == report.format == 1
-    assert found.diagnosis.fault == report.fault and found.args == ("--rate", "0.01")
+    assert found.diagnosis.fault == report.fault and found.launch.args == ("--rate", "0.01")
     state = found.snapshot
     assert state.position["step"] == 2 and state.complete and state.rng
     assert state.models["model"]["0.weight"].shape == (3, 2)

@@ -116,7 +116,7 @@ def of_script(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
         outcome, notes = _compare_script(script, diagnosis.fault.origin)
         replay = replace(replay, outcome=outcome)
         return replace(diagnosis, replay=replay, notes=(*notes, *diagnosis.notes))
-    if diagnosis.verdict != "clean":
+    if diagnosis.verdict != "clean" and script.resumed_at is None:  # Then we stopped it at once.
         return replace(diagnosis, replay=replay)
     if message := _why_untried(script, diagnosis.steps_run):
         return replace(diagnosis, verdict="inconclusive", message=message, replay=replay)
