@@ -11,7 +11,9 @@ REPORT_FORMAT = 1
 Verdict = Literal["clean", "nonfinite", "script_error", "inconclusive", "interrupted"]
 Phase = Literal["input", "state", "forward", "backward", "optimizer"]
 Kind = Literal["nan", "inf"]
-Reached = Literal["loss", "gradient", "parameter", "buffer", "optimizer_state", "output", "saved", "crash"]
+Reached = Literal[
+    "loss", "gradient", "parameter", "buffer", "optimizer_state", "output", "saved", "crash"
+]
 
 EXIT_CODES: dict[Verdict, int] = {
     "clean": 0,
@@ -244,3 +246,8 @@ def framework_lead(event: Event | None) -> int | None:
     return (
         None if event is None or event.framework_step is None else event.framework_step - event.step
     )
+
+
+def first_loss(history: History | None) -> float | None:
+    """That of step 0."""
+    return history.loss[0] if history and history.steps[:1] == (0,) else None

@@ -10,7 +10,7 @@ import signal
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType, TracebackType
+from types import CodeType, FrameType, ModuleType, TracebackType
 from typing import Any, TypeVar
 
 from nandiag.diagnosis import Frame, SourceLine
@@ -89,6 +89,13 @@ def is_user_class(kind: type) -> bool:
     """A class from a notebook or from `exec` has no file, and is the user's too."""
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return is_user_file(file) if file else kind.__module__ not in sys.builtin_module_names
+
+
+def user_files() -> set[str]:
+    """The source files of the user's own modules that have been imported."""
+    modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
+    files = (vars(module).get("__file__") for module in modules)
+    return {f for f in files if isinstance(f, str) and f.endswith(".py") and is_user_file(f)}
 
 
 def user_variables() -> list[tuple[str, Any]]:

@@ -11,10 +11,10 @@ from contextlib import ExitStack
 from typing import Any
 
 from nandiag import frames, processes
-from nandiag.compat.importing import after_import
 from nandiag.agent import environment
 from nandiag.agent.lifeline import connect, hold_lifeline, leave
 from nandiag.compat import required
+from nandiag.compat.importing import after_import
 from nandiag.protocol import (
     JOB_VARIABLE,
     OWNER_VARIABLE,

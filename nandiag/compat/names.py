@@ -13,7 +13,13 @@ T = TypeVar("T")
 
 # The attributes in which torch.compile, FSDP, Opacus and their like keep the model that they wrap.
 WRAPPERS = frozenset(
-    {"_module", "_orig_mod", "_forward_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+    {
+        "_module",
+        "_orig_mod",
+        "_forward_module",
+        "_fsdp_wrapped_module",
+        "_checkpoint_wrapped_module",
+    }
 )
 
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")

@@ -28,7 +28,9 @@ class FaultLog:
         known = grouping.faults_of(self.answer.diagnosis) if self.answer else ()
         is_new = grouping.origin_key(fault) not in map(grouping.origin_key, known)
         self._trials += is_new
-        return self._is_stopping or is_new and len(known) < grouping.MOST_ORIGINS and self._trials <= _MOST_TRIALS
+        return self._is_stopping or (
+            is_new and len(known) < grouping.MOST_ORIGINS and self._trials <= _MOST_TRIALS
+        )
 
     def needs_a_checkpoint(self, ranks: int) -> bool:
         fault = self.answer.diagnosis.fault if self.answer else None

@@ -151,7 +151,9 @@ class ContinuePolicy(StopPolicy):
     def _follows_from_ruined_state(self, harms: list[Harm]) -> bool:
         """Ruined weights spoil all that comes after. Running statistics spoil only evaluation."""
         role = self._ruined_role()
-        in_training = any(h.in_training or h.reached in ("parameter", "optimizer_state") for h in harms)
+        in_training = any(
+            h.in_training or h.reached in ("parameter", "optimizer_state") for h in harms
+        )
         return role == "parameter" or (role == "buffer" and bool(harms) and not in_training)
 
     def _ruined_role(self) -> Role | None:

@@ -54,7 +54,10 @@ def progress_of(
 
 def skipped_by(monitor: LoopMonitor, *, scaler: bool) -> Skipped:
     """What GradScaler skipped, or else the script."""
-    skips, skipping = monitor.scaler_skips if scaler else monitor.script_skips, monitor.incident.skipping
+    skips, skipping = (
+        monitor.scaler_skips if scaler else monitor.script_skips,
+        monitor.incident.skipping,
+    )
     step = monitor.counter.step
     return Skipped(
         skips.total,

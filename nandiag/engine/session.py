@@ -22,10 +22,10 @@ from nandiag.engine.faults import Capture
 from nandiag.engine.policies import ContinuePolicy, Owner, SkipPolicy, StopPolicy, WatchStopPolicy
 from nandiag.harm import Ignore
 from nandiag.loop import loading, saving
-from nandiag.loop.script_skips import ScriptSkips
 from nandiag.loop.backward import BackwardPasses
 from nandiag.loop.cuda_graphs import CudaGraphs
 from nandiag.loop.monitor import LoopMonitor, StateRestorer
+from nandiag.loop.script_skips import ScriptSkips
 from nandiag.loop.updates import Updates
 from nandiag.protocol import Answer, ScriptRequest
 from nandiag.tape import checkpoint, shrinking

@@ -15,6 +15,7 @@ from nandiag.diagnosis import Sample
 from nandiag.loop.context import Batch, StepContext
 from nandiag.loop.monitor import LoopMonitor
 from nandiag.loop.registry import parameters_of
+from nandiag.loop.starting_point import StartingPoint
 from nandiag.tape.ops import Op
 from nandiag.tape.snapshot import Snapshot, as_plain, dump_rng
 from nandiag.tensors import stats
@@ -81,7 +82,7 @@ class SnapshotBuilder:
             if is_dense(t)
         ]
         firsts = {shape[0] for shape in shapes if shape}
-        indices = _indices(batches[0]) if len(batches) == 1 else ()
+        indices = batches[0].dataset_indices if len(batches) == 1 else ()
         size = (
             len(indices) if len(indices) in firsts else firsts.pop() if len(firsts) == 1 else None
         )
@@ -95,7 +96,7 @@ class SnapshotBuilder:
         """The field and rows of the batch that hold exactly these non-finite values."""
         contexts = _contexts(self._segments)[::-1]
         fields = [
-            (name, tensor, _indices(batch))
+            (name, tensor, batch.dataset_indices)
             for context in contexts
             for batch in reversed(context.batches)
             for name, tensor in named_floats(batch.content, "batch")
@@ -150,7 +151,7 @@ class SnapshotBuilder:
                 "calls": context.first_call,
                 "call": context.calls_before,
                 "trains": int(any(context.trains for context in contexts)),
-                "first_weights": monitor.first_weights or 0,
+                **(monitor.starting_point or StartingPoint())._asdict(),
             },
             complete=not any(segment.midway for segment in segments),
             models=models,
@@ -159,7 +160,7 @@ class SnapshotBuilder:
             rng=dump_rng(context.rng),
             rng_before_data=dump_rng(context.rng_before_data),
             batches=[
-                {"content": as_plain(batch.content, export), "indices": list(_indices(batch))}
+                {"content": as_plain(batch.content, export), "indices": list(batch.dataset_indices)}
                 for batch in self.batches(segments)
             ],
             inputs=[t for p in contexts for _, own in p.inputs if (t := export(own)) is not None],
@@ -186,10 +187,3 @@ class SnapshotBuilder:
 
 def _contexts(segments: Sequence[Segment]) -> list[StepContext]:
     return list(dict.fromkeys(segment.context for segment in segments))
-
-
-def _indices(batch: Batch) -> tuple[int, ...]:
-    indices = batch.indices
-    if isinstance(indices, list | tuple) and all(hasattr(i, "__index__") for i in indices):
-        return tuple(map(int, indices))
-    return ()

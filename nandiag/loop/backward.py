@@ -13,9 +13,9 @@ from nandiag.compat.hooks.training import Run
 from nandiag.compat.tensors import dense_parts, inside_transform, unobserved
 from nandiag.loop import graph
 from nandiag.loop.harm_checker import Named
-from nandiag.loop.script_skips import ScriptSkips
 from nandiag.loop.monitor import LoopMonitor
 from nandiag.loop.position import Site
+from nandiag.loop.script_skips import ScriptSkips
 from nandiag.tensors.containers import named_floats, tensors_in
 from nandiag.tensors.scalars import Reading
 

@@ -26,6 +26,14 @@ class Batch:
     indices: Any
     reload: Callable[[], Any] | None = None
 
+    @property
+    def dataset_indices(self) -> tuple[int, ...]:
+        """Empty unless the sampler gave a list of numbers."""
+        indices = self.indices
+        if isinstance(indices, list | tuple) and all(hasattr(i, "__index__") for i in indices):
+            return tuple(map(int, indices))
+        return ()
+
 
 @dataclass(eq=False, slots=True)
 class StepContext:

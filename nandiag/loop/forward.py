@@ -14,9 +14,9 @@ from nandiag import frames
 from nandiag.compat.tensors import inside_transform, unobserved
 from nandiag.loop.harm_checker import Named
 from nandiag.loop.monitor import LoopMonitor, nothing
-from nandiag.tensors import stats
 from nandiag.loop.position import Site
 from nandiag.loop.registry import Model
+from nandiag.tensors import stats
 from nandiag.tensors.containers import named_floats, named_tensors
 
 _UNWRITTEN = (

@@ -111,7 +111,9 @@ def _flows_into(user: ast.stmt | ast.expr, frame: Frame, source: frames.Stack) -
     variables: set[str] = set()
     for node, _ in syntax.statements(frame.file):
         lies_between = syntax.is_simple(node) and lines[-1] <= syntax.lines(node)[-1] < user.lineno
-        if lies_between and (lines[-1] in syntax.lines(node) or variables & syntax.variables_in(node)):
+        if lies_between and (
+            lines[-1] in syntax.lines(node) or variables & syntax.variables_in(node)
+        ):
             variables |= syntax.assigned_by(node)
     return bool(variables & syntax.variables_in(user))
 

@@ -150,7 +150,9 @@ class HarmChecker:
         loss = self._evaluation_loss
         return loss is not None and (also_remote or not self.queue.is_remote(loss))
 
-    def await_reading(self, reading: Reading, if_nonfinite: Callable[[], None] | None = None) -> None:
+    def await_reading(
+        self, reading: Reading, if_nonfinite: Callable[[], None] | None = None
+    ) -> None:
         """Have it read with the next ruling, although nothing in it is harm."""
 
         def rule() -> list[Harm]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import sys
 import threading
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -18,23 +17,25 @@ from nandiag import frames
 from nandiag.compat.accelerators import capturing, error_of
 from nandiag.compat.hooks.loaders import Fetch
 from nandiag.compat.tensors import inside_transform, is_dense, unobserved
+from nandiag.debugging import swallowing
 from nandiag.diagnosis import Phase
 from nandiag.errors import UsageError
 from nandiag.harm import Ignore, Role
 from nandiag.loop.backend import Backend
 from nandiag.loop.context import StepContext
 from nandiag.loop.forward_pass import ForwardPass
-from nandiag.loop.threads import Threads
 from nandiag.loop.frameworks import FrameworkSteps
-from nandiag.loop.harm_checker import HarmChecker, floats_of
+from nandiag.loop.harm_checker import HarmChecker
 from nandiag.loop.history import HistoryRecorder
 from nandiag.loop.incident import Alarm, Incident
 from nandiag.loop.policy import Policy
 from nandiag.loop.position import Position, Site
 from nandiag.loop.registry import ModelRegistry, StateTensor
 from nandiag.loop.scaling import Skips
+from nandiag.loop.starting_point import StartingPoint
 from nandiag.loop.state_index import StateIndex
 from nandiag.loop.steps import Moment, StepCounter
+from nandiag.loop.threads import Threads
 from nandiag.loop.update import Update
 from nandiag.tensors.rng import RngState
 from nandiag.tensors.scalars import ScalarQueue
@@ -62,6 +63,10 @@ class StateRestorer:
 
     def step_ended(self, monitor: LoopMonitor) -> None:
         """Called before the next step's data is drawn."""
+
+    def needs_another_step(self, monitor: LoopMonitor) -> bool:
+        """Asked when the limit is reached. If it says yes, it has raised the limit."""
+        return False
 
     def next_batch(self, fetch: Fetch) -> Any:
         return fetch.run()
@@ -100,7 +105,7 @@ class LoopMonitor:
         self.forward_pass = ForwardPass()
         self.before_work: Callable[[], None] = nothing
         self.came_with_nan: set[str] = set()  # The names of such state, before any training.
-        self.first_weights: int | None = None  # A checksum of those that the run started from.
+        self.starting_point: StartingPoint | None = None
         self.context = StepContext(self.counter.now, None)
         self.incident = Incident()
         self.notes: dict[str, None] = {}
@@ -316,17 +321,15 @@ class LoopMonitor:
         if self.registry.trainers:
             step = self.counter.step(self.counter.now)
             self.framework_steps.note_step(step, self.registry.trainers)
-        if self.first_weights is None:
-            trained = [t for t in self.registry.parameters() if t.tensor.requires_grad]
-            with unobserved():
-                dense = [tensor for _, tensor in floats_of(trained[-1:]) if not tensor.is_meta]
-                sample = [tensor.reshape(-1)[:16].tolist() for tensor in dense]
-            self.first_weights = zlib.crc32(repr(sample).encode())
+        if self.starting_point is None:
+            self.starting_point = StartingPoint()
+            with swallowing(log, "looking at what the run starts from"):
+                self.starting_point = StartingPoint.now(self.registry)
 
     def _check_limit(self, limit: int) -> None:
         if not self.counter.has_optimizer and self.counter.reached(limit):
             self.search()
-        if self.counter.reached(limit):
+        if self.counter.reached(limit) and not self.restorer.needs_another_step(self):
             log.debug("the limit of %d steps is reached", limit)
             self.check_state(everything=True)
             self.report_harm()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import sys
 from collections.abc import Iterator
 
 from nandiag import frames, harm
@@ -22,13 +21,13 @@ def is_tested(stack: frames.Stack) -> bool:
 
 def _functions_that_test() -> set[str]:
     """The names of the user's own helpers, such as a meter's `update`."""
-    files = (vars(module).get("__file__") for module in list(sys.modules.values()) if module)
-    own = {file for file in files if isinstance(file, str) and frames.is_user_file(file)}
     return {
         function.name
-        for file in own
+        for file in frames.user_files()
         for function in syntax.functions(file)
-        if _finds_test(function, {argument.arg for argument in function.args.args} - {"self"}, _TESTS)
+        if _finds_test(
+            function, {argument.arg for argument in function.args.args} - {"self"}, _TESTS
+        )
     }
 
 

@@ -38,7 +38,11 @@ class GlobalVariable(NamedTuple):
 
 def is_generator(value: Any) -> bool:
     numpy = sys.modules.get("numpy.random")
-    kinds = (torch.Generator, random.Random, *((numpy.Generator, numpy.RandomState) if numpy else ()))
+    kinds = (
+        torch.Generator,
+        random.Random,
+        *((numpy.Generator, numpy.RandomState) if numpy else ()),
+    )
     return issubclass(type(value), kinds) and type(value) is not random.SystemRandom
 
 
@@ -57,7 +61,11 @@ def state_below(roots: Iterable[Any]) -> list[Any]:
         elif id(value) not in seen:
             seen.add(id(value))
             is_container = kind in MAPPINGS or kind in COLLECTIONS
-            if len(value) <= _MOST_ITEMS if is_container else kind is CellType or is_generator(value):
+            if (
+                len(value) <= _MOST_ITEMS
+                if is_container
+                else kind is CellType or is_generator(value)
+            ):
                 found[id(value)] = value
             inner = _inside(value) if depth else ()
             todo += [(item, depth - 1) for item in inner if type(item) not in _ATOMS]
@@ -136,7 +144,9 @@ class ModelState:
     def now(self) -> list[Any]:
         if not (self._attributes or self._kinds):
             return []
-        roots = [vars(m).get(name) for known, name in self._attributes if (m := known()) is not None]
+        roots = [
+            vars(m).get(name) for known, name in self._attributes if (m := known()) is not None
+        ]
         roots += [member for known in self._kinds if (k := known()) for member in _members_of(k)]
         return state_below(roots)
 

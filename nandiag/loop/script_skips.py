@@ -159,7 +159,9 @@ class ScriptSkips:
         monitor.inspect(nothing)  # The loss may still be unread, and is harm by itself.
         has_bad_loss = not math.isfinite(monitor.history.row.latest_loss)
         due = {o: g for o, g in self._unused.items() if not monitor.counter.has_updated(_key(o))}
-        self._cleared = [o for o, own in due.items() if own and (self._are_bad(own) or has_bad_loss)]
+        self._cleared = [
+            o for o, own in due.items() if own and (self._are_bad(own) or has_bad_loss)
+        ]
 
     def _are_bad(self, gradients: Gradients) -> bool:
         """With sharded weights, all ranks come to the same answer."""
@@ -168,7 +170,9 @@ class ScriptSkips:
             parts = [part for _, gradient in gradients for part in dense_parts(gradient)]
             reading = queue.norms(parts)
             queue.read()
-            suspects = (part for part, norm in zip(parts, reading.values) if not math.isfinite(norm))
+            suspects = (
+                part for part, norm in zip(parts, reading.values) if not math.isfinite(norm)
+            )
             is_bad = any(map(stats.kind_of, suspects))
             if device := _shared_on(gradients):
                 return bool(ranks.summed_over_ranks(torch.tensor(float(is_bad), device=device)))

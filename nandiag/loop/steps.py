@@ -66,7 +66,9 @@ class StepCounter:
     def step(self, moment: Moment) -> int:
         if self.has_optimizer:
             skipped_after = moment.round.skipped_after
-            return moment.round.step + (skipped_after is not None and moment.passes >= skipped_after)
+            return moment.round.step + (
+                skipped_after is not None and moment.passes >= skipped_after
+            )
         if self.now.backwards:
             return moment.backwards
         return moment.grads if self.now.grads else moment.calls

@@ -11,12 +11,12 @@ from torch.optim import Optimizer
 
 from nandiag.compat.hooks import training
 from nandiag.compat.tensors import unobserved
-from nandiag.tensors import stats
 from nandiag.loop.harm_checker import HarmChecker
 from nandiag.loop.history import Row
 from nandiag.loop.position import Site
 from nandiag.loop.registry import StateTensor, parameters_of
 from nandiag.loop.state_index import StateIndex
+from nandiag.tensors import stats
 from nandiag.tensors.scalars import Reading
 
 FULL_CHECK_EVERY = 64  # Updates, for the state that is not looked at every time.

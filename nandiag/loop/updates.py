@@ -16,9 +16,9 @@ from nandiag.compat.hooks import training
 from nandiag.compat.hooks.training import Drop, Run
 from nandiag.compat.tensors import unobserved
 from nandiag.loop.incident import Skipping
-from nandiag.loop.script_skips import ScriptSkips
 from nandiag.loop.monitor import LoopMonitor, nothing
 from nandiag.loop.position import Site
+from nandiag.loop.script_skips import ScriptSkips
 from nandiag.loop.update import Update
 from nandiag.tensors.scalars import Reading
 

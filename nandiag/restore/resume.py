@@ -13,21 +13,26 @@ from nandiag import saved, words
 from nandiag.compat import names
 from nandiag.compat.hooks.loaders import Fetch
 from nandiag.compat.tensors import dense_parts, unobserved
-from nandiag.diagnosis import framework_lead
+from nandiag.diagnosis import first_loss, framework_lead
 from nandiag.errors import UsageError
 from nandiag.loop.context import StepContext
 from nandiag.loop.monitor import LoopMonitor, StateRestorer
 from nandiag.loop.registry import StateTensor, parameters_of
+from nandiag.loop.starting_point import StartingPoint
 from nandiag.loop.steps import Moment, Round
 from nandiag.restore.batches import OtherShape, restore_batch
 from nandiag.restore.edits import Edits
+from nandiag.restore.meeting import batch_met
+from nandiag.restore.schedules import Schedules
 from nandiag.tape.checkpoint import Checkpoint
+from nandiag.tape.ops import Op
 from nandiag.tape.snapshot import load_rng
 from nandiag.tensors import stats
-from nandiag.tensors.containers import tensors_in
-from nandiag.verdict.evidence import ScriptReplay
+from nandiag.trace.tracer import Tracer
+from nandiag.verdict.evidence import BatchMet, ScriptReplay
 
 _MOST_CONTEXTS = 64  # In which the recorded batch is looked for.
+_STEPS_IN_DOUBT = 200  # Run after a batch in which nothing of the recorded one can be recognised.
 
 Refuse = Callable[[UsageError], None]  # Ends the run; an exception might be caught by the script.
 
@@ -69,7 +74,11 @@ class Resume(StateRestorer):
         self._limit = max(self.last_step + 1, self._at["step"] + (steps or 0))
         self._lead = framework_lead(stored.diagnosis.fault.origin)
         self._resumed_at: int | None = None  # The framework's step, if that is past the recorded.
-        self._started_alike = True
+        self._found_by_framework = False
+        self._start = StartingPoint()
+        self._batch: BatchMet | None = None
+        self._extra_steps = 0
+        self._schedules = Schedules(stored.tape if skip_ahead else None)
         self._monitor: LoopMonitor | None = None  # Once the state is restored.
         self._owners: dict[int, tuple[str, str]] = {}  # A parameter's id: its recorded names.
         self._optimizers: set[int] = set()
@@ -101,6 +110,9 @@ class Resume(StateRestorer):
         return counter.completed >= at["step"]
 
     def step_ended(self, monitor: LoopMonitor) -> None:
+        if self._skip and isinstance(monitor.backend, Tracer):
+            entries = monitor.backend.op_buffer.current.entries
+            self._schedules.note_step(entry for entry in entries if isinstance(entry, Op))
         due = self._monitor is None and self._is_due(monitor)
         if due and (rng := load_rng(self._state.rng_before_data)):
             self._edits.note_seed()
@@ -116,8 +128,8 @@ class Resume(StateRestorer):
             if not self._skip and to_go is not None and to_go < 0:
                 self._resumed_at = self._at["step"] + (self._lead or 0) - to_go
                 monitor.policy.on_limit()
-            first_weights = self._at.get("first_weights", monitor.first_weights)
-            self._started_alike = to_go is not None or first_weights == monitor.first_weights
+            self._found_by_framework = to_go is not None
+            self._start = monitor.starting_point or self._start
             self._edits.note_seed()
             self._monitor = monitor
             monitor.stop_after(self._limit)
@@ -147,8 +159,10 @@ class Resume(StateRestorer):
         with unobserved(), torch.no_grad():
             differing, missed = self._match(monitor)
             kept = self._edits.edited_constants([tracked for tracked, _ in differing])
+            replaced = []
             for tracked, value in differing:
                 if not any(tracked is constant for constant in kept):
+                    replaced.append(tracked)
                     dense_parts(tracked.tensor)[0].data.copy_(value)
                     self._replaced.append(tracked.name)
             for scaler, state in zip(registry.scalers, self._state.scalers):
@@ -166,7 +180,7 @@ class Resume(StateRestorer):
             monitor.note(f"Not restored, since the script now sets other constants: {shown}.")
         if not self._state.complete:
             monitor.note("Part of the restored state had already taken the failing update.")
-        monitor.state_replaced(monitor.registry.everything())
+        monitor.state_replaced(replaced)  # What is known of the others' origins still holds.
 
     def _match(self, monitor: LoopMonitor) -> tuple[list[tuple[StateTensor, Tensor]], list[str]]:
         """The script's tensors that differ, with their recorded values, and the names it lacks."""
@@ -176,6 +190,7 @@ class Resume(StateRestorer):
         differing, missed = [], []
         for name, tensors in self._state.models.items():
             own = _take_best(live, name, tensors)
+            own = {words.without_module(key): tracked for key, tracked in own.items()} | own
             for key, value in tensors.items():
                 parts = dense_parts(own[key].tensor) if key in own else []
                 if len(parts) != 1 or parts[0].shape != value.shape:
@@ -227,37 +242,61 @@ class Resume(StateRestorer):
         fetch.override_indices(self._state.batches[self._fed - 1]["indices"])
         return batch
 
-    def _batch_matched(self) -> bool | None:
-        wanted = [t for b in self._state.batches for t in tensors_in(b["content"])]
-        found = [t for c in self._contexts for b in c.batches for t in tensors_in(b.content)]
-        if not wanted:
-            wanted, found = self._state.inputs, [t for c in self._contexts for _, t in c.inputs]
-        with unobserved():
-            return (
-                all(any(stats.same_values(w, f) for f in found) for w in wanted) if wanted else None
-            )
+    def needs_another_step(self, monitor: LoopMonitor) -> bool:
+        """Where it is in doubt whether the recorded step was tested, more steps may settle it."""
+        if self._monitor is None or not monitor.limit:
+            return False
+        if not self._extra_steps:
+            self._batch = batch_met(self._state, list(self._contexts))
+        most = _STEPS_IN_DOUBT if self._batch == "in_its_place" else 0
+        if self._extra_steps >= max(most, self._schedules.has_other_numbers):
+            return False
+        self._extra_steps += 1
+        monitor.stop_after(monitor.limit + 1)
+        return True
 
     def evidence(self) -> ScriptReplay:
-        assert self._stored.diagnosis.fault
+        recorded = self._stored.diagnosis
+        assert recorded.fault
+        start, at = self._start._asdict(), self._at
+        is_alike = {key: at.get(key, value) == value for key, value in start.items()}
+        if self._monitor and not self._extra_steps:
+            self._batch = batch_met(self._state, list(self._contexts))
         return ScriptReplay(
-            self._stored.diagnosis.fault.origin,
+            recorded.fault.origin,
             self.last_step,
             restored=self._monitor is not None,
             skipped_ahead=self._skip,
-            batch_matched=self._batch_matched() if self._monitor else None,
-            seeded_alike=self._edits.seeded_alike,
-            started_alike=self._started_alike,
+            batch=self._batch,
+            seeded_alike=self._edits.seeded_alike and is_alike["seeds"],
+            started_alike=self._found_by_framework or is_alike["first_weights"],
+            is_unchanged=at.get("source") == self._start.source,
+            has_other_draws=not is_alike["model_seeds"]
+            or (self._skip and bool(at.get("model_seeds"))),
+            first_loss=first_loss(recorded.history) if self._is_same_start else None,
+            schedule=self._schedules.line,
             resumed_at=self._resumed_at,
             replaced=tuple(self._replaced),
         )
+
+    @property
+    def _is_same_start(self) -> bool:
+        """Whether the first step of both runs is the same step, on the same kind of device."""
+        recorded, monitor = self._stored.diagnosis, self._monitor
+        if monitor is None or recorded.command == "replay" or not recorded.history:
+            return False
+        is_same_device = recorded.device == str(monitor.device)
+        return is_same_device and self._at.get("first_weights") == self._start.first_weights
 
 
 def _take_best(
     live: dict[str, dict[str, StateTensor]], name: str, tensors: Mapping[str, Any]
 ) -> dict[str, StateTensor]:
     """The script's model of that name, or else the one that shares the most tensor names."""
-    ranked = sorted(live, key=lambda own: (len(live[own].keys() & tensors.keys()), own == name))
-    return live.pop(ranked[-1]) if ranked and live[ranked[-1]].keys() & tensors.keys() else {}
+    wanted = set(map(words.without_module, tensors))
+    shared = {own: len(wanted.intersection(map(words.without_module, live[own]))) for own in live}
+    best = max(shared, key=lambda own: (shared[own], own == name), default=None)
+    return live.pop(best) if best is not None and shared[best] else {}
 
 
 def _fitted(state: dict[str, Any], parameter: Tensor, optimizer: Optimizer) -> dict[str, Any]:

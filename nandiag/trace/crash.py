@@ -11,11 +11,11 @@ from torch import Tensor
 
 from nandiag import frames
 from nandiag.compat.tensors import unobserved
+from nandiag.loop import guards
 from nandiag.tape.operators import substitute
 from nandiag.tape.ops import Check, Op
 from nandiag.tape.provenance import earliest
 from nandiag.tensors.stats import BENIGN, INEXACT
-from nandiag.loop import guards
 from nandiag.trace.op_buffer import OpBuffer, Segment
 from nandiag.trace.op_checker import OpChecker
 from nandiag.trace.record import LiveCheck, LiveOp, LiveOrigin, LiveProvenance, LiveRef

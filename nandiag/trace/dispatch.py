@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nandiag import harm
 from nandiag.compat import schemas
 from nandiag.compat.accelerators import capturing
 from nandiag.compat.compiling import uncompiled
 from nandiag.compat.modes import DispatchMode, faking
 from nandiag.compat.tensors import intercepts, is_dense, is_fake, unobserved
+from nandiag.loop.monitor import LoopMonitor
 from nandiag.tape import operators
 from nandiag.tape.operators import OpTraits, traits_of
 from nandiag.tape.ops import Check
 from nandiag.tape.provenance import earliest
-from nandiag import harm
-from nandiag.loop.monitor import LoopMonitor
 from nandiag.trace.asserts import try_on_the_cpu
 from nandiag.trace.crash import CrashAttributor
 from nandiag.trace.kernels import Kernels

@@ -9,7 +9,13 @@ from torch import Tensor
 
 from nandiag import causes
 from nandiag.diagnosis import Kind
-from nandiag.harm import Ignore, can_be_ignored_by_origin, is_intended_in_a_save, is_intended_in_state, looks_written
+from nandiag.harm import (
+    Ignore,
+    can_be_ignored_by_origin,
+    is_intended_in_a_save,
+    is_intended_in_state,
+    looks_written,
+)
 from nandiag.loop.harm_checker import Harm
 from nandiag.loop.incident import Incident
 from nandiag.loop.position import Site
@@ -100,7 +106,9 @@ class HarmRecorder:
             return True
         if harm.reached == "saved" and is_intended_in_a_save(origin.nature):
             return True
-        layer = origin.site.layer if can_be_ignored_by_origin(harm.reached, harm.site.phase) else None
+        layer = (
+            origin.site.layer if can_be_ignored_by_origin(harm.reached, harm.site.phase) else None
+        )
         return self._ignore.matches(layer and layer.path)
 
 

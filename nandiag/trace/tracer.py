@@ -69,7 +69,9 @@ class Tracer(Backend):
         self.dispatcher = Dispatcher(self.recorder, *parts, self.crashes, self._kernels, monitor)
         self.harms = HarmRecorder(self._kernels, *parts, monitor.ignore)
         self._fast_path = OptimizerFastPath(self.storages, self.op_buffer)
-        self._layer_hooks = LayerHooks(monitor, self._entering_model, self._join_thread, self._leave_thread)
+        self._layer_hooks = LayerHooks(
+            monitor, self._entering_model, self._join_thread, self._leave_thread
+        )
         self._collector = Collector()
         self._node_hooks: ExitStack | None = None  # Of the running backward pass.
         self._walked = False

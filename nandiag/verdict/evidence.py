@@ -7,6 +7,10 @@ from typing import Literal
 
 from nandiag.diagnosis import Absorbed, Checked, Event, Fault, History, Reached
 
+# How the batch of a restored step compares with the recorded one. The middle two have its dataset
+# indices or its size, and "edited" also shows that it was made from the same values.
+BatchMet = Literal["same", "edited", "in_its_place", "other"]
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -120,9 +124,13 @@ class ScriptReplay:
     last_step: int
     restored: bool = True  # The script came as far as the recorded step.
     skipped_ahead: bool = False
-    batch_matched: bool | None = None
+    batch: BatchMet | None = None  # None if there is none to compare.
     seeded_alike: bool = True
     started_alike: bool = True  # From the same weights, or at a step that its framework told us.
+    is_unchanged: bool = False  # Its files and arguments are the recorded run's.
+    has_other_draws: bool = False  # A model draws from a generator that is not where it was.
+    first_loss: float | None = None  # The recorded run's, if this one's should be the same.
+    schedule: str | None = None  # A line whose numbers move from step to step, and are others now.
     resumed_at: int | None = None  # The framework's step, if that was past the recorded one.
     replaced: tuple[str, ...] = ()  # The tensors in which the script had other values.
 

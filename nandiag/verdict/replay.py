@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -12,6 +13,7 @@ from nandiag.diagnosis import (
     Event,
     Fault,
     Replay,
+    first_loss,
     framework_lead,
     with_framework_steps,
 )
@@ -92,7 +94,8 @@ def of_tape(tape: TapeReplay) -> Diagnosis:
             diagnosis, verdict="nonfinite", fault=fault, history=recorded.history, replay=replay
         )
     lead = framework_lead(recorded.fault.origin)
-    fault = with_framework_steps(confirmed(tape.fault, tape.doubted), [(0, lead)])
+    doubted = tape.doubted or not recorded.fault.confirmed
+    fault = with_framework_steps(confirmed(tape.fault, doubted), [(0, lead)])
     outcome = compare(recorded.fault.origin, fault.origin, same_source=True)
     if recorded.fault.origin is None:  # `watch` could not find it, and the tape knows no more.
         fault = replace(fault, origin=None, first_nan=None, confirmed=False, path=())
@@ -111,19 +114,21 @@ def of_script(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     script = evidence.replay
     if script is None:
         return diagnosis
-    replay = Replay("inconclusive", "script", None, script.batch_matched, script.recorded)
+    matched = None if script.batch is None else script.batch == "same"
+    replay = Replay("inconclusive", "script", None, matched, script.recorded)
     if diagnosis.fault:
         outcome, notes = _compare_script(script, diagnosis.fault.origin)
         replay = replace(replay, outcome=outcome)
         return replace(diagnosis, replay=replay, notes=(*notes, *diagnosis.notes))
     if diagnosis.verdict != "clean" and script.resumed_at is None:  # Then we stopped it at once.
         return replace(diagnosis, replay=replay)
-    if message := _why_untried(script, diagnosis.steps_run):
+    if message := _why_untried(script, diagnosis):
         return replace(diagnosis, verdict="inconclusive", message=message, replay=replay)
     return replace(diagnosis, replay=replace(replay, outcome="not_reproduced"))
 
 
-def _why_untried(script: ScriptReplay, steps_run: int) -> str | None:
+def _why_untried(script: ScriptReplay, diagnosis: Diagnosis) -> str | None:
+    steps_run = diagnosis.steps_run
     if script.resumed_at is not None and script.recorded:
         return (
             f"The script resumed at its step {script.resumed_at}, past the recorded step "
@@ -131,21 +136,54 @@ def _why_untried(script: ScriptReplay, steps_run: int) -> str | None:
         )
     if not script.restored or steps_run < script.last_step:
         return f"The script ended after {steps_run} steps, before step {script.last_step}."
-    if script.skipped_ahead and not script.batch_matched:
+    if script.skipped_ahead and script.batch != "same":
         return "The recorded batch could not be fed to a DataLoader. Drop --skip-ahead."
-    if script.batch_matched is False and script.seeded_alike and not script.started_alike:
+    return _why_another_batch(script) or _why_by_chance(script, first_loss(diagnosis.history))
+
+
+def _why_another_batch(script: ScriptReplay) -> str | None:
+    if script.batch in (None, "same"):
+        return None
+    resuming = "" if script.started_alike else " If it resumes, have it start where that run did."
+    if not script.seeded_alike:
+        return (
+            "The script is not seeded as the recorded run was, and drew another batch, so the "
+            f"fault may have stayed away by luck. Feed it the recorded one with --skip-ahead.{resuming}"
+        )
+    if not script.started_alike:
         return (
             "The script started from other weights than the recorded run and drew another batch, "
             "so the recorded step was not found. If it resumes, have it start where that run did, "
             "or feed it the recorded batch with --skip-ahead."
         )
-    if script.batch_matched is False and not script.seeded_alike:
+    if script.batch == "other" or (script.batch == "in_its_place" and script.is_unchanged):
         return (
-            "The script is not seeded as the recorded run was, and drew another batch, so the "
-            "fault may have stayed away by luck. Feed it the recorded one with --skip-ahead."
-            + " If it resumes, have it start where that run did."
-            * (not script.started_alike)
+            "The script did not meet the recorded batch at that step, so the fix was not tested. "
+            "Feed it that batch with --skip-ahead. If the fix is to leave it out, use `nandiag run`."
         )
+    return None
+
+
+def _why_by_chance(script: ScriptReplay, loss: float | None) -> str | None:
+    """The step may have stayed finite for another reason than a fix."""
+    instead = "Drop --skip-ahead." if script.skipped_ahead else "Test the fix with `nandiag run`."
+    if script.has_other_draws:
+        return (
+            "The model draws from a random generator of its own, which was not where it was in "
+            f"the recorded run, so the fault may have stayed away by luck. {instead}"
+        )
+    if script.schedule:
+        return (
+            f"The numbers in `{script.schedule}` change from step to step, and --skip-ahead does "
+            f"not restore them, so this was not the recorded step. {instead}"
+        )
+    if not script.is_unchanged:
+        return None
+    unchanged = "The script and its arguments are as they were"
+    if script.skipped_ahead:
+        return f"{unchanged}, so the fault may depend on a counter that was not restored. {instead}"
+    if loss and script.first_loss and not math.isclose(loss, script.first_loss, rel_tol=1e-3):
+        return f"{unchanged}, but its first loss is not, so its randomness may differ. {instead}"
     return None
 
 

@@ -14,16 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from nandiag.compat import names
-from nandiag.compat.tensors import dense_parts, is_dense
 from nandiag.compat.hooks import conversions
+from nandiag.compat.tensors import dense_parts, is_dense
 from nandiag.loop import graph
-from nandiag.watch.python_state import Kept, PythonState, put_back_on_exit
 from nandiag.loop.context import StepContext
 from nandiag.loop.position import Site
 from nandiag.tensors import stats
 from nandiag.tensors.containers import rebuild, tensors_in
 from nandiag.tensors.rng import RngState
 from nandiag.watch.attributes import ABSENT, Attributes, Changes, Table, changes, refill
+from nandiag.watch.python_state import Kept, PythonState, put_back_on_exit
 from nandiag.watch.recurrent import Draw, DrawRecorder
 from nandiag.watch.regions import Region
 from nandiag.watch.strays import Stray, StrayFinder, node_of

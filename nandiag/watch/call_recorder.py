@@ -20,19 +20,19 @@ from nandiag.compat import compiling, names
 from nandiag.compat.compiling import uncompiled
 from nandiag.compat.modes import AtThreadExit, FunctionMode, building_graph, current_node
 from nandiag.compat.ranks import without_collectives
-from nandiag.compat.tensors import dense_parts, is_dense, inside_transform, unobserved
+from nandiag.compat.tensors import dense_parts, inside_transform, is_dense, unobserved
+from nandiag.loop import guards
 from nandiag.loop.forward import ModelCalls
 from nandiag.loop.monitor import LoopMonitor
 from nandiag.loop.registry import Model
 from nandiag.tensors.containers import rebuild, tensors_in
 from nandiag.tensors.rng import RngState
-from nandiag.loop import guards
 from nandiag.watch.attributes import Table
 from nandiag.watch.call_log import CallLog, LoggedCall, is_plain_object, modes_now
 from nandiag.watch.functions import OPAQUE, OPAQUE_RANDOM, FunctionTraits, function_traits
 from nandiag.watch.python_state import ModelStates, keep_generator
-from nandiag.watch.unwritten import UnwrittenTensors
 from nandiag.watch.regions import index_written
+from nandiag.watch.unwritten import UnwrittenTensors
 
 _SMALL_BUFFER, _LARGEST_BUFFER = 1 << 18, 1 << 24  # Elements.
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
@@ -351,7 +351,9 @@ class CallRecorder(FunctionMode):
             self._lose_call(error)
             self.thread.busy = True
             return place, model, None
-        if monitor.forward_pass.evaluating and not any(map(compiling.is_compiled, module.modules())):
+        if monitor.forward_pass.evaluating and not any(
+            map(compiling.is_compiled, module.modules())
+        ):
             self.come_back(0)  # It has no weights, so it may be a loss that calls one of torch's.
         return place, model, recorded
 

@@ -72,7 +72,9 @@ class Comparison:
         if self._same_values:
             self._outputs = self._fingerprints(call_log)
             outputs = seen.bad_tensors if seen and seen.reached == "output" else []
-            self._harmed = {bad.name: Fingerprint.of(bad.tensor) for bad in outputs if bad.tensor.dim()}
+            self._harmed = {
+                bad.name: Fingerprint.of(bad.tensor) for bad in outputs if bad.tensor.dim()
+            }
         self._backward = call_log.latest_backward if not self._is_compiled else None
         self._running: tuple[LoggedCall, list[nn.Module]] | None = None
 
@@ -117,7 +119,9 @@ class Comparison:
 
     def _is_fused(self, call: LoggedCall) -> bool:
         has_gradients = call.modes[0]
-        return not has_gradients and any(isinstance(m, _FUSED) for m in (call.function, *call.called))
+        return not has_gradients and any(
+            isinstance(m, _FUSED) for m in (call.function, *call.called)
+        )
 
     def _compare_layers(self, has_ended: bool) -> None:
         if self._running is None or not self._running[0].tables:
@@ -136,7 +140,9 @@ class Comparison:
         is_value = found.reached in ("loss", "output")
         if is_value and found.site.moment.passes != seen.site.moment.passes:
             self._note("it went wrong in another forward pass")
-        for bad in found.bad_tensors if not (self._running and self._is_fused(self._running[0])) else ():
+        for bad in (
+            found.bad_tensors if not (self._running and self._is_fused(self._running[0])) else ()
+        ):
             first = self._harmed.get(bad.name)
             if first and first.differs_from(Fingerprint.of(bad.tensor)):
                 self._note(f"its {bad.name} had other values")

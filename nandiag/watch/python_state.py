@@ -57,7 +57,9 @@ class Kept(NamedTuple):
     def is_like(self, other: Kept) -> bool:
         if is_generator(self.holder):
             return False
-        return len(self.content) == len(other.content) and all(map(is_, self.content, other.content))
+        return len(self.content) == len(other.content) and all(
+            map(is_, self.content, other.content)
+        )
 
     def put_back(self) -> None:
         holder, content, kind = self.holder, self.content, type(self.holder)

@@ -14,6 +14,7 @@ from nandiag.compat.hooks import asserting, calls, recurrent
 from nandiag.compat.modes import building_graph
 from nandiag.compat.tensors import dense_parts, inside_transform, is_dense, unobserved
 from nandiag.diagnosis import Kind
+from nandiag.loop import guards
 from nandiag.loop.backend import Backend
 from nandiag.loop.context import StepContext
 from nandiag.loop.harm_checker import Harm
@@ -23,7 +24,6 @@ from nandiag.loop.position import Site
 from nandiag.loop.registry import StateTensor, parameters_of
 from nandiag.loop.update import Update
 from nandiag.tensors import stats
-from nandiag.loop import guards
 from nandiag.trace.asserts import try_on_the_cpu
 from nandiag.trace.tracer import Tracer
 from nandiag.watch.call_log import CallLog

@@ -23,9 +23,7 @@ _STATE = "trainer_state.json"
 _TENSOR_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".distcp")
 
 
-def read_folder(
-    folder: Path, read_file: Callable[[Path], Any]
-) -> tuple[dict[str, Any], str]:
+def read_folder(folder: Path, read_file: Callable[[Path], Any]) -> tuple[dict[str, Any], str]:
     """The folder's model and optimizer as one nested dict, and the name of its layout."""
     shards = _weight_files(folder)
     content: dict[str, Any] = {"model": {}}
@@ -44,7 +42,9 @@ def read_folder(
 
 
 def has_model(folder: Path) -> bool:
-    return any((folder / f"{name}{end}").exists() for name in _WEIGHTS for end in ("", ".index.json"))
+    return any(
+        (folder / f"{name}{end}").exists() for name in _WEIGHTS for end in ("", ".index.json")
+    )
 
 
 def checkpoints_below(folder: Path) -> list[Path]:
