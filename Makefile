@@ -6,7 +6,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEVICE ?= cuda
 
-.PHONY: demo test test-quick test-gpu lint sweeps benchmark
+.PHONY: demo test test-quick test-gpu lint sweeps libraries benchmark
 
 demo: $(VENV)/.package
 	$(BIN)/nandiag run examples/distance_at_zero.py --steps 100 --device cpu; test $$? -eq 1
@@ -34,6 +34,17 @@ sweeps: $(VENV)/.tools
 	$(BIN)/python -m sweeps.ops
 	$(BIN)/python -m sweeps.planted
 	$(BIN)/python -m sweeps.ranks --runs 20
+
+# These libraries have an environment of their own, with a torch that torchvision has a build for.
+libraries: .venv-libraries/.installed
+	.venv-libraries/bin/python -m sweeps.libraries
+
+.venv-libraries/.installed: pyproject.toml requirements-libraries.txt
+	test -x .venv-libraries/bin/python || $(PYTHON) -m venv .venv-libraries
+	.venv-libraries/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1
+	.venv-libraries/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 \
+		--requirement requirements-libraries.txt --editable .
+	touch $@
 
 benchmark: $(VENV)/.tools
 	$(BIN)/python benchmarks/overhead.py

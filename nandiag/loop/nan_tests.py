@@ -42,13 +42,13 @@ def _is_tested_after(frame: Frame, tests: frozenset[str]) -> bool:
 
 def _finds_test(scope: ast.AST, variables: set[str], tests: frozenset[str], line: int = 0) -> bool:
     """Follows `variables` and the result of `line` through a scope, and adds those they reach."""
+
+    def holds(part: ast.stmt | ast.expr) -> bool:
+        return line in syntax.lines(part) or not variables.isdisjoint(syntax.variables_in(part))
+
     for node in syntax.work_of(scope):
         if syntax.lines(node)[-1] < line:
             continue
-
-        def holds(part: ast.stmt | ast.expr) -> bool:
-            return line in syntax.lines(part) or not variables.isdisjoint(syntax.variables_in(part))
-
         if any(map(holds, _tests_in(node, tests))):
             return True
         if isinstance(node, ast.Assign) and not holds(node.value):

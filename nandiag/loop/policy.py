@@ -48,4 +48,4 @@ class Policy:
         return False
 
     def on_update(self, optimizer: Optimizer, applied: bool) -> None:
-        """An update is over. One that was not applied was dropped by us, GradScaler or the script."""
+        """An update is over. If it was not applied, we, GradScaler or the script dropped it."""

@@ -148,7 +148,8 @@ def _why_another_batch(script: ScriptReplay) -> str | None:
     if not script.seeded_alike:
         return (
             "The script is not seeded as the recorded run was, and drew another batch, so the "
-            f"fault may have stayed away by luck. Feed it the recorded one with --skip-ahead.{resuming}"
+            "fault may have stayed away by luck. Feed it the recorded one with --skip-ahead."
+            + resuming
         )
     if not script.started_alike:
         return (
@@ -159,7 +160,7 @@ def _why_another_batch(script: ScriptReplay) -> str | None:
     if script.batch == "other" or (script.batch == "in_its_place" and script.is_unchanged):
         return (
             "The script did not meet the recorded batch at that step, so the fix was not tested. "
-            "Feed it that batch with --skip-ahead. If the fix is to leave it out, use `nandiag run`."
+            "Feed it that batch with --skip-ahead. If the fix leaves it out, use `nandiag run`."
         )
     return None
 

@@ -67,7 +67,8 @@ class Kept(NamedTuple):
             if not self.is_like(Kept.of(holder)):
                 _refill(holder, content)
         elif kind is GlobalVariable:
-            holder.scope.update({holder.name: value for value in content})
+            for value in content:
+                holder.scope[holder.name] = value
         elif kind is CellType:
             for value in content:
                 holder.cell_contents = value
