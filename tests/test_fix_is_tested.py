@@ -21,7 +21,7 @@ for step, x in enumerate(DataLoader(data, batch_size=8)):
         ("DataLoader(data,", "DataLoader(data.clamp(min=0.1),", "clean"),
         ("DataLoader(data,", "DataLoader(data * 2 + 3,", "clean"),
         ("batch_size=8", "batch_size=4", "inconclusive"),
-        ("batch_size=8", "batch_size=8, sampler=range(63, -1, -1)", "inconclusive"),
+        ("batch_size=8", "batch_size=8, sampler=[*range(40, 64), *range(40)]", "inconclusive"),
         ("DataLoader(data,", "DataLoader(data.roll(16, 0),", "nonfinite"),
     ],
 )
@@ -86,7 +86,9 @@ def test_other_randomness_is_no_fix(setup, inside, outside, edit, monkeypatch):
         monkeypatch.setenv("SEED", str(seed))
         return diagnose(text, capture="none").verdict
 
-    healthy, faulty = (next(s for s in range(40) if outcome(s) == v) for v in ("clean", "nonfinite"))
+    healthy, faulty = (
+        next(s for s in range(40) if outcome(s) == v) for v in ("clean", "nonfinite")
+    )
     monkeypatch.setenv("SEED", str(faulty))
     diagnose(text)
     write(text + edit)

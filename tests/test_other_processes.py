@@ -49,7 +49,9 @@ def test_an_actor_that_is_terminated_leaves_the_run_clean():
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows a process's memory")
 def test_a_stage_that_cannot_be_reached_is_not_clean():
     write(WORK)
-    Path("job.sh").write_text(f"{sys.executable} train.py\nPYTHONPATH=src {sys.executable} train.py 2\n")
+    Path("job.sh").write_text(
+        f"{sys.executable} train.py\nPYTHONPATH=src {sys.executable} train.py 2\n"
+    )
     done = nandiag("watch", "--exec", "--", "sh", "job.sh")
     assert done.code == 4 and "train.py 2" in done.report["message"]
 

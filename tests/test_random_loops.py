@@ -96,14 +96,18 @@ LOOPS = st.builds(
     clearing=st.sampled_from(["before", "in place", "by hand"]),
     micro_batches=st.integers(1, 3),
     guarded=st.booleans(),
-    extras=st.sets(st.sampled_from(["frozen", "flop count", "empty batch", "average", "evaluation"])),
+    extras=st.sets(
+        st.sampled_from(["frozen", "flop count", "empty batch", "average", "evaluation"])
+    ),
     fault=st.sampled_from([None, *LINES]),
     step=st.integers(1, 5),
 )
 
 
 def final_weights():
-    return torch.cat([tensor.flatten() for own in torch.load("final.pt") for tensor in own.values()])
+    return torch.cat(
+        [tensor.flatten() for own in torch.load("final.pt") for tensor in own.values()]
+    )
 
 
 @settings(

@@ -61,7 +61,7 @@ turns = itertools.count()
 class Net(nn.Module):
     def __init__(self): super().__init__(); self.a, self.b = nn.Linear(4, 4), nn.Linear(4, 4)
     def forward(self, x):
-        odd = next(turns) % 2
+        first = next(turns) < 4
         return {}
 model = Net(); opt = torch.optim.SGD(model.parameters(), lr=1e-4)
 for step in range(4):
@@ -75,17 +75,21 @@ EVALUATION = "with torch.no_grad(): model(x)"
 @pytest.mark.parametrize(
     ("forward", "loop", "difference"),
     [
-        ("(self.a if odd else self.b)(x.log())", TRAINING, "called other layers"),
-        ("(self.a if odd else self.b)(x.log())", EVALUATION, "called other layers"),
-        ("(self.a if odd else self.b).bias * x.log()[1, 3]", TRAINING, "from other weights"),
-        ("(torch.log if odd else torch.sqrt)(x * self.a.bias.abs())[1, 3]", TRAINING, "other ops"),
-        ("self.a((x * (2 + 9 * odd)).log())", TRAINING, "returned other values"),
-        ("self.a((x * (2 + 9 * odd)).log())", EVALUATION, "had other values"),
+        ("(self.a if first else self.b)(x.log())", TRAINING, "called other layers"),
+        ("(self.a if first else self.b)(x.log())", EVALUATION, "called other layers"),
+        ("(self.a if first else self.b).bias * x.log()[1, 3]", TRAINING, "from other weights"),
+        (
+            "(torch.log if first else torch.sqrt)(x * self.a.bias.abs())[1, 3]",
+            TRAINING,
+            "other ops",
+        ),
+        ("self.a((x * (2 + 9 * first)).log())", TRAINING, "returned other values"),
+        ("self.a((x * (2 + 9 * (first or x.min() > 0))).log())", EVALUATION, "had other values"),
     ],
 )
 def test_another_path_names_no_culprit(forward, loop, difference):
     found = diagnose(HIDDEN.format(forward, loop), "watch")
-    assert (found.fault.step, found.fault.origin, found.fault.confirmed) == (3, None, False)
+    assert (found.verdict, found.fault.origin, found.fault.confirmed) == ("nonfinite", None, False)
     assert "took another path" in found.notes[0] and difference in found.notes[0]
 
 

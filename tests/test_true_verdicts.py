@@ -26,8 +26,9 @@ def run(text, command, **options):
 
 
 def blames(found, step, text):
-    origin = found.fault.origin
-    assert (origin.step, origin.line) == (step, line_of(text)), found
+    origin = found.fault and found.fault.origin
+    assert origin, (found.verdict, found.message, found.notes)
+    assert (origin.step, origin.line) == (step, line_of(text))
 
 
 # Updates that the script skips.
@@ -99,7 +100,9 @@ def test_a_loss_scale_of_the_scripts_own_may_fall_until_it_is_one(command):
 
 
 def test_gradients_that_are_discarded_on_purpose_are_no_skips(command):
-    saliency = "train(); model.eval()\nfor _ in range(12): model.zero_grad(); loss_of(True).backward()"
+    saliency = (
+        "train(); model.eval()\nfor _ in range(12): model.zero_grad(); loss_of(True).backward()"
+    )
     attack = "for step in range(16):\n    loss_of(step > 2).backward(); opt.zero_grad(); train(1)"
     for text, steps in ((saliency, 2), (attack, 16)):
         found = run(text, command)
@@ -183,7 +186,7 @@ with torch.no_grad(): head(torch.full((2, 4), {}), torch.eye(2) > 0)
 """
     assert diagnose(text.format(1.0), command).warnings == ()
     (warning,) = diagnose(text.format(100.0), command).warnings
-    assert warning.startswith("In evaluation, a model's output held Inf (train.py:4")
+    assert warning.startswith("In evaluation, a model's output held Inf (train.py:5")
 
 
 @pytest.mark.parametrize("slots", ["pass", "__slots__ = ('logits',)"])
@@ -204,9 +207,15 @@ with torch.no_grad(): Net(3, 2)(torch.ones(2, 3))
 @pytest.mark.parametrize("before", [True, False])
 @pytest.mark.parametrize("memory", ["torch.empty(2, 4)", "torch.empty(2, 4).double().float()"])
 def test_a_flop_counter_may_feed_unwritten_memory(memory, before, command):
-    counting = f"torch.use_deterministic_algorithms(True)\nwith torch.no_grad(): model.eval()({memory})\n"
-    assert run(counting + "train()" if before else "train()\n" + counting, command).verdict == "clean"
-    blames(run(counting + "model.train(); loss_of(True).backward(); opt.step()", command), 0, "sqrt")
+    counting = (
+        f"torch.use_deterministic_algorithms(True)\nwith torch.no_grad(): model.eval()({memory})\n"
+    )
+    assert (
+        run(counting + "train()" if before else "train()\n" + counting, command).verdict == "clean"
+    )
+    blames(
+        run(counting + "model.train(); loss_of(True).backward(); opt.step()", command), 0, "sqrt"
+    )
 
 
 def test_memory_that_is_written_only_in_part_is_no_flop_count(command):
@@ -291,7 +300,7 @@ def test_one_optimizer_for_each_parameter(bad, command):
     text = f"""
 weights = [torch.ones(1, requires_grad=True) for _ in range(9)]; optimizers = {{}}
 for step in range(5):
-    loss = sum(weights) + (weights[7] - weights[1].item() * (step == {bad})).abs().sqrt()
+    loss = sum(weights) + (weights[7] - weights[7].item() * (step == {bad})).abs().sqrt()
     loss.backward()
     for weight in weights:
         if weight not in optimizers: optimizers[weight] = torch.optim.Adam([weight], lr=0.01)
@@ -330,7 +339,7 @@ net(torch.randn(32, 10)).square().mean().backward()
 
 
 def test_python_numbers_that_overflow_are_no_bad_data(command):
-    text = "train()\nreturns = torch.tensor([1.0, {}])\n(loss_of(False) * returns).sum().backward(); opt.step()"
+    text = "train()\nloss_of(False); returns = torch.tensor([1.0, {}])\n(loss_of(False) * returns).sum().backward(); opt.step()"
     found = run(text.format("1e50"), command)
     blames(found, 2, "returns =")
     assert found.fault.origin.op == "aten._to_copy.default"

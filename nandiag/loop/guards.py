@@ -80,8 +80,9 @@ def raised_over_reading(ending: frames.Stack, reading: frames.Stack) -> bool:
     own = [f for f in frames.readable(reading) if _function_of(f) == _function_of(failing[-1])]
     if not own:
         return not frames.is_torch_file(failing[-1].file) and failed_statement_used(ending, reading)
-    statement = _simple_statement_at(own[-1])
-    if statement is None or isinstance(statement, ast.Assert):  # It was read for a condition.
+    nodes = (node for node, _ in syntax.statements(own[-1].file))
+    tests = (node.test for node in nodes if isinstance(node, ast.If | ast.While | ast.Assert))
+    if any(own[-1].line in syntax.lines(test) for test in tests):
         return not _is_under_another_test(failing[-1], own[-1].line)
     return ended_under_test_of(ending, reading)
 

@@ -457,8 +457,10 @@ class LoopMonitor:
     def check_state_in_use(self, role: Role, site: Site) -> None:
         with unobserved():
             harms = self.harm_checker.in_use(role, site)
+            earlier = self.harm_checker.rule() if harms else []  # Such as the loss, if unread.
         if harms:
-            self.raise_alarm(Alarm(harms, lambda: self.raise_alarm(Alarm(harms, nothing))))
+            alarm = Alarm(harms, nothing)
+            self.raise_alarm(Alarm([*earlier, *harms], lambda: self.raise_alarm(alarm)))
 
 
 def nothing() -> None:

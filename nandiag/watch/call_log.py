@@ -260,7 +260,11 @@ class CallLog:
         left = (tensor for tensor in self._starting_tensors() if id(tensor) not in older)
         if not any(_is_bad(tensor) and not is_data(tensor) for tensor in left):
             return self
-        self.previous, previous = None, previous.whole(needs_backward=False)
+        return self.joined_with_previous()
+
+    def joined_with_previous(self) -> CallLog:
+        assert self.previous
+        self.previous, previous = None, self.previous.whole(needs_backward=False)
         previous._append(self)
         return previous
 
@@ -296,6 +300,8 @@ class CallLog:
         self.calls += later.calls
         self._outputs |= {key: (weak, moved(own)) for key, (weak, own) in later._outputs.items()}
         self.undo_log.extend(later.undo_log)
+        self.leaves += later.leaves
+        self.written |= later.written
         self.flaw = self.flaw or later.flaw
         self.context_before = self.context_before or (self.context if later.after_update else None)
 

@@ -31,9 +31,13 @@ _NAMES = {
         _set_grad_enabled _record_function.* size dim numel stride __len__ __hash__ element_size
         is_floating_point is_complex is_contiguous data_ptr __format__ __repr__ tolist numpy device
     """,
-    "writes": ".*[^_]_ __setitem__ __i(add|sub|mul|truediv|div|pow|mod|floordiv|and|or|xor)__",
+    "writes": """
+        (?!requires_grad_).*[^_]_ __setitem__
+        __i(add|sub|mul|truediv|div|pow|mod|floordiv|and|or|xor)__
+    """,
     "has_effect": """
         backward __set__ item __bool__ __float__ __int__ equal allclose register_hook retain_grad
+        requires_grad_
     """,
     "random": """
         .*(rand|normal|bernoulli|drop|multinomial|uniform|poisson|gumbel|exponential).*

@@ -19,7 +19,7 @@ from nandiag import frames
 from nandiag.compat.tensors import dense_parts, unobserved
 from nandiag.loop.context import StepContext
 from nandiag.loop.harm_checker import Harm
-from nandiag.loop.monitor import LoopMonitor
+from nandiag.loop.monitor import LoopMonitor, nothing
 from nandiag.loop.position import Site
 from nandiag.tensors import stats
 from nandiag.tensors.containers import named_floats
@@ -131,7 +131,10 @@ class Rerun:
             self._start_tracing()
             self._again(self._run_calls)
         if self.error is None:
-            look_again()
+            if self._reached == {"output"}:  # The calls have been checked as they ran again.
+                monitor.inspect(nothing)
+            else:
+                look_again()
             if self._may_resume and not self._has_ruling:
                 # A tracer does not look by itself at what it takes to be intended.
                 monitor.check_state(everything=True)

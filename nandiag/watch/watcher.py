@@ -113,7 +113,10 @@ class Watcher(Backend):
         return tensor.item()  # No mode is on, and stepping past them costs more than the reading.
 
     def check_gradients(self, update: Update) -> None:
-        counter = self._monitor.counter
+        counter, call_log = self._monitor.counter, self.call_recorder.call_log
+        if not (counter.now.updates or call_log.has_backward) and call_log.previous:
+            # Until there was an optimizer, the backward pass seemed to have ended the step.
+            self.call_recorder.return_to(call_log.joined_with_previous())
         if counter.shares_passes or not counter.now.updates:
             self._keep_if_others_will_fail(update)
         if alarm := self._update_checks.before(update):
