@@ -84,11 +84,16 @@ def is_user_file(filename: str) -> bool:
     return _INSTALLED.isdisjoint(filename.split(os.sep))
 
 
-@functools.lru_cache(maxsize=1024)
 def is_user_class(kind: type) -> bool:
     """A class from a notebook or from `exec` has no file, and is the user's too."""
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return is_user_file(file) if file else kind.__module__ not in sys.builtin_module_names
+    return _is_user_module(kind.__module__)
+
+
+@functools.cache
+def _is_user_module(name: str) -> bool:
+    module = sys.modules.get(name)
+    file = vars(module).get("__file__") if module else None
+    return is_user_file(file) if file else name == "__main__"
 
 
 def user_files() -> set[str]:

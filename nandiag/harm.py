@@ -49,6 +49,7 @@ _NEAR_OVERFLOW = 0.25  # Of the dtype's largest value.
 _FILL_VALUE = 0.99  # From this share on, it is the number that a mask was filled with.
 # Words in the names of saved tensors.
 _LEARNED = {"weight", "bias", "running"}
+_OFTEN_LEARNED = {"scale", "gamma", "beta", "alpha", "sigma", "temperature", "embed", "embedding"}
 _SENTINELS = {"best", "kth", "min", "max", "low", "high", "lower", "upper", "bound", "bounds"}
 _SENTINELS |= {"limit", "threshold", "mask", "inf"}
 _METRICS = {"loss", "losses", "metric", "metrics", "score", "scores", "acc", "accuracy", "history"}
@@ -220,7 +221,7 @@ def is_intended_in_file(key: str, tensor: Tensor, *, has_nan: bool, is_mask: boo
     if own & _LEARNED and not own & _SENTINELS:
         # GPT-2 calls its causal mask `bias`. A real bias has one dimension.
         return is_mask and "bias" in own and tensor.dim() > 1
-    return is_mask or bool(own & _SENTINELS) or _is_one_infinity(tensor)
+    return is_mask or bool(own & _SENTINELS) or (not own & _OFTEN_LEARNED and _is_one_infinity(tensor))
 
 
 def _is_one_infinity(tensor: Tensor) -> bool:

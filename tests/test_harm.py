@@ -105,7 +105,24 @@ def test_ignore_covers_what_is_inside_a_layer_and_never_excuses_training():
     assert [ignore.matches(name) for name in names] == [True, True, False, True, False, False]
     assert ignore.used == {"head", "blocks.*.gate"}
     places = ["output", "buffer", "loss", "gradient", "parameter"]
-    assert list(filter(harm.can_be_ignored_by_origin, places)) == ["output", "buffer"]
+    excused = [place for place in places if harm.can_be_ignored_by_origin(place, "backward")]
+    assert excused == ["output", "buffer"] and harm.can_be_ignored_by_origin("loss", "forward")
+
+
+@pytest.mark.parametrize(
+    ("in_a_row", "scales", "is_harm"),
+    [
+        (9, [], False),
+        (10, [], True),
+        (10, [128] * 9, True),
+        (12, [2.0**power for power in range(30, 19, -1)], False),
+        (4, [4, 2, 1], True),
+        (3, [1, 0.5], False),
+        (25, [4096, 2048, *[1024] * 10], True),
+    ],
+)
+def test_skips_are_harm_after_ten_unless_a_loss_scale_is_still_falling(in_a_row, scales, is_harm):
+    assert harm.skips_are_harm(in_a_row, scales) == is_harm
 
 
 def test_a_scale_collapses_when_a_skip_takes_it_below_one():

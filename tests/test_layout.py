@@ -92,6 +92,7 @@ def test_a_field_is_assigned_only_in_the_module_of_its_class():
     ours = set().union(*map(fields_of, MODULES.values()))
     # Other libraries' objects, whose fields share a name with one of ours.
     foreign = {"tensor.data", "region.device", "body.text", "self._threads.joined"}
+    foreign |= {"holder.bit_generator.state"}
     assigned = {
         (module, ast.unparse(node))
         for module, tree in MODULES.items()

@@ -1,11 +1,11 @@
-"""In any mix of a loop's features, `run` and `watch` agree with each other and with plain Python."""
+"""In any mix of a loop's features, `run` and `watch` agree with each other and with Python."""
 
 import runpy
 from dataclasses import dataclass
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from running import inside, line_of, write
 
@@ -72,7 +72,8 @@ class Loop:
         body = ["model.train()", *["model.zero_grad()"] * (self.clearing == "before")]
         body += [
             f"for part in range({self.micro_batches}):",
-            f"    fault = {self.fault!r} if {is_due} and part == {self.micro_batches - 1} else None",
+            f"    is_last = part == {self.micro_batches - 1}",
+            f"    fault = {self.fault!r} if {is_due} and is_last else None",
             f"    call(torch.randn({rows}, 4), fault).square().mean().backward()",
         ]
         test = "torch.nn.utils.clip_grad_norm_(weights, 1.0).isfinite()" if self.guarded else "True"
@@ -114,6 +115,7 @@ def final_weights():
     max_examples=60,
     derandomize=True,
     deadline=None,
+    phases=[Phase.generate],
     database=None,
     suppress_health_check=list(HealthCheck),
 )
@@ -130,5 +132,6 @@ def test_run_watch_and_python_agree(loop):
             assert (found.verdict, found.steps_run) == ("clean", STEPS), command
             assert torch.equal(final_weights(), plain), command
         else:
-            origin = found.fault.origin
+            origin = found.fault and found.fault.origin
+            assert origin, (command, found.verdict, found.notes)
             assert (origin.step, origin.line) == (loop.step, line_of(LINES[loop.fault])), command

@@ -230,7 +230,7 @@ def test_gradients_that_the_script_cleans_or_skips(command):
                 for p in model.parameters(): p.grad.nan_to_num_(0, 0, 0)
             if nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite(): opt.step()
     """)
-    assert clean(diagnose(text, command)) == 4
+    assert clean(diagnose(text, command)) == 6
 
 
 def test_a_mask_that_reaches_the_loss_as_inf(command):

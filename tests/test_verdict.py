@@ -10,7 +10,7 @@ from nandiag.verdict.evidence import (
     Harmed,
     Progress,
     Saving,
-    Scaling,
+    Skipped,
     ScriptError,
     SecondRun,
     TapeTrial,
@@ -36,8 +36,8 @@ def with_trial(trial, **more):
     [
         (RAN, "clean"),
         (Evidence(), "inconclusive"),
-        (replace(RAN, scaling=Scaling(skipped=7)), "inconclusive"),
-        (replace(RAN, scaling=Scaling(skipped=6, applied=1)), "clean"),
+        (replace(RAN, by_scaler=Skipped(count=7)), "inconclusive"),
+        (replace(RAN, by_scaler=Skipped(count=6, applied=1)), "clean"),
         (replace(RAN, wanted_device="cuda"), "inconclusive"),
         (replace(RAN, wanted_device="cpu"), "clean"),
         (replace(RAN, error=ERROR), "script_error"),
@@ -80,7 +80,7 @@ def test_rivals_are_mentioned_only_if_the_tape_did_not_settle_it():
 
 
 def test_a_collapse_is_dated_at_its_first_skip():
-    fault = decide(replace(FAULTY, scaling=Scaling(skipped=5, collapsed_since=3))).fault
+    fault = decide(replace(FAULTY, by_scaler=Skipped(count=5, harm_since=3))).fault
     assert (fault.step, fault.origin.step, fault.first_nan.step) == (3, 3, 3)
 
 

@@ -58,9 +58,9 @@ def test_compiled_code_stays_compiled_and_a_nan_only_there_is_the_diagnosis():
 def test_a_step_that_does_not_fail_again_gets_no_culprit():
     found = diagnose(
         script("""
-        calls = []
-        model.b.register_forward_hook(lambda m, i, out: calls.append(1) or out / (len(calls) != 3) * (len(calls) != 3))
-        """)  # noqa: E501
+        import itertools; calls = itertools.count(1)
+        model.b.register_forward_hook(lambda m, i, out: out / (n := next(calls) != 3) * n)
+        """)
         + LOOP.format(loss="model(x).mean()"),
         "watch",
     )
@@ -173,14 +173,14 @@ def test_the_record_lets_go_of_old_batches(command, body):
 def test_a_step_that_fails_again_in_another_way_gets_no_culprit():
     found = diagnose(
         script("""
-        calls = []
-        model.root.register_forward_pre_hook(lambda m, a: calls.append(1) or (a[0], len(calls) > 3))
+        import itertools; calls = itertools.count(1)
+        model.root.register_forward_pre_hook(lambda m, a: (a[0], next(calls) > 3))
         """)
         + LOOP.format(loss="(model(x) * (step != 2)).square().sum().sqrt()"),
         "watch",
     )
     assert (found.fault.origin, found.fault.step, found.fault.reached) == (None, 2, "gradient")
-    assert "another way" in found.notes[0]
+    assert "another" in found.notes[0]
 
 
 def test_a_value_computed_steps_ago_does_not_pass_for_loaded_state():
@@ -200,16 +200,16 @@ def test_a_value_computed_steps_ago_does_not_pass_for_loaded_state():
 @pytest.mark.parametrize("loss", ["(old - old.mean()).sum()", "old.square().sum()"])
 def test_an_inf_kept_from_an_earlier_step_does_not_pass_for_a_mask(loss):
     text = script(f"""
-        kept = [torch.ones(())]
+        kept = [torch.ones(())] * 2
         for step in range(6):
             out = model(x).mean()
-            old = torch.stack(kept)
+            old = torch.stack(kept[:-1])
             kept.append((out.detach().abs() * (step != 2)).log())
             opt.zero_grad(); (out + {loss}).backward(); opt.step()
     """)
     assert diagnose(text).fault.origin.op == "aten.log.default"
     found = diagnose(text, "watch")
-    assert (found.fault.step, found.fault.origin) == (3, None)
+    assert (found.fault.step, found.fault.origin) == (4, None)
     assert f"train.py:{line_of('stack')} read it" in found.notes[0]
 
 

@@ -215,14 +215,15 @@ class Session:
 
     def _gather(self, ending: Ending, readable: bool) -> tuple[Evidence, Capture | None]:
         request, monitor, tracer = self._request, self.monitor, self.tracer
-        capture = second_run = live_nan = None
+        capture = second_run = None
+        live_nan: Event | None = None
         absorbed: tuple[Absorbed, ...] = ()
         if tracer and not faults.is_past_limit(monitor):
             events = faults.events_of(monitor, tracer, Path(request.folder), self._rank)
             capture = self._capture(tracer, events, ending, readable)
             if self._watcher and self._rerun:
                 second_run = faults.second_run_of(monitor, self._watcher, events)
-            live_nan = self._live_nan and events.of(self._live_nan)
+            live_nan = events.of(self._live_nan) if self._live_nan else None
             absorbed = () if capture else progress.absorbed_by(tracer, events)
         has_alarm = second_run is not None and second_run.alarm is not None
         if not (capture or has_alarm or monitor.incident.reported):

@@ -132,12 +132,12 @@ def validate_second_run(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     assert fault and fault.origin
     if second is None:
         return diagnosis
-    if second.crosses_update:
+    older = _from_an_earlier_step(fault.origin, second)
+    if second.crosses_update and older is None:
         fault = replace(fault, confirmed=False)  # It is not the very step that failed.
         diagnosis = with_notes(replace(diagnosis, fault=fault), _ACROSS_UPDATE)
     if second.reconstructed:
         diagnosis = with_notes(diagnosis, _RECONSTRUCTED)
-    older = _from_an_earlier_step(fault.origin, second)
     if older is None:
         return diagnosis
     where = f" when {older.file}:{older.line} read it" if older.file else ""

@@ -39,6 +39,7 @@ class Output(NamedTuple):
 
 _TENSORS_OR_STAND_INS = (Tensor, Output, Stray)
 # How many new tensors a log may hold whatever their size, and how many bytes after those.
+_ONE_BATCH, _MICRO_BATCHES = 512 << 20, 32 << 20  # Bytes of a step that is kept for another.
 _SMALL_OUTPUT = 1 << 14  # Elements.
 _STREAM, _STREAM_IN_TRAINING = (8, 16 << 20), (64, 512 << 20)
 
@@ -131,9 +132,20 @@ class CallLog:
         self.earlier = None
 
     def follow(self, previous: CallLog) -> None:
-        """Keep the step before, but nothing of its own past or of its autograd graph."""
-        self.previous = previous
-        previous.previous = previous.latest_backward = previous._latest_output = None
+        """Keep the step before, if it is light, but nothing of its own past or of its autograd graph."""
+        while not previous._has_work and (before := previous.earlier or previous.previous):
+            previous = before  # It lies between the updates of two optimizers.
+        context = previous.context
+        if context and context.bytes > (_ONE_BATCH if context.passes <= 1 else _MICRO_BATCHES):
+            return
+        self.previous, earliest = previous, previous
+        while earliest.earlier:
+            earliest = earliest.earlier
+        earliest.previous = previous.latest_backward = previous._latest_output = None
+
+    @property
+    def _has_work(self) -> bool:
+        return self.has_backward or any(call.tables for call in self.calls)
 
     def note_backward(self, roots: Sequence[Any]) -> None:
         self.has_backward = True
@@ -264,7 +276,8 @@ class CallLog:
 
     def joined_with_previous(self) -> CallLog:
         assert self.previous
-        self.previous, previous = None, self.previous.whole(needs_backward=False)
+        previous = self.previous.whole(needs_backward=False)
+        self.previous = None
         previous._append(self)
         return previous
 

@@ -245,7 +245,7 @@ class CallRecorder(FunctionMode):
             with unobserved():
                 self.data -= {tensor.untyped_storage() for tensor in self.call_log.computed}
         before, self.call_log = self.call_log, CallLog(self._monitor.context, earlier, after_update)
-        if new_step and earlier is None and not (before.context and before.context.is_heavy):
+        if new_step and earlier is None:
             self.call_log.follow(before)
         self._next_weighing = _WEIGH_EVERY
 

@@ -107,10 +107,10 @@ class Comparison:
             if first and first.differs_from(Fingerprint.of(tensor)):
                 self._note(f"{type(call.function).__name__} returned other values")
 
-    def difference(self, found: Harm | None) -> str | None:
+    def difference(self, found: Harm) -> str | None:
         """`found` is the harm that the second run has shown, perhaps in the middle of a call."""
-        self._compare_layers(has_ended=found is not None and found.reached == "output")
-        if found and self._seen and found.reached == self._seen.reached:
+        self._compare_layers(has_ended=found.reached == "output")
+        if self._seen and found.reached == self._seen.reached:
             self._compare_harm(found, self._seen)
         return self._difference
 
@@ -124,11 +124,11 @@ class Comparison:
         )
 
     def _compare_layers(self, has_ended: bool) -> None:
-        if self._running is None or not self._running[0].tables:
+        if self._running is None or not self._running[0].tables or self._is_compiled:
             return
         call, called = self._running
         first, second = _layers(call, call.called), _layers(call, called)
-        if self._is_compiled or self._is_fused(call):  # The first run showed only some of them.
+        if self._is_fused(call):  # The first run showed only some of them.
             rest = iter(second)
             is_same = not has_ended or all(layer in rest for layer in first)
         else:

@@ -87,7 +87,7 @@ class Rerun:
         if self._call_log.flaw:
             return f"could not start from the same values ({self._call_log.flaw})"
         harm = next(iter(self._incident.harms), None)
-        if self._comparison and (difference := self._comparison.difference(harm)):
+        if harm and self._comparison and (difference := self._comparison.difference(harm)):
             return f"took another path ({difference})"
         if self._reached and harm:
             new = harm.reached in ("loss", "output") and harm.reached not in self._reached

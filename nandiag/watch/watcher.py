@@ -181,7 +181,8 @@ class Watcher(Backend):
             call_log.forget_earlier()
             if call_log.has_backward and self._monitor.counter.has_optimizer:
                 self._keep_if_it_did_harm(call_log)
-            self.call_recorder.new_log(call_log if is_rollout else None, new_step=not same_step)
+            ends_step = call_log.has_backward and not self._monitor.counter.has_optimizer
+            self.call_recorder.new_log(call_log if is_rollout else None, new_step=ends_step)
         self.call_recorder.call_log.go_on_in(context, after_update=self._spans_contexts)
         self._spans_contexts = False
 
