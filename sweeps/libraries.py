@@ -27,7 +27,9 @@ Json = dict[str, Any]
 def start(name: str, command: str | None, faulty: bool) -> tuple[str | None, Json]:
     """Returns the line with which the script sums up its weights, and nandiag's report."""
     script, args = str(SCRIPTS / f"train_{name}.py"), ["--fault"] * faulty
-    words = ["-m", "nandiag", command, script, "--json", "report.json", "--"] if command else [script]
+    words = (
+        ["-m", "nandiag", command, script, "--json", "report.json", "--"] if command else [script]
+    )
     with tempfile.TemporaryDirectory() as folder:
         done = subprocess.run(
             [sys.executable, *words, *args],

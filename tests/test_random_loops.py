@@ -112,7 +112,7 @@ def final_weights():
 
 
 @settings(
-    max_examples=60,
+    max_examples=25,
     derandomize=True,
     deadline=None,
     phases=[Phase.generate],

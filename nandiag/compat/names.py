@@ -49,6 +49,10 @@ def own_attributes(module: nn.Module) -> list[tuple[str, Any]]:
     return [(name, value) for name, value in vars(module).items() if name not in _BOOKKEEPING]
 
 
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks)
+
+
 def module_tables(modules: list[nn.Module]) -> list[dict[str, Any]]:
     """`functional_call` swaps parameters in the second kind. TorchScript's are no dicts."""
     attributes = list(map(vars, modules))

@@ -43,8 +43,8 @@ REQUIRED = {
     "torch.jit._builtins": "_get_builtin_table",
     "torch.library.Library": "_destroy",
     "torch.multiprocessing.spawn": "_wrap",
-    "torch.nn.Module": """_buffers _compiled_call_impl _forward_hooks _forward_pre_hooks
-        _is_replica _modules _non_persistent_buffers_set _parameters""",
+    "torch.nn.Module": """_backward_hooks _buffers _compiled_call_impl _forward_hooks
+        _forward_pre_hooks _is_replica _modules _non_persistent_buffers_set _parameters""",
     "torch.nn.parallel.DistributedDataParallel": "_join_config _run_ddp_forward",
     "torch.optim.Optimizer": """_optimizer_step_post_hooks _optimizer_step_pre_hooks
         profile_hook_step""",

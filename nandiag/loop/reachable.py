@@ -140,15 +140,19 @@ class ModelState:
             if _may_change(name, value, type(module) in kinds) and state_below([value])
         ]
         self._kinds = [weakref.ref(kind) for kind in kinds if _has_state(_members_of(kind))]
+        # Backward hooks may leave results on the weights, as Opacus does with per-sample gradients.
+        self._hooked = [weakref.ref(m) for m in modules if names.has_backward_hooks(m)]
 
     def now(self) -> list[Any]:
-        if not (self._attributes or self._kinds):
+        if not (self._attributes or self._kinds or self._hooked):
             return []
         roots = [
             vars(m).get(name) for known, name in self._attributes if (m := known()) is not None
         ]
         roots += [member for known in self._kinds if (k := known()) for member in _members_of(k)]
-        return state_below(roots)
+        hooked = (module for known in self._hooked if (module := known()) is not None)
+        on_weights = [vars(weight) for module in hooked for weight in module.parameters(False)]
+        return state_below(roots) + on_weights
 
 
 def _has_state(members: Iterable[Any]) -> bool:

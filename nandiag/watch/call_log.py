@@ -23,7 +23,7 @@ from nandiag.tensors import stats
 from nandiag.tensors.containers import rebuild, tensors_in
 from nandiag.tensors.rng import RngState
 from nandiag.watch.attributes import ABSENT, Attributes, Changes, Table, changes, refill
-from nandiag.watch.python_state import Kept, PythonState, put_back_on_exit
+from nandiag.watch.python_state import Kept, PythonState, as_they_are_now
 from nandiag.watch.recurrent import Draw, DrawRecorder
 from nandiag.watch.regions import Region
 from nandiag.watch.strays import Stray, StrayFinder, node_of
@@ -64,6 +64,10 @@ class LoggedCall:
     called: Sequence[nn.Module] = ()  # For a model: the modules that ran inside it, in order.
     compiled: bool = False
     draws: tuple[Draw, ...] = ()  # Of dropout masks, by cuDNN's recurrent layers.
+
+    @property
+    def is_backward(self) -> bool:
+        return not self.tables and getattr(self.function, "__name__", "") == "backward"
 
     def note_model(
         self, rng: RngState | None, compiled: bool, tables: Sequence[Table], found: Sequence[Table]
@@ -151,7 +155,8 @@ class CallLog:
         self.has_backward = True
         call = self.calls[-1] if self.calls else None
         is_inner_pass = self.latest_backward and self.latest_backward[0] is call
-        if call and getattr(call.function, "__name__", "") == "backward" and not is_inner_pass:
+        if call and call.is_backward and not is_inner_pass:
+            call.note_state(self.python_state.changed_since_last_call())
             self.latest_backward = call, graph.first_nodes(roots)
 
     def keep_if_small(self, index: int, output: Any) -> None:
@@ -351,7 +356,9 @@ class CallLog:
         with ExitStack() as at_end:
             for table in {id(t): t for call in self.calls for t in call.tables}.values():
                 at_end.callback(refill, table, dict(table))
-            put_back_on_exit(at_end, (own for call in self.calls for own in call.kept))
+            present = as_they_are_now(own for call in self.calls for own in call.kept)
+            for own in present:
+                at_end.callback(own.put_back)
             for index, call in enumerate(self.calls):
                 for table, key, value in assignments[index]:
                     table[key] = real(value)
@@ -366,6 +373,8 @@ class CallLog:
                     scope.enter_context(strays.during(index, call.tables, can_see_ops))
                     function = conversions.as_tapped(call.function)
                     value = run(call, partial(function, *args, **kwargs))
+                for own in present if call.is_backward else ():
+                    own.take_new_values()
                 for position, tensor in enumerate(tensors_in(value, any_object=True)):
                     results[Output(index, position)] = tensor
                 results = {key: t for key, t in results.items() if needed.get(key, 0) > index}

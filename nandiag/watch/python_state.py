@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from nandiag.compat.tensors import is_dense, unobserved
+from nandiag.tensors import stats
 from nandiag.loop.reachable import COLLECTIONS, MAPPINGS, GlobalVariable, ModelState, is_generator
 from nandiag.tensors.containers import tensors_in
 
@@ -61,6 +63,22 @@ class Kept(NamedTuple):
             map(is_, self.content, other.content)
         )
 
+    def take_new_values(self) -> None:
+        """Write what has been computed again into the non-finite tensors that it held.
+
+        Later calls were logged with those, and so they get the new values' origin.
+        """
+        if type(self.holder) not in MAPPINGS:
+            return
+        for key, old in zip(self.content, self.content[len(self.content) // 2 :]):
+            new = self.holder.get(key)
+            if not (isinstance(old, Tensor) and isinstance(new, Tensor)) or new is old:
+                continue
+            with unobserved():
+                is_same = is_dense(old) and stats.kind_of(old) and stats.same_values(old, new)
+            if is_same and not old.requires_grad:
+                old.copy_(new)
+
     def put_back(self) -> None:
         holder, content, kind = self.holder, self.content, type(self.holder)
         if kind in COLLECTIONS or kind in MAPPINGS:
@@ -96,10 +114,8 @@ def keep_generator(kwargs: dict[str, Any]) -> list[Kept]:
     return [Kept.of(generator)] if isinstance(generator, torch.Generator) else []
 
 
-def put_back_on_exit(scope: ExitStack, kept: Iterable[Kept]) -> None:
-    """Have `scope` give their holders what they hold now."""
-    for holder in {own.key: own.holder for own in kept}.values():
-        scope.callback(Kept.of(holder).put_back)
+def as_they_are_now(kept: Iterable[Kept]) -> list[Kept]:
+    return [Kept.of(holder) for holder in {own.key: own.holder for own in kept}.values()]
 
 
 class PythonState:
@@ -110,6 +126,10 @@ class PythonState:
 
     def before_call(self, holders: Sequence[Any]) -> list[Kept]:
         return self.since_last_call(map(Kept.of, holders))
+
+    def changed_since_last_call(self) -> list[Kept]:
+        now = ((Kept.of(left.holder), left) for left in self._left.values())
+        return [own for own, left in now if not own.is_like(left)]
 
     def since_last_call(self, kept: Iterable[Kept]) -> list[Kept]:
         pairs = ((own, self._left.pop(own.key, None)) for own in kept)

@@ -18,7 +18,8 @@ from torch.optim import Optimizer
 from nandiag import frames
 from nandiag.compat.tensors import dense_parts, unobserved
 from nandiag.loop.context import StepContext
-from nandiag.loop.harm_checker import Harm
+from nandiag.loop.harm_checker import Harm, Named
+from nandiag.loop import frameworks
 from nandiag.loop.monitor import LoopMonitor, nothing
 from nandiag.loop.position import Site
 from nandiag.tensors import stats
@@ -64,6 +65,7 @@ class Rerun:
         self._puts_back = self._may_resume or monitor.policy.goes_on
         self._declined: str | None = None
         self._comparison: Comparison | None = None
+        self._withheld: dict[int, list[Named]] = {}  # The latest update's bad gradients.
         self._present = ExitStack()
         self._last_result: Any = None  # Kept alive: it may be what the script died of in NumPy.
         with unobserved():
@@ -131,6 +133,7 @@ class Rerun:
             self._start_tracing()
             self._again(self._run_calls)
         if self.error is None:
+            self._look_at_withheld_gradients()
             if self._reached == {"output"}:  # The calls have been checked as they ran again.
                 monitor.inspect(nothing)
             else:
@@ -278,10 +281,32 @@ class Rerun:
         assert self._comparison
         called: list[nn.Module] = []
         self._comparison.call_begins(call, run.args, called)
+        if call.is_backward and frameworks.takes_gradients(monitor.registry.roots):
+            run = partial(self._backward_past_the_framework, call, *run.args, **run.keywords)
         with self._call_recorder.noting_inner_calls(called):
             self._last_result = position.beneath(call.site.stack, run)
         self._comparison.call_ended(call, self._last_result)
         return self._last_result
+
+    def _backward_past_the_framework(
+        self, call: LoggedCall, loss: Any, gradient: Any = None, *_: Any, **options: Any
+    ) -> None:
+        """Its hooks refuse a second pass, so the gradients are computed and not accumulated."""
+        monitor = self._monitor
+        weights = [t.tensor for t in monitor.registry.parameters() if t.tensor.requires_grad]
+        retain = options.get("retain_graph")
+        found = torch.autograd.grad(loss, weights, gradient, retain, allow_unused=True)
+        pairs = [(weight, own) for weight, own in zip(weights, found) if own is not None]
+        with unobserved():
+            bad = [(monitor.state_index.gradient_name(w), g) for w, g in pairs if stats.kind_of(g)]
+        updates = call.site.moment.updates  # Earlier ones were skipped.
+        self._withheld = {updates: self._withheld.get(updates) or bad}
+
+    def _look_at_withheld_gradients(self) -> None:
+        monitor, seen = self._monitor, self.seen
+        for named in self._withheld.values() if seen and seen.reached == "gradient" else ():
+            assert seen
+            monitor.inspect(partial(monitor.harm_checker.values, "gradient", named, seen.site))
 
     def _reload_batches(self, context: StepContext) -> None:
         """Load a bad batch again under the tracer, to see whether a torch op made its values."""
