@@ -221,7 +221,9 @@ def is_intended_in_file(key: str, tensor: Tensor, *, has_nan: bool, is_mask: boo
     if own & _LEARNED and not own & _SENTINELS:
         # GPT-2 calls its causal mask `bias`. A real bias has one dimension.
         return is_mask and "bias" in own and tensor.dim() > 1
-    return is_mask or bool(own & _SENTINELS) or (not own & _OFTEN_LEARNED and _is_one_infinity(tensor))
+    return (
+        is_mask or bool(own & _SENTINELS) or (not own & _OFTEN_LEARNED and _is_one_infinity(tensor))
+    )
 
 
 def _is_one_infinity(tensor: Tensor) -> bool:

@@ -10,9 +10,9 @@ from nandiag.verdict.evidence import (
     Harmed,
     Progress,
     Saving,
-    Skipped,
     ScriptError,
     SecondRun,
+    Skipped,
     TapeTrial,
     Traced,
 )

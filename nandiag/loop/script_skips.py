@@ -89,7 +89,9 @@ class ScriptSkips:
         skipped, self._cleared, self._unused, self._site = self._cleared, None, {}, None
         self._discards += not skipped
         if skipped and monitor.counter.shares_passes:  # One guard stands before all their updates.
-            skipped = [o for o in monitor.registry.optimizers if not monitor.counter.has_updated(_key(o))]
+            skipped = [
+                o for o in monitor.registry.optimizers if not monitor.counter.has_updated(_key(o))
+            ]
         for optimizer in skipped:
             monitor.report_harm()
             self._passes = self._bad_passes = 0

@@ -28,7 +28,9 @@ class Threads:
         if own in self._training or own in self._followed:
             return False
         # Until the first step, the main thread is the one that is going to train.
-        trainers = self._training or ({threading.main_thread().ident or 0} if has_optimizer else set())
+        trainers = self._training or (
+            {threading.main_thread().ident or 0} if has_optimizer else set()
+        )
         running = sys._current_frames() if trainers - {own} else {}
         modules = [running[key].f_globals.get("__name__") for key in running.keys() & trainers]
         if any(module not in _WAITING for module in modules):

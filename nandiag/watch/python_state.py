@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from operator import is_
 from types import CellType
 from typing import Any, NamedTuple
@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from nandiag.compat.tensors import is_dense, unobserved
-from nandiag.tensors import stats
 from nandiag.loop.reachable import COLLECTIONS, MAPPINGS, GlobalVariable, ModelState, is_generator
+from nandiag.tensors import stats
 from nandiag.tensors.containers import tensors_in
 
 

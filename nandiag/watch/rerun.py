@@ -17,9 +17,9 @@ from torch.optim import Optimizer
 
 from nandiag import frames
 from nandiag.compat.tensors import dense_parts, unobserved
+from nandiag.loop import frameworks
 from nandiag.loop.context import StepContext
 from nandiag.loop.harm_checker import Harm, Named
-from nandiag.loop import frameworks
 from nandiag.loop.monitor import LoopMonitor, nothing
 from nandiag.loop.position import Site
 from nandiag.tensors import stats

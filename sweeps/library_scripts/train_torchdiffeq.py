@@ -1,5 +1,5 @@
 """Fits the outflow of a draining tank with torchdiffeq's adaptive solver. With --fault, the level
-is not clamped under its square root, and the step-size assert fails once a trial step goes below 0."""
+is not clamped under its square root, and the step-size assert fails once it goes below 0."""
 
 import sys
 
