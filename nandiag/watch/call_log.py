@@ -38,9 +38,9 @@ class Output(NamedTuple):
 
 
 _TENSORS_OR_STAND_INS = (Tensor, Output, Stray)
-# How many new tensors a log may hold whatever their size, and how many bytes after those.
 _ONE_BATCH, _MICRO_BATCHES = 512 << 20, 32 << 20  # Bytes of a step that is kept for another.
 _SMALL_OUTPUT = 1 << 14  # Elements.
+# How many new tensors a log may hold whatever their size, and how many bytes after those.
 _STREAM, _STREAM_IN_TRAINING = (8, 16 << 20), (64, 512 << 20)
 
 
@@ -136,7 +136,7 @@ class CallLog:
         self.earlier = None
 
     def follow(self, previous: CallLog) -> None:
-        """Keep the step before, if it is light, but nothing of its own past or of its autograd graph."""
+        """Keep the step before, if it is light, but not its own past or its autograd graph."""
         while not previous._has_work and (before := previous.earlier or previous.previous):
             previous = before  # It lies between the updates of two optimizers.
         context = previous.context
