@@ -176,20 +176,25 @@ def test_a_reader_who_follows_the_page_sees_what_it_shows(page, project, scratch
 
 
 def harm_examples():
-    """Each example of run.md's two tables as a script, with what it is said to harm, if any."""
+    """Each example of run.md's tables as a script, with what it is said to harm or to warn of."""
     section = (ROOT / "docs/run.md").read_text().partition("## What counts as harm")[2]
     section = section.partition("### Crashes")[0]
     ((_, setup),) = blocks(section)
     rows = re.findall(r"^\| [^|]+ \| `([^`]+)` \|(?: `(\w+)` \|)?$", section, re.M)
-    assert rows
-    return [pytest.param(setup + line, reached or None, id=line) for line, reached in rows]
+    warned = section.partition("### These are warnings")[2]
+    assert rows and warned
+    return [
+        pytest.param(setup + line, reached or None, line in warned, id=line)
+        for line, reached in rows
+    ]
 
 
-@pytest.mark.parametrize(("script", "reached"), harm_examples())
-def test_example_of_harm(script, reached, scratch):
+@pytest.mark.parametrize(("script", "reached", "warns"), harm_examples())
+def test_example_of_harm(script, reached, warns, scratch):
     found = diagnose(script)
     assert found.verdict == ("nonfinite" if reached else "clean")
     assert (found.fault and found.fault.reached) == reached
+    assert bool(found.warnings) == warns
 
 
 def anchors(page):
