@@ -9,8 +9,6 @@ SINGLE = [name for name, answer in ANSWERS.items() if answer.get("nproc", 1) == 
 FAULTY = [name for name in SINGLE if ANSWERS[name]["verdict"] == "nonfinite"]
 HEALTHY = [name for name in SINGLE if name not in FAULTY]
 DISTRIBUTED = [name for name in ANSWERS if name not in SINGLE]
-# Its NaN was made in the step before, and kept in a Python list.
-BEYOND_WATCH = {"prototype_memory_carried_to_next_step"}
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -39,23 +37,14 @@ def test_run_then_replay_then_fix(name):
 def test_flags_read_in_batches_give_the_same_answer(name, command, monkeypatch):
     monkeypatch.setenv("NANDIAG_DEFER_CHECKS", "1")
     use(name)
-    found = inside(command=command)
-    if command == "watch" and name in BEYOND_WATCH:
-        assert (found.verdict, found.fault.origin) == ("nonfinite", None)
-    else:
-        assert_answer(found, name)
+    assert_answer(inside(command=command), name)
 
 
 @pytest.mark.parametrize("name", FAULTY)
 def test_watch(name):
     use(name)
-    found = inside(command="watch")
-    if name in BEYOND_WATCH:
-        assert (found.verdict, found.fault.origin) == ("nonfinite", None)
-        assert "could not pin" in found.notes[0]
-    else:
-        assert_answer(found, name)
-        assert_answer(replay(), name)
+    assert_answer(inside(command="watch"), name)
+    assert_answer(replay(), name)
     use(name, "fixed.py")
     assert inside(command="watch").verdict == "clean"
 

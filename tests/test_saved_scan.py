@@ -128,10 +128,31 @@ def test_intended_values_are_only_noted(scanned):
         ("loss.log_sigma", NAN),
         ("logit_scale", INF),
         ("attn.mask", [0, NAN]),
+        ("norm.running_var", [INF, INF]),
+        ("memory.distances", [INF, 1]),
     ],
 )
 def test_lookalikes_are_faults(scanned, name, values):
     assert scanned({name: torch.tensor(values)}).fault.harmed == (name,)
+
+
+@pytest.mark.parametrize("end", [INF, -INF])
+def test_a_buffer_of_one_infinity_is_a_sentinel(scanned, end):
+    state = {"fc.weight": torch.ones(2), "memory.distances": torch.full((3,), end)}
+    assert scanned(state).verdict == "clean"
+
+
+@pytest.mark.parametrize("beside", [[], ["pytorch_model.bin"]])
+def test_a_folder_is_scanned_with_its_subfolders(tmp_path, beside):
+    (tmp_path / "ema/last").mkdir(parents=True)
+    for name in (*beside, "ema/first.pt"):
+        torch.save({"fc.weight": torch.ones(2)}, tmp_path / name)
+    torch.save({"fc.weight": torch.tensor([1, NAN])}, tmp_path / "ema/last/weights.pt")
+    (tmp_path / "ema/tokens.bin").write_bytes(bytes(64))
+    result = scan(open_saved(tmp_path, whole=True))
+    (harmed,) = result.fault.harmed
+    assert "ema/last/weights.pt" in harmed and harmed.endswith("fc.weight")
+    assert "Not opened: ema/tokens.bin." in result.notes
 
 
 def test_hand_written_parameters(scanned):
