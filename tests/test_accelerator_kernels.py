@@ -117,6 +117,7 @@ def test_a_kernel_outside_any_function(bad, op, device):
     "use",
     [
         "torch.autograd.functional.jacobian(Twice.apply, w, vectorize=True)",
+        "torch.autograd.functional.jacobian(nn.Tanh(), w, vectorize=True, strategy='forward-mode')",
         "Freed.apply(w)",
         "import pickle; assert pickle.loads(pickle.dumps(torch.Tensor.numpy))(w.detach().cpu()).sum() == 3",
     ],

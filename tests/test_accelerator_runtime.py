@@ -126,8 +126,8 @@ REPLICAS = """
     class Net(nn.Module):
         def __init__(self): super().__init__(); self.head = Head(4, 1)
         def forward(self, x, shift): return self.head(x, shift)
-    class OnTheCpu(nn.Module):
-        def __init__(self, module): super().__init__(); self.module = module
+    class OnTheCpu(nn.DataParallel):
+        def __init__(self, module): nn.Module.__init__(self); self.module = module
         def forward(self, x, shift):
             results = []
             for part in x.chunk(2):

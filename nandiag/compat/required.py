@@ -27,7 +27,8 @@ REQUIRED = {
         DisableTorchFunction DispatchKey DispatchKeySet StorageBase TensorBase""",
     "torch._C._FunctionBase": "_sequence_nr",
     "torch._C._dynamo": "eval_frame",
-    "torch._C._functorch": "get_unwrapped is_functorch_wrapped_tensor peek_interpreter_stack",
+    "torch._C._functorch": """get_unwrapped is_functorch_wrapped_tensor is_legacy_batchedtensor
+        peek_interpreter_stack""",
     "torch._C._nn": "binary_cross_entropy",
     "torch._library.simple_registry": "find_torch_dispatch_rule",
     "torch._ops": "HigherOrderOperator",

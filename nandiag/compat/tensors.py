@@ -70,6 +70,7 @@ def is_dense(tensor: Tensor) -> bool:
         # The zero tensors of forward-mode autograd have no memory; reading one is a segfault.
         and not tensor._is_zerotensor()
         and not _functorch.is_functorch_wrapped_tensor(tensor)
+        and not _functorch.is_legacy_batchedtensor(tensor)
     )
 
 
@@ -81,7 +82,8 @@ def dense_parts(tensor: Tensor) -> list[Tensor]:
         return [tensor]
     if _functorch.is_functorch_wrapped_tensor(tensor):
         return dense_parts(_functorch.get_unwrapped(tensor))
-    if is_fake(type(tensor)):
+    # `jacobian(vectorize=True)` uses an older vmap, whose tensors can't be unwrapped.
+    if is_fake(type(tensor)) or _functorch.is_legacy_batchedtensor(tensor):
         return []
     if intercepts(type(tensor)):
         flatten = getattr(tensor, "__tensor_flatten__", None)

@@ -65,12 +65,15 @@ class BackwardPasses:
         forward_pass = monitor.forward_pass
         if accumulates or last:
             monitor.forward_pass_ended()
-        if not counter.has_optimizer and last:
-            self._note_returned(() if accumulates else result)
-        if accumulates:
-            self._overflowed = None
-        elif scaled and not last:
-            self._note_overflow(result)
+        try:
+            if not counter.has_optimizer and last:
+                self._note_returned(() if accumulates else result)
+            if accumulates:
+                self._overflowed = None
+            elif scaled and not last:
+                self._note_overflow(result)
+        except Exception as error:
+            monitor.step_aside("A gradient", error)
         if monitor.harm_checker.tolerated:
             monitor.check_state_in_use("parameter", site)
         if monitor.rerunning or not (accumulates or last):
