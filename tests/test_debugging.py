@@ -36,7 +36,8 @@ def listed(*times):
 
 @pytest.mark.parametrize(("command", "when"), [("run", "trace"), ("watch", "watch")])
 def test_debug_logs_the_patches_of_the_table_and_no_others(command, when):
-    result = nandiag(command, write("nn.Linear(1, 1)(torch.ones(1))"), "--debug")
+    script = "import safetensors.torch; nn.Linear(1, 1)(torch.ones(1))"
+    result = nandiag(command, write(script), "--debug")
     assert result.code == 0
     assert "not in the table" not in result.err
     found = {target for target in patched(result.err) if not ELSEWHERE.match(target)}

@@ -1,5 +1,6 @@
 """What a stop, a signal or another launcher does to a job: nothing that `python` would not do."""
 
+import functools
 import gzip
 import json
 import os
@@ -101,6 +102,20 @@ nn.Linear(1, 1)(torch.ones(1))
     assert (result.code, result.err) == (int(bool(ending)), "")
     for name in ("session", "nohup", "background"):
         wait_for(name)
+
+
+def test_a_stop_under_nohup_leaves_no_worker_behind(scratch):
+    write(
+        """
+import subprocess
+subprocess.Popen(["sleep", "30"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+"""
+        + FAULTY
+    )
+    ignore = functools.partial(signal.signal, signal.SIGHUP, signal.SIG_IGN)
+    result = nandiag("watch", "train.py", env={"NANDIAG_STOP_WAIT": "0.1"}, preexec_fn=ignore)
+    assert result.code == 1
+    assert survivors(scratch) == []
 
 
 COUNTS_SIGNALS = """\

@@ -75,7 +75,7 @@ def test_trainer_folder(tmp_path):
     folder = tmp_path / "checkpoint-2"
     saved = open_saved(folder)
     assert (scan(saved).verdict, saved.layout) == ("clean", "Trainer folder")
-    assert "rng_state.pth" in saved.notes[0]
+    assert saved.notes == ()  # Its other files hold no weights.
 
     fresh = transformers.Trainer(gpt2(), args)
     fresh.create_optimizer()

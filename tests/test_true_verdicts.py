@@ -295,6 +295,22 @@ main()
 # Steps and names.
 
 
+def test_hooks_that_a_first_call_registers_run_once(command):
+    text = """
+class Net(nn.Module):
+    def __init__(self): super().__init__(); self.layer = nn.Linear(2, 1); self.hooked = False
+    def forward(self, x):
+        if not self.hooked:
+            self.layer.register_forward_hook(lambda _, args, out: out.exp() + 1); self.hooked = True
+        return self.layer(x)
+net = Net(); optimizer = torch.optim.SGD(net.parameters(), 0.1)
+(net(torch.ones(2)) * 0).sqrt().sum().backward(); optimizer.step()
+"""
+    found = diagnose(text, command)
+    blames(found, 0, ".sqrt()")
+    assert found.fault.confirmed
+
+
 @pytest.mark.parametrize("bad", [0, 2])
 def test_one_optimizer_for_each_parameter(bad, command):
     text = f"""

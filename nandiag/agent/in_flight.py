@@ -81,7 +81,9 @@ class WorkInFlight:
         self._handlers = frames.signal_handlers()
         if threading.current_thread() is threading.main_thread():
             for number in processes.relayed_signals():
-                signal.signal(number, self._on_signal)
+                # Under nohup, helpers that ignore a hangup while we don't would seem detached.
+                if signal.getsignal(number) is not signal.SIG_IGN:
+                    signal.signal(number, self._on_signal)
 
     def _on_signal(self, number: int, _: object) -> None:
         self._is_cut_short |= number == signal.SIGINT

@@ -23,6 +23,7 @@ WRAPPERS = frozenset(
 )
 
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
+ALL_HOOK_TABLES = (*HOOK_TABLES, "_backward_hooks")
 
 _BOOKKEEPING = vars(nn.Module()).keys() - set(HOOK_TABLES)
 _NEEDS_REVIVAL = hasattr(UntypedStorage, "_fix_weakref")

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import ExitStack
 from operator import is_
 from typing import Any
+
+from nandiag.compat import names
 
 Table = dict[str, Any]  # An object's attributes, or a module's parameters or buffers.
 ABSENT = object()
@@ -24,6 +28,20 @@ def refill(table: Table, content: Table) -> None:
     for key in table.keys() - content.keys():
         del table[key]
     table.update(content)
+
+
+def remove_hooks(tables: Sequence[Table], ids: range, undo: ExitStack) -> None:
+    """Take away the hooks that a call registered, since its second run registers them again."""
+    for hooks in (table.get(name, {}) for table in tables for name in names.ALL_HOOK_TABLES):
+        if registered := [key for key in hooks if key in ids]:
+            undo.callback(_restore_in_order, hooks, dict(hooks))
+            for key in registered:
+                del hooks[key]
+
+
+def _restore_in_order(hooks: dict[int, Any], content: dict[int, Any]) -> None:
+    hooks.clear()
+    hooks.update(content)
 
 
 class Attributes:

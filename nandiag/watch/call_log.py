@@ -22,7 +22,15 @@ from nandiag.loop.position import Site
 from nandiag.tensors import stats
 from nandiag.tensors.containers import rebuild, tensors_in
 from nandiag.tensors.rng import RngState
-from nandiag.watch.attributes import ABSENT, Attributes, Changes, Table, changes, refill
+from nandiag.watch.attributes import (
+    ABSENT,
+    Attributes,
+    Changes,
+    Table,
+    changes,
+    refill,
+    remove_hooks,
+)
 from nandiag.watch.python_state import Kept, PythonState, as_they_are_now
 from nandiag.watch.recurrent import Draw, DrawRecorder
 from nandiag.watch.regions import Region
@@ -62,6 +70,7 @@ class LoggedCall:
     found: Sequence[Table] = ()  # and what it found in them.
     kept: Sequence[Kept] = ()  # What it found in the containers and generators that it may change.
     called: Sequence[nn.Module] = ()  # For a model: the modules that ran inside it, in order.
+    hooks: range = range(0)  # For a model: the ids of the hooks that were registered meanwhile.
     compiled: bool = False
     draws: tuple[Draw, ...] = ()  # Of dropout masks, by cuDNN's recurrent layers.
 
@@ -77,8 +86,8 @@ class LoggedCall:
     def note_state(self, kept: Sequence[Kept]) -> None:
         self.kept = kept
 
-    def note_called(self, called: Sequence[nn.Module]) -> None:
-        self.called = called
+    def note_called(self, called: Sequence[nn.Module], hooks: range) -> None:
+        self.called, self.hooks = called, hooks
 
     def note_compiled(self) -> None:
         self.compiled = True
@@ -366,6 +375,8 @@ class CallLog:
                         del table[key]
                 for own in kept[index]:
                     own.changed(real, (Output, Stray)).put_back()
+                if call.hooks:
+                    remove_hooks(call.tables, call.hooks, at_end)
                 args, kwargs = rebuild((call.args, call.kwargs), real, _TENSORS_OR_STAND_INS)
                 can_see_ops = eagerly or not call.compiled
                 with ExitStack() as scope:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from nandiag import frames, harm
 from nandiag.compat import compiling, names
@@ -50,6 +51,7 @@ class _Recorded(NamedTuple):
     tables: list[Table]
     python_state: list[Any]
     inputs: list[tuple[Tensor, int, bool]]  # Each with its version, and whether it was copied.
+    first_hook: int  # The id that the next hook was to get.
 
 
 # What `end_model` needs. The first is the mode's place. There is no model beside the training.
@@ -391,7 +393,8 @@ class CallRecorder(FunctionMode):
         if python_state := state.now():
             call.note_state(call_log.python_state.before_call(python_state))
         self.thread.called, self._has_compiled = [], False
-        return _Recorded(call_log, len(call_log.calls) - 1, tables, python_state, inputs)
+        index = len(call_log.calls) - 1
+        return _Recorded(call_log, index, tables, python_state, inputs, RemovableHandle.next_id)
 
     @contextmanager
     def noting_inner_calls(self, called: list[nn.Module]) -> Iterator[None]:
@@ -413,9 +416,11 @@ class CallRecorder(FunctionMode):
             self.leave()
         try:
             if recorded:
-                call_log, index, tables, python_state, inputs = recorded
+                call_log, index, tables, python_state, inputs, first_hook = recorded
                 called, thread.called = thread.called, _NOWHERE
-                call_log.calls[index].note_called(called)
+                call_log.calls[index].note_called(
+                    called, range(first_hook, RemovableHandle.next_id)
+                )
                 if self._has_compiled:
                     call_log.calls[index].note_compiled()
                 call_log.attributes.after_call(tables)

@@ -127,7 +127,7 @@ class Watcher(Backend):
 
     def _keep_if_others_will_fail(self, update: Update) -> None:
         """Pyro updates one parameter after the other, so by the bad one the first have moved."""
-        monitor, call_log = self._monitor, self.call_recorder.call_log
+        monitor, call_log = self._monitor, self._suspect or self.call_recorder.call_log
         if not call_log.has_backward or update.traits.sharded:
             return
         own = set(map(id, parameters_of(update.optimizer)))
