@@ -12,6 +12,7 @@ import runpy
 import sys
 import traceback
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-MOST_LINES = 8
+MOST_LINES = 8  # After these, only the ops that make a non-finite value are listed.
 
 
 def any_nonfinite(values: Any) -> bool:
@@ -32,10 +33,15 @@ class Lister(TorchDispatchMode):
         super().__init__()
         self.script = script
         self.updates: Counter[int] = Counter()  # By optimizer.
+        self.backward_passes = 0  # They count the steps of a library with optimizers of its own.
         self.listed: set[str] = set()
 
+    def count_backward(self, backward: Any, *args: Any, **kwargs: Any) -> None:
+        backward(*args, **kwargs)
+        self.backward_passes += 1
+
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if len(self.listed) >= MOST_LINES or "empty" in str(op) or op.is_view:
+        if "empty" in str(op) or op.is_view:
             return op(*args, **(kwargs or {}))
         was_given_one = any_nonfinite(args[1:] if op is torch.ops.aten.copy_.default else args)
         result = op(*args, **(kwargs or {}))
@@ -44,9 +50,10 @@ class Lister(TorchDispatchMode):
             node = torch._C._current_autograd_node()
             verb = "passed on" if was_given_one else "made"
             what = f"{op} {verb} one, in {node.name() if node else 'no node'}, at `{lines[-1]}`"
-            if what not in self.listed:
+            if what not in self.listed and not (was_given_one and len(self.listed) >= MOST_LINES):
                 self.listed.add(what)
-                print(f"NONFINITE after {max(self.updates.values(), default=0)} updates: {what}")
+                updates = max(self.updates.values(), default=0)
+                print(f"NONFINITE after {updates} updates, {self.backward_passes} passes: {what}")
         return result
 
 
@@ -54,4 +61,5 @@ if __name__ == "__main__":
     sys.argv = sys.argv[1:]
     with Lister(sys.argv[0]) as lister:
         register_optimizer_step_post_hook(lambda own, *_: lister.updates.update([id(own)]))
+        torch.autograd.backward = partial(lister.count_backward, torch.autograd.backward)
         runpy.run_path(sys.argv[0], run_name="__main__")

@@ -418,9 +418,8 @@ class CallRecorder(FunctionMode):
             if recorded:
                 call_log, index, tables, python_state, inputs, first_hook = recorded
                 called, thread.called = thread.called, _NOWHERE
-                call_log.calls[index].note_called(
-                    called, range(first_hook, RemovableHandle.next_id)
-                )
+                hooks = range(first_hook, RemovableHandle.next_id)
+                call_log.calls[index].note_called(called, hooks)
                 if self._has_compiled:
                     call_log.calls[index].note_compiled()
                 call_log.attributes.after_call(tables)

@@ -20,7 +20,7 @@ class Policy(nn.Module):
     def __init__(self):
         super().__init__()
         self.body = MLP(2, 1, num_cells=[16])
-        self.noise = nn.Parameter(torch.tensor([0.1 if FAULT else -2.3]))
+        self.noise = nn.Parameter(torch.tensor([0.05 if FAULT else -2.3]))
 
     def forward(self, observation):
         loc = self.body(observation)
