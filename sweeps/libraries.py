@@ -1,6 +1,7 @@
 """Run short scripts on real libraries, each healthy and with a fault, under `run` and `watch`.
 
 `library_scripts/answers.json` has each fault's origin, and how it was found without nandiag.
+"The listing" there is the output of `list_nonfinite.py`.
 """
 
 from __future__ import annotations

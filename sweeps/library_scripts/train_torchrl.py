@@ -1,5 +1,5 @@
-"""Trains a pendulum policy with TorchRL's PPO loss. With --fault, the policy learns its noise
-scale directly instead of its logarithm, and the scale goes negative."""
+"""Trains a pendulum policy with TorchRL's PPO loss. With --fault, a rollout's last minibatch
+has one frame, so the standard deviation by which its advantage is normalised is NaN."""
 
 import sys
 
@@ -12,7 +12,7 @@ from torchrl.modules import MLP, ProbabilisticActor, TanhNormal, ValueOperator
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
-FAULT = "--fault" in sys.argv
+FRAMES = 33 if "--fault" in sys.argv else 32
 torch.manual_seed(0)
 
 
@@ -20,12 +20,11 @@ class Policy(nn.Module):
     def __init__(self):
         super().__init__()
         self.body = MLP(2, 1, num_cells=[16])
-        self.noise = nn.Parameter(torch.tensor([0.05 if FAULT else -2.3]))
+        self.noise = nn.Parameter(torch.tensor([-2.3]))
 
     def forward(self, observation):
         loc = self.body(observation)
-        scale = self.noise if FAULT else self.noise.exp()
-        return loc, scale.expand_as(loc)
+        return loc, self.noise.exp().expand_as(loc)
 
 
 env = TransformedEnv(PendulumEnv(seed=0))
@@ -36,18 +35,21 @@ actor = ProbabilisticActor(
     policy, ["loc", "scale"], distribution_class=TanhNormal, return_log_prob=True
 )
 critic = ValueOperator(MLP(2, 1, num_cells=[16]))
-advantage = GAE(gamma=0.9, lmbda=0.9, value_network=critic, average_gae=True)
+advantage = GAE(gamma=0.9, lmbda=0.9, value_network=critic)
 model = ClipPPOLoss(actor, critic, entropy_bonus=False)
-optimizer = torch.optim.Adam(model.parameters(), lr=0.03)
+optimizer = torch.optim.Adam(model.parameters(), lr=0.003)
 
-collector = Collector(env, actor, frames_per_batch=16, total_frames=16 * 12)
+collector = Collector(env, actor, frames_per_batch=FRAMES, total_frames=3 * FRAMES)
 for rollout in collector:
     with torch.no_grad():
         advantage(rollout)
-    losses = model(rollout)
-    optimizer.zero_grad()
-    (losses["loss_objective"] + losses["loss_critic"]).backward()
-    optimizer.step()
+    for minibatch in rollout.split(8):
+        gain = minibatch["advantage"]
+        minibatch["advantage"] = (gain - gain.mean()) / (gain.std() + 1e-8)
+        losses = model(minibatch)
+        optimizer.zero_grad()
+        (losses["loss_objective"] + losses["loss_critic"]).backward()
+        optimizer.step()
 collector.shutdown()
 
 print("RESULT", repr(sum(p.double().sum().item() for p in model.parameters())))
