@@ -295,6 +295,28 @@ main()
 # Steps and names.
 
 
+SOLVER = """
+layer = nn.Linear(1, 1)
+def advance(size, other):
+    if not torch.isfinite(size):
+        size = torch.zeros(())
+    size = size.clamp(max=1)
+    assert {tested} > 0
+for sign in {signs}:
+    advance((layer(torch.ones(1)).square().sum() * sign).sqrt(), torch.tensor(sign))
+"""
+
+
+def test_a_crash_over_what_replaced_a_nan_is_blamed_on_the_nan(command):
+    found = diagnose(SOLVER.format(tested="size", signs=[1, -1]), command)
+    assert (found.fault.reached, found.fault.origin.cause) == ("crash", "sqrt_of_negative")
+
+
+@pytest.mark.parametrize(("tested", "signs"), [("other", [1, -1]), ("size + (other < 0)", [-1, 0])])
+def test_a_crash_beside_or_after_a_replaced_nan_is_not(tested, signs, command):
+    assert diagnose(SOLVER.format(tested=tested, signs=signs), command).verdict == "script_error"
+
+
 def test_hooks_that_a_first_call_registers_run_once(command):
     text = """
 class Net(nn.Module):

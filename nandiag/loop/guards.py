@@ -21,7 +21,7 @@ _INNERMOST = 3  # The frames of a crash in which a guard is looked for.
 
 
 class Guard(NamedTuple):
-    """An `if` that tests for NaN or Inf, and then raises, exits or leaves its loop."""
+    """An `if` that tests for NaN or Inf, on which the script may raise, exit or leave its loop."""
 
     file: str
     lines: range  # Of the statement that reads the value.
@@ -46,6 +46,24 @@ def ended_under_nan_test(ending: frames.Stack) -> bool:
 def ended_under_test_of(ending: frames.Stack, source: frames.Stack) -> bool:
     """Whether it ended under an `if` or `assert` on what was computed at `source`."""
     return any(_flows_into(guard.test, frame, source) for frame, guard in _guards_above(ending))
+
+
+def of_replacement(ending: frames.Stack) -> Guard | None:
+    """The test for NaN that gives a variable another value, if the script ended over that variable.
+
+    An ODE solver replaces a NaN step size with 0, and then asserts that it is above 0.
+    """
+    for frame, failed in _guards_above(ending):
+        scope = syntax.scope_at(frame.file, frame.line)
+        for node, _ in reversed(list(syntax.statements(frame.file))):
+            if not isinstance(node, ast.If) or syntax.scope_at(frame.file, node.lineno) != scope:
+                continue
+            kinds = _true_of(node.test) or _EVERY_KIND
+            replaced = syntax.assigned_by(node) & syntax.variables_in(node.test)
+            is_before = syntax.lines(node)[-1] < failed.lineno
+            if is_before and "finite" not in kinds and replaced & syntax.variables_in(failed.test):
+                return Guard(frame.file, syntax.lines(node.test), kinds, _fires_on(node.test))
+    return None
 
 
 def failed_statement_used(ending: frames.Stack, source: frames.Stack) -> bool:

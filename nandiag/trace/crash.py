@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import dropwhile
+from itertools import dropwhile, takewhile
 from typing import Any
 
 import torch
@@ -100,7 +100,7 @@ class CrashAttributor:
             was_tested = tested_for_nan or guards.ended_under_test_of(stack, op.site.stack)
             if (was_tested or was_refused(op)) and (check := self._check(op, op.reads)):
                 return check
-        if check := self._last_reading(stack, ops):
+        if check := self._last_reading(stack, ops) or self._replaced(stack, ops):
             return check
         # No op shows a value that left through NumPy. Other libraries mostly refuse values, but
         # torch and the script's own `raise` mostly refuse shapes.
@@ -131,6 +131,15 @@ class CrashAttributor:
                     return check
                 wanted |= {ref.storage for ref in op.reads if ref.dtype not in INEXACT}
         return None
+
+    def _replaced(self, ending: frames.Stack, ops: list[LiveOp]) -> LiveCheck | None:
+        """The script ended over the value that it had put in the place of a non-finite one."""
+        guard = guards.of_replacement(ending)
+        if guard is None:
+            return None
+        since = dropwhile(lambda op: not guard.covers(op.site.stack), reversed(ops))
+        latest_test = takewhile(lambda op: guard.covers(op.site.stack), since)
+        return next(filter(None, (self._check(op, op.reads) for op in latest_test)), None)
 
     def possible_cause(self, alive: bool) -> LiveOrigin | None:
         """The origin of a NaN that the last step made or met, and that is `alive` if so wanted."""
