@@ -317,6 +317,22 @@ def test_a_crash_beside_or_after_a_replaced_nan_is_not(tested, signs, command):
     assert diagnose(SOLVER.format(tested=tested, signs=signs), command).verdict == "script_error"
 
 
+def test_per_sample_gradients_are_not_taken_for_leftovers(command):
+    text = """
+layer = nn.Linear(2, 1); optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+for step in range(4):
+    optimizer.zero_grad()
+    out = layer(torch.ones(3, 2))
+    out.register_hook(lambda gradient: setattr(layer.bias, "per_sample", gradient.clone()))
+    (out.abs() * (step != 2)).log().sum().backward()
+    layer.bias.grad = layer.bias.per_sample.clamp(-1, 1).sum(0)
+    optimizer.step()
+"""
+    found = diagnose(text, command)
+    blames(found, 2, ".log()")
+    assert found.fault.confirmed
+
+
 def test_hooks_that_a_first_call_registers_run_once(command):
     text = """
 class Net(nn.Module):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import torch
@@ -273,17 +274,22 @@ class CallLog:
         earlier._append(self)
         return earlier
 
-    def with_previous(self, is_data: Callable[[Tensor], bool]) -> CallLog:
+    def after_backward(self) -> set[int]:
+        """The ids of the calls that lie between a backward pass and the next forward pass."""
+        later = dropwhile(lambda call: not call.is_backward, self.calls)
+        return {id(c) for c in later if c.site.phase == "optimizer" and not c.is_backward}
+
+    def with_previous(self, is_data: Callable[[Tensor], bool], left_out: set[int]) -> CallLog:
         """With the step before, if that left a non-finite value which this one started from.
 
-        Ask once this step's own writes have been undone.
+        Ask once this step's own writes have been undone. The calls that are `left_out` don't count.
         """
         previous = self.previous
         if previous is None or previous.flaw:
             return self
         older = set(map(id, previous._starting_tensors()))
         older -= {id(region.tensor) for region in previous.written.values()}
-        left = (tensor for tensor in self._starting_tensors() if id(tensor) not in older)
+        left = (tensor for tensor in self._starting_tensors(left_out) if id(tensor) not in older)
         if not any(_is_bad(tensor) and not is_data(tensor) for tensor in left):
             return self
         return self.joined_with_previous()
@@ -295,14 +301,17 @@ class CallLog:
         previous._append(self)
         return previous
 
-    def _starting_tensors(self) -> Iterator[Tensor]:
+    def _starting_tensors(self, left_out: Container[int] = ()) -> Iterator[Tensor]:
         """Those that its calls were given, or found in their models, other than weights."""
+        given: list[Tensor] = []
+        for call in (call for call in self.calls if id(call) not in left_out):
+            rebuild((call.args, call.kwargs), given.append)
         found = [
             list(table.values()) for call in self.calls for table in call.found if len(table) > 0
         ]
         values = (value for own in found for value in own if isinstance(value, Tensor | tuple))
         kept = (tensor for call in self.calls for own in call.kept for tensor in own.tensors())
-        tensors = (*self.leaves, *tensors_in(list(values), 2), *kept)
+        tensors = (*given, *tensors_in(list(values), 2), *kept)
         return (tensor for tensor in tensors if not isinstance(tensor, nn.Parameter))
 
     def _append(self, later: CallLog) -> None:
@@ -339,7 +348,12 @@ class CallLog:
                 tensor = isinstance(value, Tensor)
                 yield table, key, self._made_before(index, value) if tensor else value
 
-    def run_again(self, run: Callable[[LoggedCall, partial[Any]], Any], eagerly: bool) -> None:
+    def run_again(
+        self,
+        run: Callable[[LoggedCall, partial[Any]], Any],
+        eagerly: bool,
+        left_out: Container[int] = (),
+    ) -> None:
         """`run` is given each call and a function that makes it. `eagerly`: nothing is compiled."""
         assignments = [list(self._assignments(index)) for index in range(len(self.calls))]
         kept = [
@@ -369,6 +383,8 @@ class CallLog:
             for own in present:
                 at_end.callback(own.put_back)
             for index, call in enumerate(self.calls):
+                if id(call) in left_out:
+                    continue
                 for table, key, value in assignments[index]:
                     table[key] = real(value)
                     if value is ABSENT:

@@ -225,8 +225,11 @@ class Rerun:
 
         self._comparison = Comparison(self._call_log, self.seen, not self.crosses_update)
         self._go_back()
+        # A hook may have made bad tensors in backward, which later calls seem to start from.
+        came_first = self._passes_the_framework or not self._reached.isdisjoint(("loss", "output"))
+        left_out = self._call_log.after_backward() if came_first else set()
         with unobserved(autograd=True):
-            longer = self._call_log.with_previous(is_data)
+            longer = self._call_log.with_previous(is_data, left_out)
         if longer is not self._call_log:
             self._call_log = longer
             self._comparison = Comparison(longer, self.seen, same_weights=False)
@@ -265,7 +268,13 @@ class Rerun:
             context.rng.restore()
         if self._call_log.context_before:
             self.tracer.op_buffer.begin_after_update(self._call_log.context_before)
-        self._call_log.run_again(self._run_call, eagerly=True)
+        left_out = self._call_log.after_backward() if self._passes_the_framework else set()
+        self._call_log.run_again(self._run_call, eagerly=True, left_out=left_out)
+
+    @property
+    def _passes_the_framework(self) -> bool:
+        """Then no gradient is accumulated, and what the framework did with them is left out."""
+        return frameworks.takes_gradients(self._monitor.registry.roots)
 
     def _run_call(self, call: LoggedCall, run: partial[Any]) -> Any:
         position, monitor = self._position, self._monitor
@@ -281,7 +290,7 @@ class Rerun:
         assert self._comparison
         called: list[nn.Module] = []
         self._comparison.call_begins(call, run.args, called)
-        if call.is_backward and frameworks.takes_gradients(monitor.registry.roots):
+        if call.is_backward and self._passes_the_framework:
             run = partial(self._backward_past_the_framework, call, *run.args, **run.keywords)
         with self._call_recorder.noting_inner_calls(called):
             self._last_result = position.beneath(call.site.stack, run)
