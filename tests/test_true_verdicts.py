@@ -333,6 +333,17 @@ for step in range(4):
     assert found.fault.confirmed
 
 
+def test_calls_before_the_first_backward_pass_are_no_steps(command):
+    text = """
+layer = nn.Linear(2, 1)
+for _ in range(3): layer(torch.ones(2))
+(layer(torch.ones(2)) * 0).log().backward()
+"""
+    found = diagnose(text, command)
+    blames(found, 0, ".log()")
+    assert found.fault.step == 0
+
+
 def test_hooks_that_a_first_call_registers_run_once(command):
     text = """
 class Net(nn.Module):

@@ -48,6 +48,8 @@ class BackwardPasses:
             monitor.threads.note_training()
             monitor.before_work()
             monitor.start(model=False)
+            if accumulates or last:
+                counter.backward_begins()
         site = monitor.here("backward")
         if not outermost:
             return monitor.backend.backward(lambda: position.beneath(site.stack, run), roots)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
@@ -21,11 +21,25 @@ def named_layers(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             return
         seen.add(id(module))
         yield path, module
-        for name, child in module.named_children():
-            own = "" if _wraps(module, name, is_root=not path) else _own_name(module, name, child)
+        for name, child in children(module):
+            own = "" if _wraps(module, name, is_root=not path) else name
             yield from walk(".".join(filter(None, (path, own))), child)
 
     return walk("", root)
+
+
+def children(module: nn.Module) -> Iterable[tuple[str, nn.Module]]:
+    """Keras has its own names for layers, and keeps most of them in lists that torch can't see."""
+    if not _is_keras_layer(module):
+        return module.named_children()
+    inner = [*vars(module).get("_layers", ()), *module.children()]
+    return [(str(child.name) if _is_keras_layer(child) else "", child) for child in inner]
+
+
+def tensor_name(layer: str, name: str) -> str:
+    """Keras' name for a weight is its whole path already, such as `net/dense/bias`."""
+    is_a_path = "/" in name and "keras" in sys.modules
+    return name if is_a_path or not layer else f"{layer}.{name}"
 
 
 def class_name(module: nn.Module, is_root: bool) -> str:
@@ -42,13 +56,6 @@ def _wraps(parent: nn.Module, name: str, is_root: bool) -> bool:
     return is_parallel or (is_root and not frames.is_user_class(type(parent)))
 
 
-def _own_name(parent: nn.Module, attribute: str, child: nn.Module) -> str:
-    """Keras has its own names for layers, and keeps them in containers that its users never see."""
+def _is_keras_layer(module: nn.Module) -> bool:
     layer = getattr(sys.modules.get("keras.layers"), "Layer", None)
-    if layer and isinstance(child, layer):
-        return str(child.name)
-    is_hidden = layer and isinstance(parent, layer) and isinstance(child, _CONTAINERS)
-    return "" if is_hidden else attribute
-
-
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterDict)
+    return layer is not None and isinstance(module, layer)

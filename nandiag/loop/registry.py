@@ -16,7 +16,7 @@ from nandiag import frames
 from nandiag.compat import names
 from nandiag.harm import Role
 from nandiag.loop import frameworks
-from nandiag.loop.layer_names import class_name, named_layers
+from nandiag.loop.layer_names import children, class_name, named_layers, tensor_name
 from nandiag.tape.snapshot import LOOSE
 
 _FREE_SEARCHES = 8
@@ -148,8 +148,8 @@ class ModelRegistry:
         found = list({**self._frozen, **{id(thing): thing for thing in _on_the_heap()}}.values())
         modules = [m for m in found if isinstance(m, nn.Module) and names.is_built(m)]
         modules = [module for module in modules if not names.is_replica(module)]
-        children = {id(child) for module in modules for child in module.children()}
-        roots = [module for module in modules if id(module) not in children]
+        inner = {id(child) for module in modules for _, child in children(module)}
+        roots = [module for module in modules if id(module) not in inner]
         variables = _variables()
         self._families.clear()
         self._originals.clear()
@@ -189,7 +189,6 @@ class ModelRegistry:
             self._originals[names.replica_key(module)] = layer
             model.replica_keys.append(names.replica_key(module))
             model.members.append(id(module))
-            prefix = f"{layer.path}." if layer.path else ""
             for listing, table in (
                 (model.parameters, names.own_parameters(module)),
                 (model.buffers, names.own_buffers(module)),
@@ -197,7 +196,7 @@ class ModelRegistry:
                 for own_name, tensor in table.items():
                     if tensor is None or id(tensor) not in seen:  # Tied weights go by one name.
                         seen.add(id(tensor))
-                        listing.append((prefix + own_name, layer, table, own_name))
+                        listing.append((tensor_name(layer.path, own_name), layer, table, own_name))
         self.models[key] = model
         self.generation += bool(model.parameters or model.buffers)
         return model

@@ -47,6 +47,7 @@ class StepCounter:
     def __init__(self) -> None:
         self.now = Moment(Round(0), 0, 0, 0, 0)
         self.has_optimizer = False
+        self._has_backward = False  # A pass has begun, though it may not have been counted yet.
         self._updated: set[Hashable] = set()  # The optimizers that have updated in this step.
         self.calls = 0
         self.shares_passes = False  # Several optimizers have updated from one backward pass.
@@ -56,7 +57,7 @@ class StepCounter:
     def rule(self) -> Rule:
         if self.has_optimizer:
             return "optimizer updates"
-        return "backward passes" if self.now.backwards or self.now.grads else "model calls"
+        return "backward passes" if self._has_backward else "model calls"
 
     @property
     def unsettled(self) -> bool:
@@ -71,7 +72,7 @@ class StepCounter:
             )
         if self.now.backwards:
             return moment.backwards
-        return moment.grads if self.now.grads else moment.calls
+        return moment.grads if self._has_backward else moment.calls
 
     @property
     def completed(self) -> int:
@@ -96,6 +97,9 @@ class StepCounter:
 
     def model_ended(self) -> None:
         self.calls += 1
+
+    def backward_begins(self) -> None:
+        self._has_backward = True
 
     def backward_ended(self, accumulates: bool) -> None:
         now = self.now
@@ -152,4 +156,5 @@ class StepCounter:
     def jump(self, moment: Moment) -> None:
         """Go on counting from a recorded moment."""
         self.now = moment
+        self._has_backward = bool(moment.passes)
         self.calls, self._latest = moment.calls, None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 import threading
 import weakref
@@ -415,7 +416,10 @@ class CallRecorder(FunctionMode):
         if self._monitor.forward_pass.evaluating:
             self.leave()
         try:
-            if recorded:
+            if recorded and not torch.is_grad_enabled() and _has_only_shapes(output):
+                recorded.call_log.calls.pop()  # Run again, it might use a real device.
+                thread.called = _NOWHERE
+            elif recorded:
                 call_log, index, tables, python_state, inputs, first_hook = recorded
                 called, thread.called = thread.called, _NOWHERE
                 hooks = range(first_hook, RemovableHandle.next_id)
@@ -468,6 +472,11 @@ class CallRecorder(FunctionMode):
         version = names.version(buffer)
         before, self._versions[name] = self._versions.get(name, version), version
         return before != version and buffer.numel() <= _LARGEST_BUFFER
+
+
+def _has_only_shapes(output: Any) -> bool:
+    """Keras infers shapes by calling a model on the meta device."""
+    return any(tensor.is_meta for tensor in itertools.islice(tensors_in(output), 1))
 
 
 def _keep(call_log: CallLog, tensor: Tensor) -> bool:
