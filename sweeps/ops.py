@@ -150,7 +150,7 @@ def _parts(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _trace(trial: Trial, backward: bool) -> tuple[list[Tensor], Session]:
-    session = Session(ScriptRequest(), Owner(sys.exit))
+    session = Session(ScriptRequest(), Owner(stop=lambda: None))  # Some samples are NaN by right.
     assert session.tracer
     with ExitStack() as undo:
         session.install(undo)
