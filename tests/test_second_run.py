@@ -139,3 +139,27 @@ def test_a_value_from_the_step_before(how):
     assert not found.fault.confirmed  # Step 3 could only run again on the weights of step 4.
     again = replay()
     assert (again.replay.outcome, again.fault.confirmed) == ("reproduced", False)
+
+
+# The idle optimizer may yet update, so no update is known to end its step.
+IDLE_OPTIMIZER = """
+model = nn.Linear(4, 1)
+idle = torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=0.1)
+idle.step()
+opt, total = torch.optim.SGD(model.parameters(), lr=1.0), torch.zeros(())
+for step in range(4):
+    scores = model(torch.ones(2, 4))
+    loss = scores.exp().mean() - 1000 * (step == 1) * scores.mean()
+    opt.zero_grad(); loss.backward(); opt.step()
+    {log}
+"""
+
+
+@pytest.mark.parametrize(
+    "log", ["loss.item()", "total += loss.detach()", "(scores > 0).float().mean().item()"]
+)
+def test_logging_a_result_does_not_bring_back_the_step_before(log):
+    text = IDLE_OPTIMIZER.format(log=log)
+    watched, traced = (diagnose(text, command).fault for command in ("watch", "run"))
+    assert watched.confirmed and watched.origin.op == "aten.exp.default"
+    assert watched.origin.step == traced.origin.step

@@ -32,6 +32,7 @@ from nandiag.watch.attributes import (
     refill,
     remove_hooks,
 )
+from nandiag.watch.functions import function_traits
 from nandiag.watch.python_state import Kept, PythonState, as_they_are_now
 from nandiag.watch.recurrent import Draw, DrawRecorder
 from nandiag.watch.regions import Region
@@ -265,14 +266,28 @@ class CallLog:
         earlier = self.earlier
         if earlier is None:
             return self
-        end = len(earlier.calls)
+        end, trained_on = len(earlier.calls), self._leaves_trained_on()
         theirs = (leaf for leaf in self.leaves if earlier._made_before(end, leaf) is not leaf)
         needs_backward &= not self.has_backward
-        if not needs_backward and not any(t.requires_grad or _is_bad(t) for t in theirs):
+        if not needs_backward and not any(id(t) in trained_on or _is_bad(t) for t in theirs):
             return self
         earlier = earlier.whole(needs_backward)
         earlier._append(self)
         return earlier
+
+    def _leaves_trained_on(self) -> set[int]:
+        """The ids of those that a backward pass may reach, unlike a loss that is only logged."""
+        found: set[int] = set()
+        needed: set[int] = set()  # Calls whose results lead to a model or a backward pass.
+        for index, call in reversed(list(enumerate(self.calls))):
+            given: list[Any] = []
+            rebuild((call.args, call.kwargs), given.append, _TENSORS_OR_STAND_INS)
+            name = getattr(call.function, "__name__", "")
+            changes_a_result = function_traits(name).writes and not _starts_with_tensor(given)
+            if index in needed or call.tables or name in ("backward", "grad") or changes_a_result:
+                needed |= {value.call for value in given if not isinstance(value, Tensor)}
+                found |= {id(t) for t in given if isinstance(t, Tensor) and t.requires_grad}
+        return found
 
     def after_backward(self) -> set[int]:
         """The ids of the calls that lie between a backward pass and the next forward pass."""
@@ -405,6 +420,10 @@ class CallLog:
                 for position, tensor in enumerate(tensors_in(value, any_object=True)):
                     results[Output(index, position)] = tensor
                 results = {key: t for key, t in results.items() if needed.get(key, 0) > index}
+
+
+def _starts_with_tensor(values: list[Any]) -> bool:
+    return any(isinstance(value, Tensor) for value in values[:1])
 
 
 def _is_bad(tensor: Tensor) -> bool:
