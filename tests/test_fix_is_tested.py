@@ -31,6 +31,31 @@ def test_a_fix_has_to_meet_the_recorded_batch(old, new, verdict):
     assert replay_script().verdict == verdict
 
 
+SETUP = """
+from torch.utils.data import DataLoader
+data, rows = torch.rand(4000, 4) + 0.1, torch.arange(4000)
+data[9, 2] = 0
+table = data.log()
+model = nn.Linear(4, 1); opt = torch.optim.SGD(model.parameters(), lr=0.01)
+for step, i in enumerate(DataLoader(rows, batch_size=8)):
+    opt.zero_grad(); model(table[i]).square().mean().backward(); opt.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "verdict"),
+    [
+        ("data.log()", "(data + torch.rand(4000, 4)).log()", "clean"),
+        ("data.log()", "(data * torch.rand(4000, 4)).log().nan_to_num(neginf=0)", "clean"),
+        ("data.log()", "(data * torch.rand(4000, 4)).log()", "inconclusive"),
+    ],
+)
+def test_a_fix_of_what_the_setup_computes_needs_no_particular_batch(old, new, verdict, command):
+    assert diagnose(SETUP, command).fault.step == 1
+    write(SETUP.replace(old, new).replace("torch.arange(4000)", "torch.arange(4000).flip(0)"))
+    assert replay_script().verdict == verdict
+
+
 SCHEDULED = """
 from torch.utils.data import DataLoader
 model = nn.Linear(4, 1); opt = torch.optim.SGD(model.parameters(), lr=0.01)

@@ -17,12 +17,14 @@ from nandiag.loop.monitor import LoopMonitor
 from nandiag.loop.registry import parameters_of
 from nandiag.loop.starting_point import StartingPoint
 from nandiag.tape.ops import Op
+from nandiag.tape.provenance import culprit
 from nandiag.tape.snapshot import Snapshot, as_plain, dump_rng
 from nandiag.tensors import stats
 from nandiag.tensors.containers import named_floats, tensors_in
 from nandiag.tensors.stats import bad_elements
 from nandiag.trace.cutting import Exports
 from nandiag.trace.op_buffer import Segment, value_before
+from nandiag.trace.taint import was_made_in_setup
 from nandiag.trace.tracer import Tracer
 
 
@@ -133,6 +135,7 @@ class SnapshotBuilder:
         registry, contexts = monitor.registry, _contexts(segments)
         context = next((context for context in contexts if context.rng), contexts[0])
         moment = context.moment
+        blamed = culprit([check.provenances for check in monitor.incident.checks])
 
         def export(tensor: Tensor) -> Tensor | None:
             return self._export(tensor, segments)
@@ -151,6 +154,7 @@ class SnapshotBuilder:
                 "calls": context.first_call,
                 "call": context.calls_before,
                 "trains": int(any(context.trains for context in contexts)),
+                "made_in_setup": int(blamed is not None and was_made_in_setup(blamed)),
                 **(monitor.starting_point or StartingPoint())._asdict(),
             },
             complete=not any(segment.midway for segment in segments),

@@ -33,6 +33,7 @@ class Site:
     inner: frames.Stack = ()  # In backward: a custom Function's or a hook's own frames.
     outputs: list[int] | None = None  # In backward: which outputs of the node were non-finite.
     optimizer: str | None = None
+    in_setup: bool = False  # Before any model was called, and outside a DataLoader.
 
 
 class _Thread(threading.local):
@@ -146,7 +147,7 @@ class Position:
         if self.backward is not None:  # A callback at the end of the pass, such as DDP's.
             return self.backward
         if self.preparing:
-            return Site(moment, "input", None, stack)
+            return Site(moment, "input", None, stack, in_setup=True)
         if pinned:
             trailing = pinned.phase == "optimizer"
         elif trailing := bool(self.trailing and frames.comes_after(stack, self.trailing.stack)):

@@ -28,6 +28,7 @@ from nandiag.tape.checkpoint import Checkpoint
 from nandiag.tape.ops import Op
 from nandiag.tape.snapshot import load_rng
 from nandiag.tensors import stats
+from nandiag.trace.taint import was_made_in_setup
 from nandiag.trace.tracer import Tracer
 from nandiag.verdict.evidence import BatchMet, ScriptReplay
 
@@ -78,6 +79,7 @@ class Resume(StateRestorer):
         self._start = StartingPoint()
         self._batch: BatchMet | None = None
         self._extra_steps = 0
+        self._is_setup_repaired = False
         self._schedules = Schedules(stored.tape if skip_ahead else None)
         self._monitor: LoopMonitor | None = None  # Once the state is restored.
         self._owners: dict[int, tuple[str, str]] = {}  # A parameter's id: its recorded names.
@@ -131,6 +133,9 @@ class Resume(StateRestorer):
             self._found_by_framework = to_go is not None
             self._start = monitor.starting_point or self._start
             self._edits.note_seed()
+            self._is_setup_repaired = bool(self._at.get("made_in_setup")) and _is_setup_finite(
+                monitor
+            )
             self._monitor = monitor
             monitor.stop_after(self._limit)
             monitor.search()
@@ -248,7 +253,8 @@ class Resume(StateRestorer):
             return False
         if not self._extra_steps:
             self._batch = batch_met(self._state, list(self._contexts))
-        most = _STEPS_IN_DOUBT if self._batch == "in_its_place" else 0
+        is_another = self._batch == "other" and self._is_setup_repaired
+        most = _STEPS_IN_DOUBT if self._batch == "in_its_place" or is_another else 0
         if self._extra_steps >= max(most, self._schedules.has_other_numbers):
             return False
         self._extra_steps += 1
@@ -268,6 +274,7 @@ class Resume(StateRestorer):
             restored=self._monitor is not None,
             skipped_ahead=self._skip,
             batch=self._batch,
+            is_setup_repaired=self._is_setup_repaired,
             seeded_alike=self._edits.seeded_alike and is_alike["seeds"],
             started_alike=self._found_by_framework or is_alike["first_weights"],
             is_unchanged=at.get("source") == self._start.source,
@@ -287,6 +294,15 @@ class Resume(StateRestorer):
             return False
         is_same_device = recorded.device == str(monitor.device)
         return is_same_device and self._at.get("first_weights") == self._start.first_weights
+
+
+def _is_setup_finite(monitor: LoopMonitor) -> bool:
+    """Whether the script holds no non-finite value that it computed before training began."""
+    tracer = monitor.backend
+    assert isinstance(tracer, Tracer)
+    tracer.checker.flush()
+    held = (provenance for taint in tracer.tracker.taints() for provenance in taint.provenances)
+    return not any(map(was_made_in_setup, held))
 
 
 def _take_best(

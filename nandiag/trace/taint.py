@@ -174,6 +174,11 @@ class TaintTracker:
             self.places.setdefault(key, Place(origin)).count += 1
 
 
+def was_made_in_setup(provenance: LiveProvenance) -> bool:
+    """Whether an op computed the value before training began, so that no batch brought it about."""
+    return provenance.origin.nature == "made" and provenance.origin.site.in_setup
+
+
 def _unread(op: LiveOp) -> list[LiveRef]:
     """The operands whose non-finite values can't have reached the op's results."""
     traits = op.traits

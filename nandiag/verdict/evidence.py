@@ -125,6 +125,7 @@ class ScriptReplay:
     restored: bool = True  # The script came as far as the recorded step.
     skipped_ahead: bool = False
     batch: BatchMet | None = None  # None if there is none to compare.
+    is_setup_repaired: bool = False  # It made the bad value before training, and no longer does.
     seeded_alike: bool = True
     started_alike: bool = True  # From the same weights, or at a step that its framework told us.
     is_unchanged: bool = False  # Its files and arguments are the recorded run's.

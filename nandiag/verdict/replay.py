@@ -151,6 +151,8 @@ def _why_another_batch(script: ScriptReplay) -> str | None:
             "fault may have stayed away by luck. Feed it the recorded one with --skip-ahead."
             + resuming
         )
+    if script.is_setup_repaired and not script.is_unchanged:
+        return None
     if not script.started_alike:
         return (
             "The script started from other weights than the recorded run and drew another batch, "
