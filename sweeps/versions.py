@@ -31,7 +31,9 @@ CASES = ROOT / "tests/cases"
 
 def faulty_cases() -> list[str]:
     answers = {p.parent.name: json.loads(p.read_text()) for p in CASES.glob("*/expected.json")}
-    return sorted(n for n, a in answers.items() if a["verdict"] != "clean" and a["nproc"] == 1)
+    return sorted(
+        n for n, a in answers.items() if a["verdict"] != "clean" and a.get("nproc", 1) == 1
+    )
 
 
 def record(folder: Path, names: list[str]) -> None:
