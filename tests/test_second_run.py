@@ -163,3 +163,22 @@ def test_logging_a_result_does_not_bring_back_the_step_before(log):
     watched, traced = (diagnose(text, command).fault for command in ("watch", "run"))
     assert watched.confirmed and watched.origin.op == "aten.exp.default"
     assert watched.origin.step == traced.origin.step
+
+
+# As in fastai: no optimizer of torch's, and a subclass of Tensor between the model and the loss.
+SUBCLASSED = """
+class Marked(torch.Tensor): pass
+model = nn.Linear(4, 1, bias=False)
+for step in range(4):
+    scores = model(torch.full((2, 4), {value} if step == 2 else 1.0)).as_subclass(Marked)
+    loss = scores.square().sum().sqrt().as_subclass(torch.Tensor)
+    logged = loss.clone()
+    loss.backward()
+    model.weight.data.add_(model.weight.grad, alpha=-0.01); model.zero_grad()
+"""
+
+
+@pytest.mark.parametrize(("value", "phase"), [("1e30", "forward"), ("0.0", "backward")])
+def test_a_result_that_was_cast_to_a_subclass(value, phase):
+    fault = diagnose(SUBCLASSED.format(value=value), "watch").fault
+    assert fault.confirmed and (fault.origin.step, fault.origin.phase) == (2, phase)

@@ -80,6 +80,12 @@ class LoggedCall:
     def is_backward(self) -> bool:
         return not self.tables and getattr(self.function, "__name__", "") == "backward"
 
+    def given(self) -> list[Any]:
+        """The tensors and stand-ins among its arguments."""
+        found: list[Any] = []
+        rebuild((self.args, self.kwargs), found.append, _TENSORS_OR_STAND_INS)
+        return found
+
     def note_model(
         self, rng: RngState | None, compiled: bool, tables: Sequence[Table], found: Sequence[Table]
     ) -> None:
@@ -280,9 +286,7 @@ class CallLog:
         found: set[int] = set()
         needed: set[int] = set()  # Calls whose results lead to a model or a backward pass.
         for index, call in reversed(list(enumerate(self.calls))):
-            given: list[Any] = []
-            rebuild((call.args, call.kwargs), given.append, _TENSORS_OR_STAND_INS)
-            name = getattr(call.function, "__name__", "")
+            given, name = call.given(), getattr(call.function, "__name__", "")
             changes_a_result = function_traits(name).writes and not _starts_with_tensor(given)
             if index in needed or call.tables or name in ("backward", "grad") or changes_a_result:
                 needed |= {value.call for value in given if not isinstance(value, Tensor)}
@@ -318,9 +322,8 @@ class CallLog:
 
     def _starting_tensors(self, left_out: Container[int] = ()) -> Iterator[Tensor]:
         """Those that its calls were given, or found in their models, other than weights."""
-        given: list[Tensor] = []
-        for call in (call for call in self.calls if id(call) not in left_out):
-            rebuild((call.args, call.kwargs), given.append)
+        calls = (call for call in self.calls if id(call) not in left_out)
+        given = [value for call in calls for value in call.given() if isinstance(value, Tensor)]
         found = [
             list(table.values()) for call in self.calls for table in call.found if len(table) > 0
         ]
@@ -379,7 +382,7 @@ class CallLog:
         strays = StrayFinder()
         for index, call in enumerate(self.calls):
             used = [v for *_, v in assignments[index] if type(v) in (Output, Stray)]
-            rebuild((call.args, call.kwargs), used.append, _TENSORS_OR_STAND_INS)
+            used += call.given()
             for own in kept[index]:
                 own.changed(used.append, (Output, Stray))
             needed |= {value: index for value in used if type(value) is Output}

@@ -27,10 +27,19 @@ class Stray(NamedTuple):
 
 
 def node_of(tensor: Tensor) -> int | None:
+    """`as_subclass` is no call that can be recorded, so its result has the node of its source."""
     with suppress(RuntimeError):  # A stale view has no node to ask for.
-        if tensor.requires_grad and tensor.grad_fn is not None:
-            return names.node_number(tensor.grad_fn)
+        if tensor.requires_grad and (node := tensor.grad_fn) is not None:
+            while source := _aliased(node):
+                node = source
+            return names.node_number(node)
     return None
+
+
+def _aliased(node: Any) -> Any:
+    """The node that computed what `node` is a mere alias of, if it is one."""
+    source = node.next_functions[0][0] if node.name() == "AliasBackward0" else None
+    return source if source is not None and source.next_functions else None
 
 
 class _ResultKeeper(DispatchMode):
@@ -83,7 +92,7 @@ class StrayFinder:
 
 
 def _form_of(tensor: Tensor) -> object:
-    return type(tensor) is Tensor and not tensor.is_nested and (tensor.shape, tensor.dtype)
+    return not tensor.is_nested and (tensor.shape, tensor.dtype)
 
 
 def _key_of(stray: Stray) -> tuple[object, ...]:
