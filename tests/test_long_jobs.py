@@ -87,7 +87,8 @@ def test_the_wait_has_a_bound_and_no_thread_saves_ruined_weights(command):
 def test_detached_processes_live_on(ending):
     write(
         """
-import os, subprocess
+import os, signal, subprocess
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may be running under nohup themselves.
 job = "until [ -e go ]; do sleep 0.1; done; touch {}"
 quiet = dict(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 subprocess.Popen(job.format("session"), shell=True, start_new_session=True, **quiet)

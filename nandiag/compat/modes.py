@@ -77,10 +77,12 @@ class DispatchMode(TorchDispatchMode):
             if stepped_out:
                 self.push_here()
 
+    @uncompiled
     def push_here(self) -> None:
         """Join this thread's stack, without the process-wide flags that `with` sets."""
         _c._push_on_torch_dispatch_stack(self)
 
+    @uncompiled
     def pop_here(self) -> bool:
         """Leave this thread's stack, if on top of it."""
         depth = _c._len_torch_dispatch_stack()

@@ -29,7 +29,7 @@ def _each(owner: str, names: str) -> str:
 
 
 _FACTORIES = """arange as_tensor asarray bartlett_window blackman_window empty empty_like
-    empty_permuted empty_quantized empty_strided eye fft.fftfreq fft.rfftfreq full full_like
+    empty_permuted empty_quantized empty_strided eye fft.fftfreq fft.rfftfreq fill full full_like
     hamming_window hann_window kaiser_window linspace logspace normal ones ones_like rand rand_like
     randint randint_like randn randn_like randperm range scalar_tensor sparse_bsc_tensor
     sparse_bsr_tensor sparse_compressed_tensor sparse_coo_tensor sparse_csc_tensor sparse_csr_tensor
