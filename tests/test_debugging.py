@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("scratch")
 
 NAN_LOSS = "(nn.Linear(1, 1)(torch.ones(1)).abs() * -1).sqrt().sum().backward()"
 # Only an older torch, or a machine with another accelerator, gets these.
-ELSEWHERE = re.compile(r"HigherOrderOperator|torch\.(backends\.)?(mps|xpu)\.|torch\.vander")
+ELSEWHERE = re.compile(r"HigherOrderOperator|torch\.((backends\.)?(mps|xpu)\.|vander|jit\.trace)")
 
 
 def patched(log):
