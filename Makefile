@@ -15,7 +15,7 @@ test: $(VENV)/.tools
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 # Under a minute: nearly all of these run inside the test's own process.
-QUICK := layout harm verdict going_on trend config render_terminal render_ci causes tape_replay \
+QUICK := layout harm verdict rng going_on trend config render_terminal render_ci causes tape_replay \
 	tracing watch loops resuming
 
 test-quick: $(VENV)/.tools

@@ -37,7 +37,7 @@ from nandiag.loop.state_index import StateIndex
 from nandiag.loop.steps import Moment, StepCounter
 from nandiag.loop.threads import Threads
 from nandiag.loop.update import Update
-from nandiag.tensors.rng import RngState
+from nandiag.tensors.rng import RngReader, RngState
 from nandiag.tensors.scalars import ScalarQueue
 from nandiag.verdict.evidence import ScriptReplay
 
@@ -102,7 +102,7 @@ class LoopMonitor:
         self.state_index = StateIndex(self.registry)
         self.scaler_skips, self.script_skips = Skips(), Skips()
         self.framework_steps, self.threads = FrameworkSteps(), Threads()
-        self.forward_pass = ForwardPass()
+        self.forward_pass, self.rng_reader = ForwardPass(), RngReader()
         self.before_work: Callable[[], None] = nothing
         self.came_with_nan: set[str] = set()  # The names of such state, before any training.
         self.starting_point: StartingPoint | None = None
@@ -311,7 +311,7 @@ class LoopMonitor:
         self.restorer.before_work(self, model)
         if self.context.rng is None:
             self.policy.on_step_begin()
-            rng = RngState.now(self.device)
+            rng = self.rng_reader.read(self.device)
             self.context.note_first_work(rng, self.counter.calls, self.calls_in_step)
         if self._surveyed != self.registry.generation:
             self._survey()
@@ -347,7 +347,7 @@ class LoopMonitor:
         self.policy.on_progress(self.counter.completed)
         self.restorer.step_ended(self)
         self.calls_in_step = 0
-        self._rng_before_data = RngState.now(self.device)
+        self._rng_before_data = self.rng_reader.read(self.device)
 
     def saw_device(self, device: torch.device) -> None:
         if device != self.device and device.type != "meta":

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import math
+import operator
+import pickle
 import random
 import sys
+import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 _CPU = torch.device("cpu")
+_READINGS_UNTIL_UNUSED = 200  # About 100 steps.
+_SECONDS_BETWEEN_READINGS = 0.02  # Of a generator that seems unused.
 
 
 class RngState(NamedTuple):
@@ -25,9 +32,7 @@ class RngState(NamedTuple):
 
     @staticmethod
     def now(device: torch.device | None) -> RngState:
-        numpy = sys.modules.get("numpy.random")
-        numpy_state = numpy.get_state(legacy=False) if numpy else None
-        return RngState(_torch_states(device), random.getstate(), numpy_state)
+        return RngState(_torch_states(device), random.getstate(), _numpy_state())
 
     def restore(self) -> None:
         for device, state in self.devices.items():
@@ -41,6 +46,51 @@ class RngState(NamedTuple):
             )
             if same_kind:
                 numpy.set_state(self.numpy)
+
+
+class RngReader:
+    """Reads the generators in every step, and spares the ones that the script leaves alone.
+
+    Python's and NumPy's states are slow to read: twice a step, they add a fifth to a small model's
+    time. One that has never moved in training is read only every few milliseconds, until it does.
+    """
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._python = _Generator(random.getstate, operator.eq)
+        self._numpy = _Generator(_numpy_state, _is_same_numpy_state)
+
+    def read(self, device: torch.device | None) -> RngState:
+        now = self._clock()
+        return RngState(_torch_states(device), self._python.state(now), self._numpy.state(now))
+
+
+class _Generator:
+    def __init__(self, read: Callable[[], Any], is_same: Callable[[Any, Any], bool]) -> None:
+        self._read, self._is_same = read, is_same
+        self._state: Any = None
+        self._readings, self._has_moved = 0, False
+        self._next_reading = -math.inf
+
+    def state(self, now: float) -> Any:
+        if self._has_moved:
+            return self._read()
+        if now >= self._next_reading:
+            before, self._state = self._state, self._read()
+            self._has_moved = before is not None and not self._is_same(before, self._state)
+            self._readings += 1
+            if self._readings >= _READINGS_UNTIL_UNUSED:
+                self._next_reading = now + _SECONDS_BETWEEN_READINGS
+        return self._state
+
+
+def _numpy_state() -> dict[str, Any] | None:
+    numpy = sys.modules.get("numpy.random")
+    return numpy.get_state(legacy=False) if numpy else None
+
+
+def _is_same_numpy_state(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    return pickle.dumps(first) == pickle.dumps(second)  # `==` fails on the array in it.
 
 
 def _torch_states(device: torch.device | None) -> dict[str, Tensor]:

@@ -376,7 +376,7 @@ class CallRecorder(FunctionMode):
         context = monitor.context
         just_taken = context.calls == 1 and model.parameters  # The context has the random state.
         state = self._model_states.of(module)
-        take_rng = RngState.now if state.has_user_code else RngState.of_torch
+        take_rng = monitor.rng_reader.read if state.has_user_code else RngState.of_torch
         rng = context.rng if just_taken else take_rng(monitor.device)
         tables, inputs = monitor.registry.tables(module), []
         for value in (*args, *kwargs.values()):
