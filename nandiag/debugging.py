@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import platform
+import warnings
 from collections.abc import Iterator
 from importlib import metadata
 
@@ -30,6 +31,16 @@ def swallowing(log: logging.Logger, what: str, *, expected: bool = True) -> Iter
         yield
     except Exception:
         log.log(logging.DEBUG if expected else BUG, "%s failed", what, exc_info=True, stacklevel=3)
+
+
+@contextlib.contextmanager
+def without_warnings() -> Iterator[None]:
+    """For work that runs a second time. A change of the filters would show old warnings again."""
+    shown, warnings.showwarning = warnings.showwarning, lambda *args, **kwargs: None
+    try:
+        yield
+    finally:
+        warnings.showwarning = shown
 
 
 def version_of(package: str) -> str:

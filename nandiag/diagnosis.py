@@ -11,6 +11,7 @@ REPORT_FORMAT = 1
 Verdict = Literal["clean", "nonfinite", "script_error", "inconclusive", "interrupted"]
 Phase = Literal["input", "state", "forward", "backward", "optimizer"]
 Kind = Literal["nan", "inf"]
+SuspectKind = Literal["data", "learning_rate", "mode", "state", "precision", "computation"]
 Reached = Literal[
     "loss", "gradient", "parameter", "buffer", "optimizer_state", "output", "saved", "crash"
 ]
@@ -121,6 +122,22 @@ class Trend:
 
 
 @dataclass(frozen=True)
+class Suspect:
+    """A finite cause of the fault, upstream of its origin or in an earlier step."""
+
+    kind: SuspectKind
+    why: str  # The evidence from this run, in numbers.
+    remedy: str
+    step: int | None = None  # When it went wrong, which may be long before anything was non-finite.
+    layer: str | None = None
+    tensor: str | None = None
+    file: str | None = None
+    line: int | None = None
+    dataset_indices: tuple[int, ...] = ()
+    code: str | None = None  # The text of `line`.
+
+
+@dataclass(frozen=True)
 class History:
     """Curves over `steps`, which thin out towards the past. None is a value not measured."""
 
@@ -148,6 +165,7 @@ class Fault:
     trend: Trend | None = None
     received_by: tuple[int, ...] = ()  # Ranks that only got the value from another rank.
     count: int = 1  # The number of steps in which this origin did harm.
+    suspects: tuple[Suspect, ...] = ()  # The likeliest first.
 
 
 @dataclass(frozen=True)

@@ -168,6 +168,12 @@ def blamed(frames: tuple[Frame, ...]) -> Frame | None:
     return next((f for f in reversed(frames) if f.user), None) or next(outside_torch, None)
 
 
+def called_by_user(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    """The frames inside the user's innermost. There are none if no frame is the user's."""
+    own = [number for number, frame in enumerate(frames) if frame.user]
+    return frames[own[-1] + 1 :] if own else ()
+
+
 def summary_of(error: BaseException) -> str:
     """Its type and the first line of its message."""
     text = error.msg if isinstance(error, SyntaxError) else str(error)

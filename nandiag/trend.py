@@ -13,6 +13,7 @@ from nandiag.diagnosis import History, Trend
 Curve = Sequence[float | None]
 
 _ENOUGH_STEPS = 4
+_CALM_STEPS = 5  # In a row, after which a jump is over.
 _FLOAT16_MAX = 65504.0
 # A rise is measured from these levels at least. Wasserstein losses and zero-initialised layers
 # leave zero by many orders of magnitude in a healthy run, and small numbers overflow nothing.
@@ -30,7 +31,64 @@ class _Climb:
         return f"from {self.start:.3g} to {self.end:.3g}"
 
 
-def judge(history: History, step: int) -> Trend:
+@dataclass(frozen=True)
+class Turn:
+    """Where the loss or the gradient norm left its level, never to come back."""
+
+    step: int
+    curve: str
+    level: float
+    end: float
+    steps_since: int
+
+    @property
+    def factor(self) -> float:
+        """Small numbers overflow nothing, so a rise counts from 1 at least."""
+        return abs(self.end) / max(self.level, _FLOOR)
+
+    def __str__(self) -> str:
+        rise = f"from {self.level:.3g} to {self.end:.3g}"
+        return f"from step {self.step} on, the {self.curve} went {rise}"
+
+
+@dataclass(frozen=True)
+class Rate:
+    """A group's learning rate."""
+
+    value: float
+    group: str  # Empty if the run has only one.
+
+    def __str__(self) -> str:
+        return f"{self.value:.3g} in {self.group}" if self.group else f"{self.value:.3g}"
+
+
+def highest_rate(steps: Sequence[int], rates: Mapping[str, Curve], step: int) -> Rate | None:
+    """Of all groups, in the last update before `step`."""
+    latest = [
+        Rate(earlier[-1], group)
+        for group, curve in rates.items()
+        if (earlier := _Series(steps, curve).before(max(step, 1)))
+    ]
+    return max(latest, key=lambda rate: rate.value, default=None)
+
+
+def turns(history: History, step: int) -> list[Turn]:
+    """That of the loss, then that of the gradient norm, as far as there are any up to `step`."""
+    steps = [s for s in history.steps if s <= step]
+    found = (
+        _Series(steps, history.loss).turn("loss", 10),
+        _Series(steps, history.gradient_norm).turn("gradient norm", 30),
+    )
+    return [turn for turn in found if turn]
+
+
+def level_before(steps: Sequence[int], curve: Curve, step: int) -> float | None:
+    """How large a curve usually was in the steps before `step`."""
+    earlier = _Series(steps, curve).before(step)[-20:]
+    return _usual(earlier) if earlier else None
+
+
+def judge(history: History, step: int, rates: Mapping[str, Curve] | None = None) -> Trend:
     """Read the curves up to and including `step`, the step of the fault's origin."""
     steps = [s for s in history.steps if s <= step]
     loss, norm = _Series(steps, history.loss), _Series(steps, history.gradient_norm)
@@ -42,9 +100,9 @@ def judge(history: History, step: int) -> Trend:
     if climb:
         first = "" if layer is None else f", first in {words.layer(layer)}"
         summary = f"Divergence since step {climb.since}{first}: the {what} grew {climb}."
-        rates = _Series(steps, history.learning_rate).after(climb.since - 1)
-        rate = f" (it was {max(rates):.3g})" if rates else ""
-        remedy = f"Lower the learning rate{rate}; also check the inputs' scale, or clip gradients."
+        rate = highest_rate(steps, rates or {"": history.learning_rate}, climb.since)
+        was = f" (it was {rate})" if rate else ""
+        remedy = f"Lower the learning rate{was}; also check the inputs' scale, or clip gradients."
         return Trend("divergence", summary, climb.since, layer, remedy)
 
     if layer is not None and layer_climb:
@@ -102,6 +160,25 @@ class _Series:
 
     def after(self, step: int) -> list[float]:
         return [value for s, value in zip(self.steps, self.values) if s >= step]
+
+    def before(self, step: int) -> list[float]:
+        return [value for s, value in zip(self.steps, self.values) if s < step]
+
+    def turn(self, name: str, factor: float) -> Turn | None:
+        """The earliest jump or climb after which the curve ends `factor` times above its level."""
+        sizes = list(map(abs, self.values))
+        climb = self.climb(factor)
+        for index in range(1, len(sizes)):
+            level = _usual(sizes[max(0, index - 20) : index])
+            if not (sizes[index] > 3 * level > 0 or (climb and climb.since == self.steps[index])):
+                continue
+            tail = self.values[index:]
+            end = sorted(tail[-3:], key=abs)[-1 if len(tail) < 5 else 1]
+            calm = [size <= 2 * level for size in sizes[index:]]
+            recovers = any(all(calm[i : i + _CALM_STEPS]) for i in range(len(calm) - _CALM_STEPS))
+            if abs(end) > factor * level and not recovers:
+                return Turn(self.steps[index], name, level, end, self.steps[-1] - self.steps[index])
+        return None
 
     def direction(self, since: int) -> int:
         """1 if the curve ends well above its level before `since`, -1 if below it, else 0."""

@@ -4,6 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+REPAIR_DATA = (
+    "Repair or leave out such values when loading: they are often a marker for missing data, or "
+    "in another unit."
+)
+
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -34,6 +34,7 @@ from nandiag.engine.policies import Owner
 from nandiag.engine.session import Ending, Session
 from nandiag.errors import UsageError
 from nandiag.protocol import OWNER_VARIABLE, WAIT_VARIABLE, Answer, Reply, Scratch, ScriptRequest
+from nandiag.render.wording import for_a_log
 from nandiag.restore.choosing import restorer_for
 
 _GRACE = 2.0  # Seconds that a rank has, after another's alarm, to find its own harm.
@@ -112,7 +113,7 @@ class Agent:
             crash = os.open(self._scratch.of(os.getpid(), "crash"), os.O_CREAT | os.O_WRONLY)
             if not faulthandler.is_enabled():
                 faulthandler.enable(crash, all_threads=False)
-            owner = Owner(self._stop, progress, self._interim.send)
+            owner = Owner(self._stop, progress, self._interim.send, _warn)
             self._session = Session(request, owner, restorer, self._placement)
             self._session.install(self._session_undo)
             training.before_saving(self._session_undo, self._guard_save)
@@ -275,3 +276,8 @@ class Agent:
         except Exception:
             self._scratch.send(Reply(bug=traceback.format_exc()))
             leave(self._scratch)
+
+
+def _warn(text: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, f"nandiag: {for_a_log(text)}\n".encode())

@@ -19,8 +19,8 @@ def explain_arrival(event: Event) -> Explanation:
             "nonfinite_input",
             f"{subject} already held {held} when it arrived, so it was in the source or was made "
             "while loading.",
-            "Repair or drop these samples when loading, or use torch.nan_to_num; multiplying by "
-            f"a mask does not remove {kind}.",
+            f"Repair or drop these samples when loading. Multiplying by a mask does not remove "
+            f"{kind}, and torch.nan_to_num makes a made-up number of it.",
         )
     if event.phase == "state":
         return Explanation(

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 
 import torch
 
-from nandiag.causes.failing_op import OpArguments
+from nandiag.causes.failing_op import FailingOp, OpArguments
 from nandiag.causes.phrases import dtype_name, epsilon, margin, number
 
 _CARRIERS = ("to_copy", "clone", "expand_copy", "unsafe_view", "repeat")  # They change no value.
 _FILLS = ("masked_fill", "fill", "full", "full_like", "new_full", "scalar_tensor", "index_fill")
+_SELECTING = ("Where", "Masked", "Index", "Gather", "Select", "Slice", "NanToNum", "Nansum")
 _FAMILIAR = {"linalg_vector_norm": "norm", "rsub": "sub", "to_copy": "a cast"}
 # From a guard to the op that it guards, these keep a 0 a 0, or turn a 1 into one.
 _GUARD_PATH = (*_CARRIERS, "sqrt", "rsub", "sub", "add", "neg", "clamp", "clamp_min", "clamp_max")
@@ -66,6 +67,11 @@ def selection_behind(call: OpArguments, name: str) -> OpArguments | None:
     nodes = ("WhereBackward", "MaskedFillBackward")
     found = (c for c in ancestors(call, name) if (c.operation.grad_fn or "").startswith(nodes))
     return next(found, None)
+
+
+def is_masked_later(op: FailingOp) -> bool:
+    """In backward: whether the forward value went through an op that leaves elements out."""
+    return any(node.startswith(_SELECTING) for node in op.scene.earlier_nodes)
 
 
 def lost_guard(call: OpArguments | None, name: str) -> tuple[str, str] | None:

@@ -36,6 +36,8 @@ class Scene:
     forward: Operation | None = None  # In backward: the forward op that made the autograd node.
     optimizer: str | None = None  # Inside `optimizer.step`: the optimizer's class name.
     functions: tuple[str, ...] = ()  # The names of the Python functions on the stack.
+    same_line: tuple[str, ...] = ()  # The tape's ops that the same line ran, by name.
+    earlier_nodes: tuple[str, ...] = ()  # In backward: the autograd nodes that ran before this.
     scale_collapsed: bool = False  # GradScaler skipped every update until its scale fell below 1.
 
     @property

@@ -77,6 +77,11 @@ PATCHES = (
     ),
     _patch("always", "torch.autograd._engine_run_backward", "every backward pass starts here"),
     _patch("always", "GradScaler.scale GradScaler.step", "no hook fires for a skipped update"),
+    _patch(
+        "always",
+        "torch.nn.utils.clip_grad._clip_grads_with_norm_ torch.nn.utils.clip_grads_with_norm_",
+        "the gradient norm from before clipping",
+    ),
     _patch("always", "CUDAGraph.capture_end CUDAGraph.replay", "a replay passes every hook"),
     _patch(
         "always",

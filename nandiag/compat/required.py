@@ -47,6 +47,7 @@ REQUIRED = {
     "torch.nn.Module": """_backward_hooks _buffers _compiled_call_impl _forward_hooks
         _forward_pre_hooks _is_replica _modules _non_persistent_buffers_set _parameters""",
     "torch.nn.parallel.DistributedDataParallel": "_join_config _run_ddp_forward",
+    "torch.nn.utils.clip_grad": "_clip_grads_with_norm_",
     "torch.optim.Optimizer": """_optimizer_step_post_hooks _optimizer_step_pre_hooks
         profile_hook_step""",
     "torch.overrides": "_get_current_function_mode_stack",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,8 @@ _NO_DISPATCH = Tensor.__torch_dispatch__
 PLAIN_TYPES = (Tensor, nn.Parameter)
 # None, unless `vmap`, `grad` or another torch.func transform is running.
 inside_transform: Callable[[], object] = _functorch.peek_interpreter_stack
+
+T = TypeVar("T")
 
 
 class unobserved:
@@ -50,6 +52,22 @@ class unobserved:
             guard.__exit__(None, None, None)
         for mode in reversed(self._modes):
             torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def with_python_warnings(run: Callable[[], T]) -> T:
+    """Call `run`, and have the warnings of the ops in it go to Python's `warnings`.
+
+    An op that is called by itself writes them to stderr. Inside a method of Tensor it does not, and
+    `apply_` is the one that calls back.
+    """
+    results: list[T] = []
+
+    def call(number: float) -> float:
+        results.append(run())
+        return number
+
+    torch.zeros(1, device="cpu").apply_(call)
+    return results[0]
 
 
 def intercepts(kind: type[Tensor]) -> bool:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nandiag.compat.tensors import unobserved
+from nandiag.debugging import swallowing
 from nandiag.diagnosis import Fault
 from nandiag.engine.snapshots import SnapshotBuilder
+from nandiag.engine.weights import compare_with_the_start
 from nandiag.loop.harm_checker import Harm
 from nandiag.loop.monitor import LoopMonitor
 from nandiag.protocol import RECEIVED
-from nandiag.tape.investigate import investigate_anywhere
+from nandiag.suspects.search import search
+from nandiag.tape.investigate import Findings, investigate_anywhere
 from nandiag.tape.ops import Tape
 from nandiag.tape.provenance import culprit
 from nandiag.tape.snapshot import Snapshot
@@ -20,7 +24,7 @@ from nandiag.trace import cutting
 from nandiag.trace.events import EventBuilder
 from nandiag.trace.record import LiveCheck, LiveOrigin
 from nandiag.trace.tracer import Tracer
-from nandiag.verdict.evidence import Harmed, SecondRun, TapeTrial, Traced
+from nandiag.verdict.evidence import Harmed, SecondRun, TapeTrial, Traced, Upstream
 from nandiag.watch.watcher import Watcher
 
 log = logging.getLogger(__name__)
@@ -105,6 +109,7 @@ class Capturer:
     ) -> None:
         """`may_free_memory`: none of the script runs again, so its activations can go."""
         self._monitor, self._events = monitor, events
+        self._constants = tracer.recorder.constants
         self._segments, self._exports = tracer.op_buffer.segments, cutting.Exports()
         self._builder = SnapshotBuilder(monitor, tracer, self._exports)
         self._free_memory = self._builder.free_activations if may_free_memory else None
@@ -114,8 +119,9 @@ class Capturer:
         assert fault.origin
         if fault.origin.cause == RECEIVED:
             return Capture(traced)
-        tape, trial = self._try_tape(fault, checks)
-        traced = replace(traced, trial=trial)
+        tape, trial, findings = self._try_tape(fault, checks)
+        upstream = self._upstream(tape, findings) if tape and findings else None
+        traced = replace(traced, trial=trial, upstream=upstream)
         if not with_state:
             return Capture(traced, tape)
         origin = (trial.fault or fault).origin
@@ -128,25 +134,40 @@ class Capturer:
             log.debug("the state could not be gathered", exc_info=True)
             return Capture(traced, snapshot_error=_first_line(error))
 
-    def _try_tape(self, fault: Fault, checks: list[LiveCheck]) -> tuple[Tape | None, TapeTrial]:
+    def _upstream(self, tape: Tape, findings: Findings) -> Upstream | None:
+        if findings.entry is None:
+            return None
+        history = self._monitor.history.curves(lambda layer: layer.path)
+        setup = functools.partial(self._constants.tape_of, events=self._events)
+        with swallowing(log, "the search for suspects"):  # The device may have no memory for it.
+            facts, growth = compare_with_the_start(self._monitor)
+            found = search(tape, findings, facts, history, setup)
+            return found and replace(found, growth=growth)
+        return None
+
+    def _try_tape(
+        self, fault: Fault, checks: list[LiveCheck]
+    ) -> tuple[Tape | None, TapeTrial, Findings | None]:
+        """There are findings only if the tape did the harm again."""
         tape = None
         try:
             tape = self._cut(fault, checks)
             findings = investigate_anywhere(tape, self._free_memory)
         except cutting.LostLeaf:
-            return None, TapeTrial("too_large")
+            return None, TapeTrial("too_large"), None
         except Exception as error:  # Such as no memory left. The answer in hand must not be lost.
             log.debug("the tape could not be tried", exc_info=True)
-            return tape, TapeTrial("failed", error=_first_line(error))
+            return tape, TapeTrial("failed", error=_first_line(error)), None
         on_cpu, entry = findings.moved_to_cpu, findings.entry
         if entry is not None and cutting.is_innocent(self._segments, checks, entry):
-            return None, TapeTrial("other_op", on_cpu=on_cpu)  # Its replay would name that op.
+            # Its replay would name that op.
+            return None, TapeTrial("other_op", on_cpu=on_cpu), None
         if findings.fault:
             trial = TapeTrial("same_harm", findings.fault, findings.doubted, on_cpu)
-            return replace(tape, reproduced=True), trial
-        return tape, TapeTrial(
-            "finite_with_other_numbers" if findings.redrawn else "finite", on_cpu=on_cpu
-        )
+            return replace(tape, reproduced=True), trial, findings
+        if findings.redrawn:
+            return tape, TapeTrial("finite_with_other_numbers", on_cpu=on_cpu), None
+        return tape, TapeTrial("finite", on_cpu=on_cpu), None
 
     def _cut(self, fault: Fault, checks: list[LiveCheck]) -> Tape:
         assert fault.origin

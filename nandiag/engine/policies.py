@@ -39,6 +39,7 @@ class Owner:
     stop: Callable[[], NoReturn]  # The child process exits; the context manager raises.
     progress: Callable[[int], None] = lambda steps: None
     interim: Callable[[Answer], None] = lambda answer: None  # After a fault, if training goes on.
+    warn: Callable[[str], None] = lambda text: None  # Of something that can't wait for the end.
 
 
 class StopPolicy(Policy):

@@ -11,7 +11,10 @@ from nandiag.loop.monitor import LoopMonitor
 from nandiag.loop.registry import Layer
 from nandiag.trace.events import EventBuilder
 from nandiag.trace.tracer import Tracer
+from nandiag.verdict import suspects
 from nandiag.verdict.evidence import Progress, Skipped
+
+_STEPS_HIGH = 8
 
 
 def progress_of(
@@ -49,7 +52,20 @@ def progress_of(
         unobserved_work=monitor.unobserved_work,
         skipped_updates=skipped,
         framework_leads=tuple(monitor.framework_steps.leads),
+        changes=monitor.changes.changes(),
+        rates=monitor.history.rates(curves.steps),
     )
+
+
+def divergence_of(monitor: LoopMonitor) -> str | None:
+    """The warning to give while the script runs, if it has diverged.
+
+    The curves are drawn after 8, 16, 32 and so on steps in a row far above the run's best level.
+    """
+    steps = max(monitor.history.loss.steps_high, monitor.history.gradient_norm.steps_high)
+    if steps < _STEPS_HIGH or steps.bit_count() != 1:
+        return None
+    return suspects.divergence_warning(progress_of(monitor, 0, 1, (), 0))
 
 
 def skipped_by(monitor: LoopMonitor, *, scaler: bool) -> Skipped:

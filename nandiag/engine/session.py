@@ -66,6 +66,8 @@ class Session:
     ) -> None:
         self._request, self._owner, self._placement = request, owner, placement
         self._rank, self._ranks = 0, 1
+        self._divergence: str | None = None  # The warning of it, once that has been given.
+        owner = replace(owner, progress=self._step_ended)
         self._started_late = False
         self._live_nan: LiveOrigin | None = None  # At a crash that it is not shown to have caused.
         defer = bool(os.environ.get(DEFER_VARIABLE))
@@ -103,6 +105,13 @@ class Session:
 
     def join_ranks(self, rank: int, size: int) -> None:
         self._rank, self._ranks = rank, size
+
+    def _step_ended(self, steps: int) -> None:
+        self._owner.progress(steps)
+        if self._divergence is None and self._request.command != "replay":
+            self._divergence = progress.divergence_of(self.monitor)
+            if self._divergence and self._rank == 0:
+                self._owner.warn(self._divergence)
 
     def note_late_start(self) -> None:
         """The process has made a backward pass before it was followed."""
@@ -229,11 +238,14 @@ class Session:
         if not (capture or has_alarm or monitor.incident.reported):
             monitor.counter.disregard_idle_optimizers()
         ops = self._tracer.recorder.ops if self._tracer else 0
+        so_far = progress.progress_of(
+            monitor, ops, self._ranks, absorbed, self._policy.skipped_updates
+        )
         evidence = Evidence(
             request.command,
             request.device,
             self._placement.substitutions if self._placement else (),
-            progress.progress_of(monitor, ops, self._ranks, absorbed, self._policy.skipped_updates),
+            replace(so_far, divergence=self._divergence),
             progress.skipped_by(monitor, scaler=True),
             progress.skipped_by(monitor, scaler=False),
             capture.traced if capture else None,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -117,6 +117,14 @@ class Backend:
     @abstractmethod
     def is_unwritten(self, tensor: Tensor) -> bool:
         """Whether it is still as `torch.empty` left it."""
+
+    def was_never_initialised(self, weight: Tensor) -> bool:
+        """Asked when a weight is first seen."""
+        return self.is_unwritten(weight)
+
+    @abstractmethod
+    def data_read(self) -> Iterator[tuple[Site, Tensor]]:
+        """The tensors that the step's forward pass has read from outside, each with its reader."""
 
     @abstractmethod
     def has_overflowed(self, output: Tensor) -> bool:

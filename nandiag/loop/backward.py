@@ -88,6 +88,7 @@ class BackwardPasses:
         if accumulates or ends_step:
             position.set_trailing(site)
         if ends_step:
+            monitor.look_at_the_batch()
             monitor.step_ended()
         elif accumulates and not forward_pass.is_evaluation:
             self._script_skips.backward_ended(site)

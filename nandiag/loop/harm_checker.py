@@ -85,6 +85,7 @@ class HarmChecker:
         self._open: list[tuple[Reading, Callable[[], list[Harm]]]] = []
         self._values: list[Reading] = []  # Those of the open readings that are not of state.
         self._seen: set[object] = set()
+        self._first_norms: dict[object, float] = {}
         # State that is non-finite without having been harmed: it came so, or it is meant to be.
         self.tolerated: dict[object, tuple[StateTensor, Kind]] = {}
 
@@ -225,17 +226,23 @@ class HarmChecker:
     def tolerate(self, tracked: StateTensor, kind: Kind) -> None:
         self.tolerated[_key(tracked)] = (tracked, kind)
 
+    def unseen(self, state: Iterable[StateTensor]) -> list[StateTensor]:
+        return [tracked for tracked in state if _key(tracked) not in self._seen]
+
+    def first_norm(self, tracked: StateTensor) -> float | None:
+        """Its norm when it was first seen."""
+        return self._first_norms.get(_key(tracked))
+
     def survey(self) -> list[BadTensor]:
         """The non-finite tensors among the state that has not been seen before."""
-        new = floats_of(
-            tracked for tracked in self._registry.everything() if _key(tracked) not in self._seen
-        )
+        new = floats_of(self.unseen(self._registry.everything()))
         reading = self.queue.norms([tensor for _, tensor in new])
         if new:
             self.queue.read()
         self._seen.update(_key(tracked) for tracked, _ in new)
         found = []
         for (tracked, tensor), norm in zip(new, reading.values):
+            self._first_norms[_key(tracked)] = norm
             if kind := _kind(tensor, norm):
                 self.tolerate(tracked, kind)
                 if not self._is_ignored(tracked):

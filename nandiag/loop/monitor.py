@@ -17,11 +17,13 @@ from nandiag import frames
 from nandiag.compat.accelerators import capturing, error_of
 from nandiag.compat.hooks.loaders import Fetch
 from nandiag.compat.tensors import inside_transform, is_dense, unobserved
-from nandiag.debugging import swallowing
+from nandiag.debugging import BUG, swallowing
 from nandiag.diagnosis import Phase
 from nandiag.errors import UsageError
 from nandiag.harm import Ignore, Role
 from nandiag.loop.backend import Backend
+from nandiag.loop.batch_ranges import BatchRanges
+from nandiag.loop.changes import ChangeLog
 from nandiag.loop.context import StepContext
 from nandiag.loop.forward_pass import ForwardPass
 from nandiag.loop.frameworks import FrameworkSteps
@@ -99,12 +101,15 @@ class LoopMonitor:
         self.position = Position(self.counter, self.work_begins)
         self.harm_checker = HarmChecker(self.queue, self.registry, ignore, self._output_is_infinite)
         self.history = HistoryRecorder(self.counter)
+        self.changes = ChangeLog(self.counter, self.registry)
+        self.batch_ranges = BatchRanges(self.queue, self.registry)
         self.state_index = StateIndex(self.registry)
         self.scaler_skips, self.script_skips = Skips(), Skips()
         self.framework_steps, self.threads = FrameworkSteps(), Threads()
         self.forward_pass, self.rng_reader = ForwardPass(), RngReader()
         self.before_work: Callable[[], None] = nothing
         self.came_with_nan: set[str] = set()  # The names of such state, before any training.
+        self.came_unwritten: set[str] = set()  # The names of weights that nothing initialised.
         self.starting_point: StartingPoint | None = None
         self.context = StepContext(self.counter.now, None)
         self.incident = Incident()
@@ -193,6 +198,12 @@ class LoopMonitor:
         log.debug("%s could not be observed", what, exc_info=error)
         self.note_unobserved(what)
         self.note(f"{what} could not be observed ({frames.summary_of(error)}).")
+
+    def lose_detail(self, what: str, error: Exception) -> None:
+        """Like `step_aside`, for something that serves only to explain a fault."""
+        if frames.came_from_signal_handler(error) or error_of(self.accelerators):
+            raise error
+        log.log(BUG, "%s could not be looked at", what, exc_info=error)
 
     def here(self, phase: Phase, optimizer: str | None = None) -> Site:
         pinned = self.position.thread.pinned
@@ -342,6 +353,22 @@ class LoopMonitor:
         if self.registry.optimizers:
             self.counter.found_optimizer()
 
+    def look_at_the_batch(self) -> None:
+        """A step is ending. If its loss or gradients jumped, see whether its data is to blame."""
+        history, ranges = self.history, self.batch_ranges
+        moment, is_due = history.step_ended(), ranges.is_due()
+        has_jumped = history.loss.has_jumped or history.gradient_norm.has_jumped
+        if not (is_due or has_jumped):
+            return
+        try:
+            with unobserved():
+                if has_jumped and (odd := ranges.odd_one(self.context, self.backend.data_read())):
+                    self.changes.note(moment, odd)
+                elif is_due:
+                    ranges.measure(self.context, self.backend.data_read())
+        except Exception as error:
+            self.lose_detail("the batch", error)
+
     def step_ended(self) -> None:
         self._step_over = True
         self.policy.on_progress(self.counter.completed)
@@ -446,6 +473,11 @@ class LoopMonitor:
             self.counter.found_optimizer()
         site = self.here("state")
         with unobserved():
+            self.came_unwritten.update(
+                tracked.name
+                for tracked in self.harm_checker.unseen(self.registry.parameters())
+                if self.backend.was_never_initialised(tracked.tensor)
+            )
             bad_tensors = self.harm_checker.survey()
             for bad in bad_tensors:
                 assert bad.tracked

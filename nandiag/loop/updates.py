@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
@@ -14,7 +15,7 @@ from nandiag.compat import names
 from nandiag.compat.accelerators import capturing
 from nandiag.compat.hooks import training
 from nandiag.compat.hooks.training import Drop, Run
-from nandiag.compat.tensors import unobserved
+from nandiag.compat.tensors import inside_transform, is_dense, unobserved
 from nandiag.loop.incident import Skipping
 from nandiag.loop.monitor import LoopMonitor, nothing
 from nandiag.loop.position import Site
@@ -58,9 +59,12 @@ class Updates:
             monitor.report_harm()  # It was only waiting to learn which step it belongs to.
         monitor.start(model=False)
         monitor.restorer.before_update(monitor, optimizer)
-        rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
         self._row = monitor.history.row
-        self._row.note_learning_rate(rate, monitor.queue)
+        try:
+            groups, rates = monitor.changes.before_update(optimizer)
+            self._row.note_learning_rates(groups, rates, monitor.queue)
+        except Exception as error:
+            monitor.lose_detail("an optimizer's settings", error)
         return monitor.here("optimizer", type(optimizer).__name__)
 
     def _meet(self, optimizer: Optimizer) -> bool:
@@ -79,8 +83,17 @@ class Updates:
         count = monitor.state_index.optimizer_count
         monitor.counter.update_ended(id(optimizer.param_groups), count)
         self._position.set_trailing(site)
+        monitor.look_at_the_batch()
         monitor.backend.updated()
         monitor.step_ended()
+
+    def gradients_clipped(self, norm: Tensor, most: float) -> None:
+        monitor = self._monitor
+        if monitor.observing and not monitor.rerunning and most > 0:
+            with unobserved():
+                if is_dense(norm) and not inside_transform():
+                    reading = monitor.queue.scalars([norm.detach().reshape(()).clone()])
+                    monitor.history.row.note_clipping(reading, most)
 
     def update_begins(self, optimizer: Optimizer, has_closure: bool, drop: Drop) -> None:
         monitor = self._monitor

@@ -11,7 +11,7 @@ from nandiag.render import terminal, wording
 from nandiag.render.outline import earlier_origin, outline
 from nandiag.render.wording import printable
 
-_ANNOTATED = frozenset({"Reason", "Op", "Tensor", "Origin", "Why", "Try", "Harm", "Bad"})
+_ANNOTATED = frozenset({"Reason", "Op", "Tensor", "Origin", "Why", "Suspect", "Try", "Harm", "Bad"})
 
 
 def annotation(diagnosis: Diagnosis, workspace: Path) -> str:
@@ -24,7 +24,8 @@ def annotation(diagnosis: Diagnosis, workspace: Path) -> str:
         commands.append(_command("error", lines, wording.culprit(diagnosis), workspace))
     # The line to fix is usually the Inf's, so it gets a mark of its own.
     if diagnosis.fault and (origin := earlier_origin(diagnosis.fault)):
-        texts = f"Origin: {wording.happening(origin, diagnosis)}", origin.why, origin.remedy
+        remedy = wording.remedy(diagnosis.fault)
+        texts = f"Origin: {wording.happening(origin, diagnosis)}", origin.why, remedy
         lines = [printable(text) for text in texts if text]
         commands.append(_command("error", lines, origin, workspace))
     commands += [_command("warning", [printable(w)], None, workspace) for w in diagnosis.warnings]

@@ -60,6 +60,8 @@ def _source(source: Excerpt | None) -> str:
         f"<mark>{escape(line)}</mark>" if line.startswith(">") else f"<span>{escape(line)}</span>"
         for line in source.numbered()
     )
+    if source.library_line:
+        lines += f"<mark>{escape(source.library_line)}</mark>"
     caption = f"<figcaption>{escape(source.location)}</figcaption>"
     return f'<figure class="source">{caption}<pre>{lines}</pre></figure>'
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 
 from nandiag import words
-from nandiag.diagnosis import Diagnosis, Event, Fault, Frame, Replay, SourceLine
+from nandiag.diagnosis import Diagnosis, Event, Fault, Frame, Replay, SourceLine, Suspect
 from nandiag.render import wording
 from nandiag.render.wording import printable
 
@@ -30,6 +30,7 @@ class Excerpt:
     location: str
     line: int | None
     source: tuple[SourceLine, ...]
+    library_line: str | None = None  # The line of a library that the event's own has called.
 
     def numbered(self, reach: int | None = None) -> list[str]:
         """The lines with a gutter, and ">" before the event's own."""
@@ -70,7 +71,8 @@ def excerpt(event: Event) -> Excerpt | None:
     if event.file is None:
         return None
     source = (replace(s, text=printable(s.text.expandtabs(4).rstrip())) for s in event.source)
-    return Excerpt(printable(wording.location(event)), event.line, tuple(source))
+    inner = printable(wording.library_line(event)) or None
+    return Excerpt(printable(wording.location(event)), event.line, tuple(source), inner)
 
 
 def earlier_origin(fault: Fault) -> Event | None:
@@ -146,10 +148,12 @@ def _fault(fault: Fault, diagnosis: Diagnosis, verbose: bool) -> Iterator[Sectio
         yield Section("Why", tuple(_why(cause, verbose)))
         if earlier and event.why:
             yield Section("Then", (event.why,))
-        remedies = [fault.trend.remedy if fault.trend else None, cause.remedy or event.remedy]
-        yield Section("Try", tuple(filter(None, remedies)))
-    elif fault.trend and fault.trend.remedy:
-        yield Section("Try", (fault.trend.remedy,))
+    if fault.suspects:
+        yield Section("Suspect", tuple(_suspect(fault.suspects[0])))
+    yield Section("Try", (wording.remedy(fault) or "",))
+    if verbose:
+        others = fault.suspects[1:]
+        yield Section("Or else", tuple(line for s in others for line in (*_suspect(s), s.remedy)))
     yield Section("Harm", (wording.harm(fault, None if verbose else 2),))
     if fault.sample:
         yield Section("Sample", (wording.sample(fault.sample, None if verbose else 3),))
@@ -169,10 +173,19 @@ def _fault(fault: Fault, diagnosis: Diagnosis, verbose: bool) -> Iterator[Sectio
             yield Section("Calls", (_chain(event.stack),))
 
 
+def _suspect(suspect: Suspect) -> Iterator[str]:
+    yield suspect.why
+    if suspect.code:
+        yield f"{wording.place(suspect)}: {suspect.code}"
+    if indices := suspect.dataset_indices:
+        yield f"Dataset {'index' if len(indices) == 1 else 'indices'} {words.listing(indices, 8)}."
+
+
 def _origin(event: Event, diagnosis: Diagnosis, verbose: bool) -> Iterator[str]:
     yield wording.happening(event, diagnosis)
     code = next((line.text.strip() for line in event.source if line.number == event.line), "")
     yield ": ".join(filter(None, (wording.place(event), code)))
+    yield wording.library_line(event)
     if verbose:
         yield wording.node(event)
     yield wording.call(event)

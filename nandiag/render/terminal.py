@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import textwrap
 from collections.abc import Iterator
 from typing import TextIO
@@ -14,6 +13,7 @@ from rich.text import Text
 from nandiag.diagnosis import Diagnosis
 from nandiag.render.curves import BARS, curves, sparkline
 from nandiag.render.outline import Section, outline
+from nandiag.render.wording import inert
 
 _INDENT = 10
 _SPARKLINE_WIDTH = 30
@@ -30,7 +30,7 @@ def show(diagnosis: Diagnosis, stream: TextIO, *, verbose: bool = False) -> None
     if on_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
         console = Console(file=stream, force_terminal=True, force_jupyter=False, soft_wrap=True)
         for line in lines:
-            pieces = ((_encodable(_inert(piece), encoding), style) for piece, style in line)
+            pieces = ((_encodable(inert(piece), encoding), style) for piece, style in line)
             console.print(Text.assemble(*pieces))
     else:
         stream.writelines(_encodable(_plain(line), encoding) + "\n" for line in lines)
@@ -50,6 +50,8 @@ def _lines(diagnosis: Diagnosis, verbose: bool, columns: int | None) -> Iterator
         yield ((f"  {report.excerpt.location}", "cyan"),)
         for line in report.excerpt.numbered(None if verbose else 1):
             yield ((f"  {line}".rstrip(), "bold" if line.startswith(">") else "dim"),)
+        if report.excerpt.library_line:
+            yield ((f"  {report.excerpt.library_line}", "bold"),)
     for section in report.sections:
         yield from _section(section, columns)
         if section.label == "Trend":
@@ -57,7 +59,14 @@ def _lines(diagnosis: Diagnosis, verbose: bool, columns: int | None) -> Iterator
 
 
 def _section(section: Section, columns: int | None) -> Iterator[_Line]:
-    styles = {"Why": "bold", "Try": "green", "Warning": "yellow", "Calls": "dim", "Next": "bold"}
+    styles = {
+        "Why": "bold",
+        "Suspect": "bold",
+        "Try": "green",
+        "Warning": "yellow",
+        "Calls": "dim",
+        "Next": "bold",
+    }
     label = section.label
     for line in section.lines:
         pieces = [line]
@@ -90,13 +99,7 @@ def _sparklines(diagnosis: Diagnosis, verbose: bool) -> list[str]:
 
 
 def _plain(line: _Line) -> str:
-    return _inert("".join(piece for piece, _ in line))
-
-
-def _inert(line: str) -> str:
-    """CI runners obey log lines that start with "::" or hold "##[", so break those up."""
-    line = re.sub(r"^(\s*):(?=:)", r"\1:\\", line)
-    return re.sub(r"##(vso)?\[", r"##\1\\[", line)
+    return inert("".join(piece for piece, _ in line))
 
 
 def _encodable(piece: str, encoding: str) -> str:

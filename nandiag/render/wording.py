@@ -3,14 +3,28 @@
 from __future__ import annotations
 
 import math
+import re
+from pathlib import PurePath
 
-from nandiag.diagnosis import Absorbed, Diagnosis, Event, Fault, Hop, Sample, TensorSummary
+from nandiag import frames
+from nandiag.diagnosis import Absorbed, Diagnosis, Event, Fault, Hop, Sample, Suspect, TensorSummary
 from nandiag.words import count, kind, layer, listing
 
 
 def printable(text: str) -> str:
     """Spell out line breaks, control codes and lone surrogates, which no format can hold."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def inert(line: str) -> str:
+    """CI runners obey log lines that start with "::" or hold "##[", so break those up."""
+    line = re.sub(r"^(\s*):(?=:)", r"\1:\\", line)
+    return re.sub(r"##(vso)?\[", r"##\1\\[", line)
+
+
+def for_a_log(text: str) -> str:
+    """As one line that no terminal or CI runner obeys."""
+    return inert(printable(text))
 
 
 def culprit(diagnosis: Diagnosis) -> Event | None:
@@ -93,7 +107,7 @@ def function(event: Event | Hop) -> str | None:
     return (event.grad_fn if event.phase == "backward" else None) or event.op
 
 
-def place(at: Event | Hop | Absorbed) -> str:
+def place(at: Event | Hop | Absorbed | Suspect) -> str:
     if at.file is None:
         return ""
     return at.file if at.line is None else f"{at.file}:{at.line}"
@@ -104,6 +118,21 @@ def location(event: Event) -> str:
     inside = f" in {event.function}" if event.function else ""
     note = f", the forward call of {event.grad_fn}" if event.grad_fn else ""
     return f"{place(event)}{inside}{note}"
+
+
+def library_line(event: Event) -> str:
+    """The innermost line of a library other than torch, if the user's own line called one."""
+    inner = frames.called_by_user(event.stack)
+    frame = next((f for f in reversed(inner) if not frames.is_torch_file(f.file)), None)
+    if frame is None or not frame.code:
+        return ""
+    return f"in {'/'.join(PurePath(frame.file).parts[-2:])}:{frame.line}: {frame.code}"
+
+
+def remedy(fault: Fault) -> str | None:
+    """What to try: the remedy of the deepest cause that is known."""
+    causes = (*fault.suspects[:1], fault.trend, fault.origin, fault.first_nan)
+    return next((cause.remedy for cause in causes if cause and cause.remedy), None)
 
 
 def node(event: Event) -> str:

@@ -28,6 +28,7 @@ from nandiag.tape.checkpoint import Checkpoint
 from nandiag.tape.ops import Op
 from nandiag.tape.snapshot import load_rng
 from nandiag.tensors import stats
+from nandiag.trace.guards import GuardCounter
 from nandiag.trace.taint import was_made_in_setup
 from nandiag.trace.tracer import Tracer
 from nandiag.verdict.evidence import BatchMet, ScriptReplay
@@ -89,6 +90,8 @@ class Resume(StateRestorer):
         self._fed = 0
         self._datasets: set[int] = set()
         self._edits = Edits(stored)
+        origin = stored.diagnosis.fault.origin
+        self._guards = GuardCounter(stored.tape, origin) if stored.tape and origin else None
         self._replaced: list[str] = []  # The tensors in which the script had other values.
 
     @property
@@ -115,6 +118,8 @@ class Resume(StateRestorer):
         if self._skip and isinstance(monitor.backend, Tracer):
             entries = monitor.backend.op_buffer.current.entries
             self._schedules.note_step(entry for entry in entries if isinstance(entry, Op))
+        if monitor.counter.completed > self.last_step and isinstance(monitor.backend, Tracer):
+            monitor.backend.recorder.count_guards(None)
         due = self._monitor is None and self._is_due(monitor)
         if due and (rng := load_rng(self._state.rng_before_data)):
             self._edits.note_seed()
@@ -140,6 +145,8 @@ class Resume(StateRestorer):
             monitor.stop_after(self._limit)
             monitor.search()
             self._restore(monitor)
+            if isinstance(monitor.backend, Tracer):
+                monitor.backend.recorder.count_guards(self._guards)
         if len(self._contexts) < _MOST_CONTEXTS:
             self._contexts[monitor.context] = None
         # An evaluation may come first in the step; the random numbers are the failing call's.
@@ -284,6 +291,9 @@ class Resume(StateRestorer):
             schedule=self._schedules.line,
             resumed_at=self._resumed_at,
             replaced=tuple(self._replaced),
+            first_step=at["step"],
+            recorded_history=recorded.history,
+            guards=tuple(self._guards.found.values()) if self._guards else (),
         )
 
     @property

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from nandiag.compat import schemas
-from nandiag.compat.tensors import with_bits
+from nandiag.compat.tensors import with_bits, with_python_warnings
 from nandiag.tape import operators
 from nandiag.tape.fallbacks import EQUIVALENTS
 from nandiag.tape.operators import OpTraits, substitute
@@ -156,7 +157,7 @@ class Interpreter:
         for note, attempt in self._attempts(op, traits):
             try:
                 self._seed(op)
-                written, value = attempt(args, kwargs)
+                written, value = with_python_warnings(partial(attempt, args, kwargs))
             except Exception as error:  # Torch's kernels raise nearly every built-in kind.
                 errors.append(error.with_traceback(None))
                 if is_out_of_memory(error) and traits.name.split(".")[1] not in EQUIVALENTS:

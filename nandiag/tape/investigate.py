@@ -12,6 +12,7 @@ import torch
 from nandiag import causes
 from nandiag.causes import explained
 from nandiag.compat.tensors import unobserved
+from nandiag.debugging import without_warnings
 from nandiag.diagnosis import Event, Fault, Hop, Sample
 from nandiag.tape import scenes
 from nandiag.tape.attribution import Attribution, Trail
@@ -48,7 +49,7 @@ class Findings:
 def undisturbed(tape: Tape, device: torch.device | None) -> Iterator[None]:
     """Running a tape is seen by no mode, and leaves the random number generators as they were."""
     used = device or max(map(torch.device, tape.devices.values()), key=lambda d: d.type != "cpu")
-    with unobserved(autograd=True):
+    with unobserved(autograd=True), without_warnings():
         before = RngState.now(used)
         try:
             yield
@@ -197,6 +198,10 @@ def _sample(tape: Tape, path: list[Trail]) -> Sample | None:
         if (leaf := tape.leaves.get(view.storage)) and leaf.arrival.phase == "state"
     }
     from_the_batch = _computed_from_data(tape)
+    if size == 1 and tape.dataset_indices and path and _is_about_the_only_row(tape, path[0]):
+        return (
+            Sample((0,), 1, None, tape.dataset_indices) if path[0].entry in from_the_batch else None
+        )
     for trail in path:
         if trail.rows is None or size is None or trail.entry not in from_the_batch:
             continue
@@ -209,6 +214,11 @@ def _sample(tape: Tape, path: list[Trail]) -> Sample | None:
             indices = tape.dataset_indices
             return Sample(trail.rows, size, None, tuple(indices[r] for r in trail.rows if indices))
     return None
+
+
+def _is_about_the_only_row(tape: Tape, first: Trail) -> bool:
+    """A loss has no rows left, but in a batch of one there is only one that it can be about."""
+    return tape.entries[first.entry].site.phase == "forward" and first.rows is None
 
 
 def _computed_from_data(tape: Tape) -> set[int]:

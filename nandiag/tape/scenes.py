@@ -100,5 +100,11 @@ def scene(
         forward=None if op.forward is None else found.get(op.forward),
         optimizer=op.optimizer,
         functions=tuple(frame.function for frame in op.site.stack),
+        same_line=tuple(
+            other.name
+            for other in tape.entries
+            if isinstance(other, Op) and other.site.stack == op.site.stack
+        ),
+        earlier_nodes=tuple(filter(None, (other.site.grad_fn for other in tape.entries[:index]))),
         scale_collapsed=tape.scale_collapsed,
     )

@@ -21,6 +21,8 @@ from nandiag.tape.ops import Op
 from nandiag.tensors.rng import rng_state
 from nandiag.tensors.stats import INEXACT
 from nandiag.trace.asserts import AssertingOps
+from nandiag.trace.constants import ConstantOps
+from nandiag.trace.guards import GuardCounter
 from nandiag.trace.kernels import Kernels
 from nandiag.trace.op_buffer import COPY_BUDGET, OpBuffer
 from nandiag.trace.op_checker import OpChecker, is_whole
@@ -54,6 +56,7 @@ class Recorder:
         self.failure: tuple[LiveOp, Exception, Sequence[Any], dict[str, Any]] | None = None
         # The latest ops of data preparation, which no tape holds, and what a test among them read.
         self.preparation: deque[LiveOp] = deque(maxlen=LOOK_BACK)
+        self.constants = ConstantOps(storages)
         self._tested: list[UntypedStorage | None] = []
         self._node_site: tuple[FrameType, int, Site] | None = None
         self._position, self._storages = position, storages
@@ -62,6 +65,11 @@ class Recorder:
         self._rotate, self._make_room, self._complain = rotate, make_room, complain
         self._on_origin = on_origin
         self._described: dict[object, int] = {}
+        self._guards: GuardCounter | None = None
+
+    def count_guards(self, counter: GuardCounter | None) -> None:
+        """Show it each op from now on."""
+        self._guards = counter
 
     def run(self, traits: OpTraits, args: Sequence[Any], kwargs: dict[str, Any], frame: Any) -> Any:
         op_buffer = self._op_buffer
@@ -110,6 +118,8 @@ class Recorder:
         op = Op(traits, refs, named, reads, written, results, site, rng, serial)
         if traits.can_assert:
             self._asserting.note(op)
+        if self._guards:
+            self._guards.count(op, args, kwargs)
         try:
             value = traits.run(*args, **kwargs)
         except Exception as error:
@@ -288,6 +298,8 @@ class Recorder:
                     ref.storage.note_source("blank")
             origin = None if is_blank else self._checker.check(op, outputs)
             self._note_preparation(op, [ref for ref, _ in made])
+            if self._position.preparing:
+                self.constants.note(op, args, kwargs, value)
             self._checker.keep_operands(op)
             self._kernels.op_ended(op.traits, outputs)
             if origin:
@@ -305,6 +317,9 @@ class Recorder:
         if not any(ref.dtype in INEXACT for ref in results):
             tainted = [ref.storage.untyped() for ref in op.reads if ref.storage.taints]
             self._tested = tainted or self._tested
+
+    def inherit(self, earlier: Recorder) -> None:
+        self.constants = earlier.constants
 
     def end_preparation(self) -> None:
         self.preparation.clear()

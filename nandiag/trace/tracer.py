@@ -6,7 +6,7 @@ import functools
 import logging
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from types import CodeType, FrameType
 from typing import Any
@@ -29,6 +29,7 @@ from nandiag.loop.monitor import LoopMonitor
 from nandiag.loop.position import Site
 from nandiag.loop.registry import StateTensor
 from nandiag.loop.update import Update
+from nandiag.tape.ops import Op
 from nandiag.tensors.containers import tensors_in
 from nandiag.trace.asserts import AssertingOps
 from nandiag.trace.crash import CrashAttributor
@@ -104,6 +105,7 @@ class Tracer(Backend):
     def inherit(self, earlier: Tracer) -> None:
         """Take over the origins whose values an earlier tracer left in memory."""
         self.op_buffer.continue_after(earlier.op_buffer)
+        self.recorder.inherit(earlier.recorder)
         with unobserved():
             for taint in earlier.tracker.taints():
                 storage = taint.ref.storage.untyped()
@@ -363,6 +365,14 @@ class Tracer(Backend):
             infos = [ref.storage for ref, _ in self.storages.parts([tensor])]
             is_new = names.version(tensor) <= 0
         return is_new and any(info.nature == "blank" and info.writer is None for info in infos)
+
+    def data_read(self) -> Iterator[tuple[Site, Tensor]]:
+        segment = self.op_buffer.current
+        for op in segment.entries:
+            for ref in op.reads if isinstance(op, Op) and op.site.phase == "forward" else ():
+                leaf = segment.leaves.get((ref.storage, ref.generation))
+                if leaf and leaf.storage is not None and leaf.storage.nbytes() >= ref.span[1]:
+                    yield op.site, ref.on(leaf.storage)
 
     def has_overflowed(self, output: Tensor) -> bool:
         return self.was_made(output)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from nandiag.diagnosis import Absorbed, Checked, Event, Fault, History, Reached
+from nandiag.diagnosis import Absorbed, Checked, Event, Fault, History, Reached, Suspect
+from nandiag.verdict.changes import Change
 
 # How the batch of a restored step compares with the recorded one. The middle two have its dataset
 # indices or its size, and "edited" also shows that it was made from the same values.
@@ -34,6 +35,10 @@ class Progress:
     skipped_updates: int = 0
     # From which of our steps on the framework's own count was ahead by how much, if there was one.
     framework_leads: tuple[tuple[int, int | None], ...] = ()
+    changes: tuple[Change, ...] = ()
+    # Each group's learning rate over the history's steps, by the group's name.
+    rates: dict[str, tuple[float | None, ...]] = field(default_factory=dict)
+    divergence: str | None = None  # The warning of it, if one was given while the script ran.
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,31 @@ class TapeTrial:
 
 
 @dataclass(frozen=True)
+class Growth:
+    """The weight whose norm has grown most since the first step."""
+
+    name: str
+    first: float
+    now: float
+
+    @property
+    def factor(self) -> float:
+        return self.now / self.first
+
+
+@dataclass(frozen=True)
+class Upstream:
+    """What following the culprit's operands back through finite values has shown."""
+
+    # "size" if a value was too large, "value" if it was 0 or outside a domain, and "neither" if no
+    # number was to blame, as for the mean of nothing.
+    trouble: Literal["size", "value", "neither"]
+    faults_of_setup: tuple[Suspect, ...] = ()  # These are wrong however the run went.
+    suspects: tuple[Suspect, ...] = ()
+    growth: Growth | None = None
+
+
+@dataclass(frozen=True)
 class Traced:
     """The fault as a tracer followed it while the script ran."""
 
@@ -85,6 +115,7 @@ class Traced:
     harmed: Harmed | None = None  # None after a crash.
     only_sent: bool = False  # The value went to other ranks, and did no harm here.
     trial: TapeTrial | None = None
+    upstream: Upstream | None = None
 
 
 @dataclass(frozen=True)
@@ -117,6 +148,16 @@ class ScriptError:
 
 
 @dataclass(frozen=True)
+class Guard:
+    """A clamp or the like, and the most that it changed in one call."""
+
+    op: str
+    place: str
+    changed: int
+    size: int
+
+
+@dataclass(frozen=True)
 class ScriptReplay:
     """How the state of a recorded fault was put under the script."""
 
@@ -134,6 +175,9 @@ class ScriptReplay:
     schedule: str | None = None  # A line whose numbers move from step to step, and are others now.
     resumed_at: int | None = None  # The framework's step, if that was past the recorded one.
     replaced: tuple[str, ...] = ()  # The tensors in which the script had other values.
+    first_step: int = 0  # The one whose state was restored.
+    recorded_history: History | None = None
+    guards: tuple[Guard, ...] = ()  # Those that the recorded step did not have.
 
 
 @dataclass(frozen=True)

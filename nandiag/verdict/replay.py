@@ -17,6 +17,7 @@ from nandiag.diagnosis import (
     framework_lead,
     with_framework_steps,
 )
+from nandiag.verdict import advice, cover_ups
 from nandiag.verdict.culprit import confirmed
 from nandiag.verdict.evidence import Evidence, ScriptReplay
 
@@ -95,12 +96,12 @@ def of_tape(tape: TapeReplay) -> Diagnosis:
         )
     lead = framework_lead(recorded.fault.origin)
     doubted = tape.doubted or not recorded.fault.confirmed
-    fault = with_framework_steps(confirmed(tape.fault, doubted), [(0, lead)])
+    fault = with_framework_steps(advice.for_libraries(confirmed(tape.fault, doubted)), [(0, lead)])
     outcome = compare(recorded.fault.origin, fault.origin, same_source=True)
     if recorded.fault.origin is None:  # `watch` could not find it, and the tape knows no more.
         fault = replace(fault, origin=None, first_nan=None, confirmed=False, path=())
     if outcome == "reproduced":
-        fault = replace(fault, trend=recorded.fault.trend)
+        fault = replace(fault, trend=recorded.fault.trend, suspects=recorded.fault.suspects)
         if fault.reached == "crash":
             fault = replace(fault, harmed=recorded.fault.harmed)
     replay = replace(replay, outcome=outcome)
@@ -124,7 +125,8 @@ def of_script(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
         return replace(diagnosis, replay=replay)
     if message := _why_untried(script, diagnosis):
         return replace(diagnosis, verdict="inconclusive", message=message, replay=replay)
-    return replace(diagnosis, replay=replace(replay, outcome="not_reproduced"))
+    warnings = (*cover_ups.warnings(script, diagnosis.history), *diagnosis.warnings)
+    return replace(diagnosis, replay=replace(replay, outcome="not_reproduced"), warnings=warnings)
 
 
 def _why_untried(script: ScriptReplay, diagnosis: Diagnosis) -> str | None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from nandiag import trend, words
 from nandiag.diagnosis import Diagnosis, with_framework_steps, with_notes
-from nandiag.verdict import culprit, replay
+from nandiag.verdict import advice, culprit, replay, suspects
 from nandiag.verdict.evidence import Evidence, Skipped
 
 log = logging.getLogger(__name__)
@@ -80,8 +80,11 @@ def _with_fault(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     fault, progress = diagnosis.fault, evidence.progress
     assert fault
     if progress.history:
-        fault = replace(fault, trend=trend.judge(progress.history, (fault.origin or fault).step))
-    fault = with_framework_steps(fault, progress.framework_leads)
+        step = (fault.origin or fault).step
+        fault = replace(fault, trend=trend.judge(progress.history, step, progress.rates))
+    upstream = evidence.traced.upstream if evidence.traced and fault.origin else None
+    fault = replace(fault, suspects=suspects.rank(fault, progress, upstream))
+    fault = with_framework_steps(advice.for_libraries(fault), progress.framework_leads)
     steps = progress.steps_before_fault
     return with_notes(
         replace(diagnosis, verdict="nonfinite", fault=fault, steps_run=steps), *progress.notes
@@ -91,6 +94,11 @@ def _with_fault(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
 def _without_fault(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     progress, by_scaler, by_script = evidence.progress, evidence.by_scaler, evidence.by_script
     notes, warnings = list(progress.notes), list(progress.warnings)
+    # A replay's curves are in part the script's own, and in part those of the restored state.
+    if not evidence.replay and (
+        text := progress.divergence or suspects.divergence_warning(progress)
+    ):
+        warnings.insert(0, text)
     if by_scaler.count:
         notes.append(f"GradScaler skipped {_share(by_scaler)}.{_ending(by_scaler)}")
     if by_script.count:

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from nandiag import frames
 from nandiag.compat.tensors import dense_parts, unobserved
+from nandiag.debugging import without_warnings
 from nandiag.loop import frameworks
 from nandiag.loop.context import StepContext
 from nandiag.loop.harm_checker import Harm, Named
@@ -255,7 +256,11 @@ class Rerun:
         if self.error:
             return
         try:
-            with self._monitor.rerun(), contextlib.redirect_stdout(io.StringIO()):
+            with (
+                self._monitor.rerun(),
+                contextlib.redirect_stdout(io.StringIO()),
+                without_warnings(),
+            ):
                 run()
         except Exception as error:
             log.debug("the second run of the step failed", exc_info=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -26,7 +26,7 @@ from nandiag.loop.update import Update
 from nandiag.tensors import stats
 from nandiag.trace.asserts import try_on_the_cpu
 from nandiag.trace.tracer import Tracer
-from nandiag.watch.call_log import CallLog
+from nandiag.watch.call_log import CallLog, Output
 from nandiag.watch.call_recorder import CallRecorder
 from nandiag.watch.functions import function_traits
 from nandiag.watch.rerun import Rerun
@@ -276,6 +276,20 @@ class Watcher(Backend):
 
     def is_unwritten(self, tensor: Tensor) -> bool:
         return self.call_recorder.unwritten.holds(tensor)
+
+    def was_never_initialised(self, weight: Tensor) -> bool:
+        return not self._monitor.counter.now.passes and self._preparation.is_unwritten(weight)
+
+    def data_read(self) -> Iterator[tuple[Site, Tensor]]:
+        """What calls made before the first model call, as by indexing a dataset, is data too."""
+        call_log = self.call_recorder.call_log
+        first_model = next((i for i, call in enumerate(call_log.calls) if call.tables), 0)
+        prepared = {own: t for own, t in call_log.living_outputs() if own.call < first_model}
+        for call in call_log.calls[first_model:]:
+            for given in call.given() if call.site.phase == "forward" else ():
+                tensor = prepared.get(given) if isinstance(given, Output) else given
+                if isinstance(tensor, Tensor):
+                    yield call.site, tensor
 
     def has_overflowed(self, output: Tensor) -> bool:
         """Nobody has seen what made them, but a mask has no +inf, and leaves some value finite."""

@@ -16,6 +16,10 @@ rule = Family()
 
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "empty_permuted")
 _ASSIGNED = {"index_put": "values", "copy": "src"} | dict.fromkeys(("fill", "masked_fill"), "value")
+_LEAVE_OUT = (
+    "Leave the marked values out before they are used, as by indexing with a mask; multiplying by "
+    "a mask does not remove NaN."
+)
 _SETTINGS = ("ord", "p", "min", "max", "threshold")  # Infinite by design, and not data.
 
 
@@ -32,10 +36,14 @@ def uninitialised_memory(op: FailingOp) -> Finding:
 def nan_constant(op: FailingOp) -> Finding:
     if op.kind != "nan":
         return None
+    if any("slogdet" in name for name in op.scene.same_line):
+        return (
+            "logdet fills in a constant NaN for a matrix whose determinant is negative.",
+            "Keep the matrix positive definite, or use slogdet if the sign may be negative.",
+        )
     return (
-        "This line filled in a constant NaN: its own, or one by which a torch function reports "
-        "bad input, as logdet does for a negative determinant.",
-        "Fix the code that supplies this number; instead of logdet, use slogdet.",
+        "This line filled in a constant NaN, as to mark a missing value, and it was computed with.",
+        _LEAVE_OUT,
     )
 
 
@@ -62,8 +70,7 @@ def nan_assigned(op: FailingOp) -> Finding:
         return None
     return (
         "This line assigned a constant NaN, as to mark a missing value, and it was computed with.",
-        "Replace the marks before they are used, with torch.nan_to_num or torch.where; "
-        "multiplying by a mask does not remove NaN.",
+        _LEAVE_OUT,
     )
 
 

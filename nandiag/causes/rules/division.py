@@ -38,21 +38,31 @@ def reciprocal_of_zero(op: FailingOp) -> Finding:
 def negative_power_of_zero(op: FailingOp) -> Finding:
     if op.at("self") != 0 or (op.name == "pow" and not op.at("exponent") < 0):
         return None
-    remedy = f"Keep the base above 0: x.clamp(min={epsilon(op.dtype)})."
+    remedy = (
+        "Leave out the elements whose base is 0, or keep it well above 0. A clamp at a tiny "
+        "epsilon only turns the Inf into a huge number."
+    )
     return blame(op, "self", "the 0", f"{formula(op)}{op.where} divides by 0", remedy)
 
 
 def _by_zero(op: FailingOp, name: str) -> Finding:
     source, eps = maker(op, name), epsilon(op.dtype)
     made_by = source.name if source else None
-    if name not in op.tensors or not (op[name].is_floating_point() or op[name].is_complex()):
-        remedy = "Skip this term when the count is 0, or clamp the count to at least 1."
+    if name not in op.tensors:
+        remedy = "Keep that Python number above 0, or skip this term when it is 0."
+    elif not (op[name].is_floating_point() or op[name].is_complex()):
+        remedy = "Skip this term where the integer that it divides by is 0."
     elif made_by in ("linalg_vector_norm", "norm", "abs"):
         remedy = f"Clamp the magnitude, as F.normalize does: x / magnitude.clamp(min={eps})."
     elif made_by == "sqrt":  # An epsilon after the root would leave its slope at 0 infinite.
         remedy = f"Add an epsilon under the root, not after it: x / (s + {eps}).sqrt()."
     elif made_by == "std":
         remedy = f"Constant values have no spread: divide by (std + {eps})."
+    elif op.kind == "inf":
+        remedy = (
+            "Skip this term where the denominator is 0, or find out why it is. An epsilon only "
+            "turns the Inf into a huge number."
+        )
     else:
         remedy = f"Keep the denominator away from 0: x / (d + {eps})."
     return blame(op, name, "the denominator", f"{formula(op)}{op.where}", remedy)

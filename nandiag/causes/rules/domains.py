@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import torch
+
 from nandiag.causes.failing_op import FailingOp
 from nandiag.causes.formula import formula
 from nandiag.causes.lineage import blame, came_from, maker
@@ -36,17 +38,28 @@ def _clamp_inside(op: FailingOp) -> str:
     return f"x.clamp(min={lower})" if math.isinf(high) else f"x.clamp({lower}, {high} - {gap})"
 
 
+def _is_rounding(op: FailingOp, excess: float) -> bool:
+    """Whether a value lies so little outside a domain that rounding can have put it there."""
+    return abs(excess) <= min(100 * torch.finfo(op.dtype).eps, 0.02)
+
+
+def _against_negative(op: FailingOp, value: float, clamp: str) -> str:
+    if _is_rounding(op, value):
+        return f"It is barely below 0, as from rounding, so clamp it: {clamp}."
+    return f"Find out why it is negative, and correct that; {clamp} only hides it."
+
+
 @rule("log_of_negative", *_LOGS)
 def log_of_negative(op: FailingOp) -> Finding:
     name, shift = _LOGS[op.name]
     if not op.at(name) + shift < 0:
         return None
-    remedy = f"Find out why it is negative; if that is expected, take the log of {_clamp_log(op)}"
+    remedy = _against_negative(op, op.at(name) + shift, _clamp_log(op))
     if op.name == "xlogy" and "kl_div" in op.scene.functions:
-        remedy = "kl_div's target must be probabilities; for their logs, pass log_target=True"
+        remedy = "kl_div's target must be probabilities; for their logs, pass log_target=True."
     return (
         f"{formula(op)}{op.where} is the log of a negative number{came_from(op, name, 'that')}.",
-        f"{remedy}.",
+        remedy,
     )
 
 
@@ -62,7 +75,11 @@ def log_of_zero(op: FailingOp) -> Finding:
     remedy = {
         "softmax": "Use log_softmax, which does not underflow, instead of softmax and log.",
         "sigmoid": "Use F.logsigmoid or binary_cross_entropy_with_logits on the logits.",
-    }.get(source.name if source and not shift else "", f"Take the log of {_clamp_log(op)}.")
+    }.get(source.name if source and not shift else "")
+    remedy = remedy or (
+        f"If that 0 is valid, take the log of {_clamp_log(op)}, which gives it no gradient; if it "
+        "is not, that only hides it."
+    )
     why = f"{formula(op)}{op.where} is {number(op.pick(op.scene.output))}"
     return blame(op, name, "the argument", why, remedy)
 
@@ -73,7 +90,7 @@ def sqrt_of_negative(op: FailingOp) -> Finding:
         return None
     return (
         f"{formula(op)}{op.where} is the root of a negative number{came_from(op, 'self', 'that')}.",
-        f"Clamp before the root: x.clamp(min={epsilon(op.dtype)}).{op.name}().",
+        _against_negative(op, op.at("self"), f"x.clamp(min={epsilon(op.dtype)}).{op.name}()"),
     )
 
 
@@ -84,8 +101,8 @@ def fractional_power_of_negative(op: FailingOp) -> Finding:
     return (
         f"{formula(op)}{op.where} is a fractional power of a negative number"
         f"{came_from(op, 'self', 'the base')}.",
-        "Find out why the base is negative; if that is expected, use "
-        f"x.clamp(min={epsilon(op.dtype)}) or x.abs().",
+        "Find out why the base is negative. If its sign does not matter, use x.abs(); a clamp "
+        "only hides it.",
     )
 
 
@@ -97,7 +114,9 @@ def outside_domain(op: FailingOp) -> Finding:
     return (
         f"{formula(op)}{op.where} is outside the domain [{low}, {number(high)}]"
         f"{came_from(op, 'self', 'the argument')}.",
-        f"Clamp the argument: {_clamp_inside(op)}.",
+        f"Clamp the argument: {_clamp_inside(op)}."
+        if _is_rounding(op, max(low - op.at("self"), op.at("self") - high))
+        else f"Scale the argument into that range; {_clamp_inside(op)} only hides it.",
     )
 
 

@@ -60,7 +60,7 @@ def negative_running_variance(op: FailingOp) -> Finding:
     return (
         f"The running variance of channel {op.element[1]} is {number(variance)}, and evaluation "
         "takes its square root.",
-        "Repair the loaded statistics, or call reset_running_stats() and estimate them again.",
+        "Find out what wrote it; then call reset_running_stats() and estimate them again.",
     )
 
 

@@ -45,7 +45,7 @@ def cast_overflow(op: FailingOp) -> Finding:
     return (
         f"{number(value)}{op.where} exceeds {limit(op.dtype)} in the cast from "
         f"{dtype_name(op[name].dtype)}{came_from(op, name, 'the value')}.",
-        f"Scale or clamp the values before the cast, or {wider}.",
+        f"Scale the values down before the cast, or {wider}.",
     )
 
 
@@ -60,11 +60,15 @@ def exp_overflow(op: FailingOp) -> Finding:
     # Room for the sums and products that follow, and for the squares that Adam takes of gradients.
     safe = round(0.225 * most) if not is_narrow(op.dtype) else int(0.9 * most)
     bounds = f"-{safe}, {safe}" if op.name.endswith("h") else f"max={safe}"
-    stable = ", or use a stable form such as softplus, sigmoid or logsumexp"
+    remedy = "Keep the argument small"
+    if op.name == "exp":
+        remedy = (
+            "Use a stable form such as softplus, sigmoid or logsumexp, or keep the argument small"
+        )
     return (
         f"{formula(op)}{op.where} exceeds {limit(op.dtype)}, as {op.name} does beyond "
         f"{number(most)}{came_from(op, 'self', 'the argument')}.",
-        f"Clamp the argument with x.clamp({bounds}){stable if op.name == 'exp' else ''}.",
+        f"{remedy}; x.clamp({bounds}) only hides a large one.",
     )
 
 

@@ -7,7 +7,7 @@ import math
 
 from nandiag.causes.failing_op import FailingOp
 from nandiag.causes.formula import formula
-from nandiag.causes.lineage import blame, came_from, on_line, selection_behind
+from nandiag.causes.lineage import blame, came_from, is_masked_later, on_line, selection_behind
 from nandiag.causes.phrases import dtype_name, epsilon, is_narrow, limit, margin, number
 from nandiag.causes.registry import Family, Finding
 
@@ -44,11 +44,13 @@ def discarded_forward_value(op: FailingOp) -> Finding:
     numerators = (0, forward.at("self")) if forward.name == "div" else (0,)
     if op.name == "div" and op.at("self") not in numerators:
         return None  # A gradient other than 0 arrived, so the value was used.
+    was = f"{formula(forward)}{op.where} was {number(result)} in the forward pass"
+    if is_masked_later(op):
+        why = f"{was}; a mask discards it, but the backward pass still computes {formula(op)}."
+        return why, _SAFE_INPUT
     return (
-        f"{formula(forward)}{op.where} was {number(result)} in the forward pass; discarding it "
-        f"there, as torch.where does, does not stop the backward pass from computing "
-        f"{formula(op)}.",
-        _SAFE_INPUT,
+        f"{was}. The loss stayed finite, but the backward pass computes {formula(op)}.",
+        "Keep that forward value finite, by keeping this line's operands in range.",
     )
 
 

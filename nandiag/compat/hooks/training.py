@@ -38,6 +38,7 @@ class BackwardListener(Protocol):
 class UpdateListener(Protocol):
     """`drop` leaves the running `step`, which returns what it is given. See `allow_dropping`."""
 
+    def gradients_clipped(self, norm: Tensor, most: float) -> None: ...
     def update_begins(self, optimizer: Optimizer, has_closure: bool, drop: Drop) -> None: ...
     def closure(self, run: Run, optimizer: Optimizer, drop: Drop) -> Any: ...
     def update_ends(self, optimizer: Optimizer) -> None: ...
@@ -48,6 +49,7 @@ def tap(undo: ExitStack, passes: BackwardListener, updates: UpdateListener) -> N
     _tap_backward(undo, passes)
     _tap_optimizers(undo, updates)
     _tap_scaler(undo, passes, updates)
+    _tap_clipping(undo, updates)
 
 
 def _tap_backward(undo: ExitStack, listener: BackwardListener) -> None:
@@ -61,6 +63,27 @@ def _tap_backward(undo: ExitStack, listener: BackwardListener) -> None:
         return listener.backward(run, roots, kwargs.get("accumulate_grad", False), not create_graph)
 
     replace(undo, torch.autograd, "_engine_run_backward", run_backward)
+
+
+def _tap_clipping(undo: ExitStack, listener: UpdateListener) -> None:
+    """The function that `clip_grad_norm_` hands the norm to, however the script imported that."""
+    original = nn.utils.clip_grad._clip_grads_with_norm_
+
+    @uncompiled
+    def report(norm: Tensor, most: float) -> None:
+        listener.gradients_clipped(norm, most)
+
+    @transparent
+    @functools.wraps(original)
+    def clip(parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(parameters, max_norm, total_norm, *args, **kwargs)
+        is_plain = type(total_norm) is Tensor and isinstance(max_norm, int | float)
+        if not torch.compiler.is_dynamo_compiling() and is_plain:
+            report(total_norm, max_norm)
+        return result
+
+    replace(undo, nn.utils.clip_grad, "_clip_grads_with_norm_", clip)
+    replace(undo, nn.utils, "clip_grads_with_norm_", clip)
 
 
 def _tap_optimizers(undo: ExitStack, listener: UpdateListener) -> None:

@@ -1,0 +1,41 @@
+"""How a suspect names an op and its place."""
+
+from __future__ import annotations
+
+from nandiag.causes.phrases import is_narrow
+from nandiag.diagnosis import Event, Suspect, SuspectKind
+from nandiag.suspects.terms import Step
+
+_FAMILIAR = {
+    "to_copy": "the cast",
+    "copy": "the cast",
+    "rsub": "sub",
+    "addmm": "the linear layer",
+    "mm": "the matrix product",
+    "bmm": "the matrix product",
+    "convolution": "the convolution",
+    "linalg_vector_norm": "norm",
+}
+
+
+def name_of(step: Step) -> str:
+    return step.op.site.grad_fn or _FAMILIAR.get(step.name, step.name)
+
+
+def on_line(site: Event) -> str:
+    return f" on line {site.line}" if site.line else ""
+
+
+def sentence(text: str) -> str:
+    """An op's name keeps its case at the start of a sentence."""
+    return f"The {text[4:]}" if text.startswith("the ") else text
+
+
+def at_site(kind: SuspectKind, why: str, remedy: str, site: Event, step: int) -> Suspect:
+    code = next((line.text.strip() for line in site.source if line.number == site.line), None)
+    return Suspect(kind, why, remedy, step, site.layer, None, site.file, site.line, code=code)
+
+
+def is_cured_by_a_wider_type(culprit: Step) -> bool:
+    """Ordinary values overflow float16, so there the origin's own remedy is a real one."""
+    return is_narrow(culprit.result.dtype)

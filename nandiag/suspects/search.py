@@ -1,0 +1,127 @@
+"""Gather the suspects that one tape shows."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+
+from nandiag.debugging import swallowing
+from nandiag.diagnosis import Event, History, Suspect
+from nandiag.suspects import computation, losses, precision
+from nandiag.suspects.leaves import Leaves, StateFacts
+from nandiag.suspects.terms import Step
+from nandiag.suspects.values import Values, Written
+from nandiag.suspects.walk import ORDINARY, Walk, follow, offending_operand, source_of
+from nandiag.tape.interpreter import Unrunnable
+from nandiag.tape.investigate import Findings, undisturbed
+from nandiag.tape.ops import Op, Tape
+from nandiag.tensors.stats import REAL, first_true
+from nandiag.verdict import advice
+from nandiag.verdict.evidence import Upstream
+
+log = logging.getLogger(__name__)
+
+# The tape of the ops that computed a constant before training, if one holds this value.
+SetupTape = Callable[[float], Tape | None]
+
+_NEVER_USED = ("unselected_branch",)  # The script meant to discard such a value.
+
+
+def search(
+    tape: Tape, findings: Findings, facts: StateFacts, history: History | None, setup: SetupTape
+) -> Upstream | None:
+    """None if the origin is no op on the tape. An error costs only the suspects."""
+    origin = findings.fault.origin if findings.fault else None
+    if origin is None or findings.entry is None or origin.element is None:
+        return None
+    origin = advice.fitted(origin)
+    device = torch.device("cpu") if findings.moved_to_cpu else None
+    with (
+        swallowing(log, "the search for suspects", expected=False),
+        suppress(Unrunnable),
+        undisturbed(tape, device),
+    ):
+        values = Values(tape, device)
+        culprit = _culprit(values, findings.entry, origin)
+        if culprit is None or origin.cause in _NEVER_USED:
+            return None
+        leaves = Leaves(values, culprit, origin, facts)
+        return _search(values, culprit, origin, leaves, history, setup)
+    return None
+
+
+def _culprit(values: Values, entry: int, origin: Event) -> Step | None:
+    at = origin.element or ()
+    for output, result in enumerate(values.call(entry).outputs):
+        fits = result.dtype in REAL and origin.output and result.shape == origin.output.shape
+        if fits and not result[at].isfinite():
+            return Step(values, Written(entry, output, at))
+    return None
+
+
+def _search(
+    values: Values,
+    culprit: Step,
+    origin: Event,
+    leaves: Leaves,
+    history: History | None,
+    setup: SetupTape,
+) -> Upstream:
+    walk = follow(values, culprit, offending_operand(culprit))
+    if not walk.links:
+        return Upstream("neither")
+    is_size = any(trouble == "large" for _, trouble in walk.links) or _has_saturated(walk)
+    of_setup = [
+        leaves.never_initialised(),
+        *losses.suspects(Values(values.tape, values.device), history),
+    ]
+    found = [leaves.outlier() if is_size else None]
+    if walk.ends_in_leaf and not found[0]:
+        found.append(_in_setup(walk, origin, setup) or leaves.at_the_end_of(walk))
+    found.append(_among_the_ops(values, walk, origin))
+    return Upstream(
+        "size" if is_size else "value",
+        tuple(filter(None, of_setup)),
+        () if of_setup[0] else tuple(filter(None, found)),
+    )
+
+
+def _has_saturated(walk: Walk) -> bool:
+    """Whether a 0 came from large values, as from exp of a very negative one."""
+    step = walk.began_in
+    if step is None or step.name not in ("exp", "softmax", "sigmoid"):
+        return False
+    return any(terms.values.abs().max() > ORDINARY for terms in step.all_terms)
+
+
+def _among_the_ops(values: Values, walk: Walk, origin: Event) -> Suspect | None:
+    if any(trouble != "large" for _, trouble in walk.links):
+        with suppress(Unrunnable, TypeError):  # Some devices have no float64.
+            wide = Values(values.tape, values.device, torch.float64)
+            if found := precision.suspect(values, wide, walk, origin):
+                return found
+    first, last = walk.links[0].trouble, walk.links[-1].trouble
+    if first == "large":
+        return computation.take_off(walk, origin)
+    if walk.began_in and last in ("negative", "beyond_one") and origin.phase != "backward":
+        return computation.out_of_range(walk.began_in, last, origin)
+    return None
+
+
+def _in_setup(walk: Walk, origin: Event, setup: SetupTape) -> Suspect | None:
+    """Go on among the ops that made a constant, such as a schedule, before the first step."""
+    operand, trouble = walk.links[-1]
+    tape = setup(operand.value) if abs(operand.value) not in (0, 1, math.inf) else None
+    if tape is None:
+        return None
+    values, entry = Values(tape, torch.device("cpu")), len(tape.entries) - 1
+    assert isinstance(tape.entries[entry], Op)
+    at = first_true(values.call(entry).outputs[0] == operand.value)
+    step = Step(values, Written(entry, 0, at))
+    earlier = follow(values, step, source_of(step, trouble))
+    joined = Walk([walk.steps[0], *earlier.steps], [walk.links[-1], *earlier.links])
+    return _among_the_ops(values, joined, origin)

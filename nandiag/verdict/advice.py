@@ -1,0 +1,55 @@
+"""Fit a remedy to an op that lies inside torch or another library, where the user can't edit it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import PurePath
+
+from nandiag import frames
+from nandiag.diagnosis import Event, Fault, Frame
+
+# For the causes whose remedy edits the failing expression: what the op needs of its operands.
+_NEEDS = {
+    cause: need
+    for causes, need in (
+        ("zero_over_zero division_by_zero division_overflow", "it divides by no 0"),
+        ("log_of_zero log_of_negative", "it takes the log of positive numbers only"),
+        ("sqrt_of_negative fractional_power_of_negative", "it takes no root of a negative number"),
+        ("sqrt_gradient_at_zero pow_gradient_at_zero", "it takes no root of 0"),
+        ("steep_gradient_near_zero", "the values stay further from 0"),
+        ("outside_domain function_at_pole inverse_trig_gradient_at_edge", "they stay in range"),
+        ("exp_overflow", "the exponent stays small"),
+        ("unselected_branch", "the discarded values are finite too"),
+        ("empty_reduction", "it reduces at least one value"),
+    )
+    for cause in causes.split()
+}
+# Python operators, and the modes that an op passes through, run in these files of torch's.
+_PLUMBING = ("_tensor.py", "overrides.py", "_device.py")
+
+
+def fitted(event: Event) -> Event:
+    need, frame = _NEEDS.get(event.cause), _library_frame(event)
+    if need is None or frame is None or "xlogy" in (event.op or ""):  # That rule knows kl_div.
+        return event
+    inside = event.module if frame.function == "forward" and event.module else frame.function
+    remedy = (
+        f"The op is inside {inside}, which is not your code. Change the values or the settings "
+        f"that you give it, so that {need}."
+    )
+    return replace(event, remedy=remedy)
+
+
+def for_libraries(fault: Fault) -> Fault:
+    origin, first_nan = fault.origin, fault.first_nan
+    return replace(
+        fault, origin=origin and fitted(origin), first_nan=first_nan and fitted(first_nan)
+    )
+
+
+def _library_frame(event: Event) -> Frame | None:
+    inner = frames.called_by_user(event.stack)
+    is_plumbing = (
+        frames.is_torch_file(f.file) and PurePath(f.file).name in _PLUMBING for f in inner
+    )
+    return None if all(is_plumbing) else inner[-1]

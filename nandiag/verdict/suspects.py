@@ -1,0 +1,232 @@
+"""Rank the suspects: what changed where the run turned, and what the tape has shown."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from nandiag import trend, words
+from nandiag.diagnosis import Fault, History, Suspect, first_loss
+from nandiag.verdict.changes import Change, LoadedState, ModeChange, OddBatch, RateChange
+from nandiag.verdict.evidence import Progress, Upstream
+
+_FIRST_STEPS = 10
+_MOST_SUSPECTS = 4
+_RESTART = "Then start again from before that step."
+_MOVED_FAR = 3.0  # Times its first norm.
+
+
+@dataclass(frozen=True)
+class _Worsening:
+    """When the run turned, and the numbers that show it."""
+
+    step: int
+    evidence: str
+    is_on_the_curves: bool = True  # If not, a value overflowed at once.
+    weights_moved: bool = False
+
+
+def rank(fault: Fault, progress: Progress, upstream: Upstream | None) -> tuple[Suspect, ...]:
+    """The likeliest first. There is none without evidence."""
+    origin = fault.origin
+    if upstream is None:  # Without a tape, only a run that diverged leaves something to go by.
+        is_computed = origin is None or origin.op is not None
+        has_diverged = fault.trend is not None and fault.trend.kind == "divergence"
+        upstream = Upstream("value" if is_computed and has_diverged else "neither")
+    worsening = _worsening(progress.history, (origin or fault).step, upstream)
+    earlier = _from_the_history(progress, worsening) if worsening else []
+    if upstream.faults_of_setup:  # With those, a run diverges at any learning rate.
+        return upstream.faults_of_setup
+    on_the_tape = list(upstream.suspects)
+    if earlier or (fault.trend and fault.trend.kind == "divergence"):
+        on_the_tape = [s for s in on_the_tape if s.kind == "data"]  # Everything is large by now.
+    if any(s.kind == "data" for s in earlier):
+        on_the_tape = []
+    return (*earlier, *on_the_tape)[:_MOST_SUSPECTS]
+
+
+def _worsening(history: History | None, step: int, upstream: Upstream) -> _Worsening | None:
+    if upstream.trouble == "neither":
+        return None
+    turns = trend.turns(history, step) if history else []
+    if upstream.trouble == "value":  # A 0 has many causes. Only a great rise is likely to be one.
+        turns = [turn for turn in turns if turn.factor >= 10]
+    if turns:
+        return _Worsening(min(turn.step for turn in turns), str(turns[0]))
+    if upstream.trouble != "size":
+        return None
+    evidence, growth = f"a value overflowed at step {step}", upstream.growth
+    if growth is None or growth.factor < _MOVED_FAR:
+        return _Worsening(step, evidence, is_on_the_curves=False)
+    evidence += (
+        f", when the norm of {growth.name} had gone from {growth.first:.3g} to {growth.now:.3g}"
+    )
+    return _Worsening(step, evidence, is_on_the_curves=False, weights_moved=True)
+
+
+def _from_the_history(progress: Progress, worsening: _Worsening) -> list[Suspect]:
+    """The change that came last before the turn is the likeliest to have caused it."""
+    fitting = [change for change in progress.changes if _can_explain(change, worsening)]
+    fitting.sort(key=lambda change: (not _is_a_mistake(change), -change.step))
+    kinds = dict.fromkeys(map(type, fitting))
+    found = [_suspect(next(c for c in fitting if type(c) is kind)) for kind in kinds]
+    if not found and (too_high := _rate_too_high(progress, worsening)):
+        found = [too_high]
+    evidence = worsening.evidence[0].upper() + worsening.evidence[1:]
+    return [replace(suspect, why=f"{suspect.why} {evidence}.") for suspect in found]
+
+
+def _is_a_mistake(change: Change) -> bool:
+    """Whether it is wrong in any run."""
+    if isinstance(change, RateChange):
+        return change.after < 0
+    return isinstance(change, LoadedState) and change.damaged > 0
+
+
+def _can_explain(change: Change, worsening: _Worsening) -> bool:
+    delay = worsening.step - change.step
+    is_clear = worsening.is_on_the_curves or worsening.weights_moved
+    if isinstance(change, OddBatch):  # Its own step's loss shows it, and momentum carries it on.
+        return 0 <= delay <= (20 if worsening.is_on_the_curves else 3)
+    if isinstance(change, ModeChange):
+        is_still_on = change.until is None or change.until >= worsening.step
+        return is_still_on and 0 <= delay <= (math.inf if worsening.is_on_the_curves else 1)
+    if isinstance(change, LoadedState):
+        if change.damaged:
+            return 0 <= delay <= 20
+        return is_clear and change.step > 0 and 0 < delay <= 2
+    if change.after < 0:
+        return is_clear and delay >= 0
+    return is_clear and 0 < delay <= 30
+
+
+def _suspect(change: Change) -> Suspect:
+    if isinstance(change, RateChange):
+        return _of_rate(change)
+    if isinstance(change, ModeChange):
+        return _of_mode(change)
+    return _of_state(change) if isinstance(change, LoadedState) else _of_batch(change)
+
+
+def _of_rate(change: RateChange) -> Suspect:
+    rate = trend.Rate(change.after, change.group)
+    if change.after < 0:
+        why = f"The learning rate fell below 0 at step {change.step}, to {rate}."
+        remedy = "Make the schedule as long as the run, or have it stop at 0."
+    else:
+        why = f"The learning rate jumped at step {change.step}, from {change.before:.3g} to {rate}."
+        remedy = (
+            f"Keep the learning rate near {change.before:.3g}: see what sets it at step "
+            f"{change.step}, such as a schedule that restarts."
+        )
+    return Suspect("learning_rate", why, f"{remedy} {_RESTART}", change.step)
+
+
+def _of_mode(change: ModeChange) -> Suspect:
+    layers = (
+        f"Normalisation layer{'s' * (len(change.layers) > 1)} {words.listing(change.layers, 3)}"
+    )
+    kept = "stale" if change.were_ever_trained else "initial"
+    return Suspect(
+        "mode",
+        f"{layers} went on training in evaluation mode from step {change.step}, so with the "
+        f"{kept} running statistics in place of each batch's.",
+        "Call model.train() before training, and again after each evaluation.",
+        change.step,
+        layer=change.layers[0],
+    )
+
+
+def _of_state(change: LoadedState) -> Suspect:
+    why = f"{change.optimizer} began step {change.step} with state that had been loaded into it"
+    remedy = "See that this state was saved with these weights, or resume with a new optimizer."
+    if change.damaged:
+        why += (
+            f", in which {change.damaged:,} of {change.checked:,} second moments are too small "
+            "for their first moments, so its steps there are over 100 times too large"
+        )
+        remedy = (
+            "Save and load the optimizer's state in float32: narrower types round small moments "
+            "to 0. To go on from this checkpoint, load only its weights."
+        )
+    tensor = change.tensor and f"exp_avg_sq of {change.tensor}"
+    return Suspect("state", f"{why}.", remedy, change.step, tensor=tensor)
+
+
+def _of_batch(change: OddBatch) -> Suspect:
+    is_whole = len(change.rows) == change.batch_size > 1
+    rows = f"{words.count(len(change.rows), 'row')} of {change.batch_size}"
+    return Suspect(
+        "data",
+        f"At step {change.step}, {change.field} held values as far out as {change.value:.4g} in "
+        f"{rows}, where its magnitude is usually up to {change.usual:.3g}.",
+        "Scale this batch like the others: see where its data comes from."
+        if is_whole
+        else f"{words.REPAIR_DATA} {_RESTART}",
+        change.step,
+        tensor=change.field if change.dataset_indices else None,
+        dataset_indices=change.dataset_indices,
+    )
+
+
+def _rate_too_high(progress: Progress, worsening: _Worsening) -> Suspect | None:
+    """For a run that diverged before it had learnt anything, or as its rate was still rising."""
+    history, step = progress.history, worsening.step
+    if history is None or step == 0:
+        return None
+    rate = trend.highest_rate(history.steps, progress.rates, step)
+    if rate is None or rate.value <= 0:
+        return None
+    is_early = step <= _FIRST_STEPS
+    if not (worsening.is_on_the_curves or (is_early and worsening.weights_moved)):
+        return None
+    first, level = first_loss(history), trend.level_before(history.steps, history.loss, step)
+    has_learnt = first is None or level is None or level < abs(first) / 2
+    earlier = [r for s, r in zip(history.steps, progress.rates[rate.group]) if s < step and r]
+    halfway = earlier[len(earlier) // 2]
+    if rate.value >= 1.5 * halfway and not is_early:
+        why = f"The learning rate had risen from {halfway:.3g} to {rate} when the run turned."
+        remedy = f"Keep the learning rate at or below {halfway:.3g}."
+    elif is_early or not has_learnt:
+        why = f"The run diverged from its start, at a learning rate of {rate}."
+        remedy = (
+            f"Lower that learning rate to {rate.value / 10:.3g}, and further if the run still "
+            "diverges. If the inputs or targets are large, standardise them instead."
+        )
+    else:
+        return None
+    return Suspect("learning_rate", why, remedy, step - 1)
+
+
+def divergence_warning(progress: Progress) -> str | None:
+    """For a run whose loss or gradients have exploded, although nothing has overflowed.
+
+    In reinforcement learning both can grow a hundredfold with the returns. So a lesser rise counts
+    only if the optimizer or a layer's mode changed just before it.
+    """
+    history = progress.history
+    turns = (
+        [t for t in trend.turns(history, history.steps[-1]) if t.steps_since >= 5]
+        if history
+        else []
+    )
+    if not turns:
+        return None
+    worsening = _Worsening(min(turn.step for turn in turns), str(turns[0]))
+    factor = max(turn.factor for turn in turns)
+    changed = {type(change) for change in progress.changes if _can_explain(change, worsening)}
+    both_rose = len(turns) == 2 and min(turn.factor for turn in turns) >= 100
+    if changed - {OddBatch}:
+        has_exploded = factor >= 30
+    else:
+        has_exploded = factor >= 1e6 or (both_rose and factor >= 1e4 and not changed)
+    if not has_exploded:
+        return None
+    suspect = next(iter(_from_the_history(progress, worsening)), None)
+    lead = "The run has diverged, although its numbers are still finite."
+    if suspect is None:
+        return f"{lead} F{worsening.evidence[1:]}."
+    indices = words.listing(suspect.dataset_indices, 3)
+    return (
+        f"{lead} {suspect.why}{f' Dataset indices: {indices}.' if indices else ''} {suspect.remedy}"
+    )
