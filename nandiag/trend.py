@@ -36,6 +36,7 @@ class Turn:
     """Where the loss or the gradient norm left its level, never to come back."""
 
     step: int
+    tenfold_at: int  # Up to this step the rise might still have been noise.
     curve: str
     level: float
     end: float
@@ -177,7 +178,9 @@ class _Series:
             calm = [size <= 2 * level for size in sizes[index:]]
             recovers = any(all(calm[i : i + _CALM_STEPS]) for i in range(len(calm) - _CALM_STEPS))
             if abs(end) > factor * level and not recovers:
-                return Turn(self.steps[index], name, level, end, self.steps[-1] - self.steps[index])
+                step, later = self.steps[index], zip(self.steps[index:], sizes[index:])
+                tenfold_at = next(s for s, size in later if size > 10 * level)
+                return Turn(step, tenfold_at, name, level, end, self.steps[-1] - step)
         return None
 
     def direction(self, since: int) -> int:

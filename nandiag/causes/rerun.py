@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nandiag.causes.failing_op import FailingOp
+from nandiag.compat.tensors import with_python_warnings
 from nandiag.debugging import swallowing
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,8 @@ def rerun(op: FailingOp, *, without_inf: bool = False) -> Any:
     run = _one_element if op.elementwise else _whole_op
     for wide in (True, False) if without_inf else (True,):
         with swallowing(log, f"running {op.name} again"):
-            return run(op, partial(_copy, wide=wide, without_inf=without_inf))
+            copy = partial(_copy, wide=wide, without_inf=without_inf)
+            return with_python_warnings(partial(run, op, copy))
     return None
 
 

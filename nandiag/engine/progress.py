@@ -52,6 +52,7 @@ def progress_of(
         unobserved_work=monitor.unobserved_work,
         skipped_updates=skipped,
         framework_leads=tuple(monitor.framework_steps.leads),
+        never_initialised=frozenset(monitor.came_unwritten),
         changes=monitor.changes.changes(),
         rates=monitor.history.rates(curves.steps),
     )

@@ -12,6 +12,7 @@ from nandiag.verdict.evidence import Growth
 
 
 def compare_with_the_start(monitor: LoopMonitor) -> tuple[StateFacts, Growth | None]:
+    """There is no growth to tell if a weight is too large to measure, or is ruined."""
     registry = monitor.registry
     with unobserved():
         state = floats_of(registry.parameters() + registry.buffers())
@@ -28,7 +29,9 @@ def compare_with_the_start(monitor: LoopMonitor) -> tuple[StateFacts, Growth | N
             never_initialised.add(tracked.name)
         if tracked.role == "buffer" and first == now:
             constant.add(tracked.name)
-        if tensor.requires_grad and tensor.dim() > 1 and 0 < first < now < math.inf:
+        if tensor.requires_grad and tensor.dim() > 1 and 0 < first < math.inf:
             grown.append(Growth(registry.label(tracked), first, now))
     facts = StateFacts(frozenset(never_initialised), frozenset(constant))
+    if not all(math.isfinite(growth.now) for growth in grown):
+        return facts, None
     return facts, max(grown, key=lambda growth: growth.factor, default=None)

@@ -19,7 +19,7 @@ _HIDES = "A clamp at the failing line only hides it."
 
 def out_of_range(step: Step, trouble: Trouble, origin: Event) -> Suspect | None:
     """`step` made the troubled value from sound ones."""
-    if (step.op.site.file, step.op.site.line) == (origin.file, origin.line) or not step.terms:
+    if _is_the_failing_line(step, origin) or not step.terms:
         return None
     given = " and ".join(number(terms.largest.value) for terms in step.terms[:2])
     source = f" from {given}" if step.arguments.elementwise else ""
@@ -46,7 +46,7 @@ def take_off(walk: Walk, origin: Event) -> Suspect | None:
     if line is None or totals[line] < _TAKE_OFF:
         return None
     gain, step = max(by_line[line], key=lambda pair: pair[0])
-    if gain < 2:
+    if gain < 2 or _is_the_failing_line(step, origin):
         return None
     calls = sum(own > 1.5 and other.name == step.name for own, other in by_line[line])
     why = (
@@ -59,6 +59,12 @@ def take_off(walk: Walk, origin: Event) -> Suspect | None:
         )
     why = sentence(f"{why}: this is where its size took off.")
     return at_site("computation", why, _remedy(step, walk, origin), step.op.site, origin.step)
+
+
+def _is_the_failing_line(step: Step, origin: Event) -> bool:
+    """The origin's own explanation covers that line. Inside a library, lines differ by layer."""
+    site = step.op.site
+    return (site.file, site.line, site.layer) == (origin.file, origin.line, origin.layer)
 
 
 def _gain(step: Step) -> float | None:

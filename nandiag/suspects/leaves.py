@@ -19,6 +19,7 @@ from nandiag.suspects.walk import TINY, Walk, is_out_of_range
 from nandiag.tape.ops import Leaf
 from nandiag.tape.refs import TensorRef
 from nandiag.tensors.stats import REAL, peak_of
+from nandiag.verdict import advice
 
 _OUTLIER = 100.0  # Times the median magnitude.
 _LEAST_OUTLIER = 10.0
@@ -48,7 +49,9 @@ class Leaves:
             op = values.op(entry)
             for view in () if op.traits.shape_only else op.reads:
                 leaf = self._tape.leaves.get(view.storage)
-                if leaf and not leaf.literal and view.dtype == leaf.data.dtype and view.numel:
+                if leaf is None or (leaf.literal and leaf.arrival.phase != "state"):
+                    continue
+                if view.dtype == leaf.data.dtype and view.numel:
                     self._readers.setdefault(view.storage, (view, op.site))
 
     def _cures(self, storage: int, change: Callable[[Tensor], Tensor]) -> bool:
@@ -69,7 +72,7 @@ class Leaves:
                     leaf,
                     f"{name} came from torch.empty, and nothing initialised it: it holds {held}. "
                     "With small random values in it, the failing op stays finite.",
-                    f"Initialise {name} where it is made, as with nn.init.normal_, or load it.",
+                    advice.initialise(name),
                 )
         return None
 
@@ -121,7 +124,7 @@ class Leaves:
             held = f"values such as {value}. Scaled down to 1, they leave the failing op finite."
             remedy = "Standardise the inputs, with the same mean and scale for every batch."
             return self._of_data(storage, torch.zeros_like, held, remedy)
-        if trouble == "tiny":  # A blank row is no error in the data.
+        if abs(operand.value) < TINY:  # A blank row or a rounding error is no error in the data.
             return None
 
         def is_bad(data: Tensor) -> Tensor:
@@ -134,8 +137,8 @@ class Leaves:
             "below 0" if trouble == "negative" else "past 1",
         )
         held = (
-            f"{value}, and {bad:,} of its {operand.tensor.numel():,} values are {wrong}. With "
-            "those in range, the failing op stays finite."
+            f"{value} ({bad:,} of {operand.tensor.numel():,} values {wrong}). With all values in "
+            "range, the failing op stays finite."
         )
         remedy = (
             f"Repair the data, or the formula if values {wrong} are valid. A clamp only hides it."

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import torch
+
 from nandiag.causes.phrases import dtype_name, epsilon, is_narrow, number
 from nandiag.diagnosis import Event, Suspect
 from nandiag.suspects.phrases import at_site, name_of, on_line, sentence
@@ -11,6 +13,8 @@ from nandiag.suspects.terms import Operand, Step
 from nandiag.suspects.values import Values
 from nandiag.suspects.walk import TINY, Trouble, Walk, writer_past_moves
 
+_POSITIVE = ("exp", "softmax", "sigmoid", "softplus")
+_PRODUCTS = ("prod", "cumprod")
 _NOISE_IN_FLOAT64 = 1e-13  # Relative to the operands of a difference.
 
 
@@ -26,7 +30,8 @@ def suspect(values: Values, wide: Values, walk: Walk, origin: Event) -> Suspect 
         return None
     step, trouble = lost
     exact = _exact(wide, step)
-    gave = f"{number(step.value)}, where float64 gives {number(exact)}"
+    gave = number(step.value)
+    gave += "" if gave == number(exact) else f", where float64 gives {number(exact)}"
     operands = sorted((terms.largest for terms in step.terms), key=lambda o: -abs(o.value))
     rounding = step if _narrows(step) else _rounded_before(values, wide, step, operands[:2])
     if rounding:
@@ -67,6 +72,9 @@ def _is_wrong(step: Step, exact: float, trouble: Trouble) -> bool:
     if not math.isfinite(exact):
         return False
     if trouble == "tiny":
+        is_never_zero = step.name in _POSITIVE or (step.name in _PRODUCTS and exact != 0)
+        if is_never_zero and step.value**2 < torch.finfo(step.result.dtype).tiny:
+            return True
         is_difference = step.name in ("add", "sub", "rsub")
         scale = max((abs(t.largest.value) for t in step.terms), default=0) if is_difference else 0
         return abs(exact) > max(10 * abs(step.value), _NOISE_IN_FLOAT64 * scale)

@@ -72,7 +72,8 @@ def _search(
     setup: SetupTape,
 ) -> Upstream:
     walk = follow(values, culprit, offending_operand(culprit))
-    if not walk.links:
+    # An optimizer's moments start at 0, and its epsilon is there for that.
+    if not walk.links or (origin.phase, walk.links[0].trouble) == ("optimizer", "tiny"):
         return Upstream("neither")
     is_size = any(trouble == "large" for _, trouble in walk.links) or _has_saturated(walk)
     of_setup = [

@@ -371,8 +371,10 @@ class Tracer(Backend):
         for op in segment.entries:
             for ref in op.reads if isinstance(op, Op) and op.site.phase == "forward" else ():
                 leaf = segment.leaves.get((ref.storage, ref.generation))
-                if leaf and leaf.storage is not None and leaf.storage.nbytes() >= ref.span[1]:
-                    yield op.site, ref.on(leaf.storage)
+                storage = ref.storage.untyped()  # A leaf that was overwritten holds a copy.
+                is_as_read = leaf is not None and leaf.storage is storage
+                if is_as_read and storage is not None and storage.nbytes() >= ref.span[1]:
+                    yield op.site, ref.on(storage)
 
     def has_overflowed(self, output: Tensor) -> bool:
         return self.was_made(output)

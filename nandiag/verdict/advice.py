@@ -1,13 +1,15 @@
-"""Fit a remedy to an op that lies inside torch or another library, where the user can't edit it."""
+"""Fit an origin's explanation to what its op alone can't show: whose code or memory it is."""
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import replace
 from pathlib import PurePath
 
-from nandiag import frames
+from nandiag import frames, words
 from nandiag.diagnosis import Event, Fault, Frame
 
+UNINITIALISED = "uninitialised_parameter"
 # For the causes whose remedy edits the failing expression: what the op needs of its operands.
 _NEEDS = {
     cause: need
@@ -28,7 +30,27 @@ _NEEDS = {
 _PLUMBING = ("_tensor.py", "overrides.py", "_device.py")
 
 
+def for_uninitialised(fault: Fault, names: Container[str]) -> Fault:
+    """`names` are those of the weights that nothing had written by the first step."""
+
+    def explained(event: Event | None) -> Event | None:
+        if event is None or event.phase != "state" or (event.tensor or "") not in names:
+            return event
+        why = (
+            f"{event.tensor} came from torch.empty, and nothing initialised it, so it held the "
+            f"{words.kind(event.kind)} that happened to lie in that memory."
+        )
+        return replace(event, cause=UNINITIALISED, why=why, remedy=initialise(event.tensor))
+
+    return replace(fault, origin=explained(fault.origin), first_nan=explained(fault.first_nan))
+
+
+def initialise(name: str | None) -> str:
+    return f"Initialise {name} where it is made, as with nn.init.normal_, or load it."
+
+
 def fitted(event: Event) -> Event:
+    """The user can't edit an op inside torch or another library, only what it is given."""
     need, frame = _NEEDS.get(event.cause), _library_frame(event)
     if need is None or frame is None or "xlogy" in (event.op or ""):  # That rule knows kl_div.
         return event

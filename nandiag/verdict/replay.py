@@ -102,6 +102,8 @@ def of_tape(tape: TapeReplay) -> Diagnosis:
         fault = replace(fault, origin=None, first_nan=None, confirmed=False, path=())
     if outcome == "reproduced":
         fault = replace(fault, trend=recorded.fault.trend, suspects=recorded.fault.suspects)
+        if (origin := recorded.fault.origin) and origin.cause == advice.UNINITIALISED:
+            fault = advice.for_uninitialised(fault, {origin.tensor})
         if fault.reached == "crash":
             fault = replace(fault, harmed=recorded.fault.harmed)
     replay = replace(replay, outcome=outcome)

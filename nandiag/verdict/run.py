@@ -79,12 +79,13 @@ def _brief(diagnosis: Diagnosis) -> str:
 def _with_fault(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     fault, progress = diagnosis.fault, evidence.progress
     assert fault
+    fault = advice.for_uninitialised(advice.for_libraries(fault), progress.never_initialised)
     if progress.history:
         step = (fault.origin or fault).step
         fault = replace(fault, trend=trend.judge(progress.history, step, progress.rates))
     upstream = evidence.traced.upstream if evidence.traced and fault.origin else None
     fault = replace(fault, suspects=suspects.rank(fault, progress, upstream))
-    fault = with_framework_steps(advice.for_libraries(fault), progress.framework_leads)
+    fault = with_framework_steps(fault, progress.framework_leads)
     steps = progress.steps_before_fault
     return with_notes(
         replace(diagnosis, verdict="nonfinite", fault=fault, steps_run=steps), *progress.notes

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 
 from nandiag import trend, words
 from nandiag.diagnosis import Fault, History, Suspect, first_loss
+from nandiag.verdict import advice
 from nandiag.verdict.changes import Change, LoadedState, ModeChange, OddBatch, RateChange
 from nandiag.verdict.evidence import Progress, Upstream
 
@@ -21,24 +21,38 @@ class _Worsening:
     """When the run turned, and the numbers that show it."""
 
     step: int
+    last_step: int  # Nothing that changed later can have caused it.
     evidence: str
-    is_on_the_curves: bool = True  # If not, a value overflowed at once.
-    weights_moved: bool = False
+    rise: float | None = None  # The factor, if the curves show it. If not, it overflowed at once.
+    weights_moved: bool | None = None  # None if that is not known.
+
+    @staticmethod
+    def of(turns: list[trend.Turn]) -> _Worsening:
+        step, last_step = min(t.step for t in turns), min(t.tenfold_at for t in turns)
+        return _Worsening(step, last_step, str(turns[0]), max(turn.factor for turn in turns))
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether there is more to show for it than one overflow."""
+        return self.rise is not None or bool(self.weights_moved)
 
 
 def rank(fault: Fault, progress: Progress, upstream: Upstream | None) -> tuple[Suspect, ...]:
     """The likeliest first. There is none without evidence."""
     origin = fault.origin
+    if origin and origin.cause == advice.UNINITIALISED and origin.why and origin.remedy:
+        return (Suspect("state", origin.why, origin.remedy, None, origin.layer, origin.tensor),)
+    has_diverged = fault.trend is not None and fault.trend.kind == "divergence"
     if upstream is None:  # Without a tape, only a run that diverged leaves something to go by.
         is_computed = origin is None or origin.op is not None
-        has_diverged = fault.trend is not None and fault.trend.kind == "divergence"
         upstream = Upstream("value" if is_computed and has_diverged else "neither")
     worsening = _worsening(progress.history, (origin or fault).step, upstream)
     earlier = _from_the_history(progress, worsening) if worsening else []
     if upstream.faults_of_setup:  # With those, a run diverges at any learning rate.
         return upstream.faults_of_setup
     on_the_tape = list(upstream.suspects)
-    if earlier or (fault.trend and fault.trend.kind == "divergence"):
+    weights_stayed = worsening is not None and worsening.weights_moved is False
+    if earlier or (has_diverged and not weights_stayed):
         on_the_tape = [s for s in on_the_tape if s.kind == "data"]  # Everything is large by now.
     if any(s.kind == "data" for s in earlier):
         on_the_tape = []
@@ -48,26 +62,28 @@ def rank(fault: Fault, progress: Progress, upstream: Upstream | None) -> tuple[S
 def _worsening(history: History | None, step: int, upstream: Upstream) -> _Worsening | None:
     if upstream.trouble == "neither":
         return None
-    turns = trend.turns(history, step) if history else []
+    turns = [turn for turn in trend.turns(history, step) if turn.step < step] if history else []
     if upstream.trouble == "value":  # A 0 has many causes. Only a great rise is likely to be one.
         turns = [turn for turn in turns if turn.factor >= 10]
+    growth = upstream.growth
+    weights_moved = None if growth is None else growth.factor >= _MOVED_FAR
     if turns:
-        return _Worsening(min(turn.step for turn in turns), str(turns[0]))
+        return replace(_Worsening.of(turns), weights_moved=weights_moved)
     if upstream.trouble != "size":
         return None
-    evidence, growth = f"a value overflowed at step {step}", upstream.growth
-    if growth is None or growth.factor < _MOVED_FAR:
-        return _Worsening(step, evidence, is_on_the_curves=False)
-    evidence += (
-        f", when the norm of {growth.name} had gone from {growth.first:.3g} to {growth.now:.3g}"
-    )
-    return _Worsening(step, evidence, is_on_the_curves=False, weights_moved=True)
+    evidence = f"a value overflowed at step {step}"
+    if growth and weights_moved:
+        norms = f"from {growth.first:.3g} to {growth.now:.3g}"
+        evidence += f", when the norm of {growth.name} had gone {norms}"
+    return _Worsening(step, step, evidence, None, weights_moved)
 
 
 def _from_the_history(progress: Progress, worsening: _Worsening) -> list[Suspect]:
     """The change that came last before the turn is the likeliest to have caused it."""
     fitting = [change for change in progress.changes if _can_explain(change, worsening)]
-    fitting.sort(key=lambda change: (not _is_a_mistake(change), -change.step))
+    fitting.sort(
+        key=lambda change: (not _is_a_mistake(change), _may_be_an_effect(change), -change.step)
+    )
     kinds = dict.fromkeys(map(type, fitting))
     found = [_suspect(next(c for c in fitting if type(c) is kind)) for kind in kinds]
     if not found and (too_high := _rate_too_high(progress, worsening)):
@@ -83,21 +99,27 @@ def _is_a_mistake(change: Change) -> bool:
     return isinstance(change, LoadedState) and change.damaged > 0
 
 
+def _may_be_an_effect(change: Change) -> bool:
+    """A whole input can be large because a model made it, as a carried hidden state is."""
+    return isinstance(change, OddBatch) and len(change.rows) == change.batch_size > 1
+
+
 def _can_explain(change: Change, worsening: _Worsening) -> bool:
-    delay = worsening.step - change.step
-    is_clear = worsening.is_on_the_curves or worsening.weights_moved
+    if change.step > worsening.last_step:
+        return False
+    delay, is_on_the_curves = worsening.step - change.step, worsening.rise is not None
     if isinstance(change, OddBatch):  # Its own step's loss shows it, and momentum carries it on.
-        return 0 <= delay <= (20 if worsening.is_on_the_curves else 3)
+        return delay <= 20 if is_on_the_curves else worsening.is_clear and 0 < delay <= 3
     if isinstance(change, ModeChange):
         is_still_on = change.until is None or change.until >= worsening.step
-        return is_still_on and 0 <= delay <= (math.inf if worsening.is_on_the_curves else 1)
+        return is_still_on and (is_on_the_curves or delay <= 1)
+    if change.step == worsening.last_step:  # Its update came after that step's loss.
+        return False
     if isinstance(change, LoadedState):
-        if change.damaged:
-            return 0 <= delay <= 20
-        return is_clear and change.step > 0 and 0 < delay <= 2
-    if change.after < 0:
-        return is_clear and delay >= 0
-    return is_clear and 0 < delay <= 30
+        return (
+            delay <= 20 if change.damaged else worsening.is_clear and change.step > 0 and delay <= 2
+        )
+    return worsening.is_clear and (change.after < 0 or delay <= 30)
 
 
 def _suspect(change: Change) -> Suspect:
@@ -178,7 +200,10 @@ def _rate_too_high(progress: Progress, worsening: _Worsening) -> Suspect | None:
     if rate is None or rate.value <= 0:
         return None
     is_early = step <= _FIRST_STEPS
-    if not (worsening.is_on_the_curves or (is_early and worsening.weights_moved)):
+    has_exploded = worsening.rise is not None and worsening.rise >= 100
+    if worsening.weights_moved is False:  # Then the updates are not what made anything large.
+        return None
+    if not (has_exploded or (worsening.weights_moved and (is_early or worsening.rise))):
         return None
     first, level = first_loss(history), trend.level_before(history.steps, history.loss, step)
     has_learnt = first is None or level is None or level < abs(first) / 2
@@ -212,7 +237,7 @@ def divergence_warning(progress: Progress) -> str | None:
     )
     if not turns:
         return None
-    worsening = _Worsening(min(turn.step for turn in turns), str(turns[0]))
+    worsening = _Worsening.of(turns)
     factor = max(turn.factor for turn in turns)
     changed = {type(change) for change in progress.changes if _can_explain(change, worsening)}
     both_rose = len(turns) == 2 and min(turn.factor for turn in turns) >= 100

@@ -51,7 +51,7 @@ def _by_zero(op: FailingOp, name: str) -> Finding:
     if name not in op.tensors:
         remedy = "Keep that Python number above 0, or skip this term when it is 0."
     elif not (op[name].is_floating_point() or op[name].is_complex()):
-        remedy = "Skip this term where the integer that it divides by is 0."
+        remedy = "Skip this term where its integer divisor is 0, or clamp that to at least 1."
     elif made_by in ("linalg_vector_norm", "norm", "abs"):
         remedy = f"Clamp the magnitude, as F.normalize does: x / magnitude.clamp(min={eps})."
     elif made_by == "sqrt":  # An epsilon after the root would leave its slope at 0 infinite.

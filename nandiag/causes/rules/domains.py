@@ -77,8 +77,8 @@ def log_of_zero(op: FailingOp) -> Finding:
         "sigmoid": "Use F.logsigmoid or binary_cross_entropy_with_logits on the logits.",
     }.get(source.name if source and not shift else "")
     remedy = remedy or (
-        f"If that 0 is valid, take the log of {_clamp_log(op)}, which gives it no gradient; if it "
-        "is not, that only hides it."
+        f"If a 0 is valid here, take the log of {_clamp_log(op)}. If not, find out why it is 0: "
+        "the clamp only hides it."
     )
     why = f"{formula(op)}{op.where} is {number(op.pick(op.scene.output))}"
     return blame(op, name, "the argument", why, remedy)
