@@ -18,6 +18,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from nandiag.verdict.suspects import DIVERGED
+
 SCRIPTS = Path(__file__).with_name("library_scripts")
 COMMANDS = ("run", "watch")
 TIMEOUT = 600  # Seconds.
@@ -48,6 +50,8 @@ def start(name: str, command: str | None, faulty: bool) -> tuple[str | None, Jso
 def judge_healthy(result: str | None, report: Json, plain: str | None) -> str:
     if report.get("verdict") != "clean":
         return f"**{report.get('verdict', 'no report')}**"
+    if any(warning.startswith(DIVERGED) for warning in report["warnings"]):
+        return "**warned of divergence**"
     return "clean" if plain is not None and result == plain else "**changed**"
 
 

@@ -5,6 +5,8 @@ import torch
 from known_answers import ANSWERS, assert_answer, use
 from running import inside, nandiag, replay, replay_script
 
+from nandiag.verdict.suspects import DIVERGED
+
 SINGLE = [name for name, answer in ANSWERS.items() if answer.get("nproc", 1) == 1]
 FAULTY = [name for name in SINGLE if ANSWERS[name]["verdict"] == "nonfinite"]
 HEALTHY = [name for name in SINGLE if name not in FAULTY]
@@ -60,6 +62,7 @@ def test_healthy_script_is_clean_and_unchanged(name, command, deferred, capsys, 
     plain_output = capsys.readouterr().out
     found = inside(command=command)
     assert (found.verdict, found.message) == ("clean", None)
+    assert not [warning for warning in found.warnings if warning.startswith(DIVERGED)]
     assert capsys.readouterr().out == plain_output
 
 

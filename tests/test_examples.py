@@ -21,6 +21,7 @@ ANSWERS = {
     "half_precision_overflow": (9, "forward", "0", "q @ k.mT"),
     "fully_masked_row": (8, "forward", "pool", "scores.softmax"),
     "learning_rate_too_high": (13, "forward", None, "F.mse_loss"),
+    "wild_target": (25, "forward", "2", "F.mse_loss"),
     "missing_value": (13, "input", None, None),
     "cuda_only_overflow": (6, "forward", "1", "x * x.roll"),
     "healthy": None,

@@ -10,6 +10,7 @@ from nandiag.verdict import advice
 from nandiag.verdict.changes import Change, LoadedState, ModeChange, OddBatch, RateChange
 from nandiag.verdict.evidence import Progress, Upstream
 
+DIVERGED = "The run has diverged, although its numbers are still finite."
 _FIRST_STEPS = 10
 _MOST_SUSPECTS = 4
 _RESTART = "Then start again from before that step."
@@ -248,10 +249,7 @@ def divergence_warning(progress: Progress) -> str | None:
     if not has_exploded:
         return None
     suspect = next(iter(_from_the_history(progress, worsening)), None)
-    lead = "The run has diverged, although its numbers are still finite."
     if suspect is None:
-        return f"{lead} F{worsening.evidence[1:]}."
+        return f"{DIVERGED} F{worsening.evidence[1:]}."
     indices = words.listing(suspect.dataset_indices, 3)
-    return (
-        f"{lead} {suspect.why}{f' Dataset indices: {indices}.' if indices else ''} {suspect.remedy}"
-    )
+    return f"{DIVERGED} {suspect.why}{f' Dataset indices: {indices}.' if indices else ''} {suspect.remedy}"
