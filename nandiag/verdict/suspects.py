@@ -252,4 +252,5 @@ def divergence_warning(progress: Progress) -> str | None:
     if suspect is None:
         return f"{DIVERGED} F{worsening.evidence[1:]}."
     indices = words.listing(suspect.dataset_indices, 3)
-    return f"{DIVERGED} {suspect.why}{f' Dataset indices: {indices}.' if indices else ''} {suspect.remedy}"
+    samples = f" Dataset indices: {indices}." if indices else ""
+    return f"{DIVERGED} {suspect.why}{samples} {suspect.remedy}"
