@@ -363,7 +363,7 @@ class Tracer(Backend):
     def is_unwritten(self, tensor: Tensor) -> bool:
         with unobserved():
             infos = [ref.storage for ref, _ in self.storages.parts([tensor])]
-            is_new = names.version(tensor) <= 0
+            is_new = bool(infos) and names.version(tensor) <= 0
         return is_new and any(info.nature == "blank" and info.writer is None for info in infos)
 
     def data_read(self) -> Iterator[tuple[Site, Tensor]]:

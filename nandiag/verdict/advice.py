@@ -52,14 +52,23 @@ def initialise(name: str | None) -> str:
 def fitted(event: Event) -> Event:
     """The user can't edit an op inside torch or another library, only what it is given."""
     need, frame = _NEEDS.get(event.cause), _library_frame(event)
-    if need is None or frame is None or "xlogy" in (event.op or ""):  # That rule knows kl_div.
+    if need is None or frame is None or _is_about_the_call(event, frame):
         return event
     inside = event.module if frame.function == "forward" and event.module else frame.function
     remedy = (
         f"The op is inside {inside}, which is not your code. Change the values or the settings "
         f"that you give it, so that {need}."
     )
+    if event.output and event.output.dtype == "float16":
+        remedy += " If it takes an epsilon, that must be at least 1e-4 in float16."
     return replace(event, remedy=remedy)
+
+
+def _is_about_the_call(event: Event, innermost: Frame) -> bool:
+    """Whether the op is the very function of torch's that the user called, or is kl_div's."""
+    op = event.op or ""
+    is_direct = all(frames.is_torch_file(f.file) for f in frames.called_by_user(event.stack))
+    return "xlogy" in op or (is_direct and op.startswith(f"aten.{innermost.function}"))
 
 
 def for_libraries(fault: Fault) -> Fault:
