@@ -9,6 +9,8 @@ from typing import Literal
 REPORT_FORMAT = 1
 
 Verdict = Literal["clean", "nonfinite", "script_error", "inconclusive", "interrupted"]
+Command = Literal["run", "watch", "probe", "replay"]
+Edge = Literal["0", "-1", "±1", "overflow"]
 Phase = Literal["input", "state", "forward", "backward", "optimizer"]
 Kind = Literal["nan", "inf"]
 SuspectKind = Literal["data", "learning_rate", "mode", "state", "precision", "computation"]
@@ -166,6 +168,8 @@ class Fault:
     received_by: tuple[int, ...] = ()  # Ranks that only got the value from another rank.
     count: int = 1  # The number of steps in which this origin did harm.
     suspects: tuple[Suspect, ...] = ()  # The likeliest first.
+    edit: str | None = None  # For `probe`: the change to the batch that brought it about.
+    checkpoint: str | None = None  # For a later fault of `probe`, which has one of its own.
 
 
 @dataclass(frozen=True)
@@ -210,10 +214,33 @@ class Scan:
 
 
 @dataclass(frozen=True)
+class Margin:
+    """How near a risky op came to failing, in the trials that stayed finite."""
+
+    op: str
+    edge: Edge
+    distance: float  # Of an operand. For an overflow, the share of the range that stayed free.
+    file: str | None = None
+    line: int | None = None
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What `probe` has tried."""
+
+    steps: tuple[int, ...] = ()
+    fields: tuple[str, ...] = ()  # The tensors that it took for the batch.
+    trials: dict[str, int] = field(default_factory=dict)  # By the kind of edit.
+    closest: tuple[Margin, ...] = ()
+    out_of_time: bool = False
+    withstood: int = 0  # Edits that made a NaN or Inf in a trial, and did the script no harm.
+
+
+@dataclass(frozen=True)
 class Diagnosis:
     verdict: Verdict
     format: int = REPORT_FORMAT
-    command: Literal["run", "watch", "replay"] = "run"
+    command: Command = "run"
     target: str | None = None  # The script, module or checkpoint, as typed.
     steps_run: int = 0
     step_rule: str | None = None  # "optimizer updates", "backward passes" or "model calls".
@@ -229,9 +256,10 @@ class Diagnosis:
     history: History | None = None
     replay: Replay | None = None
     scan: Scan | None = None
+    probe: Probe | None = None
     checkpoint: str | None = None
     next_command: str | None = None
-    later_faults: tuple[Fault, ...] = ()  # With --on-fault: one for each further origin.
+    later_faults: tuple[Fault, ...] = ()  # With --on-fault or `probe`: each further origin.
     skipped_updates: int = 0  # By nandiag, the script or GradScaler.
     script_exit_code: int | None = None  # If the script ended by itself.
 

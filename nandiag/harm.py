@@ -81,6 +81,10 @@ class Ignore:
                 return pattern
         return None
 
+    def covers_line(self, file: str | None, line: int | None) -> bool:
+        """For a finding of `probe`, whose origin may lie outside any layer."""
+        return any(fnmatchcase(f"{file}:{line}", pattern) for pattern in self._patterns)
+
 
 # Where a value counts.
 

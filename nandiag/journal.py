@@ -1,4 +1,4 @@
-"""Keep the files that a script changes while a fix is tested, and put its checkpoints back."""
+"""Keep the files that a script changes while a fix or an edit is tested, and put them back."""
 
 from __future__ import annotations
 
@@ -94,6 +94,23 @@ class Journal:
         notes = [f"What the script saved during this test was moved to {aside}."] * bool(moved)
         shown = words.listing([_shown(path) for path in back], 2)
         return (*[f"The script had replaced or deleted {shown}. All is back."] * bool(back), *notes)
+
+    def undo(self) -> tuple[str, ...]:
+        """Delete every file that the script made, and put back all others. Returns notes."""
+        try:
+            made = list(self._paths("new"))
+            for path in made:
+                path.unlink(missing_ok=True)
+            for path in [path for path in self._paths("before") if not self._is_as_before(path)]:
+                _move(self._entry("before", path), path)
+        except OSError as error:
+            kept = self.folder.rename(self.folder.with_name(self.folder.name.lstrip(".")))
+            return (f"Could not put the script's files back: {error}. They are in {kept}.",)
+        for folder in sorted({path.parent for path in made if self.is_a_save(path)}, reverse=True):
+            with contextlib.suppress(OSError):  # A job would resume from an empty one.
+                folder.rmdir()
+        shutil.rmtree(self.folder, ignore_errors=True)
+        return ()
 
     def _is_as_before(self, path: Path) -> bool:
         """As after a write that the script never came to make."""

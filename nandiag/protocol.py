@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from nandiag import files, plain
-from nandiag.diagnosis import Diagnosis
+from nandiag.diagnosis import Command, Diagnosis
 
 JOB_VARIABLE = "NANDIAG_JOB"  # The path of the scratch folder.
 OWNER_VARIABLE = "NANDIAG_SCRIPT_PID"  # Tells the script itself from the processes it starts.
@@ -24,6 +24,7 @@ _TRIES, _RETRY = 40, 0.05  # Seconds.
 
 OnFault = Literal["stop", "skip", "continue"]
 CaptureSize = Literal["full", "small", "none"]
+EditResult = Literal["harmful", "harmless", "ignored", "not_fed"]
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Launch:
     nproc: int | None = None
     is_rank: bool = False  # This command is itself one rank of somebody's launcher.
     command: tuple[str, ...] = ()  # With --exec: all its words, in place of the above.
+    is_seeded: bool = False  # The global random generators start from a fixed seed.
 
 
 @dataclass(frozen=True)
@@ -45,14 +47,33 @@ class Restore:
     checkpoint: str
     skip_ahead: bool = False
     trust_pickle: bool = False
-    journal: str | None = None  # The folder for copies of the files that the script changes.
+
+
+@dataclass(frozen=True)
+class Search:
+    """How `probe` looks for edits that do harm."""
+
+    folder: str  # For the witnesses.
+    bold: bool = False
+    budget: float = 10.0  # Seconds.
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """An edit that made a NaN or an Inf in a trial."""
+
+    witness: str  # Its file.
+    edit: str
+    step: int
+    origin: int  # The same for those that seem to share one.
+    in_training: bool  # The value reached the loss or the gradients, and did not just linger.
 
 
 @dataclass(frozen=True)
 class ScriptRequest:
-    """Follow a script: `run`, `watch` and `replay --script`."""
+    """Follow a script: `run`, `watch`, `probe` and `replay --script`."""
 
-    command: Literal["run", "watch", "replay"] = "run"
+    command: Command = "run"
     folder: str = "."  # Where the user ran the command. Scripts may change directory.
     launch: Launch = Launch()
     steps: int | None = None
@@ -62,6 +83,9 @@ class ScriptRequest:
     restore: Restore | None = None
     on_fault: OnFault = "stop"
     capture: CaptureSize = "full"
+    journal: str | None = None  # The folder for copies of the files that the script changes.
+    search: Search | None = None
+    witness: str | None = None  # The file of an edited batch to give to the script.
 
 
 @dataclass(frozen=True)
@@ -103,6 +127,8 @@ class Answer:
     # If it went on after its fault only until a later one stopped it: that one's own report.
     stopped_by: Diagnosis | None = None
     stopped_by_staged: str | None = None
+    candidates: tuple[Candidate, ...] = ()  # From a search.
+    edit_result: EditResult | None = None  # From a run that was to be given a witness.
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ REPAIR_DATA = (
 )
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or f'{noun}s'}"
 
 
 def listing(items: Sequence[object], limit: int | None = None) -> str:

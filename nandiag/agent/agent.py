@@ -73,9 +73,9 @@ class Agent:
             atexit.register(self._at_exit)
             self._exit.install(self._undo, self._finish)
             self._in_flight.install(self._undo)
-            if self._request.restore and self._request.restore.journal:
+            if self._request.journal:
                 own = [str(self._scratch.folder), *filter(None, [self._request.staging])]
-                journaling.install(self._undo, self._request.restore.journal, own)
+                journaling.install(self._undo, self._request.journal, own)
             if follow_now:
                 self._begin()
             else:
@@ -110,10 +110,14 @@ class Agent:
                 with contextlib.suppress(OSError):
                     os.pwrite(steps, b"%-20d" % count, 0)
 
+            def searched(share: float) -> None:
+                with contextlib.suppress(OSError):
+                    os.pwrite(steps, b"%-20d" % (100 * share), 20)
+
             crash = os.open(self._scratch.of(os.getpid(), "crash"), os.O_CREAT | os.O_WRONLY)
             if not faulthandler.is_enabled():
                 faulthandler.enable(crash, all_threads=False)
-            owner = Owner(self._stop, progress, self._interim.send, _warn)
+            owner = Owner(self._stop, progress, self._interim.send, _warn, searched)
             self._session = Session(request, owner, restorer, self._placement)
             self._session.install(self._session_undo)
             training.before_saving(self._session_undo, self._guard_save)

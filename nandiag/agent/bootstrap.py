@@ -49,6 +49,9 @@ def start() -> None:
         hold_lifeline(scratch, request.staging)
         os.close(scratch.register())
 
+    if launch.is_seeded and (is_script or (launch.command and OWNER_VARIABLE not in os.environ)):
+        _seed_generators()
+
     def end_without_torch() -> None:
         error = getattr(sys, "last_value", None)
         if is_script and isinstance(error, Exception) and pid == str(os.getpid()):
@@ -65,6 +68,13 @@ def start() -> None:
 
     atexit.register(end_without_torch)
     after_import("torch", attach)
+
+
+def _seed_generators() -> None:
+    """Each as its module is imported, so that a seed of the script's own comes later, and wins."""
+    after_import("random", lambda: sys.modules["random"].seed(0))
+    after_import("numpy.random", lambda: sys.modules["numpy.random"].seed(0))
+    after_import("torch", lambda: sys.modules["torch"].manual_seed(0))
 
 
 def _is_helper() -> bool:

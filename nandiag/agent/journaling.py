@@ -1,4 +1,4 @@
-"""Under `replay --script`, tell the journal of each file before the script changes it."""
+"""In a run that is only a test, tell the journal of each file before the script changes it."""
 
 from __future__ import annotations
 

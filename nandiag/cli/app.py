@@ -13,6 +13,7 @@ import typer
 
 from nandiag import debugging, files
 from nandiag.cli.options import Options, combine
+from nandiag.cli.probe import probe
 from nandiag.cli.replay import replay
 from nandiag.cli.run import run
 from nandiag.errors import OwnBug, UsageError
@@ -125,6 +126,35 @@ _script_command("run", "Check every op of a script, and name the first NaN that 
 _script_command("watch", "Train at full speed; diagnose the step that goes wrong.")
 
 
+@app.command("probe", epilog=_AFTER, context_settings=_LENIENT)
+def _probe_command(
+    context: typer.Context,
+    script: Script = None,
+    module: Module = None,
+    exec: Exec = False,
+    steps: Annotated[int | None, _option("Try the first N steps. Default: 3.", "N", min=1)] = None,
+    bold: Annotated[
+        bool, _option("Also try rows that are all zero, all padding or negated.", None, "--bold")
+    ] = False,
+    budget: Annotated[
+        int | None, _option("Time for the trials. Default: 10.", "SECONDS", min=1)
+    ] = None,
+    device: Device = None,
+    nproc: Nproc = None,
+    capture: Capture = None,
+    out: Out = None,
+    json: Json = None,
+    html: Html = None,
+    junit: Junit = None,
+    config: Config = None,
+    verbose: Verbose = False,
+    debug: Debug = False,
+) -> None:
+    """Try healthy steps on plausible edits of their batches, to find a NaN before it happens."""
+    _refuse_strays(context, script)
+    raise typer.Exit(probe(_options(config, _flags(context)), config))
+
+
 @app.command("replay", context_settings=_LENIENT)
 def _replay_command(
     context: typer.Context,
@@ -165,9 +195,7 @@ def _replay_command(
 
 def _options(config: Path | None, flags: dict[str, Any]) -> Options:
     if not files.IS_POSIX:
-        raise UsageError(
-            "run, watch and replay do not work on Windows. Use them under WSL, Linux or macOS."
-        )
+        raise UsageError("The commands do not work on Windows. Use them under WSL, Linux or macOS.")
     options = combine(config, **flags)
     if options.debug:
         debugging.start_log()

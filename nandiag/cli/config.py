@@ -142,9 +142,10 @@ _TEXTS = (
 # For each field of `Options`: what its value must be, and how to read it.
 _READERS: dict[str, tuple[str, Callable[[yaml.Node], object]]] = {
     **dict.fromkeys(_TEXTS, ("text", _text)),
-    **dict.fromkeys(("steps", "nproc"), ("a whole number from 1 up", _count)),
+    **dict.fromkeys(("steps", "nproc", "budget"), ("a whole number from 1 up", _count)),
     **dict.fromkeys(
-        ("verbose", "debug", "pdb", "skip_ahead", "keep_exit_code"), ("true or false", _switch)
+        ("verbose", "debug", "pdb", "skip_ahead", "keep_exit_code", "bold"),
+        ("true or false", _switch),
     ),
     "exec": ("true or false, with the command in `args`", _switch),
     "args": ("a list of the script's arguments, or one line of them", _words),

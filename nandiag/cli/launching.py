@@ -39,27 +39,38 @@ _LONGEST_DEATH = 1.0  # Seconds that killed processes get to let go of their mem
 
 
 def launch_script(
-    request: ScriptRequest, signals: Signals, on_reply: Callable[[Reply], None]
+    request: ScriptRequest,
+    signals: Signals,
+    on_reply: Callable[[Reply], None] = lambda reply: None,
+    hidden_as: str | None = None,
 ) -> Outcome:
-    """`on_reply` gets each reply as it comes, while the script may still be running."""
-    launch = request.launch
+    """`on_reply` gets each reply as it comes, while the script may still be running.
+
+    With `hidden_as`, the script has no terminal, and the status line shows those words.
+    """
+    launch, is_logging = request.launch, log.isEnabledFor(logging.DEBUG)
+    hidden = subprocess.DEVNULL if hidden_as else None
 
     def start(scratch: Scratch) -> subprocess.Popen[bytes]:
         environment = _environment(request, _PACKAGE / "agent" / "boot") | {
             JOB_VARIABLE: str(scratch.folder)
         }
-        words = _words(launch)
+        if launch.is_seeded:
+            environment.setdefault("PYTHONHASHSEED", "0")
+        words, errors = _words(launch), None if is_logging else hidden
         try:
-            return subprocess.Popen(words, env=environment)
+            return subprocess.Popen(
+                words, env=environment, stdin=hidden, stdout=hidden, stderr=errors
+            )
         except OSError as error:
             hint = " If it is a shell script, put sh or bash before it." * bool(launch.command)
             raise UsageError(f"Can't start {words[0]}: {error.strerror}.{hint}") from None
 
     status_line = StatusLine(
         sys.stderr,
-        request.command,
+        hidden_as or request.command,
         request.steps,
-        shown=not (launch.is_rank or log.isEnabledFor(logging.DEBUG)),
+        shown=not (launch.is_rank or is_logging),
     )
     return _launch(request, start, status_line, signals, on_reply)
 
@@ -123,6 +134,7 @@ def _launch(
 ) -> Outcome:
     processes.adopt_orphans()
     launch = request.launch if isinstance(request, ScriptRequest) else Launch()
+    is_search = isinstance(request, ScriptRequest) and request.search is not None
     try:
         mailbox = Mailbox(request)
     except OSError as error:
@@ -139,7 +151,10 @@ def _launch(
         try:
             while not scratch.done.exists() and job.is_running():
                 job.pass_on_signals(witness)
-                status_line.update(lambda: max(mailbox.steps().values(), default=0))
+                status_line.update(
+                    lambda: max(mailbox.steps().values(), default=0),
+                    mailbox.percent_searched if is_search else None,
+                )
                 mailbox.repair()
                 if isinstance(request, ScriptRequest):
                     unreached.look()

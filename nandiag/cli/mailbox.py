@@ -90,4 +90,11 @@ class Mailbox:
 
     def steps(self) -> dict[int, int]:
         """How many each of those has done."""
-        return {pid: int(os.pread(own, 20, 0) or 0) for pid, own in self._counters.items()}
+        return {pid: _number_at(0, own) for pid, own in self._counters.items()}
+
+    def percent_searched(self) -> int:
+        return max((_number_at(20, own) for own in self._counters.values()), default=0)
+
+
+def _number_at(offset: int, descriptor: int) -> int:
+    return int(os.pread(descriptor, 20, offset).strip(b"\0") or 0)

@@ -41,6 +41,8 @@ class Options:
     on_fault: OnFault = "stop"
     keep_exit_code: bool = False
     capture: CaptureSize = "full"
+    bold: bool = False
+    budget: int = 10  # Seconds.
 
     @property
     def launch(self) -> Launch:

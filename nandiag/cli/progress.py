@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TextIO
 
 _INTERVAL = 0.25
+_BAR = 20  # Columns.
 _SAVE, _RESTORE, _CLEAR = "\x1b7", "\x1b8", "\x1b[2K"
 
 
@@ -29,7 +30,8 @@ class StatusLine:
             signal.signal(signal.SIGWINCH, self._resized)
         return self
 
-    def update(self, steps: Callable[[], int]) -> None:
+    def update(self, steps: Callable[[], int], percent: Callable[[], int] | None = None) -> None:
+        """With `percent`, the line has a bar."""
         now = time.monotonic()
         if self._stream is None or now - self._drawn < _INTERVAL:
             return
@@ -43,7 +45,8 @@ class StatusLine:
                 self._rows = rows
             total = f" of {self._total}" if self._total else ""
             seconds = now - self._began
-            text = f"nandiag {self._command}: {steps()}{total} steps checked, {seconds:.0f} s"
+            bar = f"[{'#' * (percent() * _BAR // 100):.<{_BAR}}] " if percent else ""
+            text = f"nandiag {self._command}: {bar}{steps()}{total} steps checked, {seconds:.0f} s"
             self._write(
                 f"{_SAVE}\x1b[{rows};1H{_CLEAR}\x1b[2m{text[: columns - 1]}\x1b[0m{_RESTORE}"
             )

@@ -60,8 +60,10 @@ def _under_script(checkpoint: str, options: Options, trust_pickle: bool) -> int:
             others = journal.roll_back(out / _SAVED_BY_SCRIPT, Path(checkpoint))
             return (*own, *others, *map(kept.as_named, notes))
 
-        restore = replace(restore, checkpoint=str(kept.copy), journal=str(journal.folder))
-        request = replace(script_request("replay", options), restore=restore)
+        restore = replace(restore, checkpoint=str(kept.copy))
+        request = script_request("replay", options)
+        launch = replace(request.launch, is_seeded=bool(recorded and recorded.is_seeded))
+        request = replace(request, launch=launch, restore=restore, journal=str(journal.folder))
         try:
             return follow_script(request, signals, options, out, afterwards=put_back)
         finally:

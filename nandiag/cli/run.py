@@ -15,7 +15,7 @@ from nandiag.cli.delivery import Reports
 from nandiag.cli.launching import launch_script, launch_worker
 from nandiag.cli.options import Options
 from nandiag.cli.signals import Signals
-from nandiag.diagnosis import EXIT_CODES, Diagnosis
+from nandiag.diagnosis import EXIT_CODES, Command, Diagnosis
 from nandiag.errors import UsageError
 from nandiag.protocol import CheckRequest, Reply, ScriptRequest
 from nandiag.verdict import merging
@@ -35,7 +35,7 @@ def run(command: Literal["run", "watch"], options: Options, config: Path | None)
     return follow_script(request, signals, options, Path(options.out), config)
 
 
-def script_request(command: Literal["run", "watch", "replay"], options: Options) -> ScriptRequest:
+def script_request(command: Command, options: Options) -> ScriptRequest:
     """Some schedulers set RANK for each node, and leave it to the command to start the ranks."""
     launch = options.launch
     if launch.nproc and "TORCHELASTIC_RUN_ID" in os.environ:
@@ -64,27 +64,20 @@ def follow_script(
     """Returns the exit code. `afterwards` runs once the script has ended, and may add notes."""
     staging, launch = files.staging_prefix(out), request.launch
     rank = os.environ["RANK"] if launch.is_rank else None
-    target = launch.script or launch.module or shlex.join(launch.command)
     reports = Reports(options, out)
 
-    def completed(diagnosis: Diagnosis, staged: str | None) -> Diagnosis:
-        checkpoint = str(out / files.CHECKPOINT) if staged else None
-        diagnosis = replace(
-            diagnosis, command=request.command, target=target, checkpoint=checkpoint
-        )
-        return delivery.with_next_command(diagnosis, _next_command(diagnosis, request, config))
+    def complete(diagnosis: Diagnosis, staged: str | None) -> Diagnosis:
+        return completed(diagnosis, request, out, staged, config)
 
     def on_reply(reply: Reply) -> None:
         if reply.is_news:
             (answer,) = reply.answers
             diagnosis = merging.while_going_on(answer, request.on_fault)
-            reports.deliver_interim(completed(diagnosis, answer.staged), answer.staged)
+            reports.deliver_interim(complete(diagnosis, answer.staged), answer.staged)
 
     try:
         outcome = launch_script(replace(request, staging=staging), signals, on_reply)
-        who = merging.THE_COMMAND if launch.command else "The script"
-        who = who if rank is None else f"Rank {rank}"
-        diagnosis, speaker = merging.merge(outcome, who, launch.is_rank)
+        diagnosis, speaker = merging.merge(outcome, name_of_child(request), launch.is_rank)
         status = merging.script_exit_code(outcome)
         diagnosis = replace(diagnosis, notes=afterwards(diagnosis.notes), script_exit_code=status)
         if rank is not None and not merging.is_our_turn(outcome, speaker, rank):
@@ -93,13 +86,34 @@ def follow_script(
             staged = speaker.staged if speaker and diagnosis.fault else None
             if speaker and speaker.stopped_by:
                 last = speaker.stopped_by_staged
-                reports.deliver_stop(completed(speaker.stopped_by, last), last)
-                reports.write(completed(diagnosis, staged), staged)
+                reports.deliver_stop(complete(speaker.stopped_by, last), last)
+                reports.write(complete(diagnosis, staged), staged)
             else:
-                reports.deliver(completed(diagnosis, staged), staged)
+                reports.deliver(complete(diagnosis, staged), staged)
         return status if options.keep_exit_code and status is not None else diagnosis.exit_code
     finally:
         files.remove_staged(staging)
+
+
+def name_of_child(request: ScriptRequest) -> str:
+    if request.launch.is_rank:
+        return f"Rank {os.environ['RANK']}"
+    return merging.THE_COMMAND if request.launch.command else "The script"
+
+
+def completed(
+    diagnosis: Diagnosis,
+    request: ScriptRequest,
+    out: Path,
+    staged: str | None,
+    config: Path | None,
+) -> Diagnosis:
+    """With what only the command knows: how it was called, and where the checkpoint goes."""
+    launch = request.launch
+    target = launch.script or launch.module or shlex.join(launch.command)
+    checkpoint = str(out / files.CHECKPOINT) if staged else None
+    diagnosis = replace(diagnosis, command=request.command, target=target, checkpoint=checkpoint)
+    return delivery.with_next_command(diagnosis, _next_command(diagnosis, request, config))
 
 
 def _next_command(

@@ -83,6 +83,11 @@ def is_base(tensor: Tensor) -> bool:
     return tensor._base is None
 
 
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that it is a view of."""
+    return tensor._base
+
+
 def version(tensor: Tensor) -> int:
     """A count of in-place writes. Inference tensors keep none."""
     return -1 if tensor.is_inference() else tensor._version

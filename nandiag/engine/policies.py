@@ -40,6 +40,7 @@ class Owner:
     progress: Callable[[int], None] = lambda steps: None
     interim: Callable[[Answer], None] = lambda answer: None  # After a fault, if training goes on.
     warn: Callable[[str], None] = lambda text: None  # Of something that can't wait for the end.
+    searched: Callable[[float], None] = lambda share: None  # Of what `probe` is going to try.
 
 
 class StopPolicy(Policy):

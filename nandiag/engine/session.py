@@ -15,7 +15,7 @@ from nandiag.compat import accelerators, compiling, recursion
 from nandiag.compat.hooks import loaders, training
 from nandiag.compat.tensors import unobserved
 from nandiag.devices import Placement
-from nandiag.diagnosis import Absorbed, Event
+from nandiag.diagnosis import Absorbed, Event, Fault
 from nandiag.engine import device_failure, faults, progress
 from nandiag.engine.fault_log import FaultLog
 from nandiag.engine.faults import Capture
@@ -27,13 +27,14 @@ from nandiag.loop.cuda_graphs import CudaGraphs
 from nandiag.loop.monitor import LoopMonitor, StateRestorer
 from nandiag.loop.script_skips import ScriptSkips
 from nandiag.loop.updates import Updates
-from nandiag.protocol import Answer, ScriptRequest
+from nandiag.probe.prober import Prober
+from nandiag.protocol import Answer, EditResult, ScriptRequest
 from nandiag.tape import checkpoint, shrinking
 from nandiag.trace.events import EventBuilder
 from nandiag.trace.record import LiveOrigin
 from nandiag.trace.tracer import Tracer
 from nandiag.verdict.culprit import has_only_an_alarm
-from nandiag.verdict.evidence import Evidence, Saving, ScriptError, TapeTrial
+from nandiag.verdict.evidence import Evidence, FedEdit, Saving, ScriptError, TapeTrial
 from nandiag.verdict.run import decide
 from nandiag.watch.rerun import Rerun
 from nandiag.watch.watcher import Watcher
@@ -82,7 +83,8 @@ class Session:
         self._script_skips = ScriptSkips(self.monitor)
         self._passes = BackwardPasses(self.monitor, self._script_skips)
         self.monitor.obey(self._policy)
-        self._watcher = Watcher(self.monitor) if request.command == "watch" else None
+        self._prober = request.search and Prober(self.monitor, request.search, owner.searched)
+        self._watcher = Watcher(self.monitor) if request.command == "watch" else self._prober
         self._tracer = None if self._watcher else Tracer(self.monitor)
 
     @property
@@ -133,8 +135,9 @@ class Session:
         training.before_freezing(undo, monitor.registry.before_freezing)
         loaders.tap(undo, functools.partial(loading.next_batch, monitor))
         compiling.around_export(undo, lambda export: monitor.backend.aside(export))
-        if self._tracer:
+        if self._tracer or self._prober:
             compiling.run_eagerly(undo, lambda: monitor.note(_EAGER))
+        monitor.restorer.install(monitor, undo)
         backend.install(undo)
         training.on_clearing(undo, self._script_skips.clearing)
         self._policy.install(undo)
@@ -213,14 +216,26 @@ class Session:
         staged = None
         if capture and not has_only_an_alarm(evidence):
             evidence, staged = self._store(evidence, capture)
+        diagnosis = decide(evidence)
         return Answer(
-            decide(evidence),
+            diagnosis,
             self._rank,
             explains_exit=ending.error is not None,
             only_sent=capture is not None and capture.traced.only_sent,
             staged=staged,
             time=time.time(),
+            candidates=self._prober.candidates if self._prober else (),
+            edit_result=self._edit_result(diagnosis.fault) if self._request.witness else None,
         )
+
+    def _edit_result(self, fault: Fault | None) -> EditResult:
+        if not self.monitor.restorer.has_fed_witness:
+            return "not_fed"
+        if not (fault and fault.edit and fault.origin):
+            return "harmless"
+        origin, ignore = fault.origin, self.monitor.ignore
+        is_ignored = ignore.matches(origin.layer) or ignore.covers_line(origin.file, origin.line)
+        return "ignored" if is_ignored else "harmful"
 
     def _gather(self, ending: Ending, readable: bool) -> tuple[Evidence, Capture | None]:
         request, monitor, tracer = self._request, self.monitor, self.tracer
@@ -241,6 +256,7 @@ class Session:
         so_far = progress.progress_of(
             monitor, ops, self._ranks, absorbed, self._policy.skipped_updates
         )
+        witness, was_fed = monitor.restorer.witness, monitor.restorer.has_fed_witness
         evidence = Evidence(
             request.command,
             request.device,
@@ -254,6 +270,8 @@ class Session:
             monitor.restorer.evidence(),
             Saving(gather_error=capture.snapshot_error if capture else None),
             self._started_late,
+            self._prober.evidence(Path(request.folder)) if self._prober else None,
+            FedEdit(witness.edit, witness.step, was_fed) if witness else None,
         )
         return evidence, capture
 
@@ -302,9 +320,10 @@ class Session:
                 snapshot = replace(snapshot, complete=False)
             evidence = replace(evidence, saving=Saving(overwritten=not snapshot.complete))
         path = Path(f"{request.staging}{os.getpid()}{'-later' * bool(self._log.answer)}.partial")
+        witness = self.monitor.restorer.witness
         try:
             with unobserved():
-                checkpoint.write(path, request, decide(evidence), tape, snapshot)
+                checkpoint.write(path, request, decide(evidence), tape, snapshot, witness)
         except (OSError, RuntimeError) as error:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             reason = str(getattr(cause, "strerror", None) or cause)

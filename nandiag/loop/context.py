@@ -25,6 +25,7 @@ class Batch:
     content: Any
     indices: Any
     reload: Callable[[], Any] | None = None
+    may_be_short: bool = False  # Its loader keeps an epoch's last batch, however small.
 
     @property
     def dataset_indices(self) -> tuple[int, ...]:

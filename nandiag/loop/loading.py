@@ -31,5 +31,5 @@ def next_batch(monitor: LoopMonitor, fetch: Fetch) -> Any:
                 return content
     finally:
         monitor.backend.resume()
-    monitor.context.note_batch(Batch(content, fetch.indices, fetch.again), size)
+    monitor.context.note_batch(Batch(content, fetch.indices, fetch.again, fetch.may_be_short), size)
     return content

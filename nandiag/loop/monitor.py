@@ -6,7 +6,7 @@ import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -39,6 +39,7 @@ from nandiag.loop.state_index import StateIndex
 from nandiag.loop.steps import Moment, StepCounter
 from nandiag.loop.threads import Threads
 from nandiag.loop.update import Update
+from nandiag.tape.witness import Witness
 from nandiag.tensors.rng import RngReader, RngState
 from nandiag.tensors.scalars import ScalarQueue
 from nandiag.verdict.evidence import ScriptReplay
@@ -56,6 +57,18 @@ _CAPTURED = (
 
 class StateRestorer:
     """Sets up the state that a step runs on. This one leaves the script as it is."""
+
+    @property
+    def witness(self) -> Witness | None:
+        """The edited batch that it gives the script."""
+        return None
+
+    @property
+    def has_fed_witness(self) -> bool:
+        return False
+
+    def install(self, monitor: LoopMonitor, undo: ExitStack) -> None:
+        """Called before the script's first op."""
 
     def before_work(self, monitor: LoopMonitor, model: bool) -> None:
         """A model call, a backward pass or an update is about to begin."""

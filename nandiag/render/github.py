@@ -11,7 +11,9 @@ from nandiag.render import terminal, wording
 from nandiag.render.outline import earlier_origin, outline
 from nandiag.render.wording import printable
 
-_ANNOTATED = frozenset({"Reason", "Op", "Tensor", "Origin", "Why", "Suspect", "Try", "Harm", "Bad"})
+_ANNOTATED = frozenset(
+    {"Reason", "Edit", "Op", "Tensor", "Origin", "Why", "Suspect", "Try", "Harm", "Bad"}
+)
 
 
 def annotation(diagnosis: Diagnosis, workspace: Path) -> str:
@@ -28,6 +30,15 @@ def annotation(diagnosis: Diagnosis, workspace: Path) -> str:
         texts = f"Origin: {wording.happening(origin, diagnosis)}", origin.why, remedy
         lines = [printable(text) for text in texts if text]
         commands.append(_command("error", lines, origin, workspace))
+    for finding in (fault for fault in diagnosis.later_faults if fault.edit and fault.origin):
+        assert finding.origin
+        texts = (
+            wording.further_finding(finding, diagnosis),
+            finding.origin.why,
+            wording.remedy(finding),
+        )
+        lines = [printable(text) for text in texts if text]
+        commands.append(_command("error", lines, finding.origin, workspace))
     commands += [_command("warning", [printable(w)], None, workspace) for w in diagnosis.warnings]
     return "\n".join(commands)
 

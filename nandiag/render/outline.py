@@ -97,8 +97,11 @@ def _sections(diagnosis: Diagnosis, verbose: bool) -> Iterator[Section]:
     if diagnosis.replay:
         yield Section("Replay", tuple(_replay(diagnosis.replay, diagnosis)))
     if fault:
+        yield Section("Edit", (f"{fault.edit[0].upper()}{fault.edit[1:]}." if fault.edit else "",))
         yield from _fault(fault, diagnosis, verbose)
-        yield some("Later", [wording.later_fault(f, diagnosis) for f in diagnosis.later_faults], 5)
+        later = diagnosis.later_faults
+        yield some("Later", [wording.later_fault(f, diagnosis) for f in later if not f.edit], 5)
+        yield some("Also", [wording.further_finding(f, diagnosis) for f in later if f.edit], 5)
     if fault and diagnosis.skipped_updates and diagnosis.steps_run > fault.step + 1:
         skipped = words.count(diagnosis.skipped_updates, "update")
         yield Section("Skipped", (f"{skipped} in {words.count(diagnosis.steps_run, 'step')}.",))
@@ -108,6 +111,9 @@ def _sections(diagnosis: Diagnosis, verbose: bool) -> Iterator[Section]:
         yield some(
             "At risk", [f"{wording.values(t)}, near overflow" for t in scan.near_overflow], 5
         )
+    if diagnosis.probe and (verbose or not fault):
+        yield Section("Tried", tuple(wording.tried(diagnosis.probe)))
+        yield some("Closest", [wording.margin(entry) for entry in diagnosis.probe.closest], 3)
     if verbose or not fault:
         yield Section("Checked", (wording.coverage(diagnosis),))
         yield some("Absorbed", [wording.absorbed(entry) for entry in diagnosis.absorbed], 2)

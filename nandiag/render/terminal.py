@@ -60,6 +60,7 @@ def _lines(diagnosis: Diagnosis, verbose: bool, columns: int | None) -> Iterator
 
 def _section(section: Section, columns: int | None) -> Iterator[_Line]:
     styles = {
+        "Edit": "bold",
         "Why": "bold",
         "Suspect": "bold",
         "Try": "green",

@@ -7,7 +7,18 @@ import re
 from pathlib import PurePath
 
 from nandiag import frames
-from nandiag.diagnosis import Absorbed, Diagnosis, Event, Fault, Hop, Sample, Suspect, TensorSummary
+from nandiag.diagnosis import (
+    Absorbed,
+    Diagnosis,
+    Event,
+    Fault,
+    Hop,
+    Margin,
+    Probe,
+    Sample,
+    Suspect,
+    TensorSummary,
+)
 from nandiag.words import count, kind, layer, listing
 
 
@@ -50,7 +61,8 @@ def headline(diagnosis: Diagnosis) -> str:
 
 def _outcome(diagnosis: Diagnosis) -> str:
     if event := culprit(diagnosis):
-        return happening(event, diagnosis)
+        is_edited = diagnosis.fault is not None and diagnosis.fault.edit is not None
+        return happening(event, diagnosis) + ", on an edited batch" * is_edited
     if fault := diagnosis.fault:
         return f"NaN or Inf {_harm(fault)} at step {fault.step}; its origin was not found"
     only_scanned = diagnosis.verdict in ("clean", "nonfinite") and not diagnosis.steps_run
@@ -60,8 +72,10 @@ def _outcome(diagnosis: Diagnosis) -> str:
             return f"NaN or Inf in {len(scan.nonfinite):,} of the {tensors}"
         return f"Clean: no NaN or Inf in the {tensors}"
     steps = count(diagnosis.steps_run, "step")
+    edits = sum(diagnosis.probe.trials.values()) if diagnosis.probe else 0
+    tried = f", nor on {count(edits, 'edited batch', 'edited batches')}" if edits else ""
     return {
-        "clean": f"Clean: no NaN or Inf did harm in {steps}",
+        "clean": f"Clean: no NaN or Inf did harm in {steps}{tried}",
         "nonfinite": "A NaN or Inf did harm",
         "script_error": f"The script failed after {steps}",
         "inconclusive": f"Inconclusive after {steps}",
@@ -103,11 +117,35 @@ def later_fault(fault: Fault, diagnosis: Diagnosis) -> str:
     return f"{text} ({count(fault.count, 'time')})" if fault.count > 1 else text
 
 
+def further_finding(fault: Fault, diagnosis: Diagnosis) -> str:
+    saved = f" Saved: {fault.checkpoint}" if fault.checkpoint else ""
+    return f"{later_fault(fault, diagnosis)}. Edit: {fault.edit}.{saved}"
+
+
+def tried(probe: Probe) -> list[str]:
+    if not probe.trials:
+        return []
+    steps = f"step{'s' * (len(probe.steps) > 1)} {listing(probe.steps, 5)}"
+    kinds = ", ".join(f"{name} ({number:,})" for name, number in probe.trials.items())
+    lines = [f"Edits of {listing(probe.fields, 4)} in {steps}: {kinds}."]
+    if probe.withstood:
+        edits = count(probe.withstood, "edit")
+        lines.append(f"{edits} made a NaN or Inf in a trial, and did the script itself no harm.")
+    return lines
+
+
+def margin(entry: Margin) -> str:
+    where = f" at {place(entry)}" if entry.file else ""
+    if entry.edge == "overflow":
+        return f"{entry.op}{where} came {1 - entry.distance:.2%} of the way to an overflow"
+    return f"{entry.op}{where} had an operand {entry.distance:.2g} away from {entry.edge}"
+
+
 def function(event: Event | Hop) -> str | None:
     return (event.grad_fn if event.phase == "backward" else None) or event.op
 
 
-def place(at: Event | Hop | Absorbed | Suspect) -> str:
+def place(at: Event | Hop | Absorbed | Suspect | Margin) -> str:
     if at.file is None:
         return ""
     return at.file if at.line is None else f"{at.file}:{at.line}"

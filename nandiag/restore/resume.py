@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -22,11 +23,13 @@ from nandiag.loop.starting_point import StartingPoint
 from nandiag.loop.steps import Moment, Round
 from nandiag.restore.batches import OtherShape, restore_batch
 from nandiag.restore.edits import Edits
+from nandiag.restore.feeding import WitnessFeeder
 from nandiag.restore.meeting import batch_met
 from nandiag.restore.schedules import Schedules
 from nandiag.tape.checkpoint import Checkpoint
 from nandiag.tape.ops import Op
 from nandiag.tape.snapshot import load_rng
+from nandiag.tape.witness import Witness
 from nandiag.tensors import stats
 from nandiag.trace.guards import GuardCounter
 from nandiag.trace.taint import was_made_in_setup
@@ -93,6 +96,20 @@ class Resume(StateRestorer):
         origin = stored.diagnosis.fault.origin
         self._guards = GuardCounter(stored.tape, origin) if stored.tape and origin else None
         self._replaced: list[str] = []  # The tensors in which the script had other values.
+        # With --skip-ahead, the recorded batch is the edited one already.
+        self._feeder = WitnessFeeder(stored.witness) if stored.witness and not skip_ahead else None
+
+    @property
+    def witness(self) -> Witness | None:
+        return self._stored.witness
+
+    @property
+    def has_fed_witness(self) -> bool:
+        return self._feeder.has_fed_witness if self._feeder else self._batch == "same"
+
+    def install(self, monitor: LoopMonitor, undo: ExitStack) -> None:
+        if self._feeder:
+            self._feeder.install(monitor, undo)
 
     @property
     def last_step(self) -> int:
@@ -127,6 +144,8 @@ class Resume(StateRestorer):
                 rng.restore()
 
     def before_work(self, monitor: LoopMonitor, model: bool) -> None:
+        if self._feeder:
+            self._feeder.before_work(monitor, model)
         if self._monitor is None:
             if not (self._skip or self._is_due(monitor)):
                 self._edits.note_buffers(monitor.registry)
@@ -236,7 +255,7 @@ class Resume(StateRestorer):
         monitor.state_replaced(monitor.registry.optimizer_state())
 
     def next_batch(self, fetch: Fetch) -> Any:
-        live = fetch.run()
+        live = self._feeder.next_batch(fetch) if self._feeder else fetch.run()
         untrained = self._monitor is None or not any(context.trains for context in self._contexts)
         if self._at["trains"] and untrained and fetch.is_first:
             # A look at the first batch, or a sanity check, has used up what was meant for training.
@@ -259,7 +278,7 @@ class Resume(StateRestorer):
         if self._monitor is None or not monitor.limit:
             return False
         if not self._extra_steps:
-            self._batch = batch_met(self._state, list(self._contexts))
+            self._batch = self._batch_met()
         is_another = self._batch == "other" and self._is_setup_repaired
         most = _STEPS_IN_DOUBT if self._batch == "in_its_place" or is_another else 0
         if self._extra_steps >= max(most, self._schedules.has_other_numbers):
@@ -268,13 +287,18 @@ class Resume(StateRestorer):
         monitor.stop_after(monitor.limit + 1)
         return True
 
+    def _batch_met(self) -> BatchMet | None:
+        if self._feeder:  # A fix may well leave out the batch that it was given.
+            return "same" if self._feeder.has_fed_witness else "other"
+        return batch_met(self._state, list(self._contexts))
+
     def evidence(self) -> ScriptReplay:
         recorded = self._stored.diagnosis
         assert recorded.fault
         start, at = self._start._asdict(), self._at
         is_alike = {key: at.get(key, value) == value for key, value in start.items()}
         if self._monitor and not self._extra_steps:
-            self._batch = batch_met(self._state, list(self._contexts))
+            self._batch = self._batch_met()
         return ScriptReplay(
             recorded.fault.origin,
             self.last_step,

@@ -18,6 +18,7 @@ from nandiag.protocol import Launch, ScriptRequest
 from nandiag.tape import format as tape_format
 from nandiag.tape.ops import Tape
 from nandiag.tape.snapshot import Snapshot
+from nandiag.tape.witness import Witness
 
 FORMAT = 1
 _KEY = "nandiag_format"
@@ -31,6 +32,7 @@ class Checkpoint:
     launch: Launch
     torch_version: str
     is_small: bool = False  # Its tape has the culprit op alone, and its snapshot is empty.
+    witness: Witness | None = None  # The edit of the batch, if `probe` found the fault.
 
 
 def write(
@@ -39,6 +41,7 @@ def write(
     diagnosis: Diagnosis,
     tape: Tape | None,
     snapshot: Snapshot | None,
+    witness: Witness | None = None,
 ) -> None:
     """Without a snapshot, it is a small capture."""
     if snapshot is None and diagnosis.history:
@@ -53,6 +56,7 @@ def write(
             "module": request.launch.module,
             "args": list(request.launch.args or ()),
             "exec": list(request.launch.command),
+            "seeded": request.launch.is_seeded,
         },
         "capture": "full" if snapshot else "small",
         "versions": {
@@ -62,6 +66,7 @@ def write(
         },
         "tape": tape and tape_format.dump(tape),
         "state": vars(snapshot or Snapshot.empty()),
+        "witness": vars(witness) if witness and snapshot else None,
     }
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -80,7 +85,8 @@ def is_ours(content: Any) -> bool:
 
 def _launch(command: dict[str, Any]) -> Launch:
     fields = {key: command[key] for key in ("script", "module", "args")}
-    return plain.load(Launch, fields | {"command": command.get("exec", [])})
+    later = {"command": command.get("exec", []), "is_seeded": command.get("seeded", False)}
+    return plain.load(Launch, fields | later)
 
 
 def read(content: dict[str, Any], path: Path) -> Checkpoint:
@@ -102,6 +108,7 @@ def read(content: dict[str, Any], path: Path) -> Checkpoint:
             _launch(content["command"]),
             plain.load(str, content["versions"]["torch"]),
             content.get("capture") == "small",
+            Witness.checked(content["witness"]) if content.get("witness") else None,
         )
     except UsageError as error:
         raise UsageError(f"{path} is refused: {error}") from None

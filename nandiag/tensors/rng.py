@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 _CPU = torch.device("cpu")
+_DRAWS_PER_SKIP = 10_007
 _READINGS_UNTIL_UNUSED = 200  # About 100 steps.
 _SECONDS_BETWEEN_READINGS = 0.02  # Of a generator that seems unused.
 
@@ -82,6 +83,13 @@ class _Generator:
             if self._readings >= _READINGS_UNTIL_UNUSED:
                 self._next_reading = now + _SECONDS_BETWEEN_READINGS
         return self._state
+
+
+def skip_draws(count: int, device: torch.device | None) -> None:
+    """Move torch's generators on, to a place that no other count leads to. They keep their seed."""
+    for own in dict.fromkeys((_CPU, device or _CPU)):
+        for _ in range(count):
+            torch.rand(_DRAWS_PER_SKIP, device=own)
 
 
 def _numpy_state() -> dict[str, Any] | None:

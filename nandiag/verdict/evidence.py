@@ -5,7 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from nandiag.diagnosis import Absorbed, Checked, Event, Fault, History, Reached, Suspect
+from nandiag.diagnosis import (
+    Absorbed,
+    Checked,
+    Command,
+    Event,
+    Fault,
+    History,
+    Probe,
+    Reached,
+    Suspect,
+)
 from nandiag.verdict.changes import Change
 
 # How the batch of a restored step compares with the recorded one. The middle two have its dataset
@@ -182,6 +192,23 @@ class ScriptReplay:
 
 
 @dataclass(frozen=True)
+class Searched:
+    """What `probe` has tried in this process."""
+
+    probe: Probe
+    obstacle: str | None = None  # Why the latest step that was not searched could not be.
+
+
+@dataclass(frozen=True)
+class FedEdit:
+    """An edited batch that the script was to get in place of its own."""
+
+    edit: str
+    step: int
+    was_fed: bool
+
+
+@dataclass(frozen=True)
 class Saving:
     """What is amiss with the fault's checkpoint."""
 
@@ -195,7 +222,7 @@ class Saving:
 class Evidence:
     """All that one process has found out about its script."""
 
-    command: Literal["run", "watch", "replay"] = "run"
+    command: Command = "run"
     wanted_device: str | None = None
     substitutions: tuple[str, ...] = ()
     progress: Progress = Progress()
@@ -207,6 +234,8 @@ class Evidence:
     replay: ScriptReplay | None = None
     saving: Saving = Saving()
     started_late: bool = False  # The process's first forward and backward pass went unseen.
+    searched: Searched | None = None
+    fed_edit: FedEdit | None = None
 
     @property
     def skipping_since(self) -> int | None:

@@ -100,6 +100,7 @@ def of_tape(tape: TapeReplay) -> Diagnosis:
     outcome = compare(recorded.fault.origin, fault.origin, same_source=True)
     if recorded.fault.origin is None:  # `watch` could not find it, and the tape knows no more.
         fault = replace(fault, origin=None, first_nan=None, confirmed=False, path=())
+    fault = replace(fault, edit=recorded.fault.edit)
     if outcome == "reproduced":
         fault = replace(fault, trend=recorded.fault.trend, suspects=recorded.fault.suspects)
         if (origin := recorded.fault.origin) and origin.cause == advice.UNINITIALISED:
@@ -125,7 +126,7 @@ def of_script(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
         return replace(diagnosis, replay=replay, notes=(*notes, *diagnosis.notes))
     if diagnosis.verdict != "clean" and script.resumed_at is None:  # Then we stopped it at once.
         return replace(diagnosis, replay=replay)
-    if message := _why_untried(script, diagnosis):
+    if message := _why_unedited(evidence) or _why_untried(script, diagnosis):
         return replace(diagnosis, verdict="inconclusive", message=message, replay=replay)
     warnings = (*cover_ups.warnings(script, diagnosis.history), *diagnosis.warnings)
     return replace(diagnosis, replay=replace(replay, outcome="not_reproduced"), warnings=warnings)
@@ -143,6 +144,16 @@ def _why_untried(script: ScriptReplay, diagnosis: Diagnosis) -> str | None:
     if script.skipped_ahead and script.batch != "same":
         return "The recorded batch could not be fed to a DataLoader. Drop --skip-ahead."
     return _why_another_batch(script) or _why_by_chance(script, first_loss(diagnosis.history))
+
+
+def _why_unedited(evidence: Evidence) -> str | None:
+    skipped_ahead = evidence.replay is not None and evidence.replay.skipped_ahead
+    if evidence.fed_edit is None or evidence.fed_edit.was_fed or skipped_ahead:
+        return None
+    return (
+        "The script did not come to the batch that was edited, so the fix was not tested. "
+        "If the fix changes the data, run `nandiag probe` again."
+    )
 
 
 def _why_another_batch(script: ScriptReplay) -> str | None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from nandiag import trend, words
 from nandiag.diagnosis import Diagnosis, with_framework_steps, with_notes
-from nandiag.verdict import advice, culprit, replay, suspects
+from nandiag.verdict import advice, culprit, probe, replay, suspects
 from nandiag.verdict.evidence import Evidence, Skipped
 
 log = logging.getLogger(__name__)
@@ -61,6 +61,8 @@ def _passes(evidence: Evidence) -> list[Pass]:
         *found,
         _note_ignored,
         _blame_the_script,
+        probe.of_search,
+        probe.name_the_edit,
         replay.of_script,
         _excuse_the_script,
         _note_saving,

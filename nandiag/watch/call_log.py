@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from itertools import dropwhile
+from itertools import chain, dropwhile
 from typing import Any, NamedTuple
 
 import torch
@@ -79,6 +79,14 @@ class LoggedCall:
     @property
     def is_backward(self) -> bool:
         return not self.tables and getattr(self.function, "__name__", "") == "backward"
+
+    @property
+    def has_state(self) -> bool:
+        """Whether it calls a module that has weights or buffers."""
+        model = self.function
+        return isinstance(model, nn.Module) and any(
+            True for _ in chain(model.parameters(), model.buffers())
+        )
 
     def given(self) -> list[Any]:
         """The tensors and stand-ins among its arguments."""

@@ -23,6 +23,7 @@ class Fetch:
         self._iterator, self._run, self._indices = iterator, run, indices
         self.dataset_id = id(iterator._dataset)
         self.is_first = iterator._num_yielded == 0
+        self.may_be_short = not getattr(iterator._index_sampler, "drop_last", True)
         self.indices: Any = None  # The sampler's keys for this batch, where they are known.
         self.again: Run | None = None  # Loads the same samples once more, in this process.
 

@@ -1,0 +1,1 @@
+"""`nandiag probe`: try a healthy step again on edits of its batch."""

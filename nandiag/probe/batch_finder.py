@@ -1,0 +1,227 @@
+"""Find the batch among the tensors that a logged step has read and made.
+
+An edit goes into the earliest tensors that have a row for each sample. What the script computes
+from those, such as a mask or a noisy copy, then follows by itself.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Container, Iterator, Sequence
+from itertools import takewhile
+from typing import Literal
+
+from torch import Tensor, nn
+
+from nandiag import frames
+from nandiag.compat import names
+from nandiag.compat.tensors import is_dense
+from nandiag.loop.context import Batch
+from nandiag.probe.edit import Field, StepBatch
+from nandiag.tensors.containers import named_tensors, tensors_in
+from nandiag.watch.call_log import CallLog, LoggedCall, Output
+from nandiag.watch.functions import function_traits
+
+Key = int | Output  # A tensor from outside the step goes by its id.
+# "stored" data differs from step to step, and "kept" data is the same, as in full-batch training.
+Source = Literal["stored", "random", "kept"]
+
+_GATHERS = frozenset(
+    {"__getitem__", "index_select", "narrow", "select", "split", "chunk", "tensor_split", "unbind"}
+)
+
+
+class BatchFinder:
+    """Reads one step's calls, up to its first backward pass."""
+
+    def __init__(
+        self,
+        call_log: CallLog,
+        results: dict[Output, Tensor],
+        state: Container[int],
+        is_data: Callable[[Tensor], bool],
+    ) -> None:
+        """`results` are those of a trial without an edit. `state` has the ids of the weights."""
+        self._calls = list(takewhile(lambda call: not call.is_backward, call_log.calls))
+        self._living = dict(call_log.living_outputs())
+        self._state, self._is_data = state, is_data
+        self._tensors: dict[Key, Tensor] = dict(results.items())
+        self._given = [list(self._keys_given(call)) for call in self._calls]
+        self._uses: dict[Key, list[int]] = {}  # By the calls that lead to a model or to the loss.
+        needed = {
+            own.call
+            for call in call_log.calls[len(self._calls) :][:1]
+            for own in call.given()
+            if not isinstance(own, Tensor)
+        }
+        for index, call in reversed(list(enumerate(self._calls))):
+            if index in needed or call.tables or function_traits(_name_of(call)).writes:
+                needed |= {own.call for own in call.given() if not isinstance(own, Tensor)}
+                for key in self._given[index]:
+                    self._uses.setdefault(key, []).insert(0, index)
+
+    def _keys_given(self, call: LoggedCall) -> Iterator[Key]:
+        given = call.given()
+        if call.tables:  # A model may be given any object, such as a graph.
+            given += tensors_in((call.args, call.kwargs), 6, any_object=True)
+        for value in given:
+            if isinstance(value, Tensor):
+                self._tensors[id(value)] = value
+                yield id(value)
+            elif isinstance(value, Output) and value in self._tensors:
+                yield value
+
+    def _is_plain(self, key: Key) -> bool:
+        """Whether it may be data: it is no weight, and no model has computed it."""
+        tensor = self._tensors[key]
+        if key in self._state or isinstance(tensor, nn.Parameter) or not is_dense(tensor):
+            return False
+        return tensor.dim() > 0 and tensor.numel() > 0 and tensor.grad_fn is None
+
+    def _batch_size(self) -> int | None:
+        """The length of the first tensor that meets the weights."""
+        for call, keys in zip(self._calls, self._given):
+            if call.modes[0] and (call.has_state or any(key in self._state for key in keys)):
+                for key in keys:
+                    if key not in self._state and self._tensors[key].dim():
+                        return len(self._tensors[key])
+        return None
+
+    def from_loaders(self, fetched: Sequence[tuple[int, Batch]]) -> list[StepBatch]:
+        """`fetched` has the latest batches, each with its number."""
+        found = []
+        for number, batch in fetched:
+            named = list(named_tensors(batch.content, "batch", opens=lambda kind: True))
+            self._tensors |= {id(tensor): tensor for _, tensor in named}
+            plain = {id(t): (name, t) for name, t in reversed(named) if self._is_plain(id(t))}
+            if not any(key in self._uses for key in plain):
+                continue
+            fields = [Field(name, t, _copy(t)) for name, t in reversed(plain.values())]
+            lengths = [len(own.values) for own in fields]
+            sizes = (len(batch.dataset_indices), self._batch_size(), lengths[0])
+            size = next(size for size in sizes if size in lengths)
+            assert size
+            content = tuple(tensor for _, tensor in named)
+            found.append(StepBatch(tuple(fields), size, batch.may_be_short, number, content))
+        return found
+
+    def reads_only(self, batches: Sequence[StepBatch]) -> bool:
+        """Whether no other tensor from outside the step has as many rows as these batches."""
+        own = {id(tensor) for batch in batches for tensor in batch.content}
+        others = (k for k in self._uses if isinstance(k, int) and k not in own)
+        sizes = {len(self._tensors[key]) for key in others if self._is_plain(key)}
+        return sizes.isdisjoint(batch.size for batch in batches)
+
+    def from_tensors(self, read_before: Callable[[Tensor], bool]) -> StepBatch | None:
+        """For a script that keeps its data in memory, or makes it up."""
+        size = self._batch_size()
+        if size is None:
+            return None
+        found = self._earliest_with_rows(size, read_before)
+        for wanted in ("stored", "random", "kept"):
+            keys = [key for key, source in found.items() if source == wanted]
+            if any(len(self._tensors[key]) == size for key in keys):
+                keys.sort(key=lambda key: (self._uses[key][0], self._place_in_first_use(key)))
+                may_be_short = wanted == "stored" and any(map(self._is_cut, keys))
+                return StepBatch(tuple(self._fields(keys)), size, may_be_short)
+        return None
+
+    def _place_in_first_use(self, key: Key) -> int:
+        return self._given[self._uses[key][0]].index(key)
+
+    def _earliest_with_rows(
+        self, size: int, read_before: Callable[[Tensor], bool]
+    ) -> dict[Key, Source]:
+        found: dict[Key, Source] = {}
+        upstream: dict[Key, Source | None] = {}  # What a batch may yet be made from.
+        first_model = next((i for i, call in enumerate(self._calls) if call.has_state), 0)
+
+        def is_constant(key: Key) -> bool:
+            """The first step's log lacks what came before its first model call."""
+            return read_before(self._tensors[key]) or self._uses[key][0] < first_model
+
+        for key in (key for key in self._uses if isinstance(key, int) and self._is_plain(key)):
+            tensor = self._tensors[key]
+            if self._is_dataset(key, size):
+                upstream[key] = "stored"
+            elif self._is_index(key) or (len(tensor) != size and is_constant(key)):
+                upstream[key] = None
+            elif self._is_data(tensor):
+                found[key] = "kept" if read_before(tensor) else "stored"
+        for made in sorted(made for made in self._uses if isinstance(made, Output)):
+            call, tensor = self._calls[made.call], self._tensors[made]
+            parents = [own for own in self._given[made.call] if self._tensors[own].dim()]
+            if tensor.is_meta or not all(own in upstream for own in parents):
+                continue
+            traits, sources = function_traits(_name_of(call)), {upstream[own] for own in parents}
+            source: Source | None = None
+            if "stored" in sources or (traits.moves and not parents):
+                source = "stored"
+            elif "random" in sources or traits.random:
+                source = "random"
+            if source and self._is_plain(made) and len(tensor) == size and not self._is_index(made):
+                found[made] = source
+            else:
+                upstream[made] = source
+        return found
+
+    def _is_dataset(self, key: Key, size: int) -> bool:
+        """Whether the step only takes parts out of it."""
+        tensor, uses = self._tensors[key], self._uses[key]
+        if not all(self._gathers_from(index) == key for index in uses):
+            return False
+        parts = (self._tensors.get(Output(index, 0), tensor) for index in uses)
+        return len(tensor) != size or all(2 * part.numel() <= tensor.numel() for part in parts)
+
+    def _is_index(self, key: Key) -> bool:
+        """Whether it only picks the samples."""
+        sources = [self._gathers_from(index) for index in self._uses[key]]
+        return all(isinstance(own, int) and own != key and self._is_plain(own) for own in sources)
+
+    def _gathers_from(self, index: int) -> Key | None:
+        is_gather = _name_of(self._calls[index]) in _GATHERS and self._given[index]
+        return self._given[index][0] if is_gather else None
+
+    def _is_cut(self, key: Key) -> bool:
+        """Whether it is one of the pieces that a dataset, or a list of its indices, is cut into."""
+        tensor = self._tensors[key]
+        if isinstance(key, int):
+            base = names.base_of(tensor)
+            return base is not None and base.dim() == tensor.dim() and len(base) > len(tensor)
+        call, parents = self._calls[key.call], self._given[key.call]
+        if _name_of(call) in ("split", "chunk", "tensor_split"):
+            return True
+        if _name_of(call) == "__getitem__":
+            first = call.args[1][0] if type(call.args[1]) is tuple else call.args[1]
+            if isinstance(first, slice) and first != slice(None):
+                return True
+        return any(map(self._is_cut, parents))
+
+    def _fields(self, keys: list[Key]) -> Iterator[Field]:
+        variables = {id(value): name for name, value in reversed(frames.user_variables())}
+        taken: list[str] = []
+        for key in keys:
+            tensor = self._tensors[key]
+            source = key if isinstance(key, Output) else tensor
+            own = self._living.get(key, tensor) if isinstance(key, Output) else tensor
+            name = variables.get(id(own)) or self._described(key, variables)
+            taken.append(name)
+            again = f" (no. {taken.count(name)})" * (taken.count(name) > 1)
+            yield Field(f"{name}{again}", source, _copy(tensor))
+
+    def _described(self, key: Key, variables: dict[int, str]) -> str:
+        index = key.call if isinstance(key, Output) else self._uses[key][0]
+        dataset = self._gathers_from(index) if isinstance(key, Output) else None
+        if isinstance(dataset, int) and dataset in variables:
+            return f"{variables[dataset]}[...]"
+        frame = frames.blamed(frames.readable(self._calls[index].site.stack))
+        place = f" at {os.path.basename(frame.file)}:{frame.line}" if frame else ""
+        return f"the tensor {'made' if isinstance(key, Output) else 'read'}{place}"
+
+
+def _name_of(call: LoggedCall) -> str:
+    return "" if call.tables else str(getattr(call.function, "__name__", ""))
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True).as_subclass(Tensor).contiguous()

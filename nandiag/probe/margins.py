@@ -1,0 +1,82 @@
+"""How near the ops that can fail come to doing so."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nandiag.compat.tensors import is_dense
+from nandiag.diagnosis import Edge
+from nandiag.tensors import stats
+
+
+class RiskyOp(NamedTuple):
+    op: str
+    edge: Edge
+    file: str | None
+    line: int | None
+
+
+def _itself(values: Tensor) -> Tensor:
+    return values
+
+
+def _below_one(values: Tensor) -> Tensor:
+    return 1 - values.abs()
+
+
+# By op: the position of the operand that has an edge, the edge, and each element's distance to it.
+_DOMAINS: dict[str, tuple[int, Edge, Callable[[Tensor], Tensor]]] = {
+    **dict.fromkeys(("log", "log2", "log10", "sqrt", "rsqrt", "pow"), (0, "0", _itself)),
+    **dict.fromkeys(("acos", "asin", "atanh", "erfinv"), (0, "±1", _below_one)),
+    "reciprocal": (0, "0", torch.abs),
+    "div": (1, "0", torch.abs),
+    "log1p": (0, "-1", lambda values: 1 + values),
+}
+_EXPONENTIALS = frozenset({"exp", "expm1", "cosh", "sinh"})
+_GROWING = frozenset({"mm", "bmm", "addmm", "baddbmm", "convolution", "mul", "pow", "sum"})
+RISKY = frozenset({*_DOMAINS, *_EXPONENTIALS, *_GROWING})
+
+
+def nearness(name: str, args: Sequence[Any]) -> tuple[Edge, Tensor] | None:
+    """For an op that is about to run: a number that grows as its operand nears the edge.
+
+    That is one over the distance, or for an overflow the share of the limit. Elements that are past
+    the edge already are left out: in a healthy step, the script has dealt with them.
+    """
+    if name in _EXPONENTIALS and _is_measurable(args[0]) and args[0].dtype in stats.REAL:
+        limit = math.log(torch.finfo(args[0].dtype).max)
+        return "overflow", args[0].float().nan_to_num(0, 0, 0).amax() / limit
+    if name not in _DOMAINS or (name == "pow" and not _has_an_edge(args[1])):
+        return None
+    position, edge, distance_of = _DOMAINS[name]
+    if not _is_measurable(args[position]):
+        return None
+    distance = distance_of(args[position].float())
+    return edge, torch.where(distance > 0, distance, math.inf).amin().reciprocal()
+
+
+def share_of_float16(name: str, result: Any) -> Tensor | None:
+    """How much of float16's range an op's result takes up."""
+    if name not in _GROWING or not _is_measurable(result) or result.dtype != torch.float16:
+        return None
+    peak: Tensor = result.nan_to_num(0, 0, 0).abs().amax().float()
+    return peak / torch.finfo(torch.float16).max
+
+
+def distance(edge: Edge, near: float) -> float:
+    """From the edge. For an overflow it is the share of the range that is still free."""
+    return 1 - near if edge == "overflow" else 1 / near
+
+
+def _has_an_edge(exponent: Any) -> bool:
+    return isinstance(exponent, int | float) and (exponent < 0 or exponent % 1 != 0)
+
+
+def _is_measurable(value: Any) -> bool:
+    is_tensor = isinstance(value, Tensor) and is_dense(value)
+    return is_tensor and value.numel() > 0 and not value.is_complex()

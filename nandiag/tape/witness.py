@@ -1,0 +1,47 @@
+"""An edit of one step's batch, in a form that another run of the script can be given."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nandiag.plain import expect
+
+
+@dataclass(frozen=True)
+class Witness:
+    """Its fields are the keys of `witness` in a checkpoint."""
+
+    edit: str  # In words.
+    step: int
+    updates: int  # It applies once the script has made this many updates,
+    backwards: int  # and this many backward passes.
+    skipped_draws: int = 0  # Of torch's random numbers, before the first model call.
+    fetch: int | None = None  # For a DataLoader's batch: how many batches come before it,
+    batch: list[Tensor | None] = field(
+        default_factory=list
+    )  # and its tensors. None is left as it is.
+    replaced: list[list[Tensor]] = field(default_factory=list)  # Otherwise: old and new values.
+
+    def save(self, path: Path) -> None:
+        torch.save(vars(self), path)
+
+    @staticmethod
+    def load(path: Path) -> Witness:
+        return Witness.checked(torch.load(path, weights_only=True))
+
+    @staticmethod
+    def checked(data: Any) -> Witness:
+        witness = Witness(**data)
+        expect(witness.edit, str)
+        for number in (witness.step, witness.updates, witness.backwards, witness.skipped_draws):
+            expect(number, int)
+        for old, new in witness.replaced:
+            expect(old, Tensor), expect(new, Tensor)
+        for tensor in witness.batch:
+            expect(tensor, Tensor | None)
+        return witness
