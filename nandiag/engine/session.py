@@ -80,6 +80,8 @@ class Session:
             self._policy = kind(self.monitor, owner, self._record_fault)
         elif request.command == "watch":
             self._policy = WatchStopPolicy(self.monitor, owner, self._record_fault)
+        if request.search or request.witness:
+            self.monitor.wait_for_training()
         self._script_skips = ScriptSkips(self.monitor)
         self._passes = BackwardPasses(self.monitor, self._script_skips)
         self.monitor.obey(self._policy)

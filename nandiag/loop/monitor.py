@@ -49,6 +49,7 @@ log = logging.getLogger(__name__)
 _MOST_NOTES = 50
 _EVALUATION_CALLS = 4  # Model calls or batches in one context, before the record lets go of them.
 _TRAINING_CALLS = 256
+_MOST_CALLS_BEFORE_TRAINING = 5000
 _CAPTURED = (
     "The script captured work in a CUDA graph. Its ops, losses and outputs were not checked; the "
     "weights and buffers were, after each replay that updated them."
@@ -137,6 +138,7 @@ class LoopMonitor:
         self._step_over = False  # The next work belongs in a new context.
         self._rng_before_data: RngState | None = None
         self._surveyed = -1
+        self._calls_before_training = 0
         self._training_threads: set[int] = set()
         self._examining = 0  # Alarms that a back end is busy with.
 
@@ -266,6 +268,10 @@ class LoopMonitor:
     def stop_after(self, steps: int) -> None:
         self.limit = self.steps_wanted = steps
 
+    def wait_for_training(self) -> None:
+        """Model calls before the first backward pass, as in a warm-up, don't end the run."""
+        self._calls_before_training = _MOST_CALLS_BEFORE_TRAINING
+
     def script_ended(self) -> None:
         self.limit = None
         self.position.script_ended()
@@ -351,6 +357,8 @@ class LoopMonitor:
                 self.starting_point = StartingPoint.now(self.registry)
 
     def _check_limit(self, limit: int) -> None:
+        if self.counter.rule == "model calls" and self.counter.calls < self._calls_before_training:
+            return
         if not self.counter.has_optimizer and self.counter.reached(limit):
             self.search()
         if self.counter.reached(limit) and not self.restorer.needs_another_step(self):

@@ -193,7 +193,7 @@ class BatchFinder:
             return True
         if _name_of(call) == "__getitem__":
             first = call.args[1][0] if type(call.args[1]) is tuple else call.args[1]
-            if isinstance(first, slice) and first != slice(None):
+            if isinstance(first, slice) and None not in (first.start, first.stop):
                 return True
         return any(map(self._is_cut, parents))
 
@@ -207,7 +207,7 @@ class BatchFinder:
             name = variables.get(id(own)) or self._described(key, variables)
             taken.append(name)
             again = f" (no. {taken.count(name)})" * (taken.count(name) > 1)
-            yield Field(f"{name}{again}", source, _copy(tensor))
+            yield Field(f"{name}{again}", source, _copy(tensor), tensor.detach())
 
     def _described(self, key: Key, variables: dict[int, str]) -> str:
         index = key.call if isinstance(key, Output) else self._uses[key][0]

@@ -18,6 +18,7 @@ class Field:
     name: str
     source: Tensor | Output  # The script's own tensor, or the result of one of the step's calls.
     values: Tensor  # A copy on the CPU, as the step found it.
+    view: Tensor | None = None  # Unless a DataLoader gave it: its values where they lie.
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Edit:
     kind: str = ""  # Such as "constant row".
     words: str = ""
     values: dict[Field, Tensor] = field(default_factory=dict)  # Of the fields that it changes.
-    skipped_draws: int = 0  # Random numbers, before the first model call.
+    skipped_draws: int = 0  # Of random numbers, before the step draws its first.
     sizes: tuple[int, int] | None = None  # The old and new batch size, to replace in logged calls.
 
     @property
@@ -53,6 +54,6 @@ class Edit:
         )
 
 
-Nearness = dict[RiskyOp, float]
+Distances = dict[RiskyOp, float]
 # Makes the edits of one kind. It is sent what came of each: None if that did harm.
-Kind = Generator[Edit, Nearness | None, None]
+Kind = Generator[Edit, Distances | None, None]

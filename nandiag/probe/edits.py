@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from nandiag.probe.dataset import unusual_samples
 from nandiag.probe.edit import Edit, Field, Kind, StepBatch
 from nandiag.probe.observed import Observed
 from nandiag.tensors import stats
@@ -17,7 +18,7 @@ BOLD = "bold edit: "
 _ROWS = 2  # That each kind is tried on.
 _MOST_CLASSES = 3
 _RAREST = 1e-6  # Of an edit's batches, among those that a long run may draw.
-_DRAWS, _DRAWS_OF_DROPOUT = 48, 2
+_DRAWS, _DRAWS_OF_DROPOUT = 100, 2
 _DROPOUT = ("bernoulli", "dropout", "attention", "rnn")
 
 
@@ -44,7 +45,9 @@ class Edits:
 
     def plausible(self) -> list[Kind]:
         return [
+            unusual_samples(self._batch, self._rows[0]),
             self._constant_rows(),
+            self._silent_ends(),
             self._duplicates(),
             self._copies_between_fields(),
             self._exact_predictions(self._rows[:_ROWS]),
@@ -65,11 +68,21 @@ class Edits:
         for own in self._observed:
             values = own.field.values
             is_number = own.is_continuous or values.is_floating_point()
-            for value in own.constants() if is_number and values[0].numel() > 1 else ():
+            constants = own.constants() if values[0].numel() > 1 else []
+            for value in constants[: None if is_number else 1]:  # No id is larger than another.
                 row = self._rows[0]
                 if changed := own.changed(self._row(own, row), value):
                     words = f"made constant, at {value:.4g}, a value seen in the data"
                     yield Edit("constant row", f"row {row} of {own.field.name} {words}", changed)
+
+    def _silent_ends(self) -> Kind:
+        """As in a short clip, or at a pause."""
+        for own in (own for own in self._observed if own.is_waveform):
+            row, length = self._rows[0], own.field.values.shape[-1]
+            where = self._row(own, row) & (torch.arange(length) >= length // 2)
+            if changed := own.changed(where, 0.0):
+                words = f"the second half of row {row} of {own.field.name} made silent"
+                yield Edit("silence", words, changed)
 
     def _duplicates(self) -> Kind:
         size = self._batch.size
@@ -188,10 +201,10 @@ def _labelled_bold(kind: Kind) -> Kind:
 
 
 def other_draws(random_ops: set[str]) -> Kind:
-    """The same batch meets other random numbers in every epoch."""
+    """A long run meets many more of them: in its noise, its masks and its choice of samples."""
     is_dropout = all(any(word in op for word in _DROPOUT) for op in random_ops)
     for number in range(1, 1 + (_DRAWS_OF_DROPOUT if is_dropout else _DRAWS) * bool(random_ops)):
-        words = "the same batch, with other random numbers"
+        words = "the step's random numbers drawn anew"
         yield Edit("other random numbers", words, skipped_draws=number)
 
 

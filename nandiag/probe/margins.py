@@ -42,35 +42,32 @@ _GROWING = frozenset({"mm", "bmm", "addmm", "baddbmm", "convolution", "mul", "po
 RISKY = frozenset({*_DOMAINS, *_EXPONENTIALS, *_GROWING})
 
 
-def nearness(name: str, args: Sequence[Any]) -> tuple[Edge, Tensor] | None:
-    """For an op that is about to run: a number that grows as its operand nears the edge.
+def of_operand(name: str, args: Sequence[Any]) -> tuple[Edge, Tensor] | None:
+    """For an op that is about to run: its edge, and the least distance of an operand to that.
 
-    That is one over the distance, or for an overflow the share of the limit. Elements that are past
-    the edge already are left out: in a healthy step, the script has dealt with them.
+    For an overflow, the distance is the share of the range that is still free. Elements that are
+    past the edge already are left out: in a healthy step, the script has dealt with them.
     """
     if name in _EXPONENTIALS and _is_measurable(args[0]) and args[0].dtype in stats.REAL:
         limit = math.log(torch.finfo(args[0].dtype).max)
-        return "overflow", args[0].float().nan_to_num(0, 0, 0).amax() / limit
+        return "overflow", _least(1 - args[0].float() / limit)
     if name not in _DOMAINS or (name == "pow" and not _has_an_edge(args[1])):
         return None
-    position, edge, distance_of = _DOMAINS[name]
+    position, edge, distances = _DOMAINS[name]
     if not _is_measurable(args[position]):
         return None
-    distance = distance_of(args[position].float())
-    return edge, torch.where(distance > 0, distance, math.inf).amin().reciprocal()
+    return edge, _least(distances(args[position].float()))
 
 
-def share_of_float16(name: str, result: Any) -> Tensor | None:
-    """How much of float16's range an op's result takes up."""
+def of_result(name: str, result: Any) -> Tensor | None:
+    """The share of float16's range that an op's result leaves free."""
     if name not in _GROWING or not _is_measurable(result) or result.dtype != torch.float16:
         return None
-    peak: Tensor = result.nan_to_num(0, 0, 0).abs().amax().float()
-    return peak / torch.finfo(torch.float16).max
+    return _least(1 - result.float().abs() / torch.finfo(torch.float16).max)
 
 
-def distance(edge: Edge, near: float) -> float:
-    """From the edge. For an overflow it is the share of the range that is still free."""
-    return 1 - near if edge == "overflow" else 1 / near
+def _least(distances: Tensor) -> Tensor:
+    return torch.where(distances > 0, distances, math.inf).amin()
 
 
 def _has_an_edge(exponent: Any) -> bool:

@@ -41,11 +41,21 @@ class Observed:
         self.editable = self.is_ordinary & ~self._masked_out()
         seen = self._ordinary(pool) & ((pool != 0) | self.is_binary | (not is_number))
         self.values = _sample(pool[seen]).sort().values  # Those that an edit may use.
-        self.low, self.high = _ranges(pool, seen, self.has_rows)
+        # One or two rows say nothing about columns. Only a short row of numbers may yet have some.
+        is_sequence = pool.dim() == 2 and (pool.shape[1] > _NARROW or not is_number)
+        by_column = self.has_rows and not (is_sequence and len(pool) < 3)
+        self.low, self.high = _ranges(pool, seen, by_column)
         is_flag = self.is_binary and own is not batch.fields[0]  # A mask, unless it is the input.
         self.is_frozen |= is_flag or not len(self.values) or self._has_structure(is_number)
         if self.is_continuous and pool.dim() == 2 and len(pool) >= _ENOUGH_ROWS:
             self.editable &= ~((pool == 0) | (pool == 1)).all(0)  # One-hot columns in a table.
+
+    @property
+    def is_waveform(self) -> bool:
+        """Whether its rows are long, and swing about 0."""
+        is_long = self._pool.dim() in (2, 3) and self._pool.shape[-1] > _NARROW
+        swings = bool((self.low < 0).all() and (self.high > 0).all())
+        return self.is_continuous and is_long and swings
 
     def _ordinary(self, values: Tensor) -> Tensor:
         return values.isfinite() & ~torch.isin(
@@ -116,11 +126,12 @@ class Observed:
         if self.is_frozen:
             return None
         values = torch.where(where & self.editable, torch.as_tensor(new).to(old.dtype), old)
-        twins = [other for other in self._others if stats.same_values(other.values, old)]
+        twins = [other for other in self._others if _is_copy(other.values, old)]
         has_blank_row = old.dim() > 1 and (_blank_rows(values) & ~_blank_rows(old)).any()
         if stats.same_values(values, old) or has_blank_row or not self._keeps_order(values, twins):
             return None
-        return dict.fromkeys((self.field, *twins), values)
+        copies = {own: torch.where(own.values == old, values, own.values) for own in twins}
+        return {self.field: values, **copies}
 
     def _keeps_order(self, values: Tensor, twins: list[Field]) -> bool:
         """Such as that a start is never after its end."""
@@ -146,6 +157,15 @@ def _sample(values: Tensor) -> Tensor:
     return torch.cat([values[:: len(values) // _SAMPLE | 1], torch.stack(values.aminmax())])
 
 
+def _is_copy(other: Tensor, values: Tensor) -> bool:
+    """A language model's labels are its input, but for a negative id where there is no loss."""
+    if (other.shape, other.dtype) != (values.shape, values.dtype):
+        return False
+    if values.is_floating_point() or values.is_complex():
+        return stats.same_values(other, values)
+    return bool(((other == values) | (other < 0) | (values < 0)).all())
+
+
 def _blank_rows(values: Tensor) -> Tensor:
     return (values == 0).flatten(1).all(1)
 
@@ -157,7 +177,7 @@ def _column_order(values: Tensor) -> Tensor:
 
 def _sentinels(distinct: Tensor, counts: Tensor) -> list[float]:
     """The extremes that repeat far from the rest, as -1 for "not known" or 255 for "no class"."""
-    if len(distinct) < 4:
+    if len(distinct) < 3:
         return []
     gaps = distinct.diff()
     far = max(10 * float(gaps.median()), float(distinct[-2] - distinct[1]) / 10)
@@ -197,12 +217,12 @@ def _padding_by(marks: Tensor, values: Tensor) -> Tensor:
     return nothing
 
 
-def _ranges(pool: Tensor, seen: Tensor, has_rows: bool) -> tuple[Tensor, Tensor]:
+def _ranges(pool: Tensor, seen: Tensor, by_column: bool) -> tuple[Tensor, Tensor]:
     """The lowest and highest value: for each channel or column, where those differ."""
     lows, highs = torch.where(seen, pool, math.inf), torch.where(seen, pool, -math.inf)
     whole = [1] * pool.dim()
     low, high = lows.amin().reshape(whole), highs.amax().reshape(whole)
-    for axis in {1, pool.dim() - 1} if has_rows and pool.dim() > 1 else ():
+    for axis in {1, pool.dim() - 1} if by_column and pool.dim() > 1 else ():
         rest = [own for own in range(pool.dim()) if own != axis]
         own_low, own_high = lows.amin(rest, keepdim=True), highs.amax(rest, keepdim=True)
         if _differ(torch.where(seen, pool, math.nan), rest, own_high - own_low):

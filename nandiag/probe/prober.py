@@ -19,7 +19,6 @@ from nandiag.diagnosis import Margin, Probe
 from nandiag.loop import frameworks
 from nandiag.loop.monitor import LoopMonitor
 from nandiag.loop.update import Update
-from nandiag.probe import margins
 from nandiag.probe.batch_finder import BatchFinder
 from nandiag.probe.edit import Edit, StepBatch
 from nandiag.probe.search import Results, StepSearch
@@ -30,6 +29,7 @@ from nandiag.verdict.evidence import Searched
 from nandiag.watch.watcher import Watcher
 
 _MOST_MARGINS = 5
+_FAR = 0.99  # An op that stays so far from its edge is not worth a line.
 _FIRST_STEP = (
     "Only the first step ran, whose batch can't be told from the preparation before it. "
     "Run more steps, or use --steps 1."
@@ -61,13 +61,11 @@ class Prober(Watcher):
     def evidence(self, folder: Path) -> Searched:
         """Paths are given from `folder` on."""
         results = self._results
-        found = (
-            Margin(
-                op.op, op.edge, margins.distance(op.edge, near), _within(op.file, folder), op.line
-            )
-            for op, near in results.nearness.items()
-        )
-        closest = sorted((m for m in found if m.distance < 1), key=lambda margin: margin.distance)
+        closest = [
+            Margin(op.op, op.edge, distance, _within(op.file, folder), op.line)
+            for op, distance in sorted(results.distances.items(), key=lambda item: item[1])
+            if distance < _FAR
+        ]
         probe = Probe(
             tuple(self._steps),
             tuple(results.fields),

@@ -16,7 +16,7 @@ from torch import Tensor
 from nandiag.compat.tensors import unobserved
 from nandiag.loop.steps import Moment
 from nandiag.probe import edits
-from nandiag.probe.edit import Edit, Kind, Nearness, StepBatch
+from nandiag.probe.edit import Distances, Edit, Kind, StepBatch
 from nandiag.probe.margins import RiskyOp
 from nandiag.probe.observed import Observed
 from nandiag.probe.steering import Steering
@@ -34,7 +34,7 @@ class Results:
     """Of all steps so far."""
 
     trials: Counter[str] = field(default_factory=Counter)
-    nearness: dict[RiskyOp, float] = field(default_factory=dict)
+    distances: dict[RiskyOp, float] = field(default_factory=dict)
     fields: dict[str, list[Tensor]] = field(default_factory=dict)  # The values of each, by step.
     candidates: list[Candidate] = field(default_factory=list)
     # For each origin of a candidate: the places that made non-finite values, and the edits' kinds.
@@ -60,11 +60,11 @@ class StepSearch:
 
     def run(self, batches: Sequence[StepBatch], deadline: float, tick: Callable[[], None]) -> bool:
         """Returns whether there was time for all. One edit is tried however late it is."""
-        self._note_nearness(self._unedited)
+        self._note_distances(self._unedited)
         with unobserved():
             stages = self._stages(batches)
         for stage in stages:
-            turns: deque[tuple[StepBatch, Kind, Nearness | None]] = deque(
+            turns: deque[tuple[StepBatch, Kind, Distances | None]] = deque(
                 (batch, kind, None) for batch, kind in stage
             )
             while turns:  # One edit of each kind in turn, so that they share a short budget.
@@ -87,7 +87,7 @@ class StepSearch:
             own = edits.Edits(batch, observed, self._unedited.predictions, self._chance)
             plausible += [(batch, kind) for kind in own.plausible()]
             bold += [(batch, kind) for kind in own.bold() if self._settings.bold]
-            steering = Steering(observed, self._unedited.nearness, self._chance)
+            steering = Steering(observed, self._unedited.distances, self._chance)
             searching.append((batch, steering.edits()))
         return [plausible, bold, searching]
 
@@ -97,7 +97,7 @@ class StepSearch:
             yield Observed(own, batch, [t for t in earlier if t.dtype == own.values.dtype])
             earlier[:] = [*earlier[-3:], own.values]
 
-    def _try(self, batch: StepBatch, edit: Edit) -> Nearness | None:
+    def _try(self, batch: StepBatch, edit: Edit) -> Distances | None:
         """None if it seems to do harm."""
         unedited, outcome = self._unedited, self._trials.run(edit)
         harmed = outcome.nonfinite - unedited.nonfinite
@@ -109,12 +109,12 @@ class StepSearch:
                 return None
             return {}
         self._results.trials[edit.kind] += 1
-        self._note_nearness(outcome)
-        return outcome.nearness
+        self._note_distances(outcome)
+        return outcome.distances
 
-    def _note_nearness(self, outcome: Outcome) -> None:
-        known = self._results.nearness
-        known |= {op: max(near, known.get(op, 0)) for op, near in outcome.nearness.items()}
+    def _note_distances(self, outcome: Outcome) -> None:
+        known = self._results.distances
+        known |= {op: min(new, known.get(op, new)) for op, new in outcome.distances.items()}
 
     def _keep(self, batch: StepBatch, edit: Edit, origins: set[str], in_training: bool) -> None:
         results = self._results

@@ -11,14 +11,13 @@ import torch
 from torch import Tensor
 
 from nandiag import words
-from nandiag.probe.edit import Edit, Kind, Nearness
+from nandiag.probe.edit import Distances, Edit, Kind
 from nandiag.probe.margins import RiskyOp
 from nandiag.probe.observed import Observed
 
 _FIRST_MOVES = 48
 _MOST_OPS = 3
 _MOST_MOVES, _PATIENCE = 400, 100  # For one op: in all, and without getting nearer.
-_LEAST_GAIN = 1.02
 
 
 class _Attempt(NamedTuple):
@@ -31,7 +30,7 @@ class Steering:
     """Climbs towards the edges of the few ops that the batch has the most hold on."""
 
     def __init__(
-        self, observed: Sequence[Observed], start: Nearness, chance: random.Random
+        self, observed: Sequence[Observed], start: Distances, chance: random.Random
     ) -> None:
         self._observed = [own for own in observed if not own.is_frozen]
         self._start, self._chance = start, chance
@@ -45,21 +44,21 @@ class Steering:
             own = self._observed[number % len(self._observed)]
             row = self._chance.randrange(len(own.field.values)) if own.has_rows else None
             yield from self._move(_Attempt(own, row, own.field.values))
-        promising = [risky for risky in self._best if self._gain(risky) > _LEAST_GAIN]
+        promising = [risky for risky in self._best if self._gain(risky) > 1]
         for risky in sorted(promising, key=self._gain, reverse=True)[:_MOST_OPS]:
             in_vain = 0
             for _ in range(_MOST_MOVES):
                 before, start = self._best[risky]
                 if not (yield from self._move(start)):
                     break
-                in_vain = 0 if self._best[risky][0] > before else in_vain + 1
+                in_vain = 0 if self._best[risky][0] < before else in_vain + 1
                 if in_vain >= _PATIENCE:
                     break
 
     def _gain(self, risky: RiskyOp) -> float:
-        return self._best[risky][0] / self._start.get(risky, math.inf)
+        return self._start.get(risky, 0) / self._best[risky][0]
 
-    def _move(self, start: _Attempt) -> Generator[Edit, Nearness | None, bool]:
+    def _move(self, start: _Attempt) -> Generator[Edit, Distances | None, bool]:
         """Returns False if it did harm."""
         own, old = start.observed, start.observed.field.values
         values = torch.where(self._places(start), self._donor(start).to(old.dtype), start.values)
@@ -72,12 +71,12 @@ class Steering:
             return True
         where = own.field.name if start.row is None else f"row {start.row} of {own.field.name}"
         what = f"{words.count(count, 'value')} in {where} replaced by others seen in the data"
-        nearness = yield Edit("steered", what, changed)
-        for risky, near in (nearness or {}).items():
+        distances = yield Edit("steered", what, changed)
+        for risky, distance in (distances or {}).items():
             # A move that changes nothing is kept too, since the next one may start from there.
-            if risky not in self._best or near >= self._best[risky][0]:
-                self._best[risky] = near, start._replace(values=values)
-        return nearness is not None
+            if risky not in self._best or distance <= self._best[risky][0]:
+                self._best[risky] = distance, start._replace(values=values)
+        return distances is not None
 
     def _places(self, start: _Attempt) -> Tensor:
         """A random few or many of the row's elements, or of its columns."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
+import math
 import threading
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -43,8 +44,8 @@ class Outcome:
     # What is not finite: "loss", "gradient", or a value that would outlast the step.
     nonfinite: set[object] = field(default_factory=set)
     error: str | None = None
-    nearness: dict[RiskyOp, float] = field(default_factory=dict)
-    random_ops: set[str] = field(default_factory=set)  # From the first model call on.
+    distances: dict[RiskyOp, float] = field(default_factory=dict)
+    random_ops: set[str] = field(default_factory=set)
     # Only of a thorough trial:
     origins: set[str] = field(default_factory=set)
     predictions: list[tuple[Tensor, Tensor]] = field(default_factory=list)
@@ -153,7 +154,6 @@ class _Trial:
         self._trials, self._monitor, self._edit, self._mode = trials, monitor, edit, mode
         self._undo, self._keeps_results = undo, keeps_results
         self._index = -1
-        self._has_called_model = False
         self._rng: RngState | None = None  # If the trial has left the recorded random numbers.
         self._outputs: dict[Output, Tensor] = {}
         for own, values in edit.values.items():
@@ -169,14 +169,12 @@ class _Trial:
 
     def run_call(self, call: LoggedCall, make: partial[Any]) -> Any:
         self._index += 1
-        if not self._has_called_model and call.has_state:
-            self._has_called_model = True
-            self._mode.random_ops.clear()
-            with unobserved():
-                rng.skip_draws(self._edit.skipped_draws, self._monitor.device)
-        elif self._rng and call.rng:
-            with unobserved():
+        draws_anew = bool(call.rng and self._edit.skipped_draws)
+        with unobserved():
+            if draws_anew and self._rng:
                 self._rng.restore()
+            elif draws_anew:
+                rng.skip_draws(self._edit.skipped_draws, self._monitor.device)
         if self._edit.sizes and not call.tables:
             make = _with_sizes(make, *self._edit.sizes)
         if is_backward := call.is_backward:
@@ -187,11 +185,11 @@ class _Trial:
             value = self._monitor.position.beneath(call.site.stack, make)
         finally:
             self._look_at_model(call)
-        if self._edit.skipped_draws and self._has_called_model:
+        if draws_anew:
             with unobserved():
                 self._rng = RngState.of_torch(self._monitor.device)
         if is_backward and not self._trials.has_scaler:
-            self._note("gradient", [tensor.grad for tensor in self._trials.trained])
+            self._look_at_gradients()
         self._take_results(call, value)
         return value
 
@@ -204,8 +202,20 @@ class _Trial:
                 self._note(output, [tensor])
             if self._keeps_results and is_dense(tensor):
                 is_data = not call.tables and tensor.grad_fn is None
-                with unobserved():
-                    self.outcome.results[output] = _as_it_is(tensor, is_data)
+                self._keep_result(output, tensor, is_data)
+
+    def _keep_result(self, output: Output, tensor: Tensor, is_data: bool) -> None:
+        """A view of older memory stays one: the writes to that are taken back."""
+        with unobserved():
+            kept = tensor.detach() if is_data else _shape_of(tensor)
+            is_new = is_data and self._mode.has_made(tensor)
+            self.outcome.results[output] = kept.clone() if is_new else kept
+
+    def _look_at_gradients(self) -> None:
+        gradients = [tensor.grad for tensor in self._trials.trained]
+        if self._with_nonfinite_norms(gradients):
+            self.outcome.nonfinite.add("squared gradient")  # As in Adam's second moment.
+            self._note("gradient", gradients)
 
     def _look_at_model(self, call: LoggedCall) -> None:
         """Its buffers and attributes are put back as the trial ends."""
@@ -218,14 +228,18 @@ class _Trial:
         kinds = self._kinds(tensors)
         self.outcome.nonfinite |= {(self._index, *entry) for entry in enumerate(sorted(kinds))}
 
-    def _kinds(self, values: Iterable[Any]) -> list[str]:
-        """Of those that are not finite."""
+    def _with_nonfinite_norms(self, values: Iterable[Any]) -> list[Tensor]:
         queue = self._monitor.queue
         with unobserved():
             tensors = [tensor for _, tensor in named_floats(list(values))]
             reading = queue.norms(tensors)
             queue.read()
-            suspicious = [] if reading.finite else tensors
+        return [tensor for tensor, norm in zip(tensors, reading.values) if not math.isfinite(norm)]
+
+    def _kinds(self, values: Iterable[Any]) -> list[str]:
+        """Of those that are not finite."""
+        suspicious = self._with_nonfinite_norms(values)
+        with unobserved():
             return [kind for tensor in suspicious if (kind := stats.kind_of(tensor))]
 
     def _note(self, what: object, values: Iterable[Any]) -> None:
@@ -237,7 +251,7 @@ class _Trial:
             with contextlib.suppress(IndexError):  # It is a field of a batch that was cut.
                 self._note(key, [region.read()])
         mode, outcome = self._mode, self.outcome
-        outcome.nearness, outcome.origins = mode.nearness(), mode.origins
+        outcome.distances, outcome.origins = mode.distances(), mode.origins
         outcome.predictions, outcome.random_ops = mode.predictions, mode.random_ops
         return outcome
 
@@ -250,9 +264,8 @@ def _scalars(value: Any) -> list[Tensor]:
     return [tensor for tensor in tensors_in(value) if tensor.numel() == 1]
 
 
-def _as_it_is(tensor: Tensor, with_values: bool) -> Tensor:
-    """A copy, or else only its shape."""
-    return tensor.detach().clone() if with_values else torch.empty(tensor.shape, device="meta")
+def _shape_of(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, device="meta")
 
 
 def _rebind(tensor: Tensor, data: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import weakref
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from nandiag import frames
-from nandiag.compat import names
+from nandiag.compat import names, schemas
 from nandiag.compat.compiling import uncompiled
 from nandiag.compat.modes import DispatchMode, current_node
 from nandiag.compat.tensors import dense_parts, is_dense
@@ -43,7 +44,7 @@ class TrialMode(DispatchMode):
         self._has_other_indices = has_other_indices
         self._own: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # Made in this trial.
         self._overwritten: list[tuple[Tensor, Tensor]] = []
-        self._nearness: dict[RiskyOp, list[Tensor]] = {}
+        self._distances: dict[RiskyOp, list[Tensor]] = {}
         self._forward_calls: dict[int, Frame | None] = {}  # By the number of their autograd node.
 
     @uncompiled
@@ -61,15 +62,15 @@ class TrialMode(DispatchMode):
         if traits.asserts_on_nan or (traits.can_assert and self._has_other_indices):
             _spare_the_device(op, args, kwargs)
         is_risky = traits.base in margins.RISKY and not traits.per_tensor
-        if is_risky and (found := margins.nearness(traits.base, args)):
-            self._note_nearness(traits, frame, *found)
+        if is_risky and (found := margins.of_operand(traits.base, args)):
+            self._note_distance(traits, frame, *found)
         given = _kinds([args, list(kwargs.values())]) if self._thorough else set()
         value = op(*args, **kwargs)
         if not traits.writes:
             self._own.update(part.untyped_storage() for part in _parts(value))
-        if is_risky and (share := margins.share_of_float16(traits.base, value)) is not None:
-            self._note_nearness(traits, frame, "overflow", share)
-        if traits.random:
+        if is_risky and (share := margins.of_result(traits.base, value)) is not None:
+            self._note_distance(traits, frame, "overflow", share)
+        if traits.random and schemas.by_name(op, args, kwargs).get("dropout_p") != 0:
             self.random_ops.add(traits.base)
         if self._thorough and not traits.blank:
             made = _kinds([*written, *operators.results(value)[: traits.main_results]])
@@ -77,10 +78,15 @@ class TrialMode(DispatchMode):
             self._note_prediction(traits, args)
         return value
 
+    def has_made(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage() in self._own
+
     def _blamed(self, frame: FrameType) -> Frame | None:
         return frames.blamed(frames.readable(self._position.stack(frame)))
 
-    def _note_nearness(self, traits: OpTraits, frame: FrameType, edge: Edge, near: Tensor) -> None:
+    def _note_distance(
+        self, traits: OpTraits, frame: FrameType, edge: Edge, distance: Tensor
+    ) -> None:
         if current_node() is None:
             place = self._forward_calls[names.next_node_number() - 1] = self._blamed(frame)
         elif frame.f_back and frames.is_user_file(frame.f_back.f_code.co_filename):
@@ -89,7 +95,7 @@ class TrialMode(DispatchMode):
             return
         file, line = (place.file, place.line) if place else (None, None)
         risky = RiskyOp(traits.name, edge, file, line)
-        self._nearness.setdefault(risky, []).append(near)
+        self._distances.setdefault(risky, []).append(distance)
 
     def _note_origin(self, traits: OpTraits, frame: FrameType, kinds: set[str]) -> None:
         for kind in kinds:
@@ -108,12 +114,11 @@ class TrialMode(DispatchMode):
             if prediction.requires_grad and not target.requires_grad:
                 self.predictions.append((target.clone(), prediction.detach().clone()))
 
-    def nearness(self) -> dict[RiskyOp, float]:
-        """The greatest of each op that is above 0. See `margins.nearness`."""
-        peaks = {
-            risky: max(value.item() for value in values) for risky, values in self._nearness.items()
-        }
-        return {risky: peak for risky, peak in peaks.items() if peak > 0}
+    def distances(self) -> dict[RiskyOp, float]:
+        """The least of each risky op, to its edge."""
+        known = self._distances.items()
+        least = {risky: min(value.item() for value in values) for risky, values in known}
+        return {risky: distance for risky, distance in least.items() if distance < math.inf}
 
     def take_back_writes(self) -> None:
         with torch.inference_mode():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -16,6 +17,7 @@ from nandiag.loop.monitor import LoopMonitor, StateRestorer
 from nandiag.tape.witness import Witness
 from nandiag.tensors import rng, stats
 from nandiag.tensors.containers import tensors_in
+from nandiag.watch.functions import function_traits
 
 
 class WitnessFeeder(StateRestorer):
@@ -25,8 +27,8 @@ class WitnessFeeder(StateRestorer):
         self._witness = witness
         self._fetches = 0
         self._awaits_batch = witness.fetch is not None
-        self._awaits_model = witness.skipped_draws > 0
-        self._replacer: _Replacer | None = None
+        self._awaits_draw = witness.skipped_draws > 0
+        self._pending = dict(enumerate(witness.replaced))
 
     @property
     def witness(self) -> Witness:
@@ -34,29 +36,49 @@ class WitnessFeeder(StateRestorer):
 
     @property
     def has_fed_witness(self) -> bool:
-        is_waiting = self._replacer is not None and self._replacer.pending
-        return not (self._awaits_batch or self._awaits_model or is_waiting)
+        return not (self._awaits_batch or self._awaits_draw or self._pending)
 
     def install(self, monitor: LoopMonitor, undo: ExitStack) -> None:
-        def is_due() -> bool:
-            return self._is_due(monitor) and not monitor.position.thread.loading
+        if self._pending or self._awaits_draw:
+            mode = _BeforeEachCall(functools.partial(self._before_call, monitor))
+            mode.come_back(0)
+            undo.callback(mode.leave)
 
-        if self._witness.replaced:
-            self._replacer = _Replacer(self._witness.replaced, is_due)
-            self._replacer.come_back(0)
-            undo.callback(self._replacer.leave)
+    def _before_call(self, monitor: LoopMonitor, name: str, arguments: Any) -> None:
+        """A tensor is replaced as the script first hands it to torch, or asks for its size."""
+        position = monitor.position
+        if self.has_fed_witness or position.thread.loading or not self._is_due(monitor):
+            return
+        if function_traits(name).random and not position.preparing:
+            self._skip_draws(monitor)
+        with unobserved():
+            for tensor in tensors_in(arguments, 3):
+                self._replace_if_known(tensor)
+
+    def _replace_if_known(self, tensor: Tensor) -> None:
+        if isinstance(tensor, nn.Parameter) or tensor.is_nested:
+            return
+        for key, (old, new) in self._pending.items():
+            if stats.same_values(tensor, old):
+                _replace(tensor, new)
+                del self._pending[key]
+                return
+
+    def _skip_draws(self, monitor: LoopMonitor) -> None:
+        if self._awaits_draw:
+            self._awaits_draw = False
+            with unobserved():
+                rng.skip_draws(self._witness.skipped_draws, monitor.device)
 
     def _is_due(self, monitor: LoopMonitor) -> bool:
         counter, witness = monitor.counter, self._witness
         now = counter.now
         has_begun = now.updates >= witness.updates and now.backwards >= witness.backwards
-        return has_begun and counter.step(now) <= witness.step
+        return has_begun and (not now.passes or counter.step(now) <= witness.step)
 
     def before_work(self, monitor: LoopMonitor, model: bool) -> None:
-        if model and self._awaits_model and self._is_due(monitor):
-            self._awaits_model = False
-            with unobserved():
-                rng.skip_draws(self._witness.skipped_draws, monitor.device)
+        if model and self._is_due(monitor):
+            self._skip_draws(monitor)
 
     def next_batch(self, fetch: Fetch) -> Any:
         batch = fetch.run()
@@ -74,32 +96,20 @@ class WitnessFeeder(StateRestorer):
         return batch
 
 
-class _Replacer(FunctionMode):
-    """Replaces a tensor's values as the script first hands it to torch, or asks for its size."""
-
-    def __init__(self, pairs: list[list[Tensor]], is_due: Callable[[], bool]) -> None:
+class _BeforeEachCall(FunctionMode):
+    def __init__(self, action: Callable[[str, Any], None]) -> None:
+        """`action` is given the function's name and its arguments."""
         super().__init__()
-        self.pending, self._is_due = dict(enumerate(pairs)), is_due
+        self._action = action
 
     @uncompiled
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if self.pending and self._is_due() and not inside_transform():
-            with unobserved():
-                for tensor in tensors_in((args, kwargs), 3):
-                    self._replace_if_known(tensor)
+        if not inside_transform():
+            self._action(function.__name__, (args, kwargs))
         return function(*args, **kwargs)
-
-    def _replace_if_known(self, tensor: Tensor) -> None:
-        if isinstance(tensor, nn.Parameter) or tensor.is_nested:
-            return
-        for key, (old, new) in self.pending.items():
-            if stats.same_values(tensor, old):
-                _replace(tensor, new)
-                del self.pending[key]
-                return
 
 
 def _is_alike(tensor: Tensor, other: Tensor) -> bool:

@@ -20,7 +20,7 @@ class Witness:
     step: int
     updates: int  # It applies once the script has made this many updates,
     backwards: int  # and this many backward passes.
-    skipped_draws: int = 0  # Of torch's random numbers, before the first model call.
+    skipped_draws: int = 0  # Of torch's random numbers, before the step draws its first.
     fetch: int | None = None  # For a DataLoader's batch: how many batches come before it,
     batch: list[Tensor | None] = field(
         default_factory=list
