@@ -33,6 +33,7 @@ lint: $(VENV)/.tools
 sweeps: $(VENV)/.tools
 	$(BIN)/python -m sweeps.ops
 	$(BIN)/python -m sweeps.planted
+	$(BIN)/python -m sweeps.probed
 	$(BIN)/python -m sweeps.ranks --runs 20
 
 # These libraries have an environment of their own, with a torch that torchvision has a build for.

@@ -1,5 +1,7 @@
 """Run short scripts on real libraries, each healthy and with a fault, under `run` and `watch`.
 
+The healthy ones also run to their end under `probe`, which must find nothing and change nothing.
+
 `library_scripts/answers.json` has each fault's origin, and how it was found without nandiag.
 "The listing" there is the output of `list_nonfinite.py`.
 """
@@ -30,9 +32,8 @@ Json = dict[str, Any]
 def start(name: str, command: str | None, faulty: bool) -> tuple[str | None, Json]:
     """Returns the line with which the script sums up its weights, and nandiag's report."""
     script, args = str(SCRIPTS / f"train_{name}.py"), ["--fault"] * faulty
-    words = (
-        ["-m", "nandiag", command, script, "--json", "report.json", "--"] if command else [script]
-    )
+    flags = ["--json", "report.json", *["--steps", "100000"] * (command == "probe")]
+    words = ["-m", "nandiag", command, script, *flags, "--"] if command else [script]
     with tempfile.TemporaryDirectory() as folder:
         done = subprocess.run(
             [sys.executable, *words, *args],
@@ -53,6 +54,16 @@ def judge_healthy(result: str | None, report: Json, plain: str | None) -> str:
     if any(warning.startswith(DIVERGED) for warning in report["warnings"]):
         return "**warned of divergence**"
     return "clean" if plain is not None and result == plain else "**changed**"
+
+
+def judge_probe(result: str | None, report: Json, plain: str | None) -> str:
+    if fault := report.get("fault"):
+        return f"**{fault['origin']['cause']} after: {fault['edit']}**"
+    if plain is None or result != plain:
+        return "**changed**"
+    if report["verdict"] == "inconclusive":
+        return f"inconclusive: {report['message']}"
+    return judge_healthy(result, report, plain)
 
 
 def judge_fault(report: Json, answer: Json) -> str:
@@ -79,6 +90,7 @@ def judge_fault(report: Json, answer: Json) -> str:
 def row(name: str, answer: Json) -> list[str]:
     plain, _ = start(name, None, faulty=False)
     healthy = [judge_healthy(*start(name, command, False), plain) for command in COMMANDS]
+    healthy.append(judge_probe(*start(name, "probe", False), plain))
     faulty = [judge_fault(start(name, command, True)[1], answer) for command in COMMANDS]
     library = f"{answer['library']} {metadata.version(answer['package'])}"
     return [library, answer["what"], *healthy, *faulty]
@@ -92,13 +104,14 @@ def main() -> int:
     if unknown := set(names) - set(answers):
         parser.error(f"there is no script for {', '.join(sorted(unknown))}")
     columns = [f"{kind}: `{command}`" for kind in ("Healthy", "Fault") for command in COMMANDS]
-    print(f"| Library | The fault | {' | '.join(columns)} |\n|{'---|' * 6}")
+    columns.insert(2, "Healthy: `probe`")
+    print(f"| Library | The fault | {' | '.join(columns)} |\n|{'---|' * 7}")
     failures = 0
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for cells in pool.map(lambda name: row(name, answers[name]), names):
             print(f"| {' | '.join(cells)} |", flush=True)
             failures += sum(cell.startswith("**") for cell in cells[2:])
-    print(f"\n{failures} of {4 * len(names)} runs failed, on torch {metadata.version('torch')}.")
+    print(f"\n{failures} of {5 * len(names)} runs failed, on torch {metadata.version('torch')}.")
     return int(failures > 0)
 
 

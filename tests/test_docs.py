@@ -47,6 +47,7 @@ SHORTENED = {
     "sweeps.ops": ("--only sqrt", r"1 ops"),
     "sweeps.planted": ("lstm --trials 1 --pretrained 0", r"watch, planted: right: 1"),
     "sweeps.versions": ("--cases ppo_last_minibatch_of_one", r"reproduced 1 of 1"),
+    "sweeps.probed": ("lstm --budget 1", r"1 of 1 clean"),
     "sweeps.ranks": ("--runs 1 --ranks 2", r"1 of 1 right"),
 }
 
@@ -209,7 +210,7 @@ def test_links_and_options_exist():
             target = page.parent / link if link else page
             assert target.exists(), (page, link)
             assert not anchor or anchor in anchors(target), (page, link, anchor)
-    for command in ("run", "replay"):
+    for command in ("run", "probe", "replay"):
         help_text = subprocess.check_output(
             [*NANDIAG, command, "--help"], text=True, env=environment()
         )

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Container, Iterator, Sequence
 from itertools import takewhile
-from typing import Literal
+from typing import Literal, get_args
 
 from torch import Tensor, nn
 
@@ -23,8 +23,9 @@ from nandiag.watch.call_log import CallLog, LoggedCall, Output
 from nandiag.watch.functions import function_traits
 
 Key = int | Output  # A tensor from outside the step goes by its id.
-# "stored" data differs from step to step, and "kept" data is the same, as in full-batch training.
-Source = Literal["stored", "random", "kept"]
+# Where a batch may come from, the likeliest first. Training has "computed" such things as a hidden
+# state, and "kept" data is the same in every step, as in full-batch training.
+Source = Literal["stored", "random", "computed", "kept"]
 
 _GATHERS = frozenset(
     {"__getitem__", "index_select", "narrow", "select", "split", "chunk", "tensor_split", "unbind"}
@@ -102,7 +103,10 @@ class BatchFinder:
             size = next(size for size in sizes if size in lengths)
             assert size
             content = tuple(tensor for _, tensor in named)
-            found.append(StepBatch(tuple(fields), size, batch.may_be_short, number, content))
+            cuttable = tuple(
+                own for own in fields if batch.may_be_short and len(own.values) == size
+            )
+            found.append(StepBatch(tuple(fields), size, cuttable, number, content))
         return found
 
     def reads_only(self, batches: Sequence[StepBatch]) -> bool:
@@ -118,12 +122,14 @@ class BatchFinder:
         if size is None:
             return None
         found = self._earliest_with_rows(size, read_before)
-        for wanted in ("stored", "random", "kept"):
+        for wanted in get_args(Source):
             keys = [key for key, source in found.items() if source == wanted]
             if any(len(self._tensors[key]) == size for key in keys):
                 keys.sort(key=lambda key: (self._uses[key][0], self._place_in_first_use(key)))
-                may_be_short = wanted == "stored" and any(map(self._is_cut, keys))
-                return StepBatch(tuple(self._fields(keys)), size, may_be_short)
+                pieces = [self._piece(key) for key in keys if len(self._tensors[key]) == size]
+                cut = list(dict.fromkeys(filter(None, pieces))) if all(pieces) else []
+                cuttable = tuple(self._fields(cut)) if wanted == "stored" else ()
+                return StepBatch(tuple(self._fields(keys)), size, cuttable)
         return None
 
     def _place_in_first_use(self, key: Key) -> int:
@@ -146,8 +152,10 @@ class BatchFinder:
                 upstream[key] = "stored"
             elif self._is_index(key) or (len(tensor) != size and is_constant(key)):
                 upstream[key] = None
-            elif self._is_data(tensor):
-                found[key] = "kept" if read_before(tensor) else "stored"
+            elif read_before(tensor):
+                found[key] = "kept"
+            else:
+                found[key] = "stored" if self._is_data(tensor) else "computed"
         for made in sorted(made for made in self._uses if isinstance(made, Output)):
             call, tensor = self._calls[made.call], self._tensors[made]
             parents = [own for own in self._given[made.call] if self._tensors[own].dim()]
@@ -168,7 +176,7 @@ class BatchFinder:
     def _is_dataset(self, key: Key, size: int) -> bool:
         """Whether the step only takes parts out of it."""
         tensor, uses = self._tensors[key], self._uses[key]
-        if not all(self._gathers_from(index) == key for index in uses):
+        if not self._is_gathered_from(key):
             return False
         parts = (self._tensors.get(Output(index, 0), tensor) for index in uses)
         return len(tensor) != size or all(2 * part.numel() <= tensor.numel() for part in parts)
@@ -182,20 +190,19 @@ class BatchFinder:
         is_gather = _name_of(self._calls[index]) in _GATHERS and self._given[index]
         return self._given[index][0] if is_gather else None
 
-    def _is_cut(self, key: Key) -> bool:
-        """Whether it is one of the pieces that a dataset, or a list of its indices, is cut into."""
+    def _piece(self, key: Key) -> Key | None:
+        """The piece of a split dataset, or of its split indices, that it is or comes from."""
         tensor = self._tensors[key]
         if isinstance(key, int):
             base = names.base_of(tensor)
-            return base is not None and base.dim() == tensor.dim() and len(base) > len(tensor)
-        call, parents = self._calls[key.call], self._given[key.call]
-        if _name_of(call) in ("split", "chunk", "tensor_split"):
-            return True
-        if _name_of(call) == "__getitem__":
-            first = call.args[1][0] if type(call.args[1]) is tuple else call.args[1]
-            if isinstance(first, slice) and None not in (first.start, first.stop):
-                return True
-        return any(map(self._is_cut, parents))
+            is_piece = base is not None and base.dim() == tensor.dim() and len(base) > len(tensor)
+            return key if is_piece and not self._is_gathered_from(key) else None
+        if _name_of(self._calls[key.call]) in ("split", "chunk", "tensor_split"):
+            return key
+        return next(filter(None, map(self._piece, self._given[key.call])), None)
+
+    def _is_gathered_from(self, key: Key) -> bool:
+        return all(self._gathers_from(index) == key for index in self._uses[key])
 
     def _fields(self, keys: list[Key]) -> Iterator[Field]:
         variables = {id(value): name for name, value in reversed(frames.user_variables())}

@@ -25,7 +25,9 @@ class Field:
 class StepBatch:
     fields: tuple[Field, ...]
     size: int
-    may_be_short: bool  # It is cut from a dataset, whose last batch may be smaller.
+    # What to cut for a batch of one: the fields, or the indices that picked them. There is nothing
+    # if the script's batches are always full.
+    cuttable: tuple[Field, ...]
     fetch: int | None = None  # If a DataLoader gave it: how many batches came before,
     content: tuple[Tensor, ...] = ()  # and all its tensors.
 

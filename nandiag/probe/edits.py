@@ -121,12 +121,12 @@ class Edits:
                     yield Edit("exact prediction", words, changed)
 
     def _batches_of_one(self) -> Kind:
-        batch = self._batch
-        if batch.may_be_short and batch.size > 1:
-            row = self._rows[0]
-            words = f"cut to row {row} alone, as an epoch's last batch may be"
-            for sizes in (None, (batch.size, 1)):
-                yield Edit("batch of one", words, self._with_rows([row]), sizes=sizes)
+        size, row = self._batch.size, self._rows[0]
+        values = {own: own.values[[row]] for own in self._batch.cuttable if len(own.values) == size}
+        if values and size > 1:
+            words = f"the batch cut to row {row} alone, as an epoch's last batch may be"
+            for sizes in (None, (size, 1)):
+                yield Edit("batch of one", words, values, sizes=sizes)
 
     def _rare_classes(self) -> Kind:
         size = self._batch.size

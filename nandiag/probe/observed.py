@@ -34,7 +34,8 @@ class Observed:
         self._others = [other for other in batch.fields if other is not own]
         distinct, counts = _sample(pool[pool.isfinite()]).unique(return_counts=True)
         is_number = values.is_floating_point() or values.dtype in _SIGNALS
-        self.is_continuous = is_number and len(distinct) > _FEW_VALUES
+        are_all_different = len(distinct) > 2 and counts.max() == 1 and (distinct % 1).any()
+        self.is_continuous = is_number and bool(len(distinct) > _FEW_VALUES or are_all_different)
         self.is_binary = len(distinct) <= 2
         self.padding = _sentinels(distinct, counts) + ([] if is_number else _padding_ids(values))
         self.is_ordinary = self._ordinary(_wide(values))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
 import weakref
@@ -28,7 +29,10 @@ from nandiag.tensors.containers import tensors_in
 from nandiag.verdict.evidence import Searched
 from nandiag.watch.watcher import Watcher
 
+log = logging.getLogger(__name__)
+
 _MOST_MARGINS = 5
+_MOST_SHARES = 3  # A step gets at least a third of the time that is left.
 _FAR = 0.99  # An op that stays so far from its edge is not worth a line.
 _FIRST_STEP = (
     "Only the first step ran, whose batch can't be told from the preparation before it. "
@@ -98,11 +102,15 @@ class Prober(Watcher):
         monitor = self._monitor
         if self.rerun or monitor.rerunning or monitor.incident.harms:
             return
+        if self._results.trials and self._spent >= self._settings.budget:
+            self._is_out_of_time = True
+            return
         began = time.monotonic()
         try:
             self._obstacle = self._why_no_search() or self._search(began) or self._obstacle
         except Exception as error:
             monitor.step_aside("A trial", error)
+        log.debug("the search's latest obstacle: %s", self._obstacle)
         self._spent += time.monotonic() - began
         self._read.update((id(leaf), leaf) for leaf in self.call_recorder.call_log.leaves)
 
@@ -130,13 +138,16 @@ class Prober(Watcher):
             with unobserved(autograd=True):
                 batches = self._batches(trials, unedited)
             if not batches:
-                is_first = not (monitor.counter.completed or self._has_one_step)
-                return _FIRST_STEP if is_first else f"No batch was found in step {step}."
+                return (
+                    _FIRST_STEP
+                    if self._is_first_of_several
+                    else f"No batch was found in step {step}."
+                )
             self._steps[step] = None
             moment = next(c for c in call_log.calls if c.has_state or c.is_backward).site.moment
             search = StepSearch(trials, unedited, step, moment, self._settings, self._results)
             total, budget = monitor.steps_wanted or 1, self._settings.budget
-            share = (budget - self._spent) / max(total - step, 1)
+            share = (budget - self._spent) / min(max(total - step, 1), _MOST_SHARES)
 
             def tick() -> None:
                 used = (time.monotonic() - began) / max(share, math.ulp(1))
@@ -146,8 +157,9 @@ class Prober(Watcher):
         return None
 
     @property
-    def _has_one_step(self) -> bool:
-        return self._monitor.steps_wanted == 1
+    def _is_first_of_several(self) -> bool:
+        counter = self._monitor.counter
+        return counter.step(counter.now) == 0 and self._monitor.steps_wanted != 1
 
     def _batches(self, trials: Trials, unedited: Outcome) -> list[StepBatch]:
         monitor, recorder = self._monitor, self.call_recorder
@@ -159,7 +171,7 @@ class Prober(Watcher):
         finder = BatchFinder(trials.call_log, unedited.results, state, is_data)
         fetched = [(self._fetched[id(b.content)], b) for b in monitor.context.batches]
         batches = finder.from_loaders([(number, batch) for (number, _), batch in fetched])
-        if not (monitor.counter.completed or self._has_one_step):
+        if self._is_first_of_several:
             # What the script did to its first batch before the first model call is not in the log.
             is_as_fetched = all(_versions(b.content) == versions for (_, versions), b in fetched)
             return batches if is_as_fetched and finder.reads_only(batches) else []

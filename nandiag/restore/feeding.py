@@ -36,7 +36,9 @@ class WitnessFeeder(StateRestorer):
 
     @property
     def has_fed_witness(self) -> bool:
-        return not (self._awaits_batch or self._awaits_draw or self._pending)
+        """A script that skips the batch may have looked at only one of its tensors."""
+        has_met_none = 0 < len(self._pending) == len(self._witness.replaced)
+        return not (self._awaits_batch or self._awaits_draw or has_met_none)
 
     def install(self, monitor: LoopMonitor, undo: ExitStack) -> None:
         if self._pending or self._awaits_draw:
@@ -46,8 +48,8 @@ class WitnessFeeder(StateRestorer):
 
     def _before_call(self, monitor: LoopMonitor, name: str, arguments: Any) -> None:
         """A tensor is replaced as the script first hands it to torch, or asks for its size."""
-        position = monitor.position
-        if self.has_fed_witness or position.thread.loading or not self._is_due(monitor):
+        position, is_done = monitor.position, not (self._pending or self._awaits_draw)
+        if is_done or position.thread.loading or not self._is_due(monitor):
             return
         if function_traits(name).random and not position.preparing:
             self._skip_draws(monitor)

@@ -45,7 +45,7 @@ def name_the_edit(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     fed, fault = evidence.fed_edit, diagnosis.fault
     if not (fed and fed.was_fed and fault and fault.origin and fault.origin.step == fed.step):
         return diagnosis
-    diagnosis = replace(diagnosis, fault=replace(fault, edit=fed.edit))
+    diagnosis = replace(diagnosis, fault=replace(fault, edit=fed.edit, trend=None))
     return with_notes(diagnosis, _BYPASSED) if evidence.replay else diagnosis
 
 
