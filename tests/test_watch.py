@@ -269,3 +269,20 @@ def test_a_tensor_of_the_step_can_be_swapped(command):
     loss = f"(step < 2 and {swap}, model(x, step == 3).mean())[1]"
     origin = diagnose(MODEL + LOOP.format(loss=loss), command).fault.origin
     assert (origin.step, origin.layer) == (3, "root")
+
+
+def test_a_deep_copy_is_logged_without_all_that_was_copied_before(scratch):
+    """Or copying a model would take a time that grows with the square of its size."""
+    source = """
+        import copy, gc
+        from nandiag.watch.call_log import CallLog
+        model = nn.Sequential(*(nn.BatchNorm1d(2) for _ in range(30)))
+        optimizer = torch.optim.SGD(model.parameters())
+        model(torch.rand(3, 2)).sum().backward()
+        optimizer.step()
+        copy.deepcopy(model)
+        logs = [own for own in gc.get_objects() if type(own) is CallLog]
+        assert max(len(call.given()) for log in logs for call in log.calls) == 1
+    """
+    found = diagnose(source, "watch")
+    assert found.verdict == "clean", found.message

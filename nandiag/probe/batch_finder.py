@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Container, Iterator, Sequence
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Literal, get_args
 
 from torch import Tensor, nn
@@ -27,6 +27,7 @@ Key = int | Output  # A tensor from outside the step goes by its id.
 # state, and "kept" data is the same in every step, as in full-batch training.
 Source = Literal["stored", "random", "computed", "kept"]
 
+_MOST_NAMED = 32
 _GATHERS = frozenset(
     {"__getitem__", "index_select", "narrow", "select", "split", "chunk", "tensor_split", "unbind"}
 )
@@ -205,7 +206,7 @@ class BatchFinder:
         return all(self._gathers_from(index) == key for index in self._uses[key])
 
     def _fields(self, keys: list[Key]) -> Iterator[Field]:
-        variables = {id(value): name for name, value in reversed(frames.user_variables())}
+        variables = _names_in_the_script()
         taken: list[str] = []
         for key in keys:
             tensor = self._tensors[key]
@@ -224,6 +225,17 @@ class BatchFinder:
         frame = frames.blamed(frames.readable(self._calls[index].site.stack))
         place = f" at {os.path.basename(frame.file)}:{frame.line}" if frame else ""
         return f"the tensor {'made' if isinstance(key, Output) else 'read'}{place}"
+
+
+def _names_in_the_script() -> dict[int, str]:
+    """By id, the shortest name of each tensor in the user's variables, such as `batch['x']`."""
+    named = (
+        entry
+        for variable, value in frames.user_variables()
+        if type(value) in (dict, list, tuple) or isinstance(value, Tensor)
+        for entry in islice(named_tensors(value, variable, depth=1), _MOST_NAMED)
+    )
+    return {id(tensor): name for name, tensor in sorted(named, key=lambda own: -len(own[0]))}
 
 
 def _name_of(call: LoggedCall) -> str:

@@ -65,6 +65,7 @@ class Trials:
             weights = [tracked.tensor for tracked in monitor.registry.parameters()]
             trained = (*weights, *(t for t in leaves if t.grad_fn is None))
             self.trained = list({id(tensor): tensor for tensor in trained}.values())
+            self._has_grad = {id(t) for t in self.trained if _has_dense_gradient(t)}
             self.living = dict(call_log.living_outputs())
         self._running_in: int | None = None  # The thread.
         self.has_scaler = any(scaler.is_enabled() for scaler in monitor.registry.scalers)
@@ -134,7 +135,8 @@ class Trials:
             own = {key: list(v) if type(v) is list else v for key, v in vars(tensor).items()}
             undo.callback(refill, vars(tensor), dict(vars(tensor)))
             vars(tensor).update(own)  # Opacus collects its gradients in such lists.
-            tensor.grad = None
+            with unobserved():  # The script may clear its gradients in place, or read them.
+                tensor.grad = torch.zeros_like(tensor) if id(tensor) in self._has_grad else None
         torch.clear_autocast_cache()
 
 
@@ -254,6 +256,10 @@ class _Trial:
         outcome.distances, outcome.origins = mode.distances(), mode.origins
         outcome.predictions, outcome.random_ops = mode.predictions, mode.random_ops
         return outcome
+
+
+def _has_dense_gradient(tensor: Tensor) -> bool:
+    return tensor.grad is not None and is_dense(tensor.grad) and tensor.grad.dtype == tensor.dtype
 
 
 def _may_hold(value: Any) -> bool:

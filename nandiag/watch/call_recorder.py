@@ -103,6 +103,9 @@ class CallRecorder(FunctionMode):
                 self.record(function, args, kwargs, sys._getframe(1), traits, lambda: value)
         elif traits.idle or not self.on or self.thread.busy:
             value = function(*args, **kwargs)
+        elif name == "__deepcopy__":  # Its memo holds all that has been copied so far.
+            run = functools.partial(function, *args, **kwargs)
+            value = self.record(function, (args[0], {}), {}, sys._getframe(1), traits, run)
         else:
             value = self.record(function, args, kwargs, sys._getframe(1), traits)
         if traits.blank or self.unwritten:
