@@ -147,6 +147,12 @@ def test_a_script_without_modules_or_an_optimizer():
     assert "made constant" in first_finding().edit
 
 
+def test_the_batch_is_edited_on_the_device(device):
+    data = f"x, y = torch.randn(64, 6, device={device!r}), torch.randn(64, 1, device={device!r})"
+    script(STANDARDISED, data=data, model=f"nn.Linear(6, 1, device={device!r})")
+    assert "made constant" in first_finding().edit
+
+
 def test_one_step_is_enough_if_that_is_asked_for():
     script(STANDARDISED, loop="for a, b in [(x, y)]:", model="nn.Sequential(nn.Linear(6, 1))")
     assert "--steps 1" in search()[0].message
@@ -327,6 +333,7 @@ def test_ignored_findings_leave_a_clean_report_of_what_was_tried():
     assert "constant row (" in done.out and "aten.div.Tensor at train.py:" in done.out
     assert done.report["probe"]["steps"] == [0, 1]
     assert sorted(path.name for path in Path().glob("step-*")) == ["step-0.pt", "step-1.pt"]
+    assert not Path("nandiag-out").exists()
 
 
 def test_a_fault_of_the_unedited_step_is_reported_as_by_run():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import tempfile
 from dataclasses import replace
@@ -34,7 +35,7 @@ def probe(options: Options, config: Path | None) -> int:
     needs_check = options.device not in (None, "cpu")
     if needs_check and launch_worker(CheckRequest(options.device), signals).interrupted:
         return EXIT_CODES["interrupted"]
-    staging = files.staging_prefix(out)
+    staging, had_out = files.staging_prefix(out), out.exists()
     request = replace(request, launch=replace(request.launch, is_seeded=True), staging=staging)
     try:
         with tempfile.TemporaryDirectory(prefix="nandiag-edits-") as folder:
@@ -42,6 +43,9 @@ def probe(options: Options, config: Path | None) -> int:
             return _Probing(replace(request, search=search), options, signals, config).run()
     finally:
         files.remove_staged(staging)
+        if not had_out:
+            with contextlib.suppress(OSError):  # It is empty if no checkpoint was a finding's.
+                out.rmdir()
 
 
 class _Probing:

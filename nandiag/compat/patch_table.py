@@ -10,7 +10,8 @@ from typing import Literal, NamedTuple
 
 # "always" includes `nandiag.diagnose`, and "command" does not. "trace" is `run`, `replay --script`,
 # `diagnose`, and `watch` while it runs a step again. "device" is `--device`, "go on" is
-# `--on-fault skip` or `continue`, and "test" is `replay --script`.
+# `--on-fault skip` or `continue`, and "test" is `replay --script` or a second run of
+# `probe`.
 When = Literal["command", "always", "trace", "watch", "device", "go on", "test"]
 
 

@@ -75,9 +75,9 @@ def of_confirmations(
     found = [own.diagnosis for own in by_result.get("harmful", ())]
     if not found:
         diagnosis = replace(searched, probe=probe, notes=tuple(notes))
-        return (
-            replace(diagnosis, verdict="inconclusive", message=doubts[0]) if doubts else diagnosis
-        )
+        if doubts and diagnosis.verdict == "clean":
+            return replace(diagnosis, verdict="inconclusive", message=doubts[0])
+        return with_notes(diagnosis, *doubts)
     later = [replace(own.fault, checkpoint=own.checkpoint) for own in found[1:] if own.fault]
     return replace(
         found[0],
