@@ -7,6 +7,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+import second_device
 import torch
 from running import inside, line_of, nandiag, replay, replay_script, stored, write
 
@@ -348,6 +349,17 @@ def test_data_that_differs_from_run_to_run_gives_no_verdict():
     script(STANDARDISED, data=f"import os; {data}")
     done = nandiag("probe", "train.py")
     assert done.code == 4 and "did not come to that batch" in done.report["message"]
+
+
+@pytest.mark.skipif(not second_device.SUPPORTED, reason="no simulated device")
+@pytest.mark.parametrize("loop", ["loader", "slices"])
+def test_a_batch_that_is_moved_to_another_device(loop):
+    data = "import second_device; second_device.install(); x, y = torch.randn(2, 64, 6)"
+    move = "\n    a, b = a.to('simulated'), b.to('simulated')"
+    script(STANDARDISED, data, LOOPS[loop] + move, "nn.Linear(6, 1).to('simulated')")
+    done = nandiag("probe", "train.py", "--budget", 1)
+    assert done.report["device"].startswith("simulated")
+    assert "made constant" in done.report["fault"]["edit"]
 
 
 def test_a_framework_gives_the_batch():
