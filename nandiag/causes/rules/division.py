@@ -64,5 +64,8 @@ def _by_zero(op: FailingOp, name: str) -> Finding:
             "turns the Inf into a huge number."
         )
     else:
-        remedy = f"Keep the denominator away from 0: x / (d + {eps})."
+        remedy = (
+            f"Keep the denominator away from 0: x / (d + {eps}). That gives 0 here, so it only "
+            "hides the fault if the limit is another number, as for sin(x) / x."
+        )
     return blame(op, name, "the denominator", f"{formula(op)}{op.where}", remedy)
