@@ -6,7 +6,6 @@ from those, such as a mask or a noisy copy, then follows by itself.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Container, Iterator, Sequence
 from itertools import islice, takewhile
 from typing import Literal, get_args
@@ -222,9 +221,9 @@ class BatchFinder:
         dataset = self._gathers_from(index) if isinstance(key, Output) else None
         if isinstance(dataset, int) and dataset in variables:
             return f"{variables[dataset]}[...]"
-        frame = frames.blamed(frames.readable(self._calls[index].site.stack))
-        place = f" at {os.path.basename(frame.file)}:{frame.line}" if frame else ""
-        return f"the tensor {'made' if isinstance(key, Output) else 'read'}{place}"
+        place = frames.place(self._calls[index].site.stack)
+        where = f" at {place}" if place else ""
+        return f"the tensor {'made' if isinstance(key, Output) else 'read'}{where}"
 
 
 def _names_in_the_script() -> dict[int, str]:

@@ -84,7 +84,7 @@ class Observed:
             return values.dim() == 1 and len(values.unique()) == len(values)
         if pool.dim() == 1 or not pool.isfinite().all():
             return False
-        if pool.dim() > 1 and pool.shape[-1] == pool.shape[-2] and torch.allclose(pool, pool.mT):
+        if pool.shape[-1] == pool.shape[-2] and torch.allclose(pool, pool.mT):
             return True
         # As in probabilities, unit vectors and standardised samples.
         axes = {(1,), (pool.dim() - 1,), tuple(range(1, pool.dim()))}

@@ -15,7 +15,7 @@ from torch import Tensor
 from nandiag import frames
 from nandiag.compat import names, ranks
 from nandiag.compat.modes import current_node
-from nandiag.compat.tensors import dense_parts, unobserved
+from nandiag.compat.tensors import unobserved
 from nandiag.diagnosis import Margin, Probe
 from nandiag.loop import frameworks
 from nandiag.loop.monitor import LoopMonitor
@@ -164,11 +164,7 @@ class Prober(Watcher):
     def _batches(self, trials: Trials, unedited: Outcome) -> list[StepBatch]:
         monitor, recorder = self._monitor, self.call_recorder
         state = {id(t.tensor) for t in monitor.registry.parameters() + monitor.registry.buffers()}
-
-        def is_data(tensor: Tensor) -> bool:
-            return all(recorder.is_data(part.untyped_storage()) for part in dense_parts(tensor))
-
-        finder = BatchFinder(trials.call_log, unedited.results, state, is_data)
+        finder = BatchFinder(trials.call_log, unedited.results, state, recorder.lies_in_data)
         fetched = [(self._fetched[id(b.content)], b) for b in monitor.context.batches]
         batches = finder.from_loaders([(number, batch) for (number, _), batch in fetched])
         if self._is_first_of_several:

@@ -232,6 +232,9 @@ class CallRecorder(FunctionMode):
         """Memory that torch can't resize is NumPy's or a file's."""
         return storage in self.data or not storage.resizable()
 
+    def lies_in_data(self, tensor: Tensor) -> bool:
+        return all(self.is_data(part.untyped_storage()) for part in dense_parts(tensor))
+
     def _holds_data(self, values: Any) -> bool:
         parts = (
             part for tensor in tensors_in(values, any_object=True) for part in dense_parts(tensor)

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from nandiag import frames
@@ -219,18 +219,13 @@ class Rerun:
 
     def _go_back_far_enough(self) -> None:
         """To the step's start, or to that of the step before if a bad value is left from there."""
-        recorder = self._call_recorder
-
-        def is_data(tensor: Tensor) -> bool:
-            return all(recorder.is_data(part.untyped_storage()) for part in dense_parts(tensor))
-
         self._comparison = Comparison(self._call_log, self.seen, not self.crosses_update)
         self._go_back()
         # A hook may have made bad tensors in backward, which later calls seem to start from.
         came_first = self._passes_the_framework or not self._reached.isdisjoint(("loss", "output"))
         left_out = self._call_log.after_backward() if came_first else set()
         with unobserved(autograd=True):
-            longer = self._call_log.with_previous(is_data, left_out)
+            longer = self._call_log.with_previous(self._call_recorder.lies_in_data, left_out)
         if longer is not self._call_log:
             self._call_log = longer
             self._comparison = Comparison(longer, self.seen, same_weights=False)
