@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nandiag.compat import accelerators, names
-from nandiag.tensors.stats import REAL, WIDE, real
+from nandiag.tensors.stats import INEXACT, REAL, WIDE, real
 
 
 def read_together(scalars: Sequence[Tensor], defer_on_cpu: bool) -> list[float]:
@@ -51,6 +51,11 @@ def _peak_keeps_nan(device: torch.device) -> bool:
     """Whether the infinity norm is NaN if one element is. MPS's leaves such elements out."""
     sample = torch.tensor([1.0, math.nan, 2.0], device=device)
     return bool(names.norms([sample], math.inf)[0].isnan())
+
+
+def _zero_beside(tensor: Tensor) -> Tensor:
+    """Stands for a tensor of integers, which has no norm and can't be non-finite."""
+    return torch.zeros((), dtype=torch.float32, device=tensor.device)
 
 
 class ScalarQueue:
@@ -93,7 +98,8 @@ class ScalarQueue:
         if dtypes <= WIDE:
             return self.scalars(names.norms(tensors, 2))
         widest = torch.float64 if dtypes & {torch.float64, torch.complex128} else torch.float32
-        tensors = tensors if dtypes <= REAL else list(map(real, tensors))
+        if not dtypes <= REAL:
+            tensors = [real(t) if t.dtype in INEXACT else _zero_beside(t) for t in tensors]
         return self.scalars(names.norms(tensors, 2, widest))
 
     def read(self) -> None:

@@ -265,7 +265,8 @@ class CallLog:
                     self.computed += [part] if computes else []
 
     def before_rebinding(self, tensor: Tensor) -> None:
-        self.written[id(tensor)] = Region(tensor)
+        if tensor.is_floating_point():
+            self.written[id(tensor)] = Region(tensor)
         self.undo_log.keep_data(tensor)
 
     def let_go_of(self, tensor: Tensor) -> None:

@@ -160,7 +160,8 @@ class Watcher(Backend):
             self._monitor.harm_checker.state(state, site, origin_known=False)
 
     def _written_by_script(self) -> list[Tensor]:
-        return [region.read() for region in self.call_recorder.call_log.written.values()]
+        written = self.call_recorder.call_log.written.values()
+        return [part for region in written for part in dense_parts(region.read())]
 
     def aside(self, run: Callable[[], Any]) -> Any:
         return self.call_recorder.aside(run)
