@@ -14,7 +14,7 @@ from nandiag.diagnosis import Diagnosis
 from nandiag.engine import replaying
 from nandiag.engine.block import Block
 from nandiag.protocol import ScriptRequest
-from nandiag.render import terminal
+from nandiag.render import terminal, wording
 
 
 class NonFiniteError(FloatingPointError):
@@ -50,9 +50,8 @@ class diagnose:
         self._out = None if out is None else Path(out)
         staging = files.staging_prefix(self._out) if self._out else None
         patterns = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-        self._block = Block(
-            ScriptRequest(mode, folder=os.getcwd(), ignore=patterns, staging=staging)
-        )
+        request = ScriptRequest(mode, folder=os.getcwd(), ignore=patterns, staging=staging)
+        self._block = Block(request, warn=wording.say_at_once)
 
     def __enter__(self) -> diagnose:
         self._block.__enter__()

@@ -233,7 +233,9 @@ class Probe:
     trials: dict[str, int] = field(default_factory=dict)  # By the kind of edit.
     closest: tuple[Margin, ...] = ()
     out_of_time: bool = False
-    withstood: int = 0  # Edits that made a NaN or Inf in a trial, and did the script no harm.
+    withstood: int = 0  # Edits that made a NaN or Inf in a trial, and were shown to do no harm.
+    untried: tuple[str, ...] = ()  # The kinds of edit that apply, and for which there was no time.
+    budget_needed: int | None = None  # Seconds, to try those too.
 
 
 @dataclass(frozen=True)
@@ -262,6 +264,7 @@ class Diagnosis:
     later_faults: tuple[Fault, ...] = ()  # With --on-fault or `probe`: each further origin.
     skipped_updates: int = 0  # By nandiag, the script or GradScaler.
     script_exit_code: int | None = None  # If the script ended by itself.
+    unobserved: tuple[str, ...] = ()  # Those of the notes that say that a check could not be made.
 
     @property
     def exit_code(self) -> int:

@@ -24,7 +24,6 @@ _TRIES, _RETRY = 40, 0.05  # Seconds.
 
 OnFault = Literal["stop", "skip", "continue"]
 CaptureSize = Literal["full", "small", "none"]
-EditResult = Literal["harmful", "harmless", "ignored", "not_fed"]
 
 
 @dataclass(frozen=True)
@@ -53,20 +52,16 @@ class Restore:
 class Search:
     """How `probe` looks for edits that do harm."""
 
-    folder: str  # For the witnesses.
     bold: bool = False
     budget: float = 10.0  # Seconds.
 
 
 @dataclass(frozen=True)
-class Candidate:
-    """An edit that made a NaN or an Inf in a trial."""
+class Finding:
+    """An edited batch on which `probe` has seen harm."""
 
-    witness: str  # Its file.
-    edit: str
-    step: int
-    origin: int  # The same for those that seem to share one.
-    in_training: bool  # The value reached the loss or the gradients, and did not just linger.
+    diagnosis: Diagnosis
+    staged: str | None  # Its checkpoint.
 
 
 @dataclass(frozen=True)
@@ -85,7 +80,6 @@ class ScriptRequest:
     capture: CaptureSize = "full"
     journal: str | None = None  # The folder for copies of the files that the script changes.
     search: Search | None = None
-    witness: str | None = None  # The file of an edited batch to give to the script.
 
 
 @dataclass(frozen=True)
@@ -127,8 +121,7 @@ class Answer:
     # If it went on after its fault only until a later one stopped it: that one's own report.
     stopped_by: Diagnosis | None = None
     stopped_by_staged: str | None = None
-    candidates: tuple[Candidate, ...] = ()  # From a search.
-    edit_result: EditResult | None = None  # From a run that was to be given a witness.
+    findings: tuple[Finding, ...] = ()
 
 
 @dataclass(frozen=True)

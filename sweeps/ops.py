@@ -154,7 +154,7 @@ def _trace(trial: Trial, backward: bool) -> tuple[list[Tensor], Session]:
     assert session.tracer
     with ExitStack() as undo:
         session.install(undo)
-        session.monitor.work_begins()
+        session.monitor.steps.work_begins()
         session.tracer.op_buffer.freeze(undo)
         results = trial.results(backward)
         session.tracer.checker.flush()
@@ -164,14 +164,14 @@ def _trace(trial: Trial, backward: bool) -> tuple[list[Tensor], Session]:
 def _traced(trial: Trial, backward: bool) -> tuple[list[Tensor], Tape]:
     """The results, and a tape that leads to them although they may be harmless."""
     results, session = _trace(trial, backward)
-    monitor, tracer = session.monitor, session.tracer
+    job, tracer = session.job, session.tracer
     assert tracer
-    if unchecked := [note for note in monitor.notes if "could not be checked" in note]:
+    if unchecked := [note for note in job.notes.notes if "could not be checked" in note]:
         raise Failure(unchecked[0])
     parts = _parts(results)
-    check = Check("output", [("", tracer.storages.ref(t)) for t in parts], monitor.here("forward"))
+    check = Check("output", [("", tracer.storages.ref(t)) for t in parts], job.here("forward"))
     tracer.op_buffer.add_check(check)
-    events = faults.events_of(monitor, tracer, Path.cwd(), 0)
+    events = faults.events_of(job, tracer, Path.cwd(), 0)
     return parts, cutting.cut(
         tracer.op_buffer.segments, [check], events, cutting.Exports(), lambda _: None
     )

@@ -45,6 +45,10 @@ def line_of(text, name="train.py"):
 
 def inside(script="train.py", command="run", restorer=None, args=None, **options):
     """Diagnose a script file in this process. A fault leaves `checkpoint.pt`."""
+    return answer_of(script, command, restorer, args, **options).diagnosis
+
+
+def answer_of(script="train.py", command="run", restorer=None, args=None, **options):
     linecache.clearcache()
     frames._frame.cache_clear()
     launch, staging = Launch(script, args=args), os.path.abspath("staged.")
@@ -64,7 +68,7 @@ def inside(script="train.py", command="run", restorer=None, args=None, **options
         torch.use_deterministic_algorithms(False)
     if block.answer.staged:
         os.replace(block.answer.staged, "checkpoint.pt" if restorer is None else "again.pt")
-    return block.answer.diagnosis
+    return block.answer
 
 
 def diagnose(source, command="run", **options):

@@ -157,7 +157,7 @@ def origins_in(work):
         torch.use_deterministic_algorithms(True, warn_only=True)
         undo.callback(torch.use_deterministic_algorithms, False)
         session.install(undo)
-        session.monitor.work_begins()
+        session.monitor.steps.work_begins()
         with suppress(SystemExit):  # A loss that is not finite ends the session.
             work().float().sum().backward()
         session.tracer.checker.flush()

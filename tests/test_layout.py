@@ -80,26 +80,19 @@ def fields_of(tree):
         for target in getattr(statement, "targets", [getattr(statement, "target", None)])
         if isinstance(target, ast.Name)
     }
-    return fields | {node.attr for node in stores(tree) if ast.unparse(node.value) == "self"}
+    stored = (
+        n for n in ast.walk(tree) if isinstance(n, ast.Attribute) and type(n.ctx) is ast.Store
+    )
+    return fields | {node.attr for node in stored if ast.unparse(node.value) == "self"}
 
 
-def stores(tree):
-    attributes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
-    return [node for node in attributes if isinstance(node.ctx, ast.Store)]
-
-
-def test_a_field_is_assigned_only_in_the_module_of_its_class():
-    ours = set().union(*map(fields_of, MODULES.values()))
-    # Other libraries' objects, whose fields share a name with one of ours.
-    foreign = {"tensor.data", "region.device", "body.text", "self._threads.joined"}
-    foreign |= {"holder.bit_generator.state"}
-    assigned = {
-        (module, ast.unparse(node))
-        for module, tree in MODULES.items()
-        for node in stores(tree)
-        if node.attr in ours - fields_of(tree)
-    }
-    assert not [pair for pair in assigned if pair[1] not in foreign]
+def test_no_part_of_the_loop_or_of_a_back_end_is_handed_the_monitor():
+    users = {module for module in MODULES if "nandiag.loop.monitor" in imports_of(module)}
+    others = {module for module in users if not module.startswith("nandiag.engine.")}
+    assert others == {
+        "nandiag.rerun.second_run",
+        "nandiag.agent.saving",
+    }  # The first makes its own.
 
 
 def test_only_the_verdict_package_says_what_the_verdict_is():

@@ -9,11 +9,9 @@ from xml.etree import ElementTree
 import pytest
 import second_device
 import torch
-from running import inside, line_of, nandiag, replay, replay_script, stored, write
+from running import answer_of, line_of, nandiag, replay, replay_script, stored, write
 
 from nandiag.protocol import Search
-from nandiag.restore.feeding import WitnessFeeder
-from nandiag.tape.witness import Witness
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -34,31 +32,25 @@ def script(loss, data="x, y = torch.randn(64, 6), torch.randn(64, 1)", loop=None
     )
 
 
-def search(steps=3, bold=False, **options):
-    """The first stage alone. Returns its verdict, and the witnesses that it left."""
-    folder = Path("witnesses")
-    folder.mkdir(exist_ok=True)
-    found = inside(command="probe", steps=steps, search=Search(str(folder), bold, 600), **options)
-    paths = sorted(folder.iterdir(), key=lambda path: int(path.stem))
-    return found, [Witness.load(path) for path in paths]
+def search(steps=3, bold=False, budget=600, **options):
+    """Probe `train.py` in this process. The answer has the verdict of the search, and findings."""
+    return answer_of(command="probe", steps=steps, search=Search(bold, budget), **options)
 
 
-def fed(witness):
-    """The second stage: the script on an edited batch. A fault leaves `checkpoint.pt`."""
-    found = inside(restorer=WitnessFeeder(witness), steps=witness.step + 2)
-    if os.path.exists("again.pt"):
-        os.replace("again.pt", "checkpoint.pt")
-    return found
-
-
-def first_finding(**options):
-    searched, witnesses = search(**options)
-    assert searched.verdict == "clean", searched.message
-    return next(filter(None, (fed(witness).fault for witness in witnesses)), None)
+def first_finding(words="", **options):
+    """The first whose edit has these words. It leaves `checkpoint.pt`."""
+    answer = search(**options)
+    assert answer.diagnosis.verdict == "clean", answer.diagnosis.message
+    for finding in answer.findings:
+        if words in finding.diagnosis.fault.edit:
+            os.replace(finding.staged, "checkpoint.pt")
+            return finding.diagnosis.fault
+    return None
 
 
 STANDARDISED = "model((a - a.mean(1, True)) / a.std(1, keepdim=True)).sub(b).square().mean()"
 LABELS = "x, y = torch.randn(64, 6), torch.randint(3, (64,))"
+ONE_LEFT = "x, y = torch.randn(65, 6), torch.randn(65, 1)"
 TOKENS = """
 x = torch.randint(1, 50, (64, 10))
 y = torch.arange(10) < torch.randint(3, 10, (64, 1))
@@ -73,7 +65,7 @@ WEAKNESSES = {
         "data": "x, y = torch.randn(2, 64, 6)",
     },
     "own prediction": {"loss": "(model(a) - b).square().sqrt().mean()"},
-    "alone": {"loss": "(model(a) - b).std()"},
+    "alone": {"loss": "(model(a) - b).std()", "data": ONE_LEFT},
     "absent": {
         "loss": "sum(model(a)[b == c].mean() for c in range(2))",
         "data": "x, y = torch.randn(4, 8, 6), torch.tensor([0, 1, 1, 1, 0, 1, 1, 0]).repeat(4, 1)",
@@ -98,12 +90,9 @@ WEAKNESSES = {
 @pytest.mark.parametrize("words", WEAKNESSES)
 def test_each_kind_of_edit_finds_its_weakness_and_the_finding_replays(words):
     script(**WEAKNESSES[words])
-    searched, witnesses = search()
-    assert searched.verdict == "clean"
-    witness = next(witness for witness in witnesses if words in witness.edit)
-    fault = fed(witness).fault
-    assert (fault.edit, fault.origin.line) == (witness.edit, line_of("loss = "))
-    assert replay().fault.edit == witness.edit
+    fault = first_finding(words)
+    assert fault.confirmed and fault.origin.line == line_of("loss = ")
+    assert replay().fault.edit == fault.edit
     assert replay_script().replay.outcome == "reproduced"
     script(**WEAKNESSES[words] | {"loss": "model(a.flatten(1)[:, :6]).mean() + 0 * b.sum()"})
     assert replay_script().replay.outcome == "not_reproduced"
@@ -156,8 +145,8 @@ def test_the_batch_is_edited_on_the_device(device):
 
 def test_one_step_is_enough_if_that_is_asked_for():
     script(STANDARDISED, loop="for a, b in [(x, y)]:", model="nn.Sequential(nn.Linear(6, 1))")
-    assert "--steps 1" in search()[0].message
-    assert search(steps=1)[0].probe.steps == (0,)
+    assert "--steps 1" in search().diagnosis.message
+    assert search(steps=1).diagnosis.probe.steps == (0,)
 
 
 SOUND = {
@@ -180,12 +169,44 @@ SOUND = {
     },
     "the last batch dropped": {
         "loss": "(model(a) - b).std()",
+        "data": ONE_LEFT,
         "loop": "for a, b in DataLoader(TensorDataset(x, y), 8, drop_last=True):",
     },
+    "only full batches from a loader": {
+        "loss": "(model(a) - b).std()",
+        "loop": "for a, b in DataLoader(TensorDataset(x, y), 8):",
+    },
+    "only full batches from a split": {"loss": "(model(a) - b).std()"},
     "a guard on the size": {
         "loss": "(model(a) - b).std()",
-        "loop": "for i in torch.randperm(64).split(8):\n"
+        "data": ONE_LEFT,
+        "loop": "for i in torch.randperm(65).split(8):\n"
         "    if len(i) < 2: continue\n    a, b = x[i], y[i]",
+    },
+    "a guard on the shape of a loader's batch": {
+        "loss": "(model(a) - b).std()",
+        "data": ONE_LEFT,
+        "loop": "for a, b in DataLoader(TensorDataset(x, y), 8):\n"
+        "    rows = a.shape[0]\n    if rows == 1: continue",
+    },
+    "a width that equals the batch size": {
+        "loss": "model(a).repeat(1, 8).add(torch.arange(8)).reshape(-1, 8).std(1).mean()",
+        "data": ONE_LEFT,
+    },
+    "a guard in a function, on a number": {
+        "loss": STANDARDISED,
+        "data": "x, y = torch.randn(64, 6), torch.randn(64, 1)\n"
+        "def spread(a):\n    least = a.std(1).min().item()\n    return least",
+        "loop": "for a, b in DataLoader(TensorDataset(x, y), 8):\n    if spread(a) < 1e-3: continue",
+    },
+    "a guard in NumPy": {
+        "loss": STANDARDISED,
+        "loop": "for a, b in DataLoader(TensorDataset(x, y), 8):\n"
+        "    if a.numpy().std(1).min() < 1e-3: continue",
+    },
+    "a number that is computed with": {
+        "loss": "model(a).mean() * (a.std(1) - least + 1e-3).log().mean()",
+        "loop": "for a, b in zip(x.split(8), y.split(8)):\n    least = a.std(1).min().item()",
     },
     "a guard on the values": {
         "loss": STANDARDISED,
@@ -204,6 +225,62 @@ SOUND = {
 def test_a_sound_script_has_no_finding(name):
     script(**SOUND[name])
     assert first_finding() is None
+
+
+def test_a_guard_that_keeps_an_edit_from_being_a_finding_is_named():
+    script(**SOUND["a guard on the values"])
+    (warning,) = search().diagnosis.warnings
+    assert f"train.py:{line_of('continue')}" in warning and "made constant" in warning
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["total = loss.item() * len(a)", "assert loss.isfinite()", "if loss.isnan(): raise ValueError"],
+)
+def test_logging_the_loss_or_giving_up_over_it_hides_no_finding(line):
+    script(f"{STANDARDISED}\n    {line}")
+    assert "made constant" in first_finding().edit
+
+
+def test_a_kind_of_edit_that_had_no_time_makes_it_inconclusive():
+    script("model(a).sub(b).square().mean()")
+    found = search(budget=1e-9).diagnosis
+    assert found.verdict == "inconclusive" and "duplicate" in found.probe.untried
+    assert f"--budget {found.probe.budget_needed}." in found.message
+
+
+def test_per_sample_gradients_from_a_transform_are_searched():
+    write("""
+        model = nn.Linear(6, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        def loss_of(weights, a):
+            return torch.func.functional_call(model, weights, a / a.std()).square().sum()
+        for a in torch.randn(8, 4, 6):
+            weights = {name: p.detach() for name, p in model.named_parameters()}
+            grads = torch.vmap(torch.func.grad(loss_of), (None, 0))(weights, a)
+            for name, p in model.named_parameters():
+                p.grad = grads[name].mean(0)
+            optimizer.step()
+    """)
+    assert first_finding("made constant").origin.line == line_of("a / a.std()")
+
+
+def test_the_steps_that_a_scaler_skips_at_first_do_not_count():
+    write("""
+        model = nn.Linear(6, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22)
+        for a in torch.randn(40, 8, 6):
+            with torch.autocast("cpu", torch.float16):
+                loss = model(a).float().square().mean()
+            optimizer.zero_grad()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    """)
+    found = search(steps=None).diagnosis
+    assert found.verdict == "clean" and len(found.probe.steps) == 3 and found.skipped_updates > 3
+    assert search(steps=3).diagnosis.verdict == "inconclusive"
 
 
 def test_bold_edits_need_their_flag_and_are_labelled():
@@ -248,16 +325,16 @@ def test_the_script_goes_on_with_the_numbers_that_it_would_have_had():
     runpy.run_path(write(NO_TRACE))
     plain = torch.load("end.pt")
     os.remove("end.pt")
-    found, _ = search(steps=100, bold=True)
+    found = search(steps=100, bold=True).diagnosis
     assert found.probe.steps == (1, 2, 3, 4, 5)
     torch.testing.assert_close(torch.load("end.pt"), plain, rtol=0, atol=0)
 
 
 def test_the_same_edits_are_tried_each_time():
     script(**WEAKNESSES["replaced by others"])
-    (one, first), (other, second) = search(), search()
-    assert one.probe == other.probe
-    assert [own.edit for own in first] == [own.edit for own in second]
+    one, other = search(), search()
+    assert one.diagnosis.probe == other.diagnosis.probe
+    assert one.findings[0].diagnosis.fault.edit == other.findings[0].diagnosis.fault.edit
 
 
 @pytest.mark.parametrize(
@@ -273,7 +350,7 @@ def test_the_same_edits_are_tried_each_time():
 )
 def test_without_an_edit_it_is_inconclusive(source, message):
     write(source)
-    found, _ = search()
+    found = search().diagnosis
     assert found.verdict == "inconclusive" and message in found.message
 
 
@@ -295,7 +372,7 @@ TWO_WEAKNESSES = """
             return a / a.std(1, keepdim=True)
     model = nn.Sequential(Scale(), nn.Linear(6, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    data = torch.tensor([[random.random() for _ in range(6)] for _ in range(64)])
+    data = torch.tensor([[random.random() for _ in range(6)] for _ in range(65)])
     for step, a in enumerate(DataLoader(data, 8)):
         loss = model(a).std()
         loss.backward()
@@ -344,11 +421,19 @@ def test_a_fault_of_the_unedited_step_is_reported_as_by_run():
     assert probed.report["fault"]["origin"] == run.report["fault"]["origin"]
 
 
-def test_data_that_differs_from_run_to_run_gives_no_verdict():
-    data = "x = torch.randn(64, 6, generator=torch.Generator().manual_seed(os.getpid())); y = x"
-    script(STANDARDISED, data=f"import os; {data}")
-    done = nandiag("probe", "train.py")
-    assert done.code == 4 and "did not come to that batch" in done.report["message"]
+def test_the_script_is_started_once_and_its_records_hold_only_its_own_steps():
+    data = """import os; os.mkdir("run"); log = open("run/log", "w")
+x = y = torch.randn(64, 6, generator=torch.Generator().manual_seed(os.getpid()))
+class Logged(nn.Linear):
+    def forward(self, a):
+        print("kept open", file=log)
+        with open("run/calls", "a") as file:
+            print("opened", file=file)
+        return super().forward(a)"""
+    script(STANDARDISED, data=data, model="Logged(6, 1)")
+    done = nandiag("probe", "train.py", "--budget", 3)
+    assert done.code == 1 and done.report["fault"]["edit"]
+    assert [len(path.read_text().splitlines()) for path in Path("run").iterdir()] == [3, 3]
 
 
 @pytest.mark.skipif(not second_device.SUPPORTED, reason="no simulated device")

@@ -275,7 +275,7 @@ def test_a_deep_copy_is_logged_without_all_that_was_copied_before(scratch):
     """Or copying a model would take a time that grows with the square of its size."""
     source = """
         import copy, gc
-        from nandiag.watch.call_log import CallLog
+        from nandiag.rerun.call_log import CallLog
         model = nn.Sequential(*(nn.BatchNorm1d(2) for _ in range(30)))
         optimizer = torch.optim.SGD(model.parameters())
         model(torch.rand(3, 2)).sum().backward()

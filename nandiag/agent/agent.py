@@ -30,11 +30,12 @@ from nandiag.agent.saving import hold_if_ruined
 from nandiag.compat import ranks
 from nandiag.compat.hooks import training
 from nandiag.diagnosis import with_notes
+from nandiag.engine.answers import Ending
 from nandiag.engine.policies import Owner
-from nandiag.engine.session import Ending, Session
+from nandiag.engine.session import Session
 from nandiag.errors import UsageError
 from nandiag.protocol import OWNER_VARIABLE, WAIT_VARIABLE, Answer, Reply, Scratch, ScriptRequest
-from nandiag.render.wording import for_a_log
+from nandiag.render.wording import say_at_once
 from nandiag.restore.choosing import restorer_for
 
 _GRACE = 2.0  # Seconds that a rank has, after another's alarm, to find its own harm.
@@ -88,7 +89,7 @@ class Agent:
     def _seems_to_train(self, is_late: bool) -> None:
         self._begin(may_be_a_helper=True)
         if self._session and is_late:
-            self._session.note_late_start()
+            self._session.answers.started_late = True
 
     def _begin(self, may_be_a_helper: bool = False) -> None:
         """A helper that only calls models, such as an actor, may be ended without an answer."""
@@ -105,7 +106,7 @@ class Agent:
                 self._exit.forget()
                 self._interim.catch_up()
                 assert self._session
-                if may_be_a_helper and self._session.monitor.counter.rule == "model calls":
+                if may_be_a_helper and self._session.job.counter.rule == "model calls":
                     return
                 with contextlib.suppress(OSError):
                     os.pwrite(steps, b"%-20d" % count, 0)
@@ -117,7 +118,7 @@ class Agent:
             crash = os.open(self._scratch.of(os.getpid(), "crash"), os.O_CREAT | os.O_WRONLY)
             if not faulthandler.is_enabled():
                 faulthandler.enable(crash, all_threads=False)
-            owner = Owner(self._stop, progress, self._interim.send, _warn, searched)
+            owner = Owner(self._stop, progress, self._interim.send, say_at_once, searched)
             self._session = Session(request, owner, restorer, self._placement)
             self._session.install(self._session_undo)
             training.before_saving(self._session_undo, self._guard_save)
@@ -141,7 +142,7 @@ class Agent:
             return
         self._peers = Peers(self._on_alarm)
         self._interim.join_ranks(self._peers.is_first_to_report)
-        self._session.join_ranks(self._peers.rank, self._peers.size)
+        self._session.answers.rank, self._session.answers.ranks = self._peers.rank, self._peers.size
 
     def _run_spawned(self, run: Callable[[], Any]) -> Any:
         self._begin()
@@ -174,7 +175,7 @@ class Agent:
         session, thread = self._session, threading.current_thread()
         if session is None or self._request.on_fault == "continue" or thread is self._stopper:
             return
-        if self._stopper is None and (self._answered or session.monitor.is_training_thread):
+        if self._stopper is None and (self._answered or session.job.threads.is_working):
             return  # The script has ended, or the monitor checks the state.
         hold_if_ruined(content, session.monitor, lambda: self._stopper is not None)
 
@@ -194,7 +195,7 @@ class Agent:
             activity = session.activity
             time.sleep(_GRACE)
         self._is_bystander = True
-        session.monitor.request_stop()  # If it is running after all, it stops at its next move.
+        session.request_stop()  # If it is running after all, it stops at its next move.
         time.sleep(_GRACE / 8)
         self._ending.acquire()
         if not self._answered:
@@ -280,8 +281,3 @@ class Agent:
         except Exception:
             self._scratch.send(Reply(bug=traceback.format_exc()))
             leave(self._scratch)
-
-
-def _warn(text: str) -> None:
-    with contextlib.suppress(OSError):
-        os.write(2, f"nandiag: {for_a_log(text)}\n".encode())

@@ -11,8 +11,8 @@ from torch import nn
 from nandiag import harm
 from nandiag.agent.in_flight import park
 from nandiag.compat.tensors import unobserved
-from nandiag.loop.harm_checker import floats_of
 from nandiag.loop.monitor import LoopMonitor
+from nandiag.models.registry import floats_of
 from nandiag.tensors import stats
 from nandiag.tensors.containers import named_floats
 
@@ -29,19 +29,19 @@ def hold_if_ruined(content: Any, monitor: LoopMonitor, is_stopping: Callable[[],
             tensors = [tensor for _, tensor in named_floats(content, depth=8)]
         except Exception:  # A container of the script's own. What `torch.save` makes of it stands.
             return
-        state = monitor.registry.parameters() + monitor.registry.buffers()
-        harmed = {bad.name for own in monitor.incident.harms for bad in own.bad_tensors}
+        state = monitor.job.registry.parameters() + monitor.job.registry.buffers()
+        harmed = {bad.name for own in monitor.alarms.incident.harms for bad in own.bad_tensors}
         watched = [
             tracked
             for tracked in state
-            if monitor.registry.label(tracked) in harmed
-            or not monitor.harm_checker.is_tolerated(tracked)
+            if monitor.job.registry.label(tracked) in harmed
+            or not monitor.checks.harm_checker.is_tolerated(tracked)
         ]
         storages = {tensor.untyped_storage() for _, tensor in floats_of(watched)}
         live = [tensor for tensor in tensors if tensor.untyped_storage() in storages]
         while not is_stopping():
             # While an alarm is examined, the state may be that of a step being run again.
-            is_open = monitor.is_examining or monitor.incident.harms
+            is_open = monitor.alarms.incident.seen or not monitor.job.active
             is_early = time.monotonic() < deadline and any(map(stats.kind_of, live))
             if not (live and (is_open or is_early)):
                 return

@@ -54,6 +54,17 @@ def has_backward_hooks(module: nn.Module) -> bool:
     return bool(module._backward_hooks)
 
 
+def tensor_hooks(tensor: Tensor) -> list[Any]:
+    """Its tables of gradient hooks. Each is None until a hook has been registered."""
+    return [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]
+
+
+def global_module_hooks() -> list[Any]:
+    """The tables of the hooks that every module runs."""
+    scope = vars(nn.modules.module)
+    return [table for name, table in scope.items() if name.endswith("hooks") and "global" in name]
+
+
 def module_tables(modules: list[nn.Module]) -> list[dict[str, Any]]:
     """`functional_call` swaps parameters in the second kind. TorchScript's are no dicts."""
     attributes = list(map(vars, modules))

@@ -126,6 +126,16 @@ PATCHES = (
         + _each("torch.nn.utils.clip_grad", _CLIPS),
         "it is logged as one call, and what it calls is not",
     ),
+    _patch(
+        "watch",
+        "torch._functorch.apis.vmap_impl torch._functorch.eager_transforms.grad_and_value_impl",
+        "`probe` logs a transform as one call, which its trials can make again",
+    ),
+    _patch(
+        "watch",
+        "builtins.open io.open torch.save Logger.callHandlers",
+        "a step that runs again writes no file and no log",
+    ),
     _patch("watch", "torch.load torch.serialization.load", "a rerun must not read the file again"),
     _patch("watch", "torch.utils.swap_tensors", "it refuses a tensor that the call log refers to"),
     _patch(

@@ -30,10 +30,13 @@ REQUIRED = {
     "torch._C._functorch": """get_unwrapped is_functorch_wrapped_tensor is_legacy_batchedtensor
         peek_interpreter_stack""",
     "torch._C._nn": "binary_cross_entropy",
+    "torch._functorch.apis": "vmap_impl",
+    "torch._functorch.eager_transforms": "grad_and_value_impl",
     "torch._library.simple_registry": "find_torch_dispatch_rule",
     "torch._ops": "HigherOrderOperator",
     "torch._ops.OpOverload": "_op _op_dk _schema",
-    "torch.Tensor": "_base _is_zerotensor _values _version",
+    "torch.Tensor": """_backward_hooks _base _is_zerotensor _post_accumulate_grad_hooks _values
+        _version""",
     "torch.amp.GradScaler": "_growth_tracker _scale _unscale_grads_",
     "torch.amp.autocast_mode": "_cast",
     "torch.amp.autocast_mode.autocast": "_enabled",

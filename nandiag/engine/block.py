@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from types import TracebackType
 from typing import NoReturn
 
+from nandiag.engine.answers import Ending
 from nandiag.engine.policies import Owner
-from nandiag.engine.session import Ending, Session
-from nandiag.loop.monitor import StateRestorer
+from nandiag.engine.session import Session
 from nandiag.protocol import Answer, ScriptRequest
+from nandiag.restore.restorer import Restorer
 
 
 class _Stop(BaseException):
@@ -21,19 +23,27 @@ class Block:
 
     answer: Answer
 
-    def __init__(self, request: ScriptRequest, restorer: StateRestorer | None = None) -> None:
-        self._request, self._restorer = request, restorer
+    def __init__(
+        self,
+        request: ScriptRequest,
+        restorer: Restorer | None = None,
+        warn: Callable[[str], None] = lambda text: None,
+    ) -> None:
+        self._request, self._restorer, self._warn = request, restorer, warn
 
     def __enter__(self) -> Block:
-        self._session = Session(self._request, Owner(self._stop), self._restorer)
-        self._session.monitor.registry.overlook_existing()
+        self._session = Session(self._request, Owner(self._stop, warn=self._warn), self._restorer)
+        self._session.job.registry.overlook_existing()
+        self._has_stopped = False
         with contextlib.ExitStack() as undo:
             self._session.install(undo, compiled_before=True)
             self._undo = undo.pop_all()
         return self
 
     def _stop(self) -> NoReturn:
-        self._session.retire()
+        """Answer first: the block's own clean-up must find all as it left it."""
+        self._has_stopped = True
+        self.answer = self._session.conclude(Ending())
         raise _Stop
 
     def __exit__(
@@ -42,12 +52,10 @@ class Block:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
-        session, stopped = self._session, not self._session.monitor.active
-        with self._undo:
-            if not stopped:
-                with contextlib.suppress(_Stop):
-                    session.look_once_more(error, ())
-            failed = not stopped and not isinstance(error, SystemExit)
-            self.answer = session.conclude(Ending(error if failed else None))
+        with self._undo, contextlib.suppress(_Stop):
+            if not self._has_stopped:
+                self._session.look_once_more(error, ())
+                failure = None if isinstance(error, SystemExit) else error
+                self.answer = self._session.conclude(Ending(failure))
         del self._session, self._undo
         return isinstance(error, _Stop)

@@ -7,13 +7,17 @@ import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from nandiag.checks.harm_checker import Harm
+from nandiag.checks.incident import Incident
 from nandiag.compat.tensors import unobserved
 from nandiag.debugging import swallowing
 from nandiag.diagnosis import Fault
 from nandiag.engine.snapshots import SnapshotBuilder
 from nandiag.engine.weights import compare_with_the_start
-from nandiag.loop.harm_checker import Harm
+from nandiag.job.counter import StepCounter
+from nandiag.job.job import Job
 from nandiag.loop.monitor import LoopMonitor
+from nandiag.models.registry import StateTensor
 from nandiag.protocol import RECEIVED
 from nandiag.suspects.search import search
 from nandiag.tape.investigate import Findings, investigate_anywhere
@@ -22,7 +26,7 @@ from nandiag.tape.provenance import culprit
 from nandiag.tape.snapshot import Snapshot
 from nandiag.trace import cutting
 from nandiag.trace.events import EventBuilder
-from nandiag.trace.record import LiveCheck, LiveOrigin
+from nandiag.trace.record import LiveCheck, LiveOrigin, StorageInfo
 from nandiag.trace.tracer import Tracer
 from nandiag.verdict.evidence import Harmed, SecondRun, TapeTrial, Traced, Upstream
 from nandiag.watch.watcher import Watcher
@@ -40,22 +44,22 @@ class Capture:
     snapshot_error: str | None = None
 
 
-def events_of(monitor: LoopMonitor, tracer: Tracer, folder: Path, rank: int) -> EventBuilder:
+def events_of(job: Job, tracer: Tracer | None, folder: Path, rank: int) -> EventBuilder:
+    """What turns the tracer's origins into events. It knows which storages are state."""
+    state: dict[StorageInfo, StateTensor] = {}
     with unobserved():
-        state = {
-            ref.storage: tracked
-            for tracked in monitor.registry.everything()
-            for ref, _ in tracer.storages.parts([tracked.tensor])
-        }
-    return EventBuilder(monitor.counter, folder, rank, state)
+        for tracked in job.registry.everything() if tracer else ():
+            assert tracer
+            state |= {ref.storage: tracked for ref, _ in tracer.storages.parts([tracked.tensor])}
+    return EventBuilder(job.counter, folder, rank, state)
 
 
-def is_past_limit(monitor: LoopMonitor) -> bool:
+def is_past_limit(counter: StepCounter, incident: Incident, limit: int | None) -> bool:
     """With several optimizers, only an update shows that its work was one step too many."""
-    harm, limit = next(iter(monitor.incident.harms), None), monitor.steps_wanted
+    harm = next(iter(incident.harms), None)
     if harm is None or limit is None or not (harm.reached == "loss" and harm.in_training):
         return False
-    return monitor.counter.step(harm.site.moment) >= limit
+    return counter.step(harm.site.moment) >= limit
 
 
 def checks_to_explain(
@@ -77,41 +81,49 @@ def checks_to_explain(
 
 
 def trace(
-    monitor: LoopMonitor, checks: list[LiveCheck], only_sent: bool, events: EventBuilder
+    counter: StepCounter,
+    incident: Incident,
+    checks: list[LiveCheck],
+    only_sent: bool,
+    events: EventBuilder,
 ) -> Traced:
     """The answer that was worked out while the script ran. It needs no tensor."""
-    step = monitor.counter.step(checks[0].site.moment)
+    step = counter.step(checks[0].site.moment)
     provenance = culprit([check.provenances for check in checks])
     assert provenance is not None
     origin, first_nan = events.of_provenance(provenance, step)
     if provenance.origin.nature == "received":
         origin = replace(origin, cause=RECEIVED, why="It came from another rank.", remedy=None)
     names = tuple(name for name, _ in checks[0].tensors)
-    harms = monitor.incident.harms
+    harms = incident.harms
     return Traced(
         Fault(step, checks[0].reached, origin, first_nan, names),
         has_rivals=len({p.origin for p in checks[0].provenances if not p.intended}) > 1,
-        harmed=_harmed(monitor, harms[0]) if harms else None,
+        harmed=_harmed(counter, harms[0]) if harms else None,
         only_sent=only_sent,
     )
 
 
-def _harmed(monitor: LoopMonitor, harm: Harm) -> Harmed:
-    names = tuple(dict.fromkeys(bad.name for bad in harm.bad_tensors))
-    return Harmed(monitor.counter.step(harm.site.moment), harm.reached, names, harm.has_nan)
+def _harmed(counter: StepCounter, harm: Harm) -> Harmed:
+    return Harmed(counter.step(harm.site.moment), harm.reached, harm.names, harm.has_nan)
 
 
 class Capturer:
     """Cuts a fault's tape, tries it, and gathers the state that the step started from."""
 
     def __init__(
-        self, monitor: LoopMonitor, tracer: Tracer, events: EventBuilder, may_free_memory: bool
+        self,
+        monitor: LoopMonitor,
+        incident: Incident,
+        tracer: Tracer,
+        events: EventBuilder,
+        may_free_memory: bool,
     ) -> None:
         """`may_free_memory`: none of the script runs again, so its activations can go."""
-        self._monitor, self._events = monitor, events
+        self._monitor, self._incident, self._events = monitor, incident, events
         self._constants = tracer.recorder.constants
         self._segments, self._exports = tracer.op_buffer.segments, cutting.Exports()
-        self._builder = SnapshotBuilder(monitor, tracer, self._exports)
+        self._builder = SnapshotBuilder(monitor, incident, tracer, self._exports)
         self._free_memory = self._builder.free_activations if may_free_memory else None
 
     def capture(self, traced: Traced, checks: list[LiveCheck], with_state: bool) -> Capture:
@@ -126,7 +138,7 @@ class Capturer:
             return Capture(traced, tape)
         origin = (trial.fault or fault).origin
         assert origin
-        first_step = fault.step if self._monitor.incident.skipping else origin.step
+        first_step = fault.step if self._incident.skipping else origin.step
         try:
             with unobserved():
                 return Capture(traced, tape, self._builder.snapshot(first_step, fault.step))
@@ -137,7 +149,7 @@ class Capturer:
     def _upstream(self, tape: Tape, findings: Findings) -> Upstream | None:
         if findings.entry is None:
             return None
-        history = self._monitor.history.curves(lambda layer: layer.path)
+        history = self._monitor.history.curves.draw(lambda layer: layer.path)
         setup = functools.partial(self._constants.tape_of, events=self._events)
         with swallowing(log, "the search for suspects"):  # The device may have no memory for it.
             facts, growth = compare_with_the_start(self._monitor)
@@ -171,14 +183,14 @@ class Capturer:
 
     def _cut(self, fault: Fault, checks: list[LiveCheck]) -> Tape:
         assert fault.origin
-        builder, skipping = self._builder, self._monitor.incident.skipping
+        builder, skipping = self._builder, self._incident.skipping
         with unobserved():
             tape = cutting.cut(
                 self._segments, checks, self._events, self._exports, builder.sample_of
             )
             batch = builder.batch_facts(fault.origin.step)
         if skipping:
-            tape.redate(fault.step, self._monitor.counter.step(skipping.since))
+            tape.redate(fault.step, self._monitor.job.counter.step(skipping.since))
         return replace(tape, scale_collapsed=bool(skipping and skipping.by_scaler), **batch)
 
 
@@ -186,19 +198,24 @@ def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0]
 
 
-def second_run_of(monitor: LoopMonitor, watcher: Watcher, events: EventBuilder) -> SecondRun:
-    rerun = watcher.rerun
-    assert rerun
+def second_run_of(
+    counter: StepCounter, incident: Incident, watcher: Watcher | None, events: EventBuilder
+) -> SecondRun | None:
+    """What `watch` knows of its second run. Without one, any alarm that nobody could examine."""
+    alarm = _harmed(counter, incident.seen) if incident.seen else None
+    rerun = watcher.examiner.rerun if watcher else None
+    if watcher is None or rerun is None:
+        return SecondRun(alarm, was_made=False) if alarm and not incident.checks else None
     second = SecondRun(
-        alarm=_harmed(monitor, rerun.seen) if rerun.seen else None,
+        alarm,
         obstacle=rerun.obstacle,
         raised=rerun.error is not None,
         only_compiled=events.at(rerun.only_compiled) if rerun.only_compiled else None,
         crosses_update=rerun.crosses_update,
         reconstructed=rerun.reconstructed,
-        came_nonfinite=watcher.came_nonfinite,
+        came_nonfinite=frozenset(tracked.name for tracked, *_ in watcher.examiner.came_nonfinite),
     )
-    provenance = culprit([check.provenances for check in monitor.incident.checks])
+    provenance = culprit([check.provenances for check in incident.checks])
     if provenance is None:  # A value that was only sent, if any.
         return replace(second, is_between_ranks=True)
     origin, mask = provenance.origin, provenance.mask and provenance.mask.origin
@@ -215,7 +232,7 @@ def _is_data(origin: LiveOrigin, watcher: Watcher) -> bool:
     if origin.ref is None:
         return False
     storage = origin.found_in.storage.untyped()
-    known = storage is not None and watcher.call_recorder.is_data(storage)
+    known = storage is not None and watcher.recorder.is_data(storage)
     return known or origin.found_in.storage.nature == "given"
 
 

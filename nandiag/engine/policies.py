@@ -12,18 +12,19 @@ import torch
 from torch.optim import Optimizer
 
 from nandiag import words
+from nandiag.checks.harm_checker import Harm
+from nandiag.checks.incident import Alarm, Incident
+from nandiag.checks.state import StateChecks
+from nandiag.checks.update import Update
 from nandiag.compat import ranks
 from nandiag.compat.hooks import training
 from nandiag.compat.tensors import unobserved
+from nandiag.engine.bad_passes import BadPasses
+from nandiag.engine.buffer_copies import BufferCopies
 from nandiag.harm import Role
-from nandiag.loop.bad_passes import BadPasses
-from nandiag.loop.buffer_copies import BufferCopies
-from nandiag.loop.harm_checker import Harm, floats_of
-from nandiag.loop.incident import Alarm, Incident
-from nandiag.loop.monitor import LoopMonitor
+from nandiag.job.job import Job
 from nandiag.loop.policy import Policy
-from nandiag.loop.registry import StateTensor, parameters_of
-from nandiag.loop.update import Update
+from nandiag.models.registry import StateTensor, floats_of, parameters_of
 from nandiag.protocol import Answer
 from nandiag.tensors import stats
 
@@ -48,15 +49,15 @@ class StopPolicy(Policy):
 
     why_stopped: str | None = None  # If the user had asked it to go on.
 
-    def __init__(self, monitor: LoopMonitor, owner: Owner) -> None:
-        self._monitor, self._owner = monitor, owner
+    def __init__(self, job: Job, owner: Owner) -> None:
+        self._job, self._owner = job, owner
 
     def install(self, undo: ExitStack) -> None:
         """Called after the back end has been installed."""
 
     @property
     def skipped_updates(self) -> int:
-        return self._monitor.scaler_skips.total + self._monitor.script_skips.total
+        return self._job.scaler_skips.total + self._job.script_skips.total
 
     @property
     def has_let_weights_be_ruined(self) -> bool:
@@ -75,9 +76,9 @@ class StopPolicy(Policy):
 class WatchStopPolicy(StopPolicy):
     """`--on-fault stop` under `watch`: a NaN loss in evaluation hurts no state, so it goes on."""
 
-    def __init__(self, monitor: LoopMonitor, owner: Owner, record: Callable[[], None]) -> None:
-        """`record` diagnoses the monitor's incident."""
-        super().__init__(monitor, owner)
+    def __init__(self, job: Job, owner: Owner, record: Callable[[], None]) -> None:
+        """`record` diagnoses the open incident."""
+        super().__init__(job, owner)
         self._record = record
         self._is_harmless = False  # The latest alarm.
         self._reported_in: int | None = None
@@ -90,7 +91,7 @@ class WatchStopPolicy(StopPolicy):
         self._is_harmless = bool(alarm.harms) and all(h.is_evaluation_loss for h in alarm.harms)
         if not self._is_harmless:
             return True
-        step = self._monitor.counter.step(alarm.harms[0].site.moment)
+        step = self._job.counter.step(alarm.harms[0].site.moment)
         is_new, self._reported_in = step != self._reported_in, step
         return is_new
 
@@ -106,11 +107,13 @@ class WatchStopPolicy(StopPolicy):
 class ContinuePolicy(StopPolicy):
     """`--on-fault continue`: has each fault recorded, and leaves the script to itself."""
 
-    def __init__(self, monitor: LoopMonitor, owner: Owner, record: Callable[[], None]) -> None:
-        """`record` diagnoses the monitor's incident."""
-        super().__init__(monitor, owner)
-        self._record = record
-        self._passes = BadPasses(monitor.counter)
+    def __init__(
+        self, job: Job, checks: StateChecks, owner: Owner, record: Callable[[], None]
+    ) -> None:
+        """`record` diagnoses the open incident."""
+        super().__init__(job, owner)
+        self._checks, self._record = checks, record
+        self._passes = BadPasses(job.counter)
         self._harms: list[Harm] = []  # Of the latest alarm.
         self._reported_in: tuple[int, int] | None = None
         self._ruined: set[tuple[str, str]] = set()  # Weights and buffers, by model and name.
@@ -119,17 +122,13 @@ class ContinuePolicy(StopPolicy):
     def goes_on(self) -> bool:
         return True
 
-    def install(self, undo: ExitStack) -> None:
-        training.on_clearing(undo, self._cleared)
-
-    def _cleared(self) -> None:
-        if self._monitor.observing and not self._monitor.rerunning:
-            self._passes.note_cleared()
+    def on_clearing(self) -> None:
+        self._passes.note_cleared()
 
     @property
     def _attempt(self) -> tuple[int, int]:
         """A step has one fault. One that the script gives up and begins anew may have another."""
-        counter = self._monitor.counter
+        counter = self._job.counter
         return counter.step(counter.now), self._passes.clearings
 
     def is_new(self, alarm: Alarm) -> bool:
@@ -162,13 +161,13 @@ class ContinuePolicy(StopPolicy):
         """What an earlier fault has ruined, unless the script has loaded good values since."""
         if not self._ruined:
             return None
-        registry = self._monitor.registry
+        registry = self._job.registry
         state = [t for t in registry.parameters() + registry.buffers() if _key(t) in self._ruined]
         with unobserved():
             bad = next((t for t, tensor in floats_of(state) if stats.kind_of(tensor)), None)
         if bad is None:
             self._ruined.clear()
-            self._monitor.state_replaced(self._monitor.registry.everything())
+            self._checks.replaced(self._job.registry.everything())
         return bad and bad.role
 
     def on_harm(self, incident: Incident) -> None:
@@ -180,7 +179,7 @@ class ContinuePolicy(StopPolicy):
         harms, self._harms = self._harms, []
         for bad in (bad for harm in harms for bad in harm.bad_tensors):
             if bad.tracked:
-                self._monitor.harm_checker.tolerate(bad.tracked, bad.kind)
+                self._checks.harm_checker.tolerate(bad.tracked, bad.kind)
                 if bad.tracked.role != "optimizer_state":
                     self._ruined.add(_key(bad.tracked))
 
@@ -191,15 +190,18 @@ class ContinuePolicy(StopPolicy):
 class SkipPolicy(ContinuePolicy):
     """`--on-fault skip`: also drops each bad update, and puts back the buffers that it ruined."""
 
-    def __init__(self, monitor: LoopMonitor, owner: Owner, record: Callable[[], None]) -> None:
-        super().__init__(monitor, owner, record)
-        self._buffers = BufferCopies(monitor.registry)
+    may_drop_updates = True
+
+    def __init__(
+        self, job: Job, checks: StateChecks, owner: Owner, record: Callable[[], None]
+    ) -> None:
+        super().__init__(job, checks, owner, record)
+        self._buffers = BufferCopies(job.registry)
         self._has_bad_gradients = self._is_dropping = False  # Of the running update.
         self._dropped = 0
         self._in_a_row: dict[int, int] = {}  # By optimizer.
 
     def install(self, undo: ExitStack) -> None:
-        super().install(undo)
         training.allow_dropping(undo)
 
     @property
@@ -207,7 +209,7 @@ class SkipPolicy(ContinuePolicy):
         return super().skipped_updates + self._dropped
 
     def on_step_begin(self) -> None:
-        if self._monitor.state_index.has_buffers:
+        if self._job.state_index.has_buffers:
             self._buffers.refresh()
 
     def is_new(self, alarm: Alarm) -> bool:
@@ -215,11 +217,11 @@ class SkipPolicy(ContinuePolicy):
         return super().is_new(alarm)
 
     def after_harm(self) -> None:
-        monitor = self._monitor
+        job = self._job
         harms, self._harms = self._harms, []
         harmed = [bad.tracked for harm in harms for bad in harm.bad_tensors if bad.tracked]
         put_back = self._buffers.put_back_ruined()
-        live = {_key(tracked): tracked for tracked in monitor.registry.buffers()}
+        live = {_key(tracked): tracked for tracked in job.registry.buffers()}
         now = floats_of(live.get(_key(tracked), tracked) for tracked in harmed)
         with unobserved():
             lost = [tracked for tracked, tensor in now if stats.kind_of(tensor)]
@@ -227,14 +229,12 @@ class SkipPolicy(ContinuePolicy):
             names = words.listing(list(dict.fromkeys(tracked.name for tracked in lost)), 2)
             self._give_up(f"nandiag has no earlier values of {names} to put back")
         trains = any(harm.in_training for harm in harms)
-        if trains and not monitor.counter.has_optimizer:
+        if trains and not job.counter.has_optimizer:
             self._give_up("the script has no optimizer whose update could be dropped")
         if put_back:
-            monitor.state_replaced(put_back)
+            self._checks.replaced(put_back)
 
     def drops(self, update: Update, has_begun: bool) -> bool:
-        monitor = self._monitor
-        monitor.report_harm()  # An Inf has no more time to turn into NaN.
         if not self._is_bad_on_any_rank(update):
             return False
         if has_begun:
@@ -248,7 +248,7 @@ class SkipPolicy(ContinuePolicy):
         if not ranks.are_several():
             return is_bad
         weights = parameters_of(update.optimizer)
-        groups = ranks.groups_that_train(weights, self._monitor.registry.roots())
+        groups = ranks.groups_that_train(weights, self._job.registry.roots())
         if not groups:  # However the script shares its gradients, all ranks have the same by now.
             return self._has_bad_gradients
         with unobserved():
@@ -271,7 +271,7 @@ class SkipPolicy(ContinuePolicy):
                 self._give_up(f"{MOST_SKIPS_IN_A_ROW} updates in a row were skipped")
 
     def _give_up(self, reason: str) -> NoReturn:
-        counter = self._monitor.counter
+        counter = self._job.counter
         self.why_stopped = f"Training was stopped at step {counter.step(counter.now)}: {reason}."
         log.debug("%s", self.why_stopped)
         self._owner.stop()

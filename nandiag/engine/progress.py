@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from nandiag.checks.incident import Incident
 from nandiag.compat.tensors import unobserved
 from nandiag.diagnosis import Absorbed, Checked
+from nandiag.job.job import Job
 from nandiag.loop.monitor import LoopMonitor
-from nandiag.loop.registry import Layer
+from nandiag.models.registry import Layer
 from nandiag.trace.events import EventBuilder
 from nandiag.trace.tracer import Tracer
 from nandiag.verdict import suspects
@@ -20,12 +22,13 @@ _STEPS_HIGH = 8
 def progress_of(
     monitor: LoopMonitor, ops: int, ranks: int, absorbed: tuple[Absorbed, ...], skipped: int
 ) -> Progress:
-    counter, stateful = monitor.counter, monitor.registry.stateful
+    job, history = monitor.job, monitor.history
+    counter, stateful = job.counter, job.registry.stateful
     with unobserved():
-        monitor.queue.read()
+        job.queue.read()
     models = [model for model in stateful if model.called] or stateful
     name = _namer(len(models) > 1)
-    curves = monitor.history.curves(name)
+    curves = history.curves.draw(name)
     layers = sum(len(model.members) for model in models)
     parameters = sum(len(model.parameters) for model in models)
     return Progress(
@@ -34,27 +37,27 @@ def progress_of(
         if counter.has_optimizer
         else counter.completed,
         step_rule=counter.rule,
-        device=str(monitor.device) if monitor.device else None,
-        devices=tuple(map(str, monitor.devices)),
+        device=str(job.device) if job.device else None,
+        devices=tuple(map(str, job.devices)),
         models=tuple(model.name for model in models),
         checked=Checked(ops, layers, parameters, ranks=ranks),
         history=curves if curves.steps else None,
-        notes=tuple(monitor.notes),
-        warnings=tuple(monitor.warnings.values()),
-        near_overflow=monitor.history.warnings(name),
+        notes=tuple(job.notes.notes),
+        warnings=tuple(job.notes.warnings.values()),
+        near_overflow=history.curves.warnings(name),
         absorbed=absorbed,
         tolerated=tuple(
             tracked.name
-            for tracked, kind in monitor.harm_checker.tolerated.values()
+            for tracked, kind in monitor.checks.harm_checker.tolerated.values()
             if kind == "nan" or tracked.role == "optimizer_state"
         ),
-        ignored=tuple(sorted(monitor.ignore.used)),
-        unobserved_work=monitor.unobserved_work,
+        ignored=tuple(sorted(job.ignore.used)),
+        unobserved=dict(job.notes.unobserved),
         skipped_updates=skipped,
-        framework_leads=tuple(monitor.framework_steps.leads),
-        never_initialised=frozenset(monitor.came_unwritten),
-        changes=monitor.changes.changes(),
-        rates=monitor.history.rates(curves.steps),
+        framework_leads=tuple(history.framework_steps.leads),
+        never_initialised=frozenset(monitor.checks.came_unwritten),
+        changes=history.changes.changes(),
+        rates=history.curves.rates(curves.steps),
     )
 
 
@@ -63,19 +66,17 @@ def divergence_of(monitor: LoopMonitor) -> str | None:
 
     The curves are drawn after 8, 16, 32 and so on steps in a row far above the run's best level.
     """
-    steps = max(monitor.history.loss.steps_high, monitor.history.gradient_norm.steps_high)
+    curves = monitor.history.curves
+    steps = max(curves.loss.steps_high, curves.gradient_norm.steps_high)
     if steps < _STEPS_HIGH or steps.bit_count() != 1:
         return None
     return suspects.divergence_warning(progress_of(monitor, 0, 1, (), 0))
 
 
-def skipped_by(monitor: LoopMonitor, *, scaler: bool) -> Skipped:
+def skipped_by(job: Job, incident: Incident, *, scaler: bool) -> Skipped:
     """What GradScaler skipped, or else the script."""
-    skips, skipping = (
-        monitor.scaler_skips if scaler else monitor.script_skips,
-        monitor.incident.skipping,
-    )
-    step = monitor.counter.step
+    skips = job.scaler_skips if scaler else job.script_skips
+    skipping, step = incident.skipping, job.counter.step
     return Skipped(
         skips.total,
         skips.applied,

@@ -35,6 +35,7 @@ def replay(stored: Checkpoint, device_name: str | None, dtype_name: str | None) 
 
 def _run_tape(stored: Checkpoint, device_name: str | None, dtype_name: str | None) -> TapeReplay:
     tape, result = stored.tape, TapeReplay(stored.diagnosis, dtype_name, is_small=stored.is_small)
+    result = replace(result, has_stand_ins=_is_reconstructed(stored))
     if tape is None:
         return replace(result, obstacle="The step could not be recorded. Replay it with --script.")
     device, notes = choose_device(tape, device_name)
@@ -61,6 +62,14 @@ def _run_tape(stored: Checkpoint, device_name: str | None, dtype_name: str | Non
         redrawn=findings.redrawn,
         worked_when_recorded=tape.reproduced,
     )
+
+
+def _is_reconstructed(stored: Checkpoint) -> bool:
+    """Whether `watch` found the fault inside an update, which it can only make again on guesses."""
+    fault = stored.diagnosis.fault
+    origin = fault.origin if fault else None
+    is_in_update = origin is not None and origin.phase == "optimizer"
+    return stored.diagnosis.command != "run" and is_in_update and not stored.snapshot.complete
 
 
 def _limits(findings: Findings) -> list[str]:

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from nandiag.checks.incident import Incident
 from nandiag.compat import names
 from nandiag.compat.tensors import dense_parts, is_dense, unobserved
 from nandiag.diagnosis import Sample
-from nandiag.loop.context import Batch, StepContext
+from nandiag.history.starting_point import StartingPoint
+from nandiag.job.context import Batch, StepContext
 from nandiag.loop.monitor import LoopMonitor
-from nandiag.loop.registry import parameters_of
-from nandiag.loop.starting_point import StartingPoint
+from nandiag.models.registry import parameters_of
 from nandiag.tape.ops import Op
 from nandiag.tape.provenance import culprit
 from nandiag.tape.snapshot import Snapshot, as_plain, dump_rng
@@ -31,12 +32,15 @@ from nandiag.trace.tracer import Tracer
 class SnapshotBuilder:
     """Builds a checkpoint's snapshot from live state and the tracer's copies of earlier values."""
 
-    def __init__(self, monitor: LoopMonitor, tracer: Tracer, exports: Exports) -> None:
-        self._monitor, self._storages, self._exports = monitor, tracer.storages, exports
+    def __init__(
+        self, monitor: LoopMonitor, incident: Incident, tracer: Tracer, exports: Exports
+    ) -> None:
+        self._job, self._start = monitor.job, monitor.history.starting_point or StartingPoint()
+        self._incident, self._storages, self._exports = incident, tracer.storages, exports
         self._segments = tracer.op_buffer.segments
 
     def _since(self, step: int) -> list[Segment]:
-        counter = self._monitor.counter
+        counter = self._job.counter
         later = [s for s in self._segments if counter.step(s.context.moment) >= step]
         return later or self._segments[-1:]
 
@@ -117,7 +121,7 @@ class SnapshotBuilder:
     def free_activations(self) -> None:
         """Give back the memory that the step's ops made. The script can't go on after."""
         contexts = _contexts(self._segments)
-        kept = [tracked.tensor for tracked in self._monitor.registry.everything()]
+        kept = [tracked.tensor for tracked in self._job.registry.everything()]
         kept += [tensor for context in contexts for _, tensor in context.inputs]
         kept += [t for p in contexts for b in p.batches for t in tensors_in(b.content)]
         kept += [tensor for context in contexts for tensor in context.replaced.values()]
@@ -131,11 +135,11 @@ class SnapshotBuilder:
                 names.free(storage)
 
     def snapshot(self, step: int, last_step: int) -> Snapshot:
-        monitor, segments = self._monitor, self._since(step)
-        registry, contexts = monitor.registry, _contexts(segments)
+        job, segments = self._job, self._since(step)
+        registry, contexts = job.registry, _contexts(segments)
         context = next((context for context in contexts if context.rng), contexts[0])
         moment = context.moment
-        blamed = culprit([check.provenances for check in monitor.incident.checks])
+        blamed = culprit([check.provenances for check in self._incident.checks])
 
         def export(tensor: Tensor) -> Tensor | None:
             return self._export(tensor, segments)
@@ -146,7 +150,7 @@ class SnapshotBuilder:
                 models.setdefault(tracked.model_name, {})[tracked.name] = tensor
         return Snapshot(
             position={
-                "step": monitor.counter.step(moment),
+                "step": job.counter.step(moment),
                 "last_step": last_step,
                 "updates": moment.updates,
                 "backwards": moment.backwards,
@@ -155,7 +159,7 @@ class SnapshotBuilder:
                 "call": context.calls_before,
                 "trains": int(any(context.trains for context in contexts)),
                 "made_in_setup": int(blamed is not None and was_made_in_setup(blamed)),
-                **(monitor.starting_point or StartingPoint())._asdict(),
+                **self._start._asdict(),
             },
             complete=not any(segment.midway for segment in segments),
             models=models,
@@ -171,7 +175,7 @@ class SnapshotBuilder:
         )
 
     def _optimizer(self, optimizer: Optimizer, segments: Sequence[Segment]) -> dict[str, Any]:
-        tracked = {id(tracked.tensor): tracked for tracked in self._monitor.registry.parameters()}
+        tracked = {id(tracked.tensor): tracked for tracked in self._job.registry.parameters()}
         state = []
         for parameter in parameters_of(optimizer):
             own = optimizer.state.get(parameter, {})

@@ -9,14 +9,19 @@ from typing import Any
 
 from torch import Tensor
 
+from nandiag.checks.incident import Alarm
+from nandiag.checks.state import StateChecks
 from nandiag.compat.hooks.training import Run
 from nandiag.compat.tensors import dense_parts, inside_transform, unobserved
-from nandiag.loop import graph
-from nandiag.loop.harm_checker import Named
-from nandiag.loop.monitor import LoopMonitor
-from nandiag.loop.position import Site
+from nandiag.history.run_history import RunHistory
+from nandiag.job.job import Job
+from nandiag.job.position import Site
+from nandiag.loop.alarms import Alarms
+from nandiag.loop.backend import Backend
 from nandiag.loop.script_skips import ScriptSkips
-from nandiag.tensors.containers import named_floats, tensors_in
+from nandiag.loop.steps import Steps
+from nandiag.tensors import graph
+from nandiag.tensors.containers import Named, named_floats, tensors_in
 from nandiag.tensors.scalars import Reading
 
 _MOST_SCALED = 16
@@ -25,48 +30,60 @@ _MOST_SCALED = 16
 class BackwardPasses:
     """Listens to autograd's engine. Without an optimizer, each pass ends a step."""
 
-    def __init__(self, monitor: LoopMonitor, script_skips: ScriptSkips) -> None:
-        self._monitor, self._script_skips = monitor, script_skips
+    def __init__(
+        self,
+        job: Job,
+        checks: StateChecks,
+        alarms: Alarms,
+        steps: Steps,
+        history: RunHistory,
+        backend: Backend,
+        script_skips: ScriptSkips,
+    ) -> None:
+        self._job, self._checks, self._alarms, self._steps = job, checks, alarms, steps
+        self._history, self._backend, self._script_skips = history, backend, script_skips
         self._returned: list[Named] = []  # By the latest `autograd.grad`, if they were not finite.
         self._scaled: list[Any] = []
         self._overflowed: Reading | None = None
 
     def loss_scaled(self, loss: Any) -> None:
-        if self._monitor.observing:
+        if self._job.observing:
             self._scaled = [*self._scaled[-_MOST_SCALED:], loss]
 
     def backward(self, run: Run, roots: Sequence[Any], accumulates: bool, last: bool) -> Any:
         """`accumulates` is false for `autograd.grad`, and `last` for `create_graph=True`."""
-        monitor = self._monitor
-        if not monitor.observing:
+        job = self._job
+        if not job.observing:
             return run()
-        position, counter = monitor.position, monitor.counter
+        position, counter = job.position, job.counter
         outermost = position.backward is None  # Reentrant checkpointing runs a pass inside a pass.
-        if outermost and not monitor.rerunning:
+        if outermost:
             if not counter.has_optimizer:
                 self._find_trained_tensors(roots)
-            monitor.threads.note_training()
-            monitor.before_work()
-            monitor.start(model=False)
+            job.threads.note_training()
+            self._steps.before_work()
+            self._steps.start(model=False)
             if accumulates or last:
                 counter.backward_begins()
-        site = monitor.here("backward")
+        site = job.here("backward")
         if not outermost:
-            return monitor.backend.backward(lambda: position.beneath(site.stack, run), roots)
+            return self._backend.backward(lambda: position.beneath(site.stack, run), roots)
         scaled = bool(self._scaled)
         try:
-            self._check_loss(roots, accumulates, site)
+            alarm = self._check_loss(roots, accumulates, site)
         except Exception as error:
-            monitor.step_aside("A loss", error)
-        position.enter_backward(site)
+            job.notes.step_aside("A loss", error)
+        else:
+            self._alarms.handle(alarm)
+        position.backward = site
         try:
             with self._script_skips.during_backward(roots):
-                result = monitor.backend.backward(lambda: position.beneath(site.stack, run), roots)
+                result = self._backend.backward(lambda: position.beneath(site.stack, run), roots)
         finally:
-            position.leave_backward()
-        forward_pass = monitor.forward_pass
+            position.backward = None
+        is_evaluation = job.forward_pass.is_evaluation
         if accumulates or last:
-            monitor.forward_pass_ended()
+            job.forward_pass.begin_anew()
         try:
             if not counter.has_optimizer and last:
                 self._note_returned(() if accumulates else result)
@@ -75,134 +92,127 @@ class BackwardPasses:
             elif scaled and not last:
                 self._note_overflow(result)
         except Exception as error:
-            monitor.step_aside("A gradient", error)
-        if monitor.harm_checker.tolerated:
-            monitor.check_state_in_use("parameter", site)
-        if monitor.rerunning or not (accumulates or last):
-            return result
-        monitor.context.note_backward()
+            job.notes.step_aside("A gradient", error)
+        if self._checks.harm_checker.tolerated:
+            self._alarms.handle(self._checks.in_use("parameter", site))
+        if accumulates or last:
+            self._count(site, accumulates, is_evaluation)
+        return result
+
+    def _count(self, site: Site, accumulates: bool, is_evaluation: bool) -> None:
+        """Count a pass that has ended. Without an optimizer, it ends the step."""
+        job = self._job
+        position, counter = job.position, job.counter
+        job.position.context.note_backward()
         ends_step = not counter.has_optimizer and (accumulates or not counter.now.backwards)
         if ends_step:
             self._before_update_by_hand()
         counter.backward_ended(accumulates)
         if accumulates or ends_step:
-            position.set_trailing(site)
+            position.trailing = site
         if ends_step:
-            monitor.look_at_the_batch()
-            monitor.step_ended()
-        elif accumulates and not forward_pass.is_evaluation:
+            self._history.step_ended(self._backend.data_read)
+            self._steps.end()
+        elif accumulates and not is_evaluation:
             self._script_skips.backward_ended(site)
-        return result
 
     def _note_returned(self, gradients: Sequence[Tensor | None]) -> None:
-        queue = self._monitor.queue
+        queue = self._job.queue
         with unobserved():
             named = [("gradient", tensor) for _, tensor in named_floats(gradients)]
             reading = queue.norms([tensor for _, tensor in named])
             queue.read()
         self._returned = [] if reading.finite else named
 
-    def script_ended(self) -> None:
-        """A script that writes no weights in place has only its last gradients to show for it."""
-        monitor = self._monitor
-        if monitor.counter.has_optimizer:
-            self._script_skips.script_ended()
-            return
-        site = monitor.position.trailing
-        if site is None or monitor.backend.wrote_parameters():
-            return
-        if self._returned and monitor.harm_checker.is_tested(site.stack):
-            return
+    def unapplied_gradients(self) -> Alarm | None:
+        """Check the last gradients of a script that has ended without writing any weight."""
+        site = self._job.position.trailing
+        if site is None or self._backend.wrote_parameters():
+            return None
+        if self._returned and self._checks.harm_checker.is_tested(site.stack):
+            return None
+        return self.check_gradients(site)
 
-        def measure() -> None:
-            parameters = [tracked.tensor for tracked in monitor.registry.parameters()]
-            named = monitor.state_index.gradients(parameters)[0] + self._returned
-            monitor.harm_checker.values("gradient", named, site)
-
-        monitor.inspect(measure)
+    def check_gradients(self, site: Site) -> Alarm | None:
+        """Check every weight's gradient, and those that `autograd.grad` has returned."""
+        job = self._job
+        with unobserved():
+            weights = [tracked.tensor for tracked in job.registry.parameters()]
+            named = job.state_index.gradients(weights)[0] + self._returned
+            self._checks.harm_checker.values("gradient", named, site)
+        return self._checks.pending()
 
     def _note_overflow(self, gradients: Sequence[Tensor | None]) -> None:
         """A gradient penalty puts scaled gradients into the loss: their overflow is no harm."""
         with unobserved():
             flags = [~tensor.isfinite().all() for _, tensor in named_floats(gradients)]
-            self._overflowed = self._monitor.queue.scalars([flag.float() for flag in flags])
+            self._overflowed = self._job.queue.scalars([flag.float() for flag in flags])
 
     def _find_trained_tensors(self, roots: Sequence[Any]) -> None:
-        monitor = self._monitor
-        counter = monitor.counter
+        job = self._job
+        counter = job.counter
         count = counter.now.backwards + counter.now.grads + 1
         if count.bit_count() != 1 or inside_transform():
             return
         if count <= 4:
-            monitor.search()
+            job.search()
         if not counter.has_optimizer:
             with unobserved():
-                monitor.registry.add_loose(graph.leaves(roots))
+                job.registry.add_loose(graph.leaves(roots))
 
-    def _check_loss(self, roots: Sequence[Any], accumulates: bool, site: Site) -> None:
-        """Under GradScaler the loss counts as it was before scaling."""
-        monitor = self._monitor
+    def _check_loss(self, roots: Sequence[Any], accumulates: bool, site: Site) -> Alarm | None:
+        """Check what is differentiated. Under GradScaler, the loss counts as it was unscaled."""
+        job, row = self._job, self._history.curves.row
         losses, self._scaled = self._scaled or list(roots), []
-
-        if (
-            len(losses) == 1
-            and accumulates
-            and (value := self._finite_number(losses[0])) is not None
-        ):
-            monitor.history.row.note_loss(value)
-            return
-
-        if monitor.forward_pass.is_empty:
+        value = self._finite_number(losses[0]) if len(losses) == 1 and accumulates else None
+        if value is not None:
+            row.loss = value
+            return None
+        if job.forward_pass.is_empty:
             self._warn_if_nan(losses, site)
-            return
-        overflowed = self._overflowed
-
-        def measure(later: bool) -> None:
+            return None
+        later = not self._backend.checks_at_once
+        with unobserved():
             tensors = list(tensors_in(losses))
             scalar = all(tensor.numel() == 1 for tensor in tensors)
             if tensors and (scalar or accumulates):
-                monitor.saw_device(tensors[0].device)
+                job.saw_device(tensors[0].device)
                 named = [("loss", part) for tensor in tensors for part in dense_parts(tensor)]
-                reading = monitor.harm_checker.values(
-                    "loss", named, site, overflowed, later, scalar
+                reading = self._checks.harm_checker.values(
+                    "loss", named, site, self._overflowed, later, scalar
                 )
-                row = monitor.history.row
-                is_the_steps_loss = scalar and (accumulates or row.loss is None)
-                if is_the_steps_loss and not monitor.rerunning:
-                    row.note_loss(reading)
-
-        monitor.backend.check_values(measure, can_wait=True)
+                if scalar and (accumulates or row.loss is None):
+                    row.loss = reading
+        return None if later else self._checks.pending()
 
     def _warn_if_nan(self, losses: Sequence[Any], site: Site) -> None:
         """The mean over an empty batch is NaN. Its gradients are checked like any others."""
-        monitor = self._monitor
+        job = self._job
         with unobserved():
-            reading = monitor.queue.norms([tensor for _, tensor in named_floats(losses)])
-        warn = functools.partial(monitor.warn, site, "A batch had no rows, so its loss was NaN")
-        monitor.harm_checker.await_reading(reading, warn)
+            reading = job.queue.norms([tensor for _, tensor in named_floats(losses)])
+        warn = functools.partial(job.notes.warn, site, "A batch had no rows, so its loss was NaN")
+        self._checks.harm_checker.await_reading(reading, warn)
 
     def _finite_number(self, loss: Any) -> float | None:
         """The usual loss on the CPU, one finite number, needs no more than reading."""
-        monitor = self._monitor
-        if type(loss) is not Tensor or monitor.rerunning or inside_transform():
+        job = self._job
+        if type(loss) is not Tensor or inside_transform():
             return None
-        if loss.dim() or monitor.queue.is_remote(loss) or loss.is_complex():
+        if loss.dim() or job.queue.is_remote(loss) or loss.is_complex():
             return None
-        monitor.saw_device(loss.device)
-        value = monitor.backend.read_number(loss)
+        job.saw_device(loss.device)
+        value = self._backend.read_number(loss)
         return value if math.isfinite(value) else None
 
     def _before_update_by_hand(self) -> None:
         """Bad gradients are no harm until the script applies them, which only its writes show."""
-        monitor = self._monitor
-        parameters = monitor.context.models[0] = monitor.registry.parameters()
+        job = self._job
+        parameters = job.position.context.weights = job.registry.parameters()
         with unobserved():
-            named, layers = monitor.state_index.gradients(
-                [tracked.tensor for tracked in parameters]
-            )
-            reading = monitor.queue.norms([tensor for _, tensor in named])
-            monitor.queue.read()
-        monitor.history.row.note_gradients(layers, reading)
+            named, layers = job.state_index.gradients([tracked.tensor for tracked in parameters])
+            reading = job.queue.norms([tensor for _, tensor in named])
+            job.queue.read()
+        self._history.curves.row.note_gradients(layers, reading)
         if not reading.finite:
-            monitor.backend.expect_harm()
-        monitor.check_state()
+            self._backend.expect_harm()
+        self._steps.check_state()

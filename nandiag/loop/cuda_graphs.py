@@ -8,32 +8,35 @@ from typing import Any
 from torch.optim import Optimizer
 
 from nandiag.compat.hooks.training import Run
-from nandiag.loop.monitor import LoopMonitor
+from nandiag.job.job import Job
+from nandiag.loop.backend import Backend
 from nandiag.loop.updates import Updates
 
 
 class CudaGraphs:
-    def __init__(self, monitor: LoopMonitor, updates: Updates) -> None:
-        self._monitor, self._updates = monitor, updates
+    """Listens to the capture and the replays of each graph."""
+
+    def __init__(self, job: Job, backend: Backend, updates: Updates) -> None:
+        self._job, self._backend, self._updates = job, backend, updates
         self._optimizers: weakref.WeakKeyDictionary[Any, list[weakref.ref[Optimizer]]] = (
             weakref.WeakKeyDictionary()
         )
 
     def capture_ended(self, graph: object) -> None:
         self._optimizers[graph] = self._updates.take_captured()
-        self._monitor.backend.capture_ended(graph)
+        self._backend.capture_ended(graph)
 
     def replay(self, run: Run, graph: object) -> Any:
-        monitor = self._monitor
-        if not monitor.observing:
+        job = self._job
+        if not job.observing:
             return run()
 
         def replay() -> Any:
-            monitor.backend.graph_replays(graph)
+            self._backend.graph_replays(graph)
             return run()
 
         known = self._optimizers.get(graph, ())
         optimizers = [optimizer for own in known if (optimizer := own()) is not None]
-        if optimizers and not monitor.rerunning:
+        if optimizers:
             return self._updates.replayed_updates(replay, optimizers)
         return replay()

@@ -8,16 +8,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from nandiag import frames
-from nandiag.compat.tensors import inside_transform, unobserved
-from nandiag.loop.harm_checker import Named
-from nandiag.loop.monitor import LoopMonitor, nothing
-from nandiag.loop.position import Site
-from nandiag.loop.registry import Model
+from nandiag.checks.state import StateChecks
+from nandiag.compat.tensors import inside_transform, is_dense, unobserved
+from nandiag.job.job import Job
+from nandiag.job.position import Site
+from nandiag.loop.alarms import Alarms
+from nandiag.loop.backend import Backend
+from nandiag.loop.policy import Policy
+from nandiag.loop.steps import Steps
+from nandiag.models.registry import Model
 from nandiag.tensors import stats
-from nandiag.tensors.containers import named_floats, named_tensors
+from nandiag.tensors.containers import Named, named_floats, named_tensors
 
 _UNWRITTEN = (
     "A model was called on unwritten memory, as by a FLOP counter. That output was not checked."
@@ -25,40 +29,53 @@ _UNWRITTEN = (
 
 
 class ModelCalls:
-    """Told by a back end when an outermost model call begins and ends."""
+    """Listens to a back end, which tells it of model calls and of what is done with results."""
 
-    def __init__(self, monitor: LoopMonitor) -> None:
-        self._monitor = monitor
+    def __init__(
+        self,
+        job: Job,
+        checks: StateChecks,
+        alarms: Alarms,
+        steps: Steps,
+        backend: Backend,
+        policy: Policy,
+    ) -> None:
+        self._job, self._checks, self._alarms = job, checks, alarms
+        self._steps, self._backend, self._policy = steps, backend, policy
+
+    def record_is_full(self) -> None:
+        """The back end is about to forget its record, so this is the last time to find harm."""
+        self._steps.check_state()
 
     def runs_beside_training(self) -> bool:
         """Whether an outermost call that begins now is kept out of the step, and its record."""
         if torch.is_grad_enabled():
             return False
-        monitor = self._monitor
-        return monitor.threads.runs_beside_training(bool(monitor.registry.optimizers))
+        job = self._job
+        return job.threads.runs_beside_training(bool(job.registry.optimizers))
 
     def ended_beside_training(self, module: nn.Module, output: Any) -> None:
-        monitor = self._monitor
+        job = self._job
         with unobserved():
-            is_model = monitor.observing and _has_weights(module)
+            is_model = job.observing and _has_weights(module)
             if is_model and any(stats.kind_of(t) == "nan" for _, t in _floats_in(output)):
-                monitor.threads.follow_anyway()
+                job.threads.follow_anyway()
                 name = type(module).__name__
-                monitor.note_unobserved(f"A call of {name} that returned NaN in another thread")
+                job.notes.not_observed(f"A call of {name}", "it returned NaN in another thread")
 
     def begin(self, module: nn.Module, model: Model, inputs: Any) -> None:
-        monitor = self._monitor
-        if not (monitor.observing and (model.parameters or model.buffers)):
+        job = self._job
+        if not (job.observing and (model.parameters or model.buffers)):
             return
         trains = torch.is_grad_enabled() and (module.training or not model.trained)
         # A loss or a metric takes part in what the model before it did.
-        is_model = (trains and not monitor.forward_pass.evaluating) or _has_weights(module)
-        if is_model and monitor.harm_checker.has_evaluation_losses(also_remote=trains):
-            monitor.inspect(nothing)
-        if not monitor.rerunning:
-            self._count(module, model)
-        monitor.backend.before_model()
-        context = monitor.context
+        is_model = (trains and not job.forward_pass.evaluating) or _has_weights(module)
+        if is_model and self._checks.harm_checker.has_evaluation_losses(also_remote=trains):
+            self._alarms.handle(self._checks.pending())
+        self._count(module, model)
+        if self._backend.checks_at_once:
+            self._steps.check_state()
+        context = job.position.context
         context.note_model_call(id(module), model.root(), trains)
         model.note_mode(module.training)
         tensors = []
@@ -68,33 +85,32 @@ class ModelCalls:
                 if not tensor.requires_grad:
                     context.note_input(name, tensor)
         except Exception as error:
-            monitor.step_aside("A model's input", error)
-        if is_model and trains and (module.training or monitor.counter.has_optimizer):
-            monitor.threads.note_training()
-            monitor.forward_pass.training_call_begins(tensors)
+            job.notes.step_aside("A model's input", error)
+        if is_model and trains and (module.training or job.counter.has_optimizer):
+            job.threads.note_training()
+            job.forward_pass.training_call_begins(tensors)
         elif is_model:
-            unwritten = any(map(monitor.backend.is_unwritten, tensors))
-            monitor.forward_pass.evaluation_call_begins(unwritten)
+            unwritten = any(map(self._backend.is_unwritten, tensors))
+            job.forward_pass.evaluation_call_begins(unwritten)
 
     def _count(self, module: nn.Module, model: Model) -> None:
-        monitor = self._monitor
-        monitor.position.leave_update()  # In case a `step` raised.
+        job = self._job
+        job.position.update = None  # In case a `step` raised.
         if not model.called:
-            monitor.registry.note_called(model)
+            job.registry.note_called(model)
             with unobserved():
                 for weight in itertools.islice(module.parameters(), 1):
-                    monitor.saw_device(weight.device)
-        monitor.model_begins()
+                    job.saw_device(weight.device)
+        self._steps.model_begins()
 
     def end(self, module: nn.Module, model: Model, output: Any) -> None:
-        monitor = self._monitor
-        if not (monitor.observing and (model.parameters or model.buffers)):
+        job = self._job
+        if not (job.observing and (model.parameters or model.buffers)):
             return
-        counter = monitor.counter
-        if not monitor.rerunning:
-            counter.model_ended()
-            if not counter.has_optimizer and counter.rule == "model calls":
-                monitor.policy.on_progress(counter.completed)
+        counter = job.counter
+        counter.model_ended()
+        if not counter.has_optimizer and counter.rule == "model calls":
+            self._policy.on_progress(counter.completed)
         # A model that has never been in training mode may be trained as it is.
         forgot_no_grad = not module.training and (model.trained or not counter.has_optimizer)
         if torch.is_grad_enabled() and not forgot_no_grad:
@@ -103,29 +119,52 @@ class ModelCalls:
             weight = next(module.parameters(), None)
             if weight is None:  # A metric or a loss.
                 return
-            monitor.saw_device(weight.device)
-            monitor.forward_pass.evaluation_call_ended()
-            if monitor.forward_pass.on_unwritten_memory:
-                monitor.note(_UNWRITTEN)
+            job.saw_device(weight.device)
+            job.forward_pass.evaluation_call_ended()
+            if job.forward_pass.on_unwritten_memory:
+                job.notes.note(_UNWRITTEN)
                 return
             try:
                 outputs = _floats_in(output)
             except Exception as error:
-                monitor.step_aside("A model's output", error)
+                job.notes.step_aside("A model's output", error)
                 return
         if len(outputs) > 1:  # A model may hand the batch back, missing labels and all.
-            given = {id(tensor) for _, tensor in monitor.context.inputs}
+            given = {id(tensor) for _, tensor in job.position.context.inputs}
             outputs = [output for output in outputs if id(output[1]) not in given]
-        site = monitor.here("forward")
+        site = job.here("forward")
         if (root := model.root()) is not module and _is_in_forward(root, site):
-            monitor.note(
+            job.notes.note(
                 f"The script calls {model.name}.forward(...) directly, so in evaluation only its "
                 f"inner modules' outputs were checked. Call {model.name}(...) to check its own."
             )
-        monitor.backend.check_values(
-            lambda later: monitor.harm_checker.values("output", outputs, site, later=later),
-            can_wait=monitor.queue.is_remote(weight),
-        )
+        later = job.queue.is_remote(weight) and not self._backend.checks_at_once
+        with unobserved():
+            self._checks.harm_checker.values(
+                "output", outputs, site, later=later, on_inf=self._output_is_infinite
+            )
+        if not later:
+            self._alarms.handle(self._checks.pending())
+
+    def _output_is_infinite(self, name: str, output: Tensor, site: Site) -> None:
+        if self._backend.has_overflowed(output):
+            self._job.notes.warn(site, f"In evaluation, a model's {name} held Inf")
+
+    def loss_was_returned(self, loss: object) -> None:
+        """One of torch's loss functions has returned this, in evaluation."""
+        if not (isinstance(loss, Tensor) and self._job.observing) or inside_transform():
+            return
+        site = self._job.here("forward")
+        with unobserved():
+            if is_dense(loss) and loss.dim() == 0 and loss.is_floating_point():
+                self._checks.harm_checker.evaluation_loss(loss, site)
+
+    def number_was_read(self, number: object) -> None:
+        """The script has read this out of a tensor, in evaluation."""
+        if isinstance(number, float) and number != number:
+            site = self._job.here("forward")
+            if not self._checks.harm_checker.is_tested(site.stack):
+                self._job.notes.warn(site, "Evaluation read out a NaN")
 
 
 def _tensors_given(inputs: Any) -> Iterator[Named]:

@@ -1,13 +1,15 @@
-"""What the loop monitor asks of a command at the turning points of a run."""
+"""What the loop asks of a command at the turning points of a run."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
+from typing import Any
 
 from torch.optim import Optimizer
 
-from nandiag.loop.incident import Alarm, Incident
-from nandiag.loop.update import Update
+from nandiag.checks.incident import Alarm, Incident
+from nandiag.checks.update import Update
+from nandiag.compat.hooks.loaders import Fetch
 
 
 class Policy:
@@ -15,6 +17,8 @@ class Policy:
 
     To end the run, a method does not return.
     """
+
+    may_drop_updates = False
 
     @property
     def goes_on(self) -> bool:
@@ -25,11 +29,9 @@ class Policy:
     def on_harm(self, incident: Incident) -> None:
         """Harm is confirmed. If this returns, the incident is dropped and training goes on."""
 
-    @abstractmethod
     def on_limit(self) -> None:
-        """The last step that was asked for is done. If this returns, the limit is lifted."""
+        """The last step that was asked for is done. If this returns, training goes on."""
 
-    @abstractmethod
     def on_progress(self, steps: int) -> None:
         """This many steps are done."""
 
@@ -43,9 +45,33 @@ class Policy:
     def on_step_begin(self) -> None:
         """A step's first model call or backward pass is about to run."""
 
+    def on_clearing(self) -> None:
+        """The script is about to clear gradients."""
+
     def drops(self, update: Update, has_begun: bool) -> bool:
         """Whether to leave out this update. `has_begun`: it may have moved the weights already."""
         return False
 
     def on_update(self, optimizer: Optimizer, applied: bool) -> None:
         """An update is over. If it was not applied, we, GradScaler or the script dropped it."""
+
+
+class StateRestorer:
+    """Sets up the state that a step runs on. This one leaves the script as it is."""
+
+    def before_work(self, model: bool) -> None:
+        """A model call, a backward pass or an update is about to begin."""
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """An update is about to begin. Called after `before_work`."""
+
+    def step_ended(self) -> None:
+        """A step has ended, and the next one's data has yet to be drawn."""
+
+    def needs_another_step(self) -> bool:
+        """Whether to go on although the limit is reached. If so, it has raised the limit."""
+        return False
+
+    def next_batch(self, fetch: Fetch) -> Any:
+        """The batch that the script gets from its DataLoader."""
+        return fetch.run()

@@ -8,53 +8,66 @@ from typing import Any
 from torch import Size, Tensor, nn
 
 from nandiag import harm
+from nandiag.checks.incident import Alarm
+from nandiag.checks.state import StateChecks
 from nandiag.compat.tensors import dense_parts, unobserved
-from nandiag.loop.harm_checker import Named
-from nandiag.loop.monitor import LoopMonitor
-from nandiag.tensors.containers import fields_of
+from nandiag.job.job import Job
+from nandiag.loop.alarms import Alarms
+from nandiag.tensors.containers import Named, fields_of
 from nandiag.tensors.stats import INEXACT
 
 _DEPTH = 5
 
 
-def before_saving(monitor: LoopMonitor, content: Any, to_a_file: bool) -> None:
-    """Unless it goes `to_a_file`, the content is a model whose state dict is being taken."""
-    position = monitor.position
-    is_between_steps = not (monitor.rerunning or position.thread.layers or position.update)
-    if not (monitor.observing and is_between_steps and monitor.is_training_thread):
-        return
-    monitor.check_state()
-    monitor.report_harm()
-    if to_a_file:
+class Saving:
+    """Listens to `torch.save`, safetensors and `state_dict`."""
+
+    def __init__(self, job: Job, checks: StateChecks, alarms: Alarms) -> None:
+        self._job, self._checks, self._alarms = job, checks, alarms
+
+    def before_saving(self, content: Any, to_a_file: bool) -> None:
+        """Check the state. Unless it goes `to_a_file`, the content is a model."""
+        job, position = self._job, self._job.position
+        is_between_steps = not (position.thread.layers or position.update)
+        if not (job.observing and is_between_steps and job.threads.is_working):
+            return
+        self._alarms.handle(self._checks.state())
+        self._alarms.report_harm()
+        if not to_a_file:
+            return
         try:
-            _check_content(monitor, content)
+            alarm = self._check_content(content)
         except Exception as error:
-            monitor.step_aside("A save", error)
+            job.notes.step_aside("A save", error)
+            return
+        self._alarms.handle(alarm)
+        self._alarms.report_harm()
 
-
-def _check_content(monitor: LoopMonitor, content: Any) -> None:
-    with unobserved():
-        weights = list(_Weights(monitor).among(content))
-    if weights:
-        site = monitor.position.trailing or monitor.here("forward")
-        monitor.inspect(lambda: monitor.harm_checker.values("saved", weights, site))
-        monitor.report_harm()
+    def _check_content(self, content: Any) -> Alarm | None:
+        job = self._job
+        with unobserved():
+            weights = list(_Weights(job, self._checks.came_with_nan).among(content))
+            if not weights:
+                return None
+            site = job.position.trailing or job.here("forward")
+            self._checks.harm_checker.values("saved", weights, site)
+        return self._checks.pending()
 
 
 class _Weights:
     """Picks out the tensors that have the names or the shapes of a model's state."""
 
-    def __init__(self, monitor: LoopMonitor) -> None:
-        registry = monitor.registry
+    def __init__(self, job: Job, came_with_nan: set[str]) -> None:
+        registry = job.registry
         self._shapes: dict[str, set[Size]] = {}  # By name.
         self._models: dict[str, list[Size]] = {}
         for tracked in registry.parameters() + registry.buffers():
             name, tensor = tracked.name, tracked.tensor
-            is_excused = name in monitor.came_with_nan or monitor.ignore.covers(name)
+            is_excused = name in came_with_nan or job.ignore.covers(name)
             if is_excused or not (harm.must_be_finite(tracked.role, name) and dense_parts(tensor)):
                 continue
             self._shapes.setdefault(name, set()).add(tensor.shape)
-            if tensor.requires_grad and not (monitor.came_with_nan or monitor.ignore.used):
+            if tensor.requires_grad and not (came_with_nan or job.ignore.used):
                 self._models.setdefault(tracked.model_name, []).append(tensor.shape)
 
     def among(self, content: Any, path: str = "", depth: int = _DEPTH) -> Iterator[Named]:

@@ -13,16 +13,21 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from nandiag import harm
+from nandiag.checks.incident import Alarm
+from nandiag.checks.state import StateChecks
 from nandiag.compat import names, ranks
 from nandiag.compat.tensors import dense_parts, is_sharded, unobserved
-from nandiag.loop import frameworks
-from nandiag.loop.harm_checker import Named
-from nandiag.loop.incident import Alarm, Skipping
-from nandiag.loop.monitor import LoopMonitor, nothing
-from nandiag.loop.position import Site
-from nandiag.loop.registry import parameters_of
-from nandiag.loop.steps import Moment
+from nandiag.history.curves import HistoryRecorder
+from nandiag.job.counter import Moment
+from nandiag.job.job import Job
+from nandiag.job.position import Site
+from nandiag.job.skips import Skipping
+from nandiag.libraries import frameworks
+from nandiag.loop.alarms import Alarms
+from nandiag.loop.policy import Policy
+from nandiag.models.registry import parameters_of
 from nandiag.tensors import stats
+from nandiag.tensors.containers import Named
 
 _FIRST_STEP_PASSES = 64  # How many backward passes a step is taken to have, until one shows it.
 
@@ -37,8 +42,16 @@ class ScriptSkips:
     A healthy step pays only for a list of its gradients, which is dropped as its update begins.
     """
 
-    def __init__(self, monitor: LoopMonitor) -> None:
-        self._monitor, self._skips = monitor, monitor.script_skips
+    def __init__(
+        self,
+        job: Job,
+        checks: StateChecks,
+        alarms: Alarms,
+        curves: HistoryRecorder,
+        policy: Policy,
+    ) -> None:
+        self._job, self._checks, self._alarms = job, checks, alarms
+        self._curves, self._policy, self._skips = curves, policy, job.script_skips
         self._unused: dict[Optimizer, Gradients] = {}  # As the latest backward pass left them.
         self._site: Site | None = None  # Of that pass, if no update has followed it.
         self._cleared: list[Optimizer] | None = None  # Since then: those whose gradients were bad.
@@ -54,8 +67,7 @@ class ScriptSkips:
     def during_backward(self, roots: Sequence[Any]) -> AbstractContextManager[object]:
         if not self._skips.is_skipping:
             return _NOTHING
-        if not self._monitor.rerunning:
-            self._note_scale(roots)
+        self._note_scale(roots)
         scope = ExitStack()
         if self._is_taken_over:
             self._catch_gradients(scope)
@@ -64,13 +76,16 @@ class ScriptSkips:
     def backward_ended(self, site: Site) -> None:
         """For a pass through a model in training."""
         self._site, self._passes = site, self._passes + 1
-        self._unused = {own: self._gradients(own) for own in self._monitor.registry.optimizers}
+        self._unused = {own: self._gradients(own) for own in self._job.registry.optimizers}
         if self._skips.is_skipping or self._is_overdue:
             self._check_if_endless(site)
 
     def clearing(self) -> None:
         """Some gradients are about to be cleared, perhaps in place."""
-        if self._site and self._monitor.observing and not self._monitor.rerunning:
+        if not self._job.observing:
+            return
+        self._policy.on_clearing()
+        if self._site:
             self._note_cleared()
 
     def work_begins(self) -> None:
@@ -78,8 +93,8 @@ class ScriptSkips:
         site = self._site
         if site is None:
             return
-        monitor = self._monitor
-        skips = frameworks.skipped_steps(monitor.registry.roots) if self._is_taken_over else 0
+        job = self._job
+        skips = frameworks.skipped_steps(job.registry.roots) if self._is_taken_over else 0
         if skips > self._framework_skips:
             self._framework_skips, self._cleared = skips, list(self._unused)
         elif any(weight.grad is None for own in self._unused.values() for weight, _ in own[:1]):
@@ -88,17 +103,15 @@ class ScriptSkips:
             return
         skipped, self._cleared, self._unused, self._site = self._cleared, None, {}, None
         self._discards += not skipped
-        if skipped and monitor.counter.shares_passes:  # One guard stands before all their updates.
-            skipped = [
-                o for o in monitor.registry.optimizers if not monitor.counter.has_updated(_key(o))
-            ]
+        if skipped and job.counter.shares_passes:  # One guard stands before all their updates.
+            skipped = [o for o in job.registry.optimizers if not job.counter.has_updated(_key(o))]
         for optimizer in skipped:
-            monitor.report_harm()
+            self._alarms.report_harm()
             self._passes = self._bad_passes = 0
             self._skips.count(_key(optimizer), site.moment, skipped=True)
-            monitor.policy.on_update(optimizer, applied=False)
-            monitor.counter.update_was_skipped(_key(optimizer), monitor.state_index.optimizer_count)
-            monitor.policy.on_progress(monitor.counter.completed)
+            self._policy.on_update(optimizer, applied=False)
+            job.counter.update_was_skipped(_key(optimizer), job.state_index.optimizer_count)
+            self._policy.on_progress(job.counter.completed)
 
     def update_begins(self) -> None:
         if self._site or self._passes:
@@ -128,14 +141,14 @@ class ScriptSkips:
 
     @property
     def _is_taken_over(self) -> bool:
-        return frameworks.takes_gradients(self._monitor.registry.roots)
+        return frameworks.takes_gradients(self._job.registry.roots)
 
     def _gradients(self, optimizer: Optimizer) -> Gradients:
         """An optimizer of master weights gets its gradients only as it updates."""
         found = [(p, grad) for p in parameters_of(optimizer) if (grad := p.grad) is not None]
-        if found or self._monitor.state_index.optimizer_count > 1:
+        if found or self._job.state_index.optimizer_count > 1:
             return found
-        weights = (tracked.tensor for tracked in self._monitor.registry.parameters())
+        weights = (tracked.tensor for tracked in self._job.registry.parameters())
         return self._caught or [(p, p.grad) for p in weights if p.grad is not None]
 
     def _catch_gradients(self, scope: ExitStack) -> None:
@@ -147,29 +160,29 @@ class ScriptSkips:
                 if not self._caught and any(map(stats.kind_of, dense_parts(gradient))):
                     self._caught = [(weight, gradient)]
 
-        for weight in (tracked.tensor for tracked in self._monitor.registry.parameters()):
+        for weight in (tracked.tensor for tracked in self._job.registry.parameters()):
             if weight.requires_grad:
                 hook = weight.register_hook(lambda gradient, own=weight: catch(own, gradient))
                 scope.callback(hook.remove)
 
     def _note_cleared(self) -> None:
         """Some methods discard gradients in every step, as an adversarial attack does."""
-        monitor = self._monitor
+        job = self._job
         if self._cleared is not None:
             return
         if self._steps_with_discards > 1:
             self._cleared = []
             return
-        monitor.inspect(nothing)  # The loss may still be unread, and is harm by itself.
-        has_bad_loss = not math.isfinite(monitor.history.row.latest_loss)
-        due = {o: g for o, g in self._unused.items() if not monitor.counter.has_updated(_key(o))}
+        self._alarms.handle(self._checks.pending())  # The loss may still be unread.
+        has_bad_loss = not math.isfinite(self._curves.row.latest_loss)
+        due = {o: g for o, g in self._unused.items() if not job.counter.has_updated(_key(o))}
         self._cleared = [
             o for o, own in due.items() if own and (self._are_bad(own) or has_bad_loss)
         ]
 
     def _are_bad(self, gradients: Gradients) -> bool:
         """With sharded weights, all ranks come to the same answer."""
-        queue = self._monitor.queue
+        queue = self._job.queue
         with unobserved():
             parts = [part for _, gradient in gradients for part in dense_parts(gradient)]
             reading = queue.norms(parts)
@@ -183,7 +196,7 @@ class ScriptSkips:
         return is_bad
 
     def _note_scale(self, roots: Sequence[Any]) -> None:
-        scale = frameworks.loss_scale(self._monitor.registry.roots)
+        scale = frameworks.loss_scale(self._job.registry.roots)
         with unobserved():
             if scale is None and len(roots) == 1 and isinstance(roots[0], Tensor):
                 factor = names.factor_of(roots[0])
@@ -213,26 +226,21 @@ class ScriptSkips:
                 self._raise_alarm(optimizer, site, since)
 
     def _raise_alarm(self, optimizer: Optimizer, site: Site, since: Moment | None) -> None:
-        monitor = self._monitor
-        monitor.inspect(nothing)
-
-        def measure() -> None:
+        self._alarms.handle(self._checks.pending())
+        harm_checker, gradients = self._checks.harm_checker, self._gradients(optimizer)
+        with unobserved():
             named: list[Named] = [
-                (monitor.state_index.gradient_name(weight), part)
-                for weight, gradient in self._gradients(optimizer)
+                (self._job.state_index.gradient_name(weight), part)
+                for weight, gradient in gradients
                 for part in dense_parts(gradient)
             ]
-            monitor.harm_checker.values("gradient", named, site)
-
-        with unobserved():
-            measure()
-            harms = monitor.harm_checker.rule()
-        shared_on = _shared_on(self._gradients(optimizer))
+            harm_checker.values("gradient", named, site)
+            harms = harm_checker.rule()
+        shared_on = _shared_on(gradients)
         if harms or shared_on:
-            monitor.incident.note_skipping(since and Skipping(since, by_scaler=False))
-            monitor.raise_alarm(Alarm(harms, lambda: monitor.inspect(measure), shared_on=shared_on))
-            monitor.report_harm()
-            monitor.incident.note_skipping(None)
+            skipping = since and Skipping(since, by_scaler=False)
+            self._alarms.handle(Alarm(harms, skipping=skipping, shared_on=shared_on))
+            self._alarms.report_harm()
 
 
 def _key(optimizer: Optimizer) -> int:

@@ -1,160 +1,146 @@
-"""The step counter."""
+"""Begin and end the steps, and stop the run after the last one."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+import logging
+import threading
+from collections.abc import Callable
 
-Rule = Literal["optimizer updates", "backward passes", "model calls"]
+from nandiag.checks.state import StateChecks
+from nandiag.compat.accelerators import capturing
+from nandiag.history.run_history import RunHistory
+from nandiag.job.counter import Moment
+from nandiag.job.job import Job
+from nandiag.loop.alarms import Alarms
+from nandiag.loop.backend import Backend
+from nandiag.loop.policy import Policy, StateRestorer
+from nandiag.tensors.rng import RngReader, RngState
 
+log = logging.getLogger(__name__)
 
-@dataclass(eq=False)
-class Round:
-    """The work that leads to one optimizer's update. Its step is settled as that begins."""
-
-    step: int
-    # The number of backward passes after which the script dropped this update, if it did. We learn
-    # of that late, so what came after those passes belongs to the next step.
-    skipped_after: int | None = None
-
-
-class Moment(NamedTuple):
-    """A point in the run, counted by every rule, since only the whole run tells which applies."""
-
-    round: Round
-    updates: int  # Single optimizer updates so far.
-    backwards: int
-    grads: int  # Calls of `autograd.grad`, which stand in if `backward` is never called.
-    calls: int
-
-    @property
-    def passes(self) -> int:
-        return self.backwards + self.grads
+_EVALUATION_CALLS = 4  # Model calls or batches in one context, before the record lets go of them.
+_TRAINING_CALLS = 256
 
 
-class _Updated(NamedTuple):
-    """Where the count stood at the latest update."""
+class Steps:
+    """Is told as each piece of work begins, and gives it the context of its step."""
 
-    work: tuple[int, int, int]  # The numbers of backward passes and model calls.
-    step: int
-    optimizers: set[Hashable]  # Those that had updated in that step.
+    def __init__(
+        self,
+        job: Job,
+        checks: StateChecks,
+        alarms: Alarms,
+        history: RunHistory,
+        backend: Backend,
+        policy: Policy,
+        restorer: StateRestorer,
+    ) -> None:
+        self.wanted: int | None = None  # How many steps to run.
+        self.limit: int | None = None  # The same, until the run is ended sooner or has ended.
+        self.calls_before_training = 0  # This many model calls may come before the first step.
+        self.calls_in_step = 0
+        # Runs before each model call and backward pass, and may still end the step before.
+        self.before_work: Callable[[], None] = lambda: None
+        self._job, self._checks, self._alarms, self._history = job, checks, alarms, history
+        self._backend, self._policy, self._restorer = backend, policy, restorer
+        self._is_over = False  # The next work belongs in a new context.
+        self._rng_reader = RngReader()
+        self._rng_before_data: RngState | None = None
+        job.position.on_new_step = self.work_begins
 
+    def stop_after(self, steps: int | None) -> None:
+        self.limit = self.wanted = steps
 
-class StepCounter:
-    """Counts updates, backward passes and model calls, and says which of them are steps."""
+    def stop_now(self) -> None:
+        self._policy.on_limit()
 
-    def __init__(self) -> None:
-        self.now = Moment(Round(0), 0, 0, 0, 0)
-        self.has_optimizer = False
-        self._has_backward = False  # A pass has begun, though it may not have been counted yet.
-        self._updated: set[Hashable] = set()  # The optimizers that have updated in this step.
-        self.calls = 0
-        self.shares_passes = False  # Several optimizers have updated from one backward pass.
-        self._latest: _Updated | None = None
+    def jump(self, moment: Moment, framework_lead: int | None) -> None:
+        """Go on counting from a recorded moment."""
+        self._history.framework_steps.jump(moment.round.step, framework_lead)
+        self._job.counter.jump(moment)
+        self._job.position.context.moment = self._job.counter.now
 
-    @property
-    def rule(self) -> Rule:
-        if self.has_optimizer:
-            return "optimizer updates"
-        return "backward passes" if self._has_backward else "model calls"
+    def work_begins(self) -> None:
+        """Something that no earlier step accounts for is about to run."""
+        position = self._job.position
+        if not (position.preparing or self._is_over) or capturing():
+            return
+        if position.preparing:
+            position.preparing = False
+            self._next_context(same_step=False)
+            return
+        self._is_over = False
+        if self._backend.checks_at_once or not self._job.counter.has_optimizer:
+            self.check_state()  # Otherwise the next update looks.
+        self._alarms.report_harm()
+        position.trailing = None
+        self._next_context(self._job.counter.unsettled)
 
-    @property
-    def unsettled(self) -> bool:
-        """Whether the next update may yet show that the present work belongs to the next step."""
-        return bool(self._updated)
+    def check_state(self, everything: bool = False) -> None:
+        """Look at the parameters, buffers and optimizer state, if they may have been harmed."""
+        self._alarms.handle(self._checks.state(everything))
 
-    def step(self, moment: Moment) -> int:
-        if self.has_optimizer:
-            skipped_after = moment.round.skipped_after
-            return moment.round.step + (
-                skipped_after is not None and moment.passes >= skipped_after
-            )
-        if self.now.backwards:
-            return moment.backwards
-        return moment.grads if self._has_backward else moment.calls
+    def _next_context(self, same_step: bool) -> None:
+        position = self._job.position
+        position.context = position.context.following(self._job.counter.now, self._rng_before_data)
+        self._backend.begin(position.context, same_step)
 
-    @property
-    def completed(self) -> int:
-        if self.has_optimizer:
-            return self.now.round.step + bool(self._updated)
-        return self.calls if self.rule == "model calls" else self.step(self.now)
-
-    def reached(self, limit: int) -> bool:
-        """Whether the work about to begin certainly belongs to step `limit` or a later one."""
-        return (self.calls if self.rule == "model calls" else self.step(self.now)) >= limit
-
-    def found_optimizer(self) -> None:
-        self.has_optimizer = True
-
-    def disregard_idle_optimizers(self) -> None:
-        """At the end of a run, an optimizer that never stepped counts nothing."""
-        self.has_optimizer &= bool(self.now.updates)
+    def rotate_if_large(self) -> None:
+        """Begin a new context in a long evaluation or rollout, which has no update to end one."""
+        context = self._job.position.context
+        most = _TRAINING_CALLS if context.trains or not context.calls else _EVALUATION_CALLS
+        is_heavy = context.is_heavy or self._backend.holds_too_much(context)
+        is_large = is_heavy or max(context.calls, context.fetches) >= most
+        if is_large and not self._is_over:
+            self.check_state()
+            context.ahead = 0
+            self._next_context(context.trains and not is_heavy)
 
     def model_begins(self) -> None:
-        now = self.now
-        self.now = Moment(now.round, now.updates, now.backwards, now.grads, self.calls)
+        """An outermost model call is about to begin."""
+        self.before_work()
+        self.rotate_if_large()
+        self.start(model=True)
+        self.calls_in_step += 1
+        self._job.position.trailing = None
+        self._job.counter.model_begins()
 
-    def model_ended(self) -> None:
-        self.calls += 1
+    def start(self, *, model: bool) -> None:
+        """A model call, a backward pass or an update is about to begin."""
+        job = self._job
+        # Where model calls are counted, what follows one is still its step.
+        if self.limit is not None and (model or job.counter.rule != "model calls"):
+            self._check_limit(self.limit)
+        if self._is_over or job.position.preparing:
+            self.work_begins()
+        job.threads.working.add(threading.get_ident())
+        context = job.position.context
+        if context.rng is None:
+            self._history.step_begins()
+        self._restorer.before_work(model)
+        if context.rng is None:
+            self._policy.on_step_begin()
+            rng = self._rng_reader.read(job.device)
+            context.note_first_work(rng, job.counter.calls, self.calls_in_step)
+        if self._checks.surveyed != job.registry.generation:
+            self._alarms.handle(self._checks.new_state())
 
-    def backward_begins(self) -> None:
-        self._has_backward = True
+    def _check_limit(self, limit: int) -> None:
+        counter = self._job.counter
+        if counter.rule == "model calls" and counter.calls < self.calls_before_training:
+            return
+        if not counter.has_optimizer and counter.reached(limit):
+            self._job.search()
+        if counter.reached(limit) and not self._restorer.needs_another_step():
+            log.debug("the limit of %d steps is reached", limit)
+            self.check_state(everything=True)
+            self._alarms.report_harm()
+            self._policy.on_limit()
 
-    def backward_ended(self, accumulates: bool) -> None:
-        now = self.now
-        backwards, grads = now.backwards + accumulates, now.grads + (not accumulates)
-        self.now = Moment(now.round, now.updates, backwards, grads, now.calls)
-
-    def update_begins(self, optimizer: Hashable, is_new: bool, has_closure: bool) -> None:
-        """An optimizer that `is_new` was made since the last update, as for a new fold.
-
-        It begins a new step, unless it uses the same gradients: Pyro makes one for each parameter.
-        """
-        self.has_optimizer = True
-        latest = self._latest
-        follows_at_once = latest and latest.work == self._work and not has_closure
-        if latest and follows_at_once and optimizer not in latest.optimizers:
-            self.shares_passes = True
-            self.now.round.step = latest.step
-            self._updated = latest.optimizers
-        elif is_new or optimizer in self._updated:
-            self._close_step()
-
-    @property
-    def _work(self) -> tuple[int, int, int]:
-        return self.now.backwards, self.now.grads, self.calls
-
-    def has_updated(self, optimizer: Hashable) -> bool:
-        """In the present step."""
-        return optimizer in self._updated
-
-    def update_was_skipped(self, optimizer: Hashable, optimizers: int) -> None:
-        """The script has dropped the gradients of the backward passes so far."""
-        self.update_begins(optimizer, is_new=False, has_closure=False)
-        before = self.now
-        self.update_ended(optimizer, optimizers)
-        if self.now.round.step > before.round.step:
-            before.round.skipped_after = before.passes
-
-    def _close_step(self) -> None:
-        """The optimizers that have not updated are not going to in this step."""
-        if self._updated:
-            self.now.round.step += 1
-            self._updated = set()
-
-    def update_ended(self, optimizer: Hashable, optimizers: int) -> None:
-        now = self.now
-        self._updated.add(optimizer)
-        self._latest = _Updated(self._work, now.round.step, self._updated)
-        complete = len(self._updated) >= optimizers
-        if complete:
-            self._updated = set()
-        following = Round(now.round.step + complete)
-        self.now = Moment(following, now.updates + 1, now.backwards, now.grads, now.calls)
-
-    def jump(self, moment: Moment) -> None:
-        """Go on counting from a recorded moment."""
-        self.now = moment
-        self._has_backward = bool(moment.passes)
-        self.calls, self._latest = moment.calls, None
+    def end(self) -> None:
+        """The step, or its part for one optimizer, has ended."""
+        self._is_over = True
+        self._policy.on_progress(self._job.counter.completed)
+        self._restorer.step_ended()
+        self.calls_in_step = 0
+        self._rng_before_data = self._rng_reader.read(self._job.device)

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from nandiag import frames
 from nandiag.compat import names
 from nandiag.compat.tensors import is_dense
-from nandiag.loop.context import Batch
+from nandiag.job.context import Batch
 from nandiag.probe.edit import Field, StepBatch
+from nandiag.rerun.call_log import CallLog, LoggedCall, Output
+from nandiag.rerun.functions import function_traits
 from nandiag.tensors.containers import named_tensors, tensors_in
-from nandiag.watch.call_log import CallLog, LoggedCall, Output
-from nandiag.watch.functions import function_traits
 
 Key = int | Output  # A tensor from outside the step goes by its id.
 # Where a batch may come from, the likeliest first. Training has "computed" such things as a hidden
@@ -56,7 +56,7 @@ class BatchFinder:
             if not isinstance(own, Tensor)
         }
         for index, call in reversed(list(enumerate(self._calls))):
-            if index in needed or call.tables or function_traits(_name_of(call)).writes:
+            if index in needed or call.tables or call.compiled or function_traits(call.name).writes:
                 needed |= {own.call for own in call.given() if not isinstance(own, Tensor)}
                 for key in self._given[index]:
                     self._uses.setdefault(key, []).insert(0, index)
@@ -72,19 +72,25 @@ class BatchFinder:
             elif isinstance(value, Output) and value in self._tensors:
                 yield value
 
+    def _is_weight(self, key: Key) -> bool:
+        """Whether it is a weight or a buffer, perhaps detached as for `functional_call`."""
+        if isinstance(key, Output) and self._calls[key.call].name == "detach":
+            return all(map(self._is_weight, self._given[key.call]))
+        return key in self._state
+
     def _is_plain(self, key: Key) -> bool:
         """Whether it may be data: it is no weight, and no model has computed it."""
         tensor = self._tensors[key]
-        if key in self._state or isinstance(tensor, nn.Parameter) or not is_dense(tensor):
+        if self._is_weight(key) or isinstance(tensor, nn.Parameter) or not is_dense(tensor):
             return False
         return tensor.dim() > 0 and tensor.numel() > 0 and tensor.grad_fn is None
 
     def _batch_size(self) -> int | None:
         """The length of the first tensor that meets the weights."""
         for call, keys in zip(self._calls, self._given):
-            if call.modes[0] and (call.has_state or any(key in self._state for key in keys)):
+            if call.modes[0] and (call.has_state or any(map(self._is_weight, keys))):
                 for key in keys:
-                    if key not in self._state and self._tensors[key].dim():
+                    if not self._is_weight(key) and self._tensors[key].dim():
                         return len(self._tensors[key])
         return None
 
@@ -103,9 +109,8 @@ class BatchFinder:
             size = next(size for size in sizes if size in lengths)
             assert size
             content = tuple(tensor for _, tensor in named)
-            cuttable = tuple(
-                own for own in fields if batch.may_be_short and len(own.values) == size
-            )
+            rows = [own for own in fields if len(own.values) == size]
+            cuttable = tuple(rows) if batch.may_end_in_one() else ()
             found.append(StepBatch(tuple(fields), size, cuttable, number, content))
         return found
 
@@ -161,7 +166,7 @@ class BatchFinder:
             parents = [own for own in self._given[made.call] if self._tensors[own].dim()]
             if tensor.is_meta or not all(own in upstream for own in parents):
                 continue
-            traits, sources = function_traits(_name_of(call)), {upstream[own] for own in parents}
+            traits, sources = function_traits(call.name), {upstream[own] for own in parents}
             source: Source | None = None
             if "stored" in sources or (traits.moves and not parents):
                 source = "stored"
@@ -187,18 +192,21 @@ class BatchFinder:
         return all(isinstance(own, int) and own != key and self._is_plain(own) for own in sources)
 
     def _gathers_from(self, index: int) -> Key | None:
-        is_gather = _name_of(self._calls[index]) in _GATHERS and self._given[index]
+        is_gather = self._calls[index].name in _GATHERS and self._given[index]
         return self._given[index][0] if is_gather else None
 
     def _piece(self, key: Key) -> Key | None:
-        """The piece of a split dataset, or of its split indices, that it is or comes from."""
+        """The piece of a split dataset, or of its split indices, that it is or comes from.
+
+        None unless the last piece of that split has a single row.
+        """
         tensor = self._tensors[key]
         if isinstance(key, int):
             base = names.base_of(tensor)
-            is_piece = base is not None and base.dim() == tensor.dim() and len(base) > len(tensor)
+            is_piece = base is not None and base.dim() == tensor.dim() and _leaves_one(base, tensor)
             return key if is_piece and not self._is_gathered_from(key) else None
-        if _name_of(self._calls[key.call]) in ("split", "chunk", "tensor_split"):
-            return key
+        if self._calls[key.call].name in ("split", "chunk", "tensor_split"):
+            return key if _leaves_one(self._tensors[self._given[key.call][0]], tensor) else None
         return next(filter(None, map(self._piece, self._given[key.call])), None)
 
     def _is_gathered_from(self, key: Key) -> bool:
@@ -237,8 +245,8 @@ def _names_in_the_script() -> dict[int, str]:
     return {id(tensor): name for name, tensor in sorted(named, key=lambda own: -len(own[0]))}
 
 
-def _name_of(call: LoggedCall) -> str:
-    return "" if call.tables else str(getattr(call.function, "__name__", ""))
+def _leaves_one(whole: Tensor, piece: Tensor) -> bool:
+    return len(whole) > len(piece) > 0 and len(whole) % len(piece) == 1
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from nandiag.probe.margins import RiskyOp
-from nandiag.watch.call_log import Output
+from nandiag.rerun.call_log import Output
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,31 +2,48 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import random
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor
 
 from nandiag.compat.tensors import unobserved
-from nandiag.loop.steps import Moment
-from nandiag.probe import edits
+from nandiag.probe import decisions, edits
 from nandiag.probe.edit import Distances, Edit, Kind, StepBatch
 from nandiag.probe.margins import RiskyOp
 from nandiag.probe.observed import Observed
 from nandiag.probe.steering import Steering
 from nandiag.probe.trial import Outcome, Trials
-from nandiag.protocol import Candidate, Search
-from nandiag.tape.witness import Witness
 
 log = logging.getLogger(__name__)
 
-_KINDS_PER_ORIGIN = 3  # The script may guard against one kind of edit, and not against another.
+_KINDS_PER_ORIGIN = 3  # One kind of edit may do harm where another's NaN is absorbed.
+
+Turns = deque[tuple[StepBatch, Kind, Distances | None]]  # Each with what came of its latest edit.
+
+
+@dataclass
+class Origin:
+    """The places that made non-finite values in some trials."""
+
+    places: set[str]
+    kinds: set[str] = field(default_factory=set)  # Of the edits that are to be run under a tracer.
+    doubt: str | None = None  # Why another of its edits says nothing about the script.
+    is_confirmed: bool = False
+
+
+class Candidate(NamedTuple):
+    """An edit that made a NaN or an Inf in a trial."""
+
+    batch: StepBatch
+    edit: Edit
+    origin: Origin
+    in_training: bool  # The value reached the loss or the gradients, and did not just linger.
 
 
 @dataclass
@@ -36,47 +53,53 @@ class Results:
     trials: Counter[str] = field(default_factory=Counter)
     distances: dict[RiskyOp, float] = field(default_factory=dict)
     fields: dict[str, list[Tensor]] = field(default_factory=dict)  # The values of each, by step.
-    candidates: list[Candidate] = field(default_factory=list)
-    # For each origin of a candidate: the places that made non-finite values, and the edits' kinds.
-    origins: list[tuple[set[str], set[str]]] = field(default_factory=list)
+    origins: list[Origin] = field(default_factory=list)
+    tried: set[str] = field(default_factory=set)  # The functions that have made an edit,
+    untried: dict[str, str] = field(default_factory=dict)  # and those that had no time, with kinds.
+    is_out_of_time: bool = False
 
 
 class StepSearch:
     """Runs the trials of one step."""
 
     def __init__(
-        self,
-        trials: Trials,
-        unedited: Outcome,
-        step: int,
-        moment: Moment,
-        settings: Search,
-        results: Results,
+        self, trials: Trials, unedited: Outcome, step: int, bold: bool, results: Results
     ) -> None:
-        """`moment` is that of the step's first model call."""
-        self._trials, self._unedited, self._step, self._moment = trials, unedited, step, moment
-        self._settings, self._results = settings, results
+        self.candidates: list[Candidate] = []
+        self._trials, self._unedited, self._step = trials, unedited, step
+        self._bold, self._results = bold, results
         self._chance = random.Random(step)
 
-    def run(self, batches: Sequence[StepBatch], deadline: float, tick: Callable[[], None]) -> bool:
-        """Returns whether there was time for all. One edit is tried however late it is."""
+    def run(
+        self, batches: Sequence[StepBatch], share: float, end: float, tick: Callable[[], None]
+    ) -> None:
+        """Try edits until the time `share`. A kind that was never tried has until the `end`."""
+        results = self._results
         self._note_distances(self._unedited)
         with unobserved():
             stages = self._stages(batches)
-        for stage in stages:
-            turns: deque[tuple[StepBatch, Kind, Distances | None]] = deque(
-                (batch, kind, None) for batch, kind in stage
-            )
-            while turns:  # One edit of each kind in turn, so that they share a short budget.
-                batch, kind, latest = turns.popleft()
-                with contextlib.suppress(StopIteration):
-                    with unobserved():
-                        edit = kind.send(latest)
-                    if time.monotonic() > deadline and self._results.trials:
-                        return False
-                    turns.append((batch, kind, self._try(batch, edit)))
-                    tick()
-        return True
+        # Each kind has one turn, and then those of each stage take turns until they are done.
+        queues: list[Turns] = [
+            deque((batch, kind, None) for batch, kind in stage) for stage in stages
+        ]
+        first_turns = [turns for turns in queues for _ in turns]
+        for turns in _then_until_empty(first_turns, queues):
+            batch, kind, latest = turns.popleft()
+            name = getattr(kind, "__name__", "")
+            try:
+                with unobserved():
+                    edit = kind.send(latest)
+            except StopIteration:
+                continue
+            if results.tried and time.monotonic() > (share if name in results.tried else end):
+                results.is_out_of_time = True
+                if name not in results.tried:
+                    results.untried[name] = edit.kind
+                continue
+            results.tried.add(name)
+            results.untried.pop(name, None)
+            turns.append((batch, kind, self._try(batch, edit)))
+            tick()
 
     def _stages(self, batches: Sequence[StepBatch]) -> list[list[tuple[StepBatch, Kind]]]:
         """The simplest edits come first, since they make the clearest findings."""
@@ -86,7 +109,7 @@ class StepSearch:
             observed = list(self._observe(batch))
             own = edits.Edits(batch, observed, self._unedited.predictions, self._chance)
             plausible += [(batch, kind) for kind in own.plausible()]
-            bold += [(batch, kind) for kind in own.bold() if self._settings.bold]
+            bold += [(batch, kind) for kind in own.bold() if self._bold]
             steering = Steering(observed, self._unedited.distances, self._chance)
             searching.append((batch, steering.edits()))
         return [plausible, bold, searching]
@@ -105,7 +128,7 @@ class StepSearch:
             origins = self._trials.run(edit, thorough=True).origins - unedited.origins
             if harmed or origins:  # An error alone is one of shapes, which our edit has caused.
                 self._results.trials[edit.kind] += 1
-                self._keep(batch, edit, origins, not harmed.isdisjoint(("loss", "gradient")))
+                self._keep(batch, edit, origins, outcome)
                 return None
             return {}
         self._results.trials[edit.kind] += 1
@@ -116,32 +139,36 @@ class StepSearch:
         known = self._results.distances
         known |= {op: min(new, known.get(op, new)) for op, new in outcome.distances.items()}
 
-    def _keep(self, batch: StepBatch, edit: Edit, origins: set[str], in_training: bool) -> None:
-        results = self._results
-        log.debug("step %d, %s: non-finite values from %s", self._step, edit.words, sorted(origins))
-        # An edit that trips a known origin says nothing sure about what comes after that.
-        known = (
-            number
-            for number, (own, _) in enumerate(results.origins)
-            if own == origins or (own and own < origins)
-        )
-        number = next(known, len(results.origins))
-        if number == len(results.origins):
-            results.origins.append((origins, set()))
-        kinds = results.origins[number][1]
-        if edit.kind in kinds or len(kinds) >= _KINDS_PER_ORIGIN:
+    def _keep(self, batch: StepBatch, edit: Edit, places: set[str], outcome: Outcome) -> None:
+        log.debug("step %d, %s: non-finite values from %s", self._step, edit.words, sorted(places))
+        origin = self._origin_of(places)
+        if (
+            origin.is_confirmed
+            or edit.kind in origin.kinds
+            or len(origin.kinds) >= _KINDS_PER_ORIGIN
+        ):
             return
-        kinds.add(edit.kind)
-        path = Path(self._settings.folder, f"{len(results.candidates)}.pt")
-        with unobserved():
-            self._witness(batch, edit).save(path)
-        results.candidates.append(Candidate(str(path), edit.words, self._step, number, in_training))
+        if place := decisions.first_doubt(self._trials.call_log, self._unedited, outcome):
+            origin.doubt = origin.doubt or (
+                f"One edit made a NaN or Inf in a trial ({edit.words}). It is no finding, since "
+                f"the script reads other values at {place}, and may deal with such a batch."
+            )
+            return
+        origin.kinds.add(edit.kind)
+        in_training = not outcome.nonfinite.isdisjoint(("loss", "gradient"))
+        self.candidates.append(Candidate(batch, edit, origin, in_training))
 
-    def _witness(self, batch: StepBatch, edit: Edit) -> Witness:
-        when = edit.words, self._step, self._moment.updates, self._moment.backwards
-        if batch.fetch is None:
-            replaced = [[own.values, new] for own, new in edit.values.items()]
-            return Witness(*when, edit.skipped_draws, replaced=replaced)
-        values = {id(own.source): edit.values.get(own, own.values) for own in batch.fields}
-        content = [values.get(id(tensor)) for tensor in batch.content]
-        return Witness(*when, edit.skipped_draws, batch.fetch, content)
+    def _origin_of(self, places: set[str]) -> Origin:
+        """An edit that trips a known origin says nothing sure about what comes after that."""
+        for origin in self._results.origins:
+            if origin.places == places or (origin.places and origin.places < places):
+                return origin
+        self._results.origins.append(Origin(places))
+        return self._results.origins[-1]
+
+
+def _then_until_empty(first: list[Turns], queues: list[Turns]) -> Iterator[Turns]:
+    yield from first
+    for turns in queues:
+        while turns:
+            yield turns

@@ -1,13 +1,12 @@
-"""Run a logged step again on an edited batch, and leave no trace of that."""
+"""Run a logged step again and again, each time on another edit of its batch."""
 
 from __future__ import annotations
 
 import contextlib
-import io
 import logging
 import math
-import threading
-from collections.abc import Iterable
+import pickle
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,21 +17,21 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nandiag import frames
-from nandiag.compat import compiling, names
-from nandiag.compat.hooks import training
+from nandiag.compat import names
 from nandiag.compat.tensors import is_dense, unobserved
-from nandiag.debugging import without_warnings
-from nandiag.loop.monitor import LoopMonitor
+from nandiag.job.job import Job
+from nandiag.job.position import Position
 from nandiag.probe.edit import Edit
+from nandiag.probe.feeding import EditFeeder
 from nandiag.probe.margins import RiskyOp
 from nandiag.probe.trial_mode import TrialMode
-from nandiag.tensors import rng, stats
+from nandiag.rerun.call_log import CallLog, LoggedCall, Output
+from nandiag.rerun.functions import function_traits
+from nandiag.rerun.python_state import Kept
+from nandiag.rerun.rewind import Rewind
+from nandiag.rerun.saved_state import SavedState
+from nandiag.tensors import stats
 from nandiag.tensors.containers import named_floats, tensors_in
-from nandiag.tensors.rng import RngState
-from nandiag.watch.attributes import refill
-from nandiag.watch.call_log import LoggedCall, Output
-from nandiag.watch.call_recorder import CallRecorder
-from nandiag.watch.python_state import Kept
 
 log = logging.getLogger(__name__)
 
@@ -46,176 +45,122 @@ class Outcome:
     error: str | None = None
     distances: dict[RiskyOp, float] = field(default_factory=dict)
     random_ops: set[str] = field(default_factory=set)
+    reads: dict[int, bytes] = field(default_factory=dict)  # What Python was handed, by the call.
+    harmed_at: int | None = None  # The call that differentiated a non-finite loss, or that raised.
     # Only of a thorough trial:
     origins: set[str] = field(default_factory=set)
     predictions: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    results: dict[Output, Tensor] = field(
-        default_factory=dict
-    )  # Of the calls, if they are asked for.
+    results: dict[Output, Tensor] = field(default_factory=dict)  # Of the unedited step's calls.
 
 
 class Trials:
-    """Inside a `with` block, the script stands at the start of the logged step."""
+    """Runs trials of one step, which must stand rewound. Each leaves it as it found it."""
 
-    def __init__(self, monitor: LoopMonitor, call_recorder: CallRecorder) -> None:
-        self._monitor, self._recorder = monitor, call_recorder
-        self.call_log = call_log = call_recorder.call_log
+    def __init__(self, job: Job, call_log: CallLog, rewind: Rewind) -> None:
+        self.job, self.call_log, self._rewind = job, call_log, rewind
         with unobserved(autograd=True):
             leaves = (t for t in call_log.leaves if t.requires_grad and names.is_base(t))
-            weights = [tracked.tensor for tracked in monitor.registry.parameters()]
+            weights = [tracked.tensor for tracked in job.registry.parameters()]
             trained = (*weights, *(t for t in leaves if t.grad_fn is None))
             self.trained = list({id(tensor): tensor for tensor in trained}.values())
             self._has_grad = {id(t) for t in self.trained if _has_dense_gradient(t)}
             self.living = dict(call_log.living_outputs())
-        self._running_in: int | None = None  # The thread.
-        self.has_scaler = any(scaler.is_enabled() for scaler in monitor.registry.scalers)
-
-    def __enter__(self) -> Trials:
-        monitor, recorder = self._monitor, self._recorder
-        with ExitStack() as scope:
-            scope.callback(recorder.come_back, recorder.leave())
-            scope.callback(recorder.switch, recorder.on)
-            recorder.switch(on=False)
-            scope.enter_context(monitor.suspended())
-            scope.enter_context(monitor.rerun())
-            scope.enter_context(contextlib.redirect_stdout(io.StringIO()))
-            scope.enter_context(contextlib.redirect_stderr(io.StringIO()))
-            scope.enter_context(without_warnings())
-            scope.enter_context(recorder.noting_inner_calls([]))
-            compiling.force_eager(scope)
-            scope.callback(register_optimizer_step_pre_hook(_refuse_update).remove)
-            training.before_saving(scope, self._refuse_save)
-            scope.callback(torch.clear_autocast_cache)
-            scope.callback(RngState.now(monitor.device).restore)
-            for tensor in self.trained:
-                scope.callback(setattr, tensor, "grad", tensor.grad)
-            self.call_log.undo_log.redo_on_exit(scope)
-            self.call_log.undo_log.undo()
-            self._scope = scope.pop_all()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._scope.close()
-
-    def _refuse_save(self, content: Any, to_a_file: bool) -> None:
-        if to_a_file and self._running_in == threading.get_ident():
-            raise RuntimeError("a file is saved inside the forward or backward pass")
+        self.has_scaler = any(scaler.is_enabled() for scaler in job.registry.scalers)
+        rewind.to_start_of(call_log)
+        self.start = SavedState(strict=False)
+        self.start.add(rewind.roots(call_log))
 
     def run(self, edit: Edit, thorough: bool = False) -> Outcome:
-        monitor = self._monitor
-        mode = TrialMode(
-            monitor.position, thorough=thorough, has_other_indices=edit.changes_indices
-        )
-        with ExitStack() as undo:
-            self._running_in = threading.get_ident()
-            undo.callback(setattr, self, "_running_in", None)
-            self._keep_state(undo)
-            undo.callback(mode.take_back_writes)
-            trial = _Trial(self, monitor, edit, mode, undo, keeps_results=thorough and edit.is_none)
-            try:
-                with mode:
-                    self.call_log.run_again(trial.run_call, eagerly=True)
-            except Exception as error:
-                if frames.came_from_signal_handler(error):
-                    raise
-                log.debug("the trial %r raised", edit.words, exc_info=edit.is_none)
-                trial.outcome.error = frames.summary_of(error)
-            return trial.finish()
+        """`thorough`: also find the places that make non-finite values."""
+        trial = _Trial(self, edit, thorough)
+        with ExitStack() as scope:
+            scope.callback(self.start.put_back)
+            scope.enter_context(self._rewind.running())
+            scope.callback(register_optimizer_step_pre_hook(_refuse_update).remove)
+            self._give_new_gradients()
+            torch.clear_autocast_cache()
+            return trial.run()
 
-    def _keep_state(self, undo: ExitStack) -> None:
-        """A forward pass may put other tensors in their places, which no op shows."""
-        registry = self._monitor.registry
-        for module in (module for root in registry.roots() for module in root.modules()):
-            if type(buffers := names.own_buffers(module)) is dict and buffers:
-                undo.callback(refill, buffers, dict(buffers))
-        for tensor in (*self.trained, *(tracked.tensor for tracked in registry.buffers())):
-            if not nn.parameter.is_lazy(tensor) and is_dense(tensor):
-                undo.callback(_rebind, tensor, tensor.data)
-        for tensor in self.trained:
-            own = {key: list(v) if type(v) is list else v for key, v in vars(tensor).items()}
-            undo.callback(refill, vars(tensor), dict(vars(tensor)))
-            vars(tensor).update(own)  # Opacus collects its gradients in such lists.
-            with unobserved():  # The script may clear its gradients in place, or read them.
+    def _give_new_gradients(self) -> None:
+        """The script may clear its gradients in place, or read them."""
+        with unobserved():
+            for tensor in self.trained:
                 tensor.grad = torch.zeros_like(tensor) if id(tensor) in self._has_grad else None
-        torch.clear_autocast_cache()
+                if tensor.grad is not None:
+                    self.start.writes.leave_alone(tensor.grad.untyped_storage())
 
 
 class _Trial:
     """Makes the calls of one trial, and looks at what each leaves."""
 
-    def __init__(
-        self,
-        trials: Trials,
-        monitor: LoopMonitor,
-        edit: Edit,
-        mode: TrialMode,
-        undo: ExitStack,
-        keeps_results: bool,
-    ) -> None:
+    def __init__(self, trials: Trials, edit: Edit, thorough: bool) -> None:
         self.outcome = Outcome()
-        self._trials, self._monitor, self._edit, self._mode = trials, monitor, edit, mode
-        self._undo, self._keeps_results = undo, keeps_results
-        self._index = -1
-        self._rng: RngState | None = None  # If the trial has left the recorded random numbers.
-        self._outputs: dict[Output, Tensor] = {}
-        for own, values in edit.values.items():
-            if isinstance(own.source, Tensor):
-                self._replace(own.source, values)
-            else:
-                self._outputs[own.source] = values
+        self._trials, self._edit = trials, edit
+        self._position = Position(trials.job.counter)
+        self._mode = TrialMode(
+            self._position,
+            trials.start.writes,
+            thorough=thorough,
+            has_other_indices=edit.changes_indices,
+        )
+        self._feeder = EditFeeder(edit, trials.job.device, self._beneath)
+        self._keeps_results = thorough and edit.is_none
 
-    def _replace(self, tensor: Tensor, values: Tensor) -> None:
-        with unobserved():
-            self._undo.callback(_rebind, tensor, tensor.data)
-            tensor.data = values.to(tensor.device, copy=True)
+    def _beneath(self, call: LoggedCall, make: Callable[[], Any]) -> Any:
+        return self._position.beneath(call.site.stack, make)
 
-    def run_call(self, call: LoggedCall, make: partial[Any]) -> Any:
-        self._index += 1
-        draws_anew = bool(call.rng and self._edit.skipped_draws)
-        with unobserved():
-            if draws_anew and self._rng:
-                self._rng.restore()
-            elif draws_anew:
-                rng.skip_draws(self._edit.skipped_draws, self._monitor.device)
-        if self._edit.sizes and not call.tables:
-            make = _with_sizes(make, *self._edit.sizes)
-        if is_backward := call.is_backward:
-            self._note("loss", _scalars(make.args[:1]))
-        if is_backward or getattr(call.function, "__name__", "") == "grad":
-            make = _retaining(make, 2 if is_backward else 3)
+    def run(self) -> Outcome:
+        mode, outcome, call_log = self._mode, self.outcome, self._trials.call_log
+        self._feeder.replace_given_tensors()
         try:
-            value = self._monitor.position.beneath(call.site.stack, make)
+            with mode:
+                call_log.run_again(self._run_call, eagerly=True)
+        except Exception as error:
+            if frames.came_from_signal_handler(error):
+                raise
+            log.debug("the trial %r raised", self._edit.words, exc_info=self._edit.is_none)
+            outcome.error = frames.summary_of(error)
+            outcome.harmed_at = outcome.harmed_at or self._feeder.index
+        if not any(call.is_backward for call in call_log.calls):  # The script sets them itself.
+            self._look_at_gradients()
+        for key, region in call_log.written.items():
+            with contextlib.suppress(IndexError):  # It is a field of a batch that was cut.
+                self._note(key, [region.read()])
+        outcome.distances, outcome.origins = mode.distances(), mode.origins
+        outcome.predictions, outcome.random_ops = mode.predictions, mode.random_ops
+        return outcome
+
+    def _run_call(self, call: LoggedCall, make: partial[Any]) -> Any:
+        outcome = self.outcome
+        if call.is_backward and self._note("loss", _scalars(make.args[:1])):
+            outcome.harmed_at = outcome.harmed_at or self._feeder.index + 1
+        try:
+            value = self._feeder.make_call(call, make)
         finally:
             self._look_at_model(call)
-        if draws_anew:
-            with unobserved():
-                self._rng = RngState.of_torch(self._monitor.device)
-        if is_backward and not self._trials.has_scaler:
+        if call.is_backward:
             self._look_at_gradients()
-        self._take_results(call, value)
-        return value
-
-    def _take_results(self, call: LoggedCall, value: Any) -> None:
+        if function_traits(call.name).reads or type(value) is torch.Size:
+            outcome.reads[self._feeder.index] = pickle.dumps(value)
         for position, tensor in enumerate(tensors_in(value, any_object=True)):
-            output = Output(self._index, position)
-            if output in self._outputs:
-                self._replace(tensor, self._outputs[output])
+            output = Output(self._feeder.index, position)
             if output in self._trials.living and not call.tables and not tensor.requires_grad:
                 self._note(output, [tensor])
             if self._keeps_results and is_dense(tensor):
-                is_data = not call.tables and tensor.grad_fn is None
+                is_data = not (call.tables or call.compiled) and tensor.grad_fn is None
                 self._keep_result(output, tensor, is_data)
+        return value
 
     def _keep_result(self, output: Output, tensor: Tensor, is_data: bool) -> None:
         """A view of older memory stays one: the writes to that are taken back."""
         with unobserved():
             kept = tensor.detach() if is_data else _shape_of(tensor)
-            is_new = is_data and self._mode.has_made(tensor)
+            is_new = is_data and self._trials.start.writes.is_left_alone(tensor)
             self.outcome.results[output] = kept.clone() if is_new else kept
 
     def _look_at_gradients(self) -> None:
         gradients = [tensor.grad for tensor in self._trials.trained]
-        if self._with_nonfinite_norms(gradients):
+        if not self._trials.has_scaler and self._with_nonfinite_norms(gradients):
             self.outcome.nonfinite.add("squared gradient")  # As in Adam's second moment.
             self._note("gradient", gradients)
 
@@ -228,10 +173,12 @@ class _Trial:
         with unobserved():
             tensors = [t for _, t in named_floats(held, depth=3) if not isinstance(t, nn.Parameter)]
         kinds = self._kinds(tensors)
-        self.outcome.nonfinite |= {(self._index, *entry) for entry in enumerate(sorted(kinds))}
+        self.outcome.nonfinite |= {
+            (self._feeder.index, *entry) for entry in enumerate(sorted(kinds))
+        }
 
     def _with_nonfinite_norms(self, values: Iterable[Any]) -> list[Tensor]:
-        queue = self._monitor.queue
+        queue = self._trials.job.queue
         with unobserved():
             tensors = [tensor for _, tensor in named_floats(list(values))]
             reading = queue.norms(tensors)
@@ -244,18 +191,11 @@ class _Trial:
         with unobserved():
             return [kind for tensor in suspicious if (kind := stats.kind_of(tensor))]
 
-    def _note(self, what: object, values: Iterable[Any]) -> None:
-        if self._kinds(values):
+    def _note(self, what: object, values: Iterable[Any]) -> bool:
+        """Note `what` if any of these is not finite. Returns whether it was."""
+        if is_bad := bool(self._kinds(values)):
             self.outcome.nonfinite.add(what)
-
-    def finish(self) -> Outcome:
-        for key, region in self._trials.call_log.written.items():
-            with contextlib.suppress(IndexError):  # It is a field of a batch that was cut.
-                self._note(key, [region.read()])
-        mode, outcome = self._mode, self.outcome
-        outcome.distances, outcome.origins = mode.distances(), mode.origins
-        outcome.predictions, outcome.random_ops = mode.predictions, mode.random_ops
-        return outcome
+        return is_bad
 
 
 def _has_dense_gradient(tensor: Tensor) -> bool:
@@ -272,31 +212,6 @@ def _scalars(value: Any) -> list[Tensor]:
 
 def _shape_of(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, device="meta")
-
-
-def _rebind(tensor: Tensor, data: Tensor) -> None:
-    if (tensor.data_ptr(), tensor.shape) != (data.data_ptr(), data.shape):
-        tensor.data = data
-
-
-def _retaining(make: partial[Any], position: int) -> partial[Any]:
-    """The pass may run on into a graph that the script has yet to differentiate."""
-    if len(make.args) > position:
-        return partial(
-            make.func, *make.args[:position], True, *make.args[position + 1 :], **make.keywords
-        )
-    return partial(make, retain_graph=True)
-
-
-def _with_sizes(make: partial[Any], old: int, new: int) -> partial[Any]:
-    """The logged calls hold the batch size as a plain number, as in `x.view(len(x), -1)`."""
-
-    def resized(value: Any) -> Any:
-        if type(value) in (tuple, list, torch.Size):
-            return type(value)(resized(item) for item in value)
-        return new if type(value) is int and value == old else value
-
-    return partial(make.func, *map(resized, make.args), **make.keywords)
 
 
 def _refuse_update(*_: object) -> NoReturn:

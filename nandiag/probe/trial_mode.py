@@ -1,15 +1,13 @@
-"""The dispatch mode of a trial: it takes back every write, and measures the risky ops."""
+"""The dispatch mode of a trial: it has what ops overwrite kept, and measures the risky ops."""
 
 from __future__ import annotations
 
 import math
 import sys
-import weakref
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from nandiag import frames
@@ -18,9 +16,10 @@ from nandiag.compat.compiling import uncompiled
 from nandiag.compat.modes import DispatchMode, current_node
 from nandiag.compat.tensors import dense_parts, is_dense
 from nandiag.diagnosis import Edge, Frame
-from nandiag.loop.position import Position
+from nandiag.job.position import Position
 from nandiag.probe import margins
 from nandiag.probe.margins import RiskyOp
+from nandiag.rerun.undo import KeptWrites
 from nandiag.tape import operators
 from nandiag.tape.operators import OpTraits, traits_of
 from nandiag.tensors import stats
@@ -34,7 +33,9 @@ _MOST_PREDICTIONS = 16
 class TrialMode(DispatchMode):
     """Sees the ops of one trial."""
 
-    def __init__(self, position: Position, *, thorough: bool, has_other_indices: bool) -> None:
+    def __init__(
+        self, position: Position, writes: KeptWrites, *, thorough: bool, has_other_indices: bool
+    ) -> None:
         """`thorough`: also check every result, and keep the predictions that meet a target."""
         super().__init__()
         self.origins: set[str] = set()  # The places that made a NaN or an Inf.
@@ -42,8 +43,7 @@ class TrialMode(DispatchMode):
         self.random_ops: set[str] = set()
         self._position, self._thorough = position, thorough
         self._has_other_indices = has_other_indices
-        self._own: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # Made in this trial.
-        self._overwritten: list[tuple[Tensor, Tensor]] = []
+        self._writes = writes
         self._distances: dict[RiskyOp, list[Tensor]] = {}
         self._forward_calls: dict[int, Frame | None] = {}  # By the number of their autograd node.
 
@@ -54,11 +54,8 @@ class TrialMode(DispatchMode):
             return op(*args, **kwargs)
         frame = sys._getframe()
         written = _parts(traits.written(args, kwargs))
-        self._overwritten += [
-            (part.detach(), part.clone())
-            for part in written
-            if part.untyped_storage() not in self._own
-        ]
+        if written:
+            self._writes.keep(written)
         if traits.asserts_on_nan or (traits.can_assert and self._has_other_indices):
             _spare_the_device(op, args, kwargs)
         is_risky = traits.base in margins.RISKY and not traits.per_tensor
@@ -66,8 +63,9 @@ class TrialMode(DispatchMode):
             self._note_distance(traits, frame, *found)
         given = _kinds([args, list(kwargs.values())]) if self._thorough else set()
         value = op(*args, **kwargs)
-        if not traits.writes:
-            self._own.update(part.untyped_storage() for part in _parts(value))
+        for part in () if traits.writes else _parts(value):
+            if not any(part.untyped_storage() is own.untyped_storage() for own in _parts(args)):
+                self._writes.leave_alone(part.untyped_storage())
         if is_risky and (share := margins.of_result(traits.base, value)) is not None:
             self._note_distance(traits, frame, "overflow", share)
         if traits.random and schemas.by_name(op, args, kwargs).get("dropout_p") != 0:
@@ -77,9 +75,6 @@ class TrialMode(DispatchMode):
             self._note_origin(traits, frame, made - given if "nan" not in given else set())
             self._note_prediction(traits, args)
         return value
-
-    def has_made(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage() in self._own
 
     def _blamed(self, frame: FrameType) -> Frame | None:
         return frames.blamed(frames.readable(self._position.stack(frame)))
@@ -119,13 +114,6 @@ class TrialMode(DispatchMode):
         known = self._distances.items()
         least = {risky: min(value.item() for value in values) for risky, values in known}
         return {risky: distance for risky, distance in least.items() if distance < math.inf}
-
-    def take_back_writes(self) -> None:
-        with torch.inference_mode():
-            while self._overwritten:
-                tensor, values = self._overwritten.pop()
-                if not stats.same_values(tensor, values):
-                    tensor.data.copy_(values)
 
 
 def _parts(value: Any) -> list[Tensor]:

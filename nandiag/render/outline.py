@@ -93,6 +93,7 @@ def _sections(diagnosis: Diagnosis, verbose: bool) -> Iterator[Section]:
         return Section(label, (*lines[: limit - 1], more))
 
     fault = diagnosis.fault
+    yield some("Unseen", diagnosis.unobserved, 3)
     yield Section("Job" if fault else "Reason", tuple((diagnosis.message or "").splitlines()))
     if diagnosis.replay:
         yield Section("Replay", tuple(_replay(diagnosis.replay, diagnosis)))
@@ -118,7 +119,9 @@ def _sections(diagnosis: Diagnosis, verbose: bool) -> Iterator[Section]:
         yield Section("Checked", (wording.coverage(diagnosis),))
         yield some("Absorbed", [wording.absorbed(entry) for entry in diagnosis.absorbed], 2)
     yield some("Warning", diagnosis.warnings, 1 if fault else 4)
-    yield some("Note", diagnosis.notes, 2 if fault else 6)
+    yield some(
+        "Note", [n for n in diagnosis.notes if n not in diagnosis.unobserved], 2 if fault else 6
+    )
     yield some("Replaced", diagnosis.substitutions, 1 if fault else 4)
     yield Section("Saved", (diagnosis.checkpoint or "",), verbatim=True)
     yield Section("Next", (diagnosis.next_command or "",), verbatim=True)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import os
 import re
 from pathlib import PurePath
 
@@ -130,7 +132,7 @@ def tried(probe: Probe) -> list[str]:
     lines = [f"Edits of {listing(probe.fields, 4)} in {steps}: {kinds}."]
     if probe.withstood:
         edits = count(probe.withstood, "edit")
-        lines.append(f"{edits} made a NaN or Inf in a trial, and did the script itself no harm.")
+        lines.append(f"{edits} made a NaN or Inf that did no harm in that step.")
     return lines
 
 
@@ -282,3 +284,9 @@ def absorbed(entry: Absorbed) -> str:
     if entry.file:
         text += f" at {place(entry)}"
     return f"{text} did no harm ({count(entry.count, 'time')}, first at step {entry.first_step})"
+
+
+def say_at_once(line: str) -> None:
+    """Write one line to stderr, past the script's own buffers and redirections."""
+    with contextlib.suppress(OSError):
+        os.write(2, f"nandiag: {for_a_log(line)}\n".encode())

@@ -9,21 +9,17 @@ from typing import NoReturn
 
 from nandiag import saved
 from nandiag.errors import UsageError
-from nandiag.loop.monitor import StateRestorer
 from nandiag.protocol import ScriptRequest
-from nandiag.restore.feeding import WitnessFeeder
+from nandiag.restore.restorer import Restorer
 from nandiag.restore.resume import LoadSaved, Resume
 from nandiag.tape import checkpoint
-from nandiag.tape.witness import Witness
 
 
 def restorer_for(
     request: ScriptRequest, refuse: Callable[[UsageError], NoReturn]
-) -> tuple[ScriptRequest, StateRestorer | None]:
+) -> tuple[ScriptRequest, Restorer | None]:
     """The request comes back without a limit if the restorer sets one at the recorded step."""
     restore = request.restore
-    if request.witness:
-        return request, WitnessFeeder(Witness.load(Path(request.witness)))
     if restore is None:
         return request, None
     path = Path(restore.checkpoint)

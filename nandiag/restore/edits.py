@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nandiag.compat.tensors import is_dense, unobserved
-from nandiag.loop.registry import ModelRegistry, StateTensor
+from nandiag.models.registry import ModelRegistry, StateTensor
 from nandiag.tape.checkpoint import Checkpoint
 from nandiag.tensors import stats
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -13,26 +12,22 @@ from nandiag.compat.compiling import uncompiled
 from nandiag.compat.hooks.loaders import Fetch
 from nandiag.compat.modes import FunctionMode
 from nandiag.compat.tensors import inside_transform, unobserved
-from nandiag.loop.monitor import LoopMonitor, StateRestorer
+from nandiag.job.job import Job
+from nandiag.rerun.functions import function_traits
 from nandiag.tape.witness import Witness
 from nandiag.tensors import rng, stats
 from nandiag.tensors.containers import tensors_in
-from nandiag.watch.functions import function_traits
 
 
-class WitnessFeeder(StateRestorer):
+class WitnessFeeder:
     """A DataLoader's batch is known by its number, and any other tensor by its values."""
 
-    def __init__(self, witness: Witness) -> None:
-        self._witness = witness
+    def __init__(self, witness: Witness, job: Job) -> None:
+        self._witness, self._job = witness, job
         self._fetches = 0
         self._awaits_batch = witness.fetch is not None
         self._awaits_draw = witness.skipped_draws > 0
         self._pending = dict(enumerate(witness.replaced))
-
-    @property
-    def witness(self) -> Witness:
-        return self._witness
 
     @property
     def has_fed_witness(self) -> bool:
@@ -40,19 +35,19 @@ class WitnessFeeder(StateRestorer):
         has_met_none = 0 < len(self._pending) == len(self._witness.replaced)
         return not (self._awaits_batch or self._awaits_draw or has_met_none)
 
-    def install(self, monitor: LoopMonitor, undo: ExitStack) -> None:
+    def install(self, undo: ExitStack) -> None:
         if self._pending or self._awaits_draw:
-            mode = _BeforeEachCall(functools.partial(self._before_call, monitor))
+            mode = _BeforeEachCall(self._before_call)
             mode.come_back(0)
             undo.callback(mode.leave)
 
-    def _before_call(self, monitor: LoopMonitor, name: str, arguments: Any) -> None:
+    def _before_call(self, name: str, arguments: Any) -> None:
         """A tensor is replaced as the script first hands it to torch, or asks for its size."""
-        position, is_done = monitor.position, not (self._pending or self._awaits_draw)
-        if is_done or position.thread.loading or not self._is_due(monitor):
+        position, is_done = self._job.position, not (self._pending or self._awaits_draw)
+        if is_done or position.thread.loading or not self._is_due():
             return
         if function_traits(name).random and not position.preparing:
-            self._skip_draws(monitor)
+            self._skip_draws()
         with unobserved():
             for tensor in tensors_in(arguments, 3):
                 self._replace_if_known(tensor)
@@ -66,21 +61,21 @@ class WitnessFeeder(StateRestorer):
                 del self._pending[key]
                 return
 
-    def _skip_draws(self, monitor: LoopMonitor) -> None:
+    def _skip_draws(self) -> None:
         if self._awaits_draw:
             self._awaits_draw = False
             with unobserved():
-                rng.skip_draws(self._witness.skipped_draws, monitor.device)
+                rng.skip_draws(self._witness.skipped_draws, self._job.device)
 
-    def _is_due(self, monitor: LoopMonitor) -> bool:
-        counter, witness = monitor.counter, self._witness
+    def _is_due(self) -> bool:
+        counter, witness = self._job.counter, self._witness
         now = counter.now
         has_begun = now.updates >= witness.updates and now.backwards >= witness.backwards
         return has_begun and (not now.passes or counter.step(now) <= witness.step)
 
-    def before_work(self, monitor: LoopMonitor, model: bool) -> None:
-        if model and self._is_due(monitor):
-            self._skip_draws(monitor)
+    def before_work(self, model: bool) -> None:
+        if model and self._is_due():
+            self._skip_draws()
 
     def next_batch(self, fetch: Fetch) -> Any:
         batch = fetch.run()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nandiag.compat.tensors import is_dense, unobserved
-from nandiag.loop.context import StepContext
+from nandiag.job.context import StepContext
 from nandiag.tape.snapshot import Snapshot
 from nandiag.tensors import stats
 from nandiag.tensors.containers import tensors_in

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from nandiag.plain import expect
@@ -26,13 +24,6 @@ class Witness:
         default_factory=list
     )  # and its tensors. None is left as it is.
     replaced: list[list[Tensor]] = field(default_factory=list)  # Otherwise: old and new values.
-
-    def save(self, path: Path) -> None:
-        torch.save(vars(self), path)
-
-    @staticmethod
-    def load(path: Path) -> Witness:
-        return Witness.checked(torch.load(path, weights_only=True))
 
     @staticmethod
     def checked(data: Any) -> Witness:

@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from nandiag.compat.tensors import dense_parts
 from nandiag.tensors.stats import INEXACT
 
+Named = tuple[str, Tensor]
+
 _ATOMS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, slice})
 _BUILT_IN = (OrderedDict, defaultdict, dict, object)
 _RECORDS = (torch.distributions.Distribution, SimpleNamespace, Namespace)

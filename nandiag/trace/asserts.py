@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nandiag.loop.position import Site
+from nandiag.job.position import Site
 from nandiag.tensors.scalars import ScalarQueue
 from nandiag.trace.record import LiveOp
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nandiag import frames
 from nandiag.compat.tensors import unobserved
-from nandiag.loop import guards
+from nandiag.source import guards
 from nandiag.tape.operators import substitute
 from nandiag.tape.ops import Check, Op
 from nandiag.tape.provenance import earliest

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -16,7 +16,8 @@ from nandiag.compat.accelerators import capturing
 from nandiag.compat.compiling import uncompiled
 from nandiag.compat.modes import DispatchMode, faking
 from nandiag.compat.tensors import intercepts, is_dense, is_fake, unobserved
-from nandiag.loop.monitor import LoopMonitor
+from nandiag.job.job import Job
+from nandiag.loop.forward import ModelCalls
 from nandiag.tape import operators
 from nandiag.tape.operators import OpTraits, traits_of
 from nandiag.tape.ops import Check
@@ -39,6 +40,8 @@ _NODE = traits_of(torch.ops.aten.mul.Tensor)  # What the observer-sensitive node
 class Dispatcher(DispatchMode):
     """Sees every op, and sends it to the recorder unless it needs special handling."""
 
+    calls: ModelCalls  # Set before the mode is put on the stack.
+
     def __init__(
         self,
         recorder: Recorder,
@@ -48,13 +51,15 @@ class Dispatcher(DispatchMode):
         op_buffer: OpBuffer,
         crashes: CrashAttributor,
         kernels: Kernels,
-        monitor: LoopMonitor,
+        job: Job,
     ) -> None:
         super().__init__()
         self.sent: list[LiveCheck] = []  # Non-finite values that this step gave to other ranks.
         self._recorder, self._storages, self._checker = recorder, storages, checker
         self._tracker, self._op_buffer, self._crashes = tracker, op_buffer, crashes
-        self._kernels, self._monitor = kernels, monitor
+        self._kernels, self._forward_pass, self._queue = kernels, job.forward_pass, job.queue
+        # In a second run, this is given the tensors from before it that an op is about to write.
+        self.before_write: Callable[[list[Tensor]], None] | None = None
         self._traits: dict[int, OpTraits] = {}  # By id: an operator's hash is computed in Python.
         self._seen: set[str] = set()
         self._retired = False
@@ -89,6 +94,10 @@ class Dispatcher(DispatchMode):
             return traits.run(*args, **kwargs)
         if capturing():
             return self._capture(traits, args, kwargs)
+        if self.before_write and (traits.writes or traits.collective):
+            written = operators.results(args) if traits.collective else traits.written(args, kwargs)
+            parts = self._storages.parts(written)
+            self.before_write([part for ref, part in parts if ref.storage.made_in < 0])
         try:
             frame = sys._getframe(1)
         except ValueError:  # One of autograd's own threads.
@@ -97,8 +106,8 @@ class Dispatcher(DispatchMode):
             value = self._special(traits, args, kwargs, frame)
         else:
             value = self._recorder.run(traits, args, kwargs, frame)
-        if id(frame.f_code) in _LOSS_CODE and self._monitor.forward_pass.evaluating:
-            self._monitor.loss_was_returned(operators.results(value)[0])
+        if id(frame.f_code) in _LOSS_CODE and self._forward_pass.evaluating:
+            self.calls.loss_was_returned(operators.results(value)[0])
         return value
 
     def _capture(self, traits: OpTraits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -130,9 +139,9 @@ class Dispatcher(DispatchMode):
             return recorder.run_untaped(traits, args, kwargs, frame)
         if traits.base == "_local_scalar_dense":
             number = recorder.run(traits, args, kwargs, frame)
-            self._monitor.queue.script_waited_for(tensors[0])
-            if self._monitor.forward_pass.evaluating:
-                self._monitor.number_was_read(number)
+            self._queue.script_waited_for(tensors[0])
+            if self._forward_pass.evaluating:
+                self.calls.number_was_read(number)
             self._crashes.number_was_read()
             return number
         if traits.base == "zero":

@@ -9,9 +9,9 @@ from pathlib import Path
 from nandiag import frames
 from nandiag.causes import explained
 from nandiag.diagnosis import Event, Frame, Kind, SourceLine
-from nandiag.loop.position import Site
-from nandiag.loop.registry import StateTensor
-from nandiag.loop.steps import StepCounter
+from nandiag.job.counter import StepCounter
+from nandiag.job.position import Site
+from nandiag.models.registry import StateTensor
 from nandiag.tape.provenance import dated
 from nandiag.trace.record import LiveOrigin, LiveProvenance, StorageInfo
 

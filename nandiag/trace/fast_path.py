@@ -21,8 +21,8 @@ from nandiag.compat import names
 from nandiag.compat.hooks import training
 from nandiag.compat.hooks.custom_kernels import address_of
 from nandiag.compat.tensors import PLAIN_TYPES, is_dense, unobserved
-from nandiag.loop.position import Site
-from nandiag.loop.registry import parameters_of
+from nandiag.job.position import Site
+from nandiag.models.registry import parameters_of
 from nandiag.trace.op_buffer import COPY_BUDGET, OpBuffer, Segment
 from nandiag.trace.op_checker import is_whole
 from nandiag.trace.record import StorageInfo

@@ -8,6 +8,8 @@ from dataclasses import replace
 from torch import Tensor
 
 from nandiag import causes
+from nandiag.checks.harm_checker import Harm
+from nandiag.checks.incident import Incident
 from nandiag.diagnosis import Kind
 from nandiag.harm import (
     Ignore,
@@ -16,10 +18,8 @@ from nandiag.harm import (
     is_intended_in_state,
     looks_written,
 )
-from nandiag.loop.harm_checker import Harm
-from nandiag.loop.incident import Incident
-from nandiag.loop.position import Site
-from nandiag.loop.registry import StateTensor
+from nandiag.job.position import Site
+from nandiag.models.registry import StateTensor
 from nandiag.tape.ops import Check
 from nandiag.tape.provenance import Origin, earliest, start
 from nandiag.tensors.stats import bad_elements, first_true
@@ -88,13 +88,13 @@ class HarmRecorder:
                 refs.append((bad.name, ref))
                 provenances += own
         if not refs:
-            incident.excuse()
             return
         refs += [(name, self._storages.ref(tensor)) for name, tensor in harm.beside]
         check = Check(harm.reached, refs, harm.site, harm.only, earliest(provenances))
         self._op_buffer.add_check(check)
         self._op_buffer.freeze(incident.cleanup)
-        incident.confirm(replace(harm, bad_tensors=harmed), check)
+        incident.harms.append(replace(harm, bad_tensors=harmed))
+        incident.checks.append(check)
 
     def _is_intended(
         self, provenance: LiveProvenance, harm: Harm, tracked: StateTensor | None

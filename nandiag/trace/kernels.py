@@ -18,7 +18,7 @@ from torch import Tensor
 from nandiag import causes
 from nandiag.compat.modes import building_graph
 from nandiag.compat.tensors import inside_transform, unobserved
-from nandiag.loop.position import Position, Site
+from nandiag.job.position import Position, Site
 from nandiag.tape import operators
 from nandiag.tape.ops import Op
 from nandiag.trace.op_buffer import OpBuffer

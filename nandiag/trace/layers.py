@@ -16,10 +16,10 @@ from torch.nn.modules.module import (
 )
 
 from nandiag.compat import names
-from nandiag.compat.hooks import calls
+from nandiag.compat.hooks.calls import Keywords
 from nandiag.compat.modes import building_graph
+from nandiag.job.job import Job
 from nandiag.loop.forward import ModelCalls
-from nandiag.loop.monitor import LoopMonitor
 
 
 class _Thread(threading.local):
@@ -29,22 +29,24 @@ class _Thread(threading.local):
 class LayerHooks:
     """Keeps the stack of running layers, and reports the outermost calls as model calls."""
 
+    _calls: ModelCalls  # Once it is installed.
+
     def __init__(
         self,
-        monitor: LoopMonitor,
+        job: Job,
         entering_model: Callable[[], None],
         join_thread: Callable[[], None],
         leave_thread: Callable[[], None],
     ) -> None:
-        self._monitor, self._position, self._registry = monitor, monitor.position, monitor.registry
+        self._position, self._registry = job.position, job.registry
         self._entering_model, self._join_thread = entering_model, join_thread
         self._leave_thread = leave_thread
         self._thread = _Thread()
-        self._calls = ModelCalls(monitor)
         self._hooks = ExitStack()
-        self._keywords = calls.Keywords()
+        self._keywords = Keywords()
 
-    def install(self, undo: ExitStack) -> None:
+    def install(self, undo: ExitStack, calls: ModelCalls) -> None:
+        self._calls = calls
         undo.enter_context(self._hooks)
         self._hook()
         self._keywords.install(undo)
@@ -109,5 +111,5 @@ class LayerHooks:
     def _buffer_replaced(self, module: nn.Module, name: str, new: Tensor | None) -> None:
         old = getattr(module, name, None)
         if isinstance(old, Tensor) and new is not old and not self._position.preparing:
-            replaced = self._monitor.context.replaced
+            replaced = self._position.context.replaced
             replaced[id(new)] = replaced.pop(id(old), old)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from nandiag.compat import accelerators
-from nandiag.loop.context import StepContext
-from nandiag.loop.position import Site
+from nandiag.job.context import StepContext
+from nandiag.job.position import Site
 from nandiag.tape.ops import Check, Op
 from nandiag.trace.record import LiveCheck, LiveLeaf, LiveOp, LiveRef, StorageInfo
 

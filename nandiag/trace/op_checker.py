@@ -14,8 +14,8 @@ from nandiag import harm
 from nandiag.compat import accelerators
 from nandiag.compat.tensors import unobserved
 from nandiag.diagnosis import Kind
-from nandiag.loop.history import HistoryRecorder
-from nandiag.loop.position import Position
+from nandiag.history.curves import HistoryRecorder
+from nandiag.job.position import Position
 from nandiag.tensors import stats
 from nandiag.tensors.scalars import Reading, ScalarQueue
 from nandiag.tensors.stats import INEXACT

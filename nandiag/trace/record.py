@@ -10,8 +10,8 @@ import torch
 from torch import UntypedStorage
 
 from nandiag.compat import names
-from nandiag.loop.position import Site
-from nandiag.loop.steps import Moment
+from nandiag.job.counter import Moment
+from nandiag.job.position import Site
 from nandiag.tape.ops import Check, Op
 from nandiag.tape.provenance import Origin, Provenance
 from nandiag.tape.refs import TensorRef

@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage, nn
 from nandiag.compat import names
 from nandiag.compat.modes import faking
 from nandiag.compat.tensors import is_dense
-from nandiag.loop.position import Position, Site
+from nandiag.job.position import Position, Site
 from nandiag.tape import operators
 from nandiag.tape.operators import OpTraits
 from nandiag.tape.ops import Op

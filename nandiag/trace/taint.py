@@ -14,7 +14,7 @@ from typing import Literal
 from nandiag import harm
 from nandiag.diagnosis import Kind
 from nandiag.harm import Nature
-from nandiag.loop.position import Site
+from nandiag.job.position import Site
 from nandiag.tape import operators
 from nandiag.tape.provenance import Origin, earliest, start
 from nandiag.trace.record import LiveOp, LiveOrigin, LiveProvenance, LiveRef, StorageInfo, Taint

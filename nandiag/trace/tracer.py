@@ -15,21 +15,24 @@ import torch
 from torch import Tensor
 
 from nandiag import frames
+from nandiag.checks.harm_checker import HarmChecker
+from nandiag.checks.incident import Alarm, Incident
+from nandiag.checks.update import Update
 from nandiag.compat import compiling, names
 from nandiag.compat.compiling import uncompiled
 from nandiag.compat.hooks import anomaly, conversions, custom_kernels
 from nandiag.compat.modes import AtThreadExit, current_node, faking
 from nandiag.compat.tensors import before_resizing, unobserved
 from nandiag.diagnosis import Kind
-from nandiag.loop import graph
+from nandiag.history.curves import HistoryRecorder
+from nandiag.job.context import StepContext
+from nandiag.job.job import Job
+from nandiag.job.position import Site
 from nandiag.loop.backend import Backend
-from nandiag.loop.context import StepContext
-from nandiag.loop.incident import Alarm
-from nandiag.loop.monitor import LoopMonitor
-from nandiag.loop.position import Site
-from nandiag.loop.registry import StateTensor
-from nandiag.loop.update import Update
+from nandiag.loop.forward import ModelCalls
+from nandiag.models.registry import StateTensor
 from nandiag.tape.ops import Op
+from nandiag.tensors import graph
 from nandiag.tensors.containers import tensors_in
 from nandiag.trace.asserts import AssertingOps
 from nandiag.trace.crash import CrashAttributor
@@ -52,26 +55,26 @@ log = logging.getLogger(__name__)
 class Tracer(Backend):
     """Sees every op, and so knows where each non-finite value came from as soon as it exists."""
 
-    def __init__(self, monitor: LoopMonitor) -> None:
-        self._monitor = monitor
-        self._position = monitor.position
-        queue = monitor.queue
+    checks_at_once = True
+    _calls: ModelCalls  # Once it is installed.
+
+    def __init__(self, job: Job, harm_checker: HarmChecker, curves: HistoryRecorder) -> None:
+        self._job, self._position, self._harm_checker = job, job.position, harm_checker
+        queue = job.queue
         self.storages, self.tracker = StorageTable(), TaintTracker()
-        self.op_buffer = OpBuffer(monitor.context, queue.defer_on_cpu)
-        self.checker = OpChecker(
-            self.tracker, self.op_buffer, queue, monitor.history, self._position
-        )
+        self.op_buffer = OpBuffer(job.position.context, queue.defer_on_cpu)
+        self.checker = OpChecker(self.tracker, self.op_buffer, queue, curves, self._position)
         core = self._position, self.storages, self.op_buffer, self.checker
         self._kernels, self._asserting = Kernels(*core), AssertingOps(queue)
         callbacks = self._rotate, self._make_room, self._hook_running_node, self._complain
         self.recorder = Recorder(*core, self._kernels, self._asserting, *callbacks)
         parts = self.storages, self.checker, self.tracker, self.op_buffer
         self.crashes = CrashAttributor(self.recorder, self.checker, self.tracker, self.op_buffer)
-        self.dispatcher = Dispatcher(self.recorder, *parts, self.crashes, self._kernels, monitor)
-        self.harms = HarmRecorder(self._kernels, *parts, monitor.ignore)
+        self.dispatcher = Dispatcher(self.recorder, *parts, self.crashes, self._kernels, job)
+        self.harms = HarmRecorder(self._kernels, *parts, job.ignore)
         self._fast_path = OptimizerFastPath(self.storages, self.op_buffer)
         self._layer_hooks = LayerHooks(
-            monitor, self._entering_model, self._join_thread, self._leave_thread
+            job, self._entering_model, self._join_thread, self._leave_thread
         )
         self._collector = Collector()
         self._node_hooks: ExitStack | None = None  # Of the running backward pass.
@@ -81,9 +84,11 @@ class Tracer(Backend):
         self._threads = threading.local()
         self._step_began = 0  # The serial of the present step's first op.
 
-    def install(self, undo: ExitStack) -> None:
+    def install(self, undo: ExitStack, calls: ModelCalls) -> None:
+        """Trace from now on, and tell `calls` of each model call."""
+        self.listen(calls)
         anomaly.hold_on(undo, self._locate)
-        self._layer_hooks.install(undo)
+        self._layer_hooks.install(undo, calls)
         before_resizing(undo, self._resizing)
         self._collector.install(undo)
         custom_kernels.tap(undo, self._kernels)
@@ -92,6 +97,10 @@ class Tracer(Backend):
         undo.callback(self.retire)
         undo.callback(self.resume)
         self._threads.joined = True
+
+    def listen(self, calls: ModelCalls) -> None:
+        """Get ready to have the dispatch mode put on the stack, without any other hook."""
+        self._calls = self.dispatcher.calls = calls
 
     def force_eager(self, undo: ExitStack) -> None:
         """Also trace what was compiled before the tracer came."""
@@ -140,7 +149,7 @@ class Tracer(Backend):
     def _locate(self, frame: FrameType) -> tuple[Site, str]:
         position = self._position
         if position.preparing and not position.thread.loading and not frames.is_constructing(frame):
-            self._monitor.work_begins()
+            position.on_new_step()
         site = self.recorder.site_of_new_node(frame)
         return site, _line_for_torch(site.stack) or "  (no line of the script's own)\n"
 
@@ -148,12 +157,12 @@ class Tracer(Backend):
         """A check that fails must never be the script's crash."""
         if not faking():
             log.debug("%s could not be checked", op, exc_info=error)
-            self._monitor.note(f"{op} could not be checked ({type(error).__name__})")
+            self._job.notes.note(f"{op} could not be checked ({type(error).__name__})")
 
     def _rotate(self, midway: bool) -> None:
         """Begin a new segment, because this one has grown too long or holds too many copies."""
-        self._monitor.check_state()
-        self._cut(self._monitor.context, None, midway)
+        self._calls.record_is_full()
+        self._cut(self._job.position.context, None, midway)
 
     def _make_room(self) -> None:
         self.checker.flush()
@@ -176,7 +185,7 @@ class Tracer(Backend):
         first = None if midway else min(wanted, default=None)
         self.op_buffer.cut(context, first, midway)
 
-    # What the loop monitor tells and asks of a back end.
+    # What the loop tells and asks of a back end.
 
     def begin(self, context: StepContext, same_step: bool) -> None:
         if not same_step:
@@ -200,7 +209,7 @@ class Tracer(Backend):
         """On the CPU a node is hooked when it makes a bad value. An accelerator tells too late."""
         first_pass, self._walked = not self._walked, True  # Its ops may have run before we came.
         sensitive = self.dispatcher.has_seen(graph.OBSERVER_SENSITIVE_OPS)
-        return first_pass or sensitive or self._monitor.queue.waits > 0
+        return first_pass or sensitive or self._job.queue.waits > 0
 
     def _hook_nodes(self, roots: Sequence[Any], hooks: ExitStack) -> None:
         for node, outputs in graph.nodes(roots):
@@ -242,14 +251,11 @@ class Tracer(Backend):
         with unobserved():
             self._kernels.graph_replays(graph, sys._getframe(1))
 
-    def abandon_device(self) -> None:
-        self.checker.abandon()
-
     def ops_that_can_assert(self) -> list[tuple[str, Site]]:
         return self._asserting.since_last_wait()
 
     def was_made(self, tensor: Tensor) -> bool:
-        if self._monitor.queue.is_remote(tensor):
+        if self._job.queue.is_remote(tensor):
             self.checker.flush()
         return any(
             p.origin.nature == "made" for p in self.tracker.provenances(self.storages.ref(tensor))
@@ -259,32 +265,25 @@ class Tracer(Backend):
         with self._layer_hooks.removed(), compiling.as_compiled(self._forces_eager):
             return self.dispatcher.without(run)
 
-    def before_new_step(self) -> None:
-        self._monitor.check_state()
-
-    def before_model(self) -> None:
-        self._monitor.check_state()
-
-    def check_values(self, measure: Callable[[bool], object], can_wait: bool) -> None:
-        self._monitor.inspect(lambda: measure(False))
-
     def read_number(self, tensor: Tensor) -> float:
         with unobserved():
             return tensor.item()
 
-    def check_gradients(self, update: Update) -> None:
-        monitor = self._monitor
+    def check_gradients(self, update: Update) -> Alarm | None:
+        with unobserved():
+            update.measure_gradients()
+        return self._check_written_state()
 
-        def measure() -> None:
-            monitor.measure_gradients(update)
+    def _check_written_state(self) -> Alarm | None:
+        job = self._job
+        with unobserved():
             if self.changed():
-                monitor.measure_state(monitor.state_index.everything())
-
-        monitor.inspect(measure)
+                self.measure_state(job.state_index.everything(), job.latest_writer(), False)
+            return Alarm.of(self._harm_checker.rule())
 
     def before_applying(self, update: Update) -> None:
         """Let the update run unseen if it can be made again, op by op, should it go wrong."""
-        if self._monitor.rerunning or not self.dispatcher.pop_here():
+        if not self.dispatcher.pop_here():
             return
         self.checker.flush()
         self._passage = self._fast_path.take(update.optimizer, update.site, update.is_bounded())
@@ -296,7 +295,7 @@ class Tracer(Backend):
             self._passage = "seen"
             self.dispatcher.push_here()
 
-    def check_update(self, update: Update) -> None:
+    def check_update(self, update: Update) -> Alarm | None:
         passage = self._passage
         self.resume()
         if passage == "unseen" and self._went_wrong(update):
@@ -305,11 +304,11 @@ class Tracer(Backend):
                 self._fast_path.undo()
             self._position.beneath(update.site.stack, update.optimizer.step)
         elif passage != "seen":
-            return
-        self._monitor.check_state()
+            return None
+        return self._check_written_state()
 
     def _went_wrong(self, update: Update) -> bool:
-        queue = self._monitor.queue
+        queue = self._job.queue
         with unobserved():
             reading = queue.norms([tensor for _, tensor in update.written_state()])
             queue.read()
@@ -322,27 +321,21 @@ class Tracer(Backend):
             self.checker.flush()
             state = [entry for entry in state if self._is_tainted(entry[1])]
         if state:
-            self._monitor.harm_checker.state(state, site, origin_known=True)
+            self._harm_checker.state(state, site, origin_known=True)
 
     def _is_tainted(self, tensor: Tensor) -> bool:
         info = self.storages.find(tensor.untyped_storage())
         return info is not None and bool(info.taints)
 
-    def examine(self, alarm: Alarm) -> None:
-        monitor = self._monitor
-        incident = monitor.incident
-        for harm in alarm.harms:
-            with unobserved():
+    def examine(self, alarm: Alarm, incident: Incident, goes_on: bool) -> bool:
+        with unobserved():
+            for harm in alarm.harms:
                 self.harms.examine(harm, incident)
-            for bad in harm.bad_tensors:
-                if bad.tracked:
-                    monitor.harm_checker.tolerate(bad.tracked, bad.kind)
-        # After an Inf the step goes on, to show whether it turns to NaN.
-        if not incident.has_nan:
-            return
+        if not incident.has_nan:  # After an Inf the step goes on, to show whether it turns to NaN.
+            return False
         latest = incident.harms[-1]
-        if not monitor.counter.unsettled or latest.reached == "output" or latest.is_evaluation_loss:
-            monitor.report()
+        is_in_evaluation = latest.reached == "output" or latest.is_evaluation_loss
+        return is_in_evaluation or not self._job.counter.unsettled
 
     def updated(self) -> None:
         self.crashes.training_goes_on()
@@ -366,6 +359,9 @@ class Tracer(Backend):
             is_new = bool(infos) and names.version(tensor) <= 0
         return is_new and any(info.nature == "blank" and info.writer is None for info in infos)
 
+    def was_never_initialised(self, weight: Tensor) -> bool:
+        return self.is_unwritten(weight)
+
     def data_read(self) -> Iterator[tuple[Site, Tensor]]:
         segment = self.op_buffer.current
         for op in segment.entries:
@@ -380,7 +376,7 @@ class Tracer(Backend):
         return self.was_made(output)
 
     def wrote_parameters(self) -> bool:
-        tensors = [tracked.tensor for tracked in self._monitor.registry.parameters()]
+        tensors = [tracked.tensor for tracked in self._job.registry.parameters()]
         with unobserved():
             sites = [ref.storage.site for ref, _ in self.storages.parts(tensors)]
         return any(site and site.phase == "optimizer" for site in sites)

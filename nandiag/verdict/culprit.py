@@ -14,7 +14,7 @@ _UNSEEN = (
 )
 _RECONSTRUCTED = (
     "The update was run again on reconstructed state: the entries that it had ruined were made "
-    "finite, and the rest had already taken the step."
+    "finite, and the rest had already taken the step. So the checkpoint holds no weights."
 )
 _ACROSS_UPDATE = (
     "Work from before an update was run again on the updated weights, so the values shown may "
@@ -48,6 +48,8 @@ def from_the_alarm(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     assert second and second.alarm
     alarm, since = second.alarm, evidence.skipping_since
     fault = Fault(alarm.step if since is None else since, alarm.reached, None, None, alarm.names)
+    if not second.was_made:
+        return replace(diagnosis, fault=fault)
     if second.only_compiled is None:
         outcome = second.obstacle or "stayed finite"
         note = f"Run again, the step {outcome}, so `watch` could not pin the origin."
@@ -137,7 +139,8 @@ def validate_second_run(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
         fault = replace(fault, confirmed=False)  # It is not the very step that failed.
         diagnosis = with_notes(replace(diagnosis, fault=fault), _ACROSS_UPDATE)
     if second.reconstructed:
-        diagnosis = with_notes(diagnosis, _RECONSTRUCTED)
+        fault = replace(fault, confirmed=False)  # It is not the very update that failed.
+        diagnosis = with_notes(replace(diagnosis, fault=fault), _RECONSTRUCTED)
     if older is None:
         return diagnosis
     where = f" when {older.file}:{older.line} read it" if older.file else ""

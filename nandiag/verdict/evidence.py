@@ -41,7 +41,8 @@ class Progress:
     absorbed: tuple[Absorbed, ...] = ()
     tolerated: tuple[str, ...] = ()  # State that is non-finite without having been harmed.
     ignored: tuple[str, ...] = ()  # The `ignore` patterns that excused something.
-    unobserved_work: str | None = None  # The first thing that nandiag failed to follow.
+    # What nandiag failed to follow, each with a sentence that says when and why.
+    unobserved: dict[str, str] = field(default_factory=dict)
     skipped_updates: int = 0
     # From which of our steps on the framework's own count was ahead by how much, if there was one.
     framework_leads: tuple[tuple[int, int | None], ...] = ()
@@ -134,6 +135,7 @@ class SecondRun:
     """What `watch` knows about the step that it ran again. It has seen no earlier one."""
 
     alarm: Harmed | None = None  # What the first run showed.
+    was_made: bool = True  # False if examining the alarm failed before there was a second run.
     obstacle: str | None = None  # Why the second run can't speak for the first.
     raised: bool = False
     only_compiled: Event | None = None  # The compiled call that fails, if the eager one does not.
@@ -176,6 +178,7 @@ class ScriptReplay:
     last_step: int
     restored: bool = True  # The script came as far as the recorded step.
     skipped_ahead: bool = False
+    has_recorded_weights: bool = True  # Otherwise the script ran on its own.
     batch: BatchMet | None = None  # None if there is none to compare.
     is_setup_repaired: bool = False  # It made the bad value before training, and no longer does.
     seeded_alike: bool = True
@@ -196,6 +199,7 @@ class Searched:
     """What `probe` has tried in this process."""
 
     probe: Probe
+    doubts: tuple[str, ...] = ()  # Of edits whose harm in a trial could not be confirmed.
     obstacle: str | None = None  # Why the latest step that was not searched could not be.
 
 

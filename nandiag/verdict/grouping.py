@@ -76,6 +76,7 @@ def at_the_end(so_far: Diagnosis, last: Diagnosis, why_stopped: str | None) -> D
         message=message,
         steps_run=last.steps_run,
         checked=last.checked,
+        unobserved=last.unobserved,
         skipped_updates=last.skipped_updates,
         notes=tuple(dict.fromkeys((*so_far.notes, *own))),
     )

@@ -27,6 +27,10 @@ _SMALL = (
     "This is a small capture: only the origin was run again, on its stored operands. "
     "The rest of this report is as it was recorded."
 )
+_STAND_INS = (
+    "It stayed finite here, but on reconstructed state, since the update had ruined the real one. "
+    "Test the change with --script."
+)
 
 
 def compare(recorded: Event | None, found: Event | None, same_source: bool) -> Match:
@@ -58,6 +62,7 @@ class TapeReplay:
     redrawn: bool = False  # It drew other random numbers than the recorded step.
     worked_when_recorded: bool = True
     is_small: bool = False  # It holds the culprit op alone.
+    has_stand_ins: bool = False  # It is an update that `watch` made again on reconstructed state.
 
 
 def of_tape(tape: TapeReplay) -> Diagnosis:
@@ -81,6 +86,8 @@ def of_tape(tape: TapeReplay) -> Diagnosis:
             return replace(
                 diagnosis, message="It stayed finite here, but with other random numbers."
             )
+        if tape.has_stand_ins:
+            return replace(diagnosis, message=_STAND_INS)
         if not tape.worked_when_recorded:
             return replace(
                 diagnosis, message="The tape did not reproduce it when it was recorded either."
@@ -95,7 +102,7 @@ def of_tape(tape: TapeReplay) -> Diagnosis:
             diagnosis, verdict="nonfinite", fault=fault, history=recorded.history, replay=replay
         )
     lead = framework_lead(recorded.fault.origin)
-    doubted = tape.doubted or not recorded.fault.confirmed
+    doubted = tape.doubted or tape.has_stand_ins or not recorded.fault.confirmed
     fault = with_framework_steps(advice.for_libraries(confirmed(tape.fault, doubted)), [(0, lead)])
     outcome = compare(recorded.fault.origin, fault.origin, same_source=True)
     if recorded.fault.origin is None:  # `watch` could not find it, and the tape knows no more.
@@ -143,6 +150,13 @@ def _why_untried(script: ScriptReplay, diagnosis: Diagnosis) -> str | None:
         return f"The script ended after {steps_run} steps, before step {script.last_step}."
     if script.skipped_ahead and script.batch != "same":
         return "The recorded batch could not be fed to a DataLoader. Drop --skip-ahead."
+    is_same_state = script.seeded_alike and not (script.skipped_ahead and script.first_step)
+    if not (script.has_recorded_weights or is_same_state):
+        instead = "Drop --skip-ahead." if script.skipped_ahead else "Test it with `nandiag run`."
+        return (
+            "The checkpoint lacks the weights from before the update, and the script's own are "
+            f"others, so the fix was not tested. {instead}"
+        )
     return _why_another_batch(script) or _why_by_chance(script, first_loss(diagnosis.history))
 
 

@@ -66,6 +66,7 @@ def _passes(evidence: Evidence) -> list[Pass]:
         replay.of_script,
         _excuse_the_script,
         _note_saving,
+        _name_the_unobserved,
     ]
 
 
@@ -132,7 +133,7 @@ def _ending(skipped: Skipped) -> str:
 def _doubt_clean(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     """Clean means that we looked at what the user asked about."""
     devices, wanted = evidence.progress.devices, evidence.wanted_device
-    if what := evidence.progress.unobserved_work:
+    if what := next(iter(evidence.progress.unobserved), None):
         message = f"{what} could not be observed, so harm may have gone unseen."
     elif not evidence.progress.steps_completed:
         message = "No step was observed: no model call, backward pass or update."
@@ -195,6 +196,12 @@ def _note_saving(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
         note = f"The checkpoint could not be written: {saving.write_error}."
         return replace(diagnosis, notes=(note, *diagnosis.notes))
     return diagnosis
+
+
+def _name_the_unobserved(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
+    """What was not checked comes before every other note."""
+    unobserved = tuple(evidence.progress.unobserved.values())
+    return replace(diagnosis, unobserved=unobserved, notes=(*unobserved, *diagnosis.notes))
 
 
 def died_before_torch(description: str) -> Diagnosis:

@@ -2,73 +2,75 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterable
 
-from torch import Tensor
-
-from nandiag.compat.tensors import unobserved
-from nandiag.loop.incident import Alarm
-from nandiag.loop.monitor import LoopMonitor
-from nandiag.loop.registry import parameters_of
-from nandiag.loop.update import Update
+from nandiag.checks.harm_checker import Harm, HarmChecker
+from nandiag.checks.incident import Alarm
+from nandiag.checks.update import Update
+from nandiag.compat.tensors import dense_parts, unobserved
+from nandiag.job.job import Job
+from nandiag.models.registry import parameters_of
+from nandiag.rerun.regions import Region
 from nandiag.tensors.scalars import Reading
 
 
 class UpdateChecks:
     """Looks at the gradients before an update, and at whatever it may have ruined after."""
 
-    def __init__(self, monitor: LoopMonitor, written: Callable[[], list[Tensor]]) -> None:
-        """`written` lists what the script wrote since the last update, such as averaged weights."""
-        self._monitor, self._written_by_script = monitor, written
+    def __init__(self, job: Job, harm_checker: HarmChecker) -> None:
+        self._job, self._harm_checker = job, harm_checker
         self._written: Reading | None = None
         self._states: dict[int, int] = {}  # The id of each optimizer's state. Loading replaces it.
 
-    @property
-    def script_wrote_nonfinite(self) -> bool:
-        return self._written is not None and not self._written.finite
+    def before(self, update: Update, written: Iterable[Region]) -> Alarm | None:
+        """Check the losses and the gradients, and beside them the buffers.
 
-    def before(self, update: Update) -> Alarm | None:
-        monitor = self._monitor
+        `written` is what the script wrote since the last update, such as averaged weights.
+        """
+        harm_checker, device = self._harm_checker, None
         with unobserved():
-            monitor.measure_gradients(update)
-            written = self._written_by_script()
-            self._written = monitor.queue.norms(written) if written else None
-            if buffers := monitor.state_index.busy_buffers():
-                monitor.measure_state(buffers)
-            device = None
+            update.measure_gradients()
+            try:
+                self._measure_state(written)
+            except Exception as error:
+                self._job.notes.step_aside("What the script wrote beside its update", error)
             if update.traits.sharded:  # Such a model only runs again on all its ranks together.
                 device = parameters_of(update.optimizer)[0].device
-                harms, anywhere = monitor.harm_checker.rule_with_ranks(device)
+                harms, anywhere = harm_checker.rule_with_ranks(device)
             else:
-                harms = monitor.harm_checker.rule()
+                harms = harm_checker.rule()
+                if self._written and not self._written.finite and not harms:
+                    harms = self._harm_to(everything=True, update=update)
                 anywhere = bool(harms)
-        if not anywhere:
-            return None
-        return Alarm(harms, lambda: monitor.backend.check_gradients(update), shared_on=device)
+        return Alarm(harms, before=update, shared_on=device) if anywhere else None
+
+    def _measure_state(self, written: Iterable[Region]) -> None:
+        job, self._written = self._job, None
+        if tensors := [part for region in written for part in dense_parts(region.read())]:
+            self._written = job.queue.norms(tensors)
+            self._harm_checker.await_reading(self._written)
+        if buffers := job.state_index.busy_buffers():
+            self._harm_checker.state(buffers, job.latest_writer(), origin_known=False)
 
     def needs_check_after(self, update: Update) -> bool:
-        """False if what the update wrote has to be finite. Call it once for each update."""
-        monitor, optimizer = self._monitor, update.optimizer
-        fresh = self._states.get(id(optimizer)) != id(optimizer.state)
+        """Whether what the update wrote can be non-finite. Call it once for each update."""
+        optimizer = update.optimizer
+        is_fresh = self._states.get(id(optimizer)) != id(optimizer.state)
         self._states[id(optimizer)] = id(optimizer.state)
-        if fresh and update.has_calm_gradients and not update.traits.stock:
+        if is_fresh and update.has_calm_gradients and not update.traits.stock:
             with unobserved():
-                monitor.harm_checker.tolerate_starting_values(monitor.state_index.optimizer_state())
-        due = fresh or update.is_due_for_full_check
-        return due or self._written is not None or not update.is_bounded()
+                self._harm_checker.tolerate_starting_values(self._job.state_index.optimizer_state())
+        is_due = is_fresh or update.is_due_for_full_check
+        return is_due or self._written is not None or not update.is_bounded()
 
     def after(self, update: Update) -> Alarm | None:
-        monitor = self._monitor
-
-        def measure_everything() -> None:
-            monitor.measure_state(monitor.state_index.everything())
-
+        """Check what the update has written."""
         with unobserved():
-            if update.is_due_for_full_check:
-                measure_everything()
-            else:
-                monitor.measure_state(update.written_state())
-            harms = monitor.harm_checker.rule()
-        if not harms:
-            return None
-        return Alarm(harms, lambda: monitor.inspect(measure_everything), update.optimizer)
+            harms = self._harm_to(update.is_due_for_full_check, update)
+        return Alarm(harms, after=update) if harms else None
+
+    def _harm_to(self, everything: bool, update: Update) -> list[Harm]:
+        job = self._job
+        if state := job.state_index.everything() if everything else update.written_state():
+            self._harm_checker.state(state, job.latest_writer(), origin_known=False)
+        return self._harm_checker.rule()

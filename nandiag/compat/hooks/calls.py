@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import apis, eager_transforms
 from torch.compiler import is_dynamo_compiling
 
 from nandiag.compat.compiling import on_compiled_functions, transparent
@@ -34,16 +35,7 @@ class Listener(Protocol):
 def tap(undo: ExitStack, listener: Listener) -> None:
     _tap_modules(undo, listener)
 
-    def as_one_call(function: Any, compiled: bool = False) -> Any:
-        @transparent
-        @functools.wraps(function)
-        def one_call(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling():
-                return function(*args, **kwargs)
-            return listener.opaque(function, args, kwargs, compiled)
-
-        return one_call
-
+    as_one_call = functools.partial(_as_one_call, listener)
     on_compiled_functions(undo, functools.partial(as_one_call, compiled=True))
     wrap(undo, torch, "load", lambda load, *a, **k: listener.load(functools.partial(load, *a, **k)))
     replace(undo, torch.serialization, "load", torch.load)  # Pickle finds it by this name.
@@ -72,6 +64,23 @@ def tap(undo: ExitStack, listener: Listener) -> None:
         clip = _with_a_list(as_one_call(getattr(nn.utils, name)))
         replace(undo, nn.utils, name, clip)
         replace(undo, nn.utils.clip_grad, name, clip)
+
+
+def tap_transforms(undo: ExitStack, listener: Listener) -> None:
+    """Treat each call of `vmap` or `torch.func.grad` like one of a compiled function."""
+    for owner, name in ((apis, "vmap_impl"), (eager_transforms, "grad_and_value_impl")):
+        replace(undo, owner, name, _as_one_call(listener, getattr(owner, name), compiled=True))
+
+
+def _as_one_call(listener: Listener, function: Any, compiled: bool = False) -> Any:
+    @transparent
+    @functools.wraps(function)
+    def one_call(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return function(*args, **kwargs)
+        return listener.opaque(function, args, kwargs, compiled)
+
+    return one_call
 
 
 def _with_a_list(clip: Any) -> Any:

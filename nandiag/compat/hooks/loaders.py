@@ -5,11 +5,11 @@ from __future__ import annotations
 import collections
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextlib import ExitStack
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import BatchSampler, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from nandiag.compat.hooks.training import Run
@@ -23,7 +23,7 @@ class Fetch:
         self._iterator, self._run, self._indices = iterator, run, indices
         self.dataset_id = id(iterator._dataset)
         self.is_first = iterator._num_yielded == 0
-        self.may_be_short = not getattr(iterator._index_sampler, "drop_last", True)
+        self.may_end_in_one = functools.partial(_ends_in_one, iterator._index_sampler)
         self.indices: Any = None  # The sampler's keys for this batch, where they are known.
         self.again: Run | None = None  # Loads the same samples once more, in this process.
 
@@ -42,6 +42,14 @@ class Fetch:
                 self.indices = self._indices.popleft()
                 fetcher = getattr(iterator, "_dataset_fetcher", None)
                 self.again = fetcher and functools.partial(fetcher.fetch, self.indices)
+
+
+def _ends_in_one(batch_sampler: Any) -> bool:
+    """Whether it is known that an epoch's last batch has a single row, or its length is open."""
+    if getattr(batch_sampler, "drop_last", True) or not isinstance(batch_sampler, BatchSampler):
+        return False
+    samples = batch_sampler.sampler
+    return not isinstance(samples, Sized) or len(samples) % batch_sampler.batch_size == 1
 
 
 def tap(undo: ExitStack, fetch: Callable[[Fetch], Any]) -> None:

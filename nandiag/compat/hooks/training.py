@@ -46,15 +46,21 @@ class UpdateListener(Protocol):
 
 
 def tap(undo: ExitStack, passes: BackwardListener, updates: UpdateListener) -> None:
-    _tap_backward(undo, passes)
+    _tap_backward(undo, passes, torch.autograd._engine_run_backward)
     _tap_optimizers(undo, updates)
     _tap_scaler(undo, passes, updates)
     _tap_clipping(undo, updates)
 
 
-def _tap_backward(undo: ExitStack, listener: BackwardListener) -> None:
-    """The one function behind `backward` and `grad`, however the script imported them."""
-    engine = torch.autograd._engine_run_backward
+def take_over(undo: ExitStack, passes: BackwardListener, updates: UpdateListener) -> None:
+    """Like `tap`, for a second run of a step. Backward passes go past the earlier tap."""
+    tapped = torch.autograd._engine_run_backward
+    _tap_backward(undo, passes, getattr(tapped, "engine", tapped))
+    _tap_optimizers(undo, updates)
+
+
+def _tap_backward(undo: ExitStack, listener: BackwardListener, engine: Any) -> None:
+    """Tap the one function behind `backward` and `grad`, however the script imported them."""
 
     @uncompiled
     def run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
@@ -62,6 +68,7 @@ def _tap_backward(undo: ExitStack, listener: BackwardListener) -> None:
         run = functools.partial(engine, roots, *args, **kwargs)
         return listener.backward(run, roots, kwargs.get("accumulate_grad", False), not create_graph)
 
+    vars(run_backward)["engine"] = engine
     replace(undo, torch.autograd, "_engine_run_backward", run_backward)
 
 

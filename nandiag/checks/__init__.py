@@ -1,0 +1,1 @@
+"""The checks for harm. Each measures some tensors, and returns what it found."""

@@ -1,0 +1,1 @@
+"""What the run was like before its fault: its curves, its settings and its batches."""

@@ -1,0 +1,1 @@
+"""Where the running script is: its step, phase, layer and batch, and what to tell its owner."""

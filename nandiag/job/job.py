@@ -1,0 +1,95 @@
+"""All that is known of the running script. It checks nothing, and decides nothing."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from nandiag.compat.accelerators import capturing
+from nandiag.diagnosis import Phase
+from nandiag.harm import Ignore
+from nandiag.job.counter import StepCounter
+from nandiag.job.forward_pass import ForwardPass
+from nandiag.job.notes import Notes
+from nandiag.job.position import Position, Site
+from nandiag.job.skips import Skips
+from nandiag.job.threads import Threads
+from nandiag.models.registry import ModelRegistry
+from nandiag.models.state_index import StateIndex
+from nandiag.tensors.scalars import ScalarQueue
+
+_CAPTURED = (
+    "The script captured work in a CUDA graph. Its ops, losses and outputs were not checked; the "
+    "weights and buffers were, after each replay that updated them."
+)
+
+
+class Job:
+    """Where the script is, which models and devices it has, and what to tell its owner."""
+
+    def __init__(
+        self, ignore: Ignore, defer_on_cpu: bool, say_at_once: Callable[[str], None]
+    ) -> None:
+        self.counter, self.registry = StepCounter(), ModelRegistry()
+        self.position, self.forward_pass = Position(self.counter), ForwardPass()
+        self.state_index, self.threads = StateIndex(self.registry), Threads()
+        self.scaler_skips, self.script_skips = Skips(), Skips()
+        self.ignore, self.queue = ignore, ScalarQueue(defer_on_cpu)
+        self.notes = Notes(self.counter, self.accelerators, say_at_once)
+        self.device: torch.device | None = None  # Of the latest loss or model.
+        self.devices: dict[torch.device, None] = {}
+        self.active = True  # False while it is suspended, and after the run's end.
+
+    def for_second_run(self) -> Job:
+        """The same models, with a count and a position of their own."""
+        second = copy.copy(self)
+        second.counter = self.counter.copy()
+        second.position, second.forward_pass = Position(second.counter), ForwardPass()
+        second.position.preparing, second.active = False, True
+        second.scaler_skips, second.script_skips = Skips(), Skips()
+        return second
+
+    @property
+    def observing(self) -> bool:
+        """Whether it is active, and no CUDA graph is being captured, in which nothing computes."""
+        if self.active and capturing():
+            self.notes.note(_CAPTURED)
+            return False
+        return self.active
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """What runs in the block is neither checked nor counted."""
+        was_active, self.active = self.active, False
+        try:
+            yield
+        finally:
+            self.active = was_active
+
+    def here(self, phase: Phase, optimizer: str | None = None) -> Site:
+        """The site of the script's running call."""
+        pinned = self.position.thread.pinned
+        moment = pinned.moment if pinned else self.counter.now
+        return Site(moment, phase, None, self.position.stack(sys._getframe(2)), optimizer=optimizer)
+
+    def latest_writer(self) -> Site:
+        """The site to which a change of the weights or buffers is put down."""
+        return self.position.update or self.position.trailing or self.here("forward")
+
+    def search(self) -> None:
+        """Look for the script's models and optimizers."""
+        self.registry.search()
+        if self.registry.optimizers:
+            self.counter.found_optimizer()
+
+    def saw_device(self, device: torch.device) -> None:
+        if device != self.device and device.type != "meta":
+            self.device = device
+            self.devices[device] = None
+
+    def accelerators(self) -> list[torch.device]:
+        return [d for d in self.devices if d.type != "cpu" or self.queue.defer_on_cpu]

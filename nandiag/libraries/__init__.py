@@ -1,0 +1,1 @@
+"""What nandiag knows about single libraries."""

@@ -1,0 +1,1 @@
+"""The script's models and optimizers, their tensors, and their Python state."""

@@ -1,0 +1,326 @@
+"""Find the script's models and optimizers, and name their layers and tensors."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from nandiag import frames
+from nandiag.compat import names
+from nandiag.compat.tensors import dense_parts
+from nandiag.harm import Role
+from nandiag.libraries import frameworks
+from nandiag.models.layer_names import children, class_name, named_layers, tensor_name
+from nandiag.tape.snapshot import LOOSE
+from nandiag.tensors.stats import INEXACT
+
+_FREE_SEARCHES = 8
+
+
+class Layer(NamedTuple):
+    model: str
+    path: str
+    kind: str  # The module's class.
+
+
+class StateTensor(NamedTuple):
+    """A tensor that lasts from step to step."""
+
+    role: Role
+    name: str
+    layer: Layer | None
+    tensor: Tensor
+
+    @property
+    def model_name(self) -> str:
+        return self.layer.model if self.layer else LOOSE
+
+
+@dataclass
+class Model:
+    """A root module. It holds the modules' tables of tensors, never a module."""
+
+    name: str
+    root: weakref.ref[nn.Module]
+    members: list[int] = field(default_factory=list)
+    parameters: list[tuple[str, Layer, dict[str, Any], str]] = field(default_factory=list)
+    buffers: list[tuple[str, Layer, dict[str, Any], str]] = field(default_factory=list)
+    replica_keys: list[int] = field(default_factory=list)
+    called: bool = False
+    trained: bool = False  # It has been called in training mode.
+    writes_inputs: bool | None = None  # In place. None until `watch` has seen a call.
+
+    def note_mode(self, training: bool) -> None:
+        self.trained |= training
+
+    def note_inputs(self, written: bool) -> None:
+        """A call has ended, and it has or has not written into its inputs."""
+        self.writes_inputs = bool(self.writes_inputs) or written
+
+
+def _is_stateful(module: nn.Module) -> bool:
+    return any(names.own_parameters(m) or names.own_buffers(m) for m in module.modules())
+
+
+def _variables() -> dict[int, str]:
+    """What the user's code on the stack calls its objects; outer frames have the last word."""
+    return {id(v): k for k, v in frames.user_variables() if k != "self" and str(k)[:1] != "_"}
+
+
+def _on_the_heap() -> list[Any]:
+    """By type: `isinstance` would wake lazy proxies through their `__class__`."""
+    everything = gc.get_objects()
+    kinds = (nn.Module, Optimizer, GradScaler, *frameworks.trainer_classes())
+    wanted = {kind for kind in set(map(type, everything)) if issubclass(kind, kinds)}
+    return [thing for thing in everything if type(thing) in wanted]
+
+
+class ModelRegistry:
+    """Knows the script's models, optimizers and scalers, and the tensors that they hold.
+
+    It asks the garbage collector for them, since Lightning never calls its root, and a copied
+    model never runs `__init__`.
+    """
+
+    def __init__(self) -> None:
+        self.models: dict[int, Model] = {}
+        self.generation = 0  # Grows whenever the answer to "which tensors are there" changes.
+        self._layers: dict[int, tuple[weakref.ref[nn.Module], Layer, Model]] = {}
+        self._originals: dict[int, Layer] = {}  # By the key that their replicas share.
+        self._families: dict[int, list[weakref.ref[nn.Module]]] = {}
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._scalers: list[weakref.ref[GradScaler]] = []
+        self.trainers: list[weakref.ref[Any]] = []  # Hugging Face's and Lightning's.
+        self._loose: dict[str, weakref.ref[Tensor]] = {}
+        self._strangers = 0
+        self._dormant: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._frozen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def before_freezing(self) -> None:
+        """`gc.freeze` is about to hide everything that exists from later searches."""
+        self._frozen.update((id(thing), thing) for thing in _on_the_heap())
+
+    def overlook_existing(self) -> None:
+        """A notebook holds the models of earlier attempts. They count only once they are used."""
+        self._dormant.update((id(thing), thing) for thing in _on_the_heap())
+
+    def wake(self, thing: object) -> None:
+        if self._dormant.pop(id(thing), None) is not None:
+            self.generation += 1
+
+    def find(self, module: nn.Module, outermost: bool) -> tuple[Layer, Model] | None:
+        """None for a module that is made on the spot inside another, and belongs to no model."""
+        known = self._layers.get(id(module))
+        if known is None or known[0]() is not module:
+            if _is_stateful(module):
+                self.search_sparingly()
+            known = self._layers.get(id(module))
+            if known is None or known[0]() is not module:
+                if not outermost:
+                    return None
+                self._add(module, type(module).__name__)
+                known = self._layers[id(module)]
+        return known[1], known[2]
+
+    def layer_of_replica(self, replica: nn.Module) -> Layer | None:
+        """DataParallel's copies of a module go by its name."""
+        return self._originals.get(names.replica_key(replica))
+
+    def tables(self, module: nn.Module) -> list[dict[str, Any]]:
+        """The live attributes and parameters of a module and of all those inside it."""
+        family = self._families.get(id(module))
+        if family is None or family[0]() is not module:
+            family = self._families[id(module)] = list(map(weakref.ref, module.modules()))
+        return names.module_tables([own for known in family if (own := known()) is not None])
+
+    def search_sparingly(self) -> None:
+        """A search takes tens of milliseconds, and some scripts copy their model every step."""
+        self._strangers += 1
+        if self._strangers <= _FREE_SEARCHES or self._strangers.bit_count() == 1:
+            self.search()
+
+    def search(self) -> None:
+        found = list({**self._frozen, **{id(thing): thing for thing in _on_the_heap()}}.values())
+        modules = [m for m in found if isinstance(m, nn.Module) and names.is_built(m)]
+        modules = [module for module in modules if not names.is_replica(module)]
+        inner = {id(child) for module in modules for _, child in children(module)}
+        roots = [module for module in modules if id(module) not in inner]
+        variables = _variables()
+        self._families.clear()
+        self._originals.clear()
+        before, self.models, self._layers = self.models, {}, {}
+        # A module that is in two models goes by the name that it has in the larger.
+        for root in sorted(
+            roots, key=lambda root: (-sum(1 for _ in root.modules()), id(root) not in variables)
+        ):
+            old = before.get(id(root))
+            old = old if old and old.root() is root else None
+            name = old.name if old else variables.get(id(root), class_name(root, True))
+            model = self._add(root, name)
+            # A model that has been wrapped since, as by DDP, is still the one that was called.
+            earlier = [before[key] for key in model.members if key in before]
+            model.called = any(own.called for own in earlier)
+            model.trained = any(own.trained for own in earlier)
+        for thing in found:
+            if isinstance(thing, Optimizer) and "param_groups" in vars(thing):
+                self.add_optimizer(thing)
+        self._scalers = [weakref.ref(s) for s in found if isinstance(s, GradScaler)]
+        trainers = frameworks.trainer_classes()
+        self.trainers = [weakref.ref(t) for t in found if isinstance(t, trainers)]
+        self.generation += 1
+
+    def _add(self, root: nn.Module, name: str) -> Model:
+        taken = {m.name for key, m in self.models.items() if m.called or key not in self._dormant}
+        unique = next(n for i in range(1, 1 << 30) if (n := _numbered(name, i)) not in taken)
+        key = id(root)
+        model = Model(unique, weakref.ref(root, lambda _: self._forget(key)))
+        seen: set[int] = set()
+        for path, module in named_layers(root):
+            layer = Layer(unique, path, class_name(module, not path))
+            known = self._layers.get(id(module))
+            if known and known[0]() is module:
+                continue
+            self._layers[id(module)] = (weakref.ref(module), layer, model)
+            self._originals[names.replica_key(module)] = layer
+            model.replica_keys.append(names.replica_key(module))
+            model.members.append(id(module))
+            for listing, table in (
+                (model.parameters, names.own_parameters(module)),
+                (model.buffers, names.own_buffers(module)),
+            ):
+                for own_name, tensor in table.items():
+                    if tensor is None or id(tensor) not in seen:  # Tied weights go by one name.
+                        seen.add(id(tensor))
+                        listing.append((tensor_name(layer.path, own_name), layer, table, own_name))
+        self.models[key] = model
+        self.generation += bool(model.parameters or model.buffers)
+        return model
+
+    def _forget(self, key: int) -> None:
+        model = self.models.pop(key, None)
+        for member in model.members if model else ():
+            if member in self._layers and self._layers[member][2] is model:
+                del self._layers[member]
+                self._families.pop(member, None)
+        for key in model.replica_keys if model else ():
+            self._originals.pop(key, None)
+
+    def add_optimizer(self, optimizer: Optimizer) -> bool:
+        """Returns whether it is new."""
+        if any(known() is optimizer for known in self._optimizers):
+            return False
+        self._optimizers = [known for known in self._optimizers if known() is not None]
+        self._optimizers.append(weakref.ref(optimizer))
+        self.generation += 1
+        return True
+
+    def add_loose(self, leaves: Iterable[Tensor]) -> None:
+        """Tensors that are trained without a module or an optimizer."""
+        known = {id(tracked.tensor) for tracked in self.parameters()}
+        new = [leaf for leaf in leaves if id(leaf) not in known]
+        variables = _variables() if new else {}
+        for leaf in new:
+            name = variables.get(id(leaf), f"parameter {len(self._loose)}")
+            self._loose[name] = weakref.ref(leaf)
+            self.generation += 1
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        """Without wrappers: those share their inner optimizer's list of groups."""
+        alive = (optimizer for known in self._optimizers if (optimizer := known()) is not None)
+        return list({id(o.param_groups): o for o in alive if id(o) not in self._dormant}.values())
+
+    @property
+    def scalers(self) -> list[GradScaler]:
+        alive = (scaler for known in self._scalers if (scaler := known()) is not None)
+        return [s for s in alive if id(s) not in self._dormant and s.is_enabled()]
+
+    @property
+    def stateful(self) -> list[Model]:
+        awake = (m for key, m in list(self.models.items()) if key not in self._dormant)
+        return [model for model in awake if model.parameters or model.buffers]
+
+    def roots(self) -> list[nn.Module]:
+        return [root for model in self.stateful if (root := model.root()) is not None]
+
+    def is_in_use(self, tracked: StateTensor) -> bool:
+        name = tracked.layer and tracked.layer.model
+        return name is None or any(m.called and m.name == name for m in self.stateful)
+
+    def note_called(self, model: Model) -> None:
+        model.called = True
+        self.generation += 1
+        self.wake(model.root())
+        own = {id(tracked.tensor) for tracked in _listed("parameter", model.parameters)}
+        for known in self._optimizers:
+            optimizer = known()
+            if optimizer is not None and own.intersection(map(id, parameters_of(optimizer))):
+                self.wake(optimizer)
+
+    def loose(self) -> list[StateTensor]:
+        alive = ((name, names.revive(known())) for name, known in self._loose.items())
+        return [StateTensor("parameter", name, None, t) for name, t in alive if t is not None]
+
+    def parameters(self) -> list[StateTensor]:
+        found = [tracked for m in self.stateful for tracked in _listed("parameter", m.parameters)]
+        found += self.loose()
+        seen = {id(tracked.tensor) for tracked in found}
+        for optimizer in self.optimizers:
+            for index, tensor in enumerate(parameters_of(optimizer)):
+                if id(tensor) not in seen:
+                    seen.add(id(tensor))
+                    found.append(StateTensor("parameter", f"parameter {index}", None, tensor))
+        return found
+
+    def buffers(self) -> list[StateTensor]:
+        return [tracked for m in self.stateful for tracked in _listed("buffer", m.buffers)]
+
+    def optimizer_state(self) -> list[StateTensor]:
+        owners = {id(tracked.tensor): tracked for tracked in self.parameters()}
+        return [
+            StateTensor("optimizer_state", f"{key} of {owner.name}", owner.layer, value)
+            for optimizer in self.optimizers
+            for parameter, state in list(optimizer.state.items())
+            if (owner := owners.get(id(parameter))) and isinstance(state, dict)
+            for key, value in state.items()
+            if isinstance(value, Tensor)
+        ]
+
+    def everything(self) -> list[StateTensor]:
+        return self.parameters() + self.buffers() + self.optimizer_state()
+
+    def label(self, tracked: StateTensor) -> str:
+        """The tensor's name, with its model's if there are several."""
+        several = sum(bool(model.parameters) for model in self.stateful) > 1
+        return (
+            f"{tracked.name} ({tracked.layer.model})" if several and tracked.layer else tracked.name
+        )
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def floats_of(state: Iterable[StateTensor]) -> list[tuple[StateTensor, Tensor]]:
+    """The dense floating-point parts of these tensors, each after the tensor that it is of."""
+    parts = ((tracked, part) for tracked in state for part in dense_parts(tracked.tensor))
+    return [(tracked, part) for tracked, part in parts if part.dtype in INEXACT]
+
+
+def _listed(
+    role: Role, listing: list[tuple[str, Layer, dict[str, Any], str]]
+) -> Iterator[StateTensor]:
+    for name, layer, table, key in listing:
+        if (tensor := names.entry(table, key)) is not None:
+            yield StateTensor(role, name, layer, tensor)
+
+
+def _numbered(name: str, number: int) -> str:
+    return name if number == 1 else f"{name} #{number}"

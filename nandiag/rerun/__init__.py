@@ -1,0 +1,1 @@
+"""The log of a step's calls, and running them again without changing the job."""

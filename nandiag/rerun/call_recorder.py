@@ -1,0 +1,484 @@
+"""Record the outermost module calls, and the few torch calls between them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, MutableSequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from nandiag import frames, harm
+from nandiag.compat import compiling, names
+from nandiag.compat.compiling import uncompiled
+from nandiag.compat.modes import AtThreadExit, FunctionMode, building_graph, current_node
+from nandiag.compat.ranks import without_collectives
+from nandiag.compat.tensors import dense_parts, inside_transform, is_dense, unobserved
+from nandiag.job.job import Job
+from nandiag.loop.forward import ModelCalls
+from nandiag.models.registry import Model
+from nandiag.rerun.attributes import Table
+from nandiag.rerun.call_log import CallLog, LoggedCall, is_plain_object, modes_now
+from nandiag.rerun.functions import OPAQUE, OPAQUE_RANDOM, FunctionTraits, function_traits
+from nandiag.rerun.python_state import ModelStates, keep_generator
+from nandiag.rerun.regions import index_written
+from nandiag.rerun.unwritten import UnwrittenTensors
+from nandiag.source import guards
+from nandiag.tensors.containers import rebuild, tensors_in
+from nandiag.tensors.rng import RngState
+
+_SMALL_BUFFER, _LARGEST_BUFFER = 1 << 18, 1 << 24  # Elements.
+# It is compared only with its own kind: the `==` of a torchmetrics metric is always true.
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_MOST_CALLS, _WEIGH_EVERY = 50_000, 32
+_DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu", "privateuseone")
+
+_NOWHERE: deque[nn.Module] = deque(maxlen=0)
+
+
+class _Recorded(NamedTuple):
+    """A model's call that is in the log, and has yet to end."""
+
+    call_log: CallLog
+    index: int  # type: ignore[assignment]
+    tables: list[Table]
+    python_state: list[Any]
+    inputs: list[tuple[Tensor, int, bool]]  # Each with its version, and whether it was copied.
+    first_hook: int  # The id that the next hook was to get.
+
+
+# What `end_model` needs. The first is the mode's place. There is no model beside the training.
+Begun = tuple[int, Model | None, _Recorded | None]
+
+
+class _Thread(threading.local):
+    busy = False  # Inside a recorded call, whose own calls are not recorded.
+    away = -1  # The mode's place on the stack while it has left.
+    joined: object = None
+    called: MutableSequence[nn.Module] = _NOWHERE  # By the running call of a model.
+
+
+class CallRecorder(FunctionMode):
+    """Logs the script's outermost calls, and is off the stack while they run."""
+
+    calls: ModelCalls  # Set before the mode is put on the stack.
+
+    def __init__(self, job: Job, logs_reads: bool) -> None:
+        """`logs_reads`: also log each size and value that the script reads out of a tensor."""
+        super().__init__()
+        self._logs_reads = logs_reads
+        self.early_reads: deque[frames.Stack] = deque(maxlen=64)  # Such reads before any step.
+        self.call_log = CallLog()
+        self.guarded: CallLog | None = None  # A test for NaN fired in it; no training followed.
+        self.wrote = False  # A recorded call has written in place after a backward pass.
+        self.changed = False  # A call may have changed a model's state.
+        self.data: weakref.WeakSet[Any] = weakref.WeakSet()  # Storages that hold the script's data.
+        self.thread = _Thread()
+        self.unwritten = UnwrittenTensors()
+        self._model_states = ModelStates()
+        self._has_compiled = False  # A function that the script compiled has run inside a model.
+        self._job, self._position = job, job.position
+        self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._next_weighing = _WEIGH_EVERY
+        self._versions: dict[str, int] = {}
+        self._device_types = tuple(filter(_has_autocast, _DEVICE_TYPES))
+
+    @uncompiled
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = function.__name__
+        traits = function_traits(name)
+        is_wanted_read = self._logs_reads and traits.reads
+        if name == "__get__":  # Most attributes are not tensors, and reading one changes nothing.
+            value = function(*args)
+            if self._logs_reads and type(value) is torch.Size:
+                traits = function_traits("size")
+            elif not isinstance(value, Tensor):
+                return value
+            if self._job.active and not self.thread.busy:
+                self.record(function, args, kwargs, sys._getframe(1), traits, lambda: value)
+        elif self.thread.busy or not self._job.active or (traits.idle and not is_wanted_read):
+            value = function(*args, **kwargs)
+        elif name == "__deepcopy__":  # Its memo holds all that has been copied so far.
+            run = functools.partial(function, *args, **kwargs)
+            value = self.record(function, (args[0], {}), {}, sys._getframe(1), traits, run)
+        else:
+            value = self.record(function, args, kwargs, sys._getframe(1), traits)
+        if traits.blank or self.unwritten:
+            self.unwritten.note_call(traits, args, kwargs, value)
+        if traits.is_result and self._job.forward_pass.evaluating and self._job.active:
+            self._note_result(function, args, value)
+        return value
+
+    def _note_result(self, function: Any, args: Any, value: Any) -> None:
+        if function is harm.LOSS_FUNCTIONS.get(function.__name__):
+            self.calls.loss_was_returned(value)
+        elif not isinstance(value, str):
+            self.calls.number_was_read(value)
+        elif not args[0].dim() and is_dense(args[0]):  # It has been formatted.
+            self.calls.number_was_read(args[0].item())
+
+    def record(
+        self,
+        function: Any,
+        args: Any,
+        kwargs: dict[str, Any],
+        frame: FrameType,
+        traits: FunctionTraits,
+        run: Callable[[], Any] | None = None,
+    ) -> Any:
+        thread = self.thread
+        thread.busy = True
+        try:
+            if self._position.preparing or inside_transform() or building_graph():
+                value = run() if run else function(*args, **kwargs)
+                if traits.reads and self._logs_reads:
+                    self.early_reads.append(frames.capture(frame))
+                if not self._ends_preparation(value, frame):
+                    return value
+                run = lambda: value  # noqa: E731
+            try:
+                call_log, call = self._note(function, args, kwargs, frame, traits)
+            except Exception as error:
+                self._lose_call(error)
+                return run() if run else function(*args, **kwargs)
+            index = len(call_log.calls) - 1
+            value = run() if run else function(*args, **kwargs)
+            try:
+                made = not (traits.writes or value is None) and call_log.note_outputs(index, value)
+            except Exception as error:
+                self._lose_call(error)
+                return value
+            is_wanted_read = traits.reads and self._logs_reads
+            useful = made or traits.writes or traits.has_effect or is_wanted_read
+            if not useful and call_log.calls[-1] is call:
+                call_log.calls.pop()
+            if traits.reads_number and (guard := guards.of_reading(call.site.stack)):
+                self.guarded = call_log if guard.may_fire_on(value) else self.guarded
+            if traits.moves and (not traits.writes or function is Tensor.set_):
+                self._pass_on_data(args[1:] if traits.writes else args[:1], value)
+            return value
+        finally:
+            thread.busy = False
+
+    def _lose_call(self, error: Exception) -> None:
+        self._job.notes.step_aside("A call", error)
+        self.call_log.flaw = "a call could not be recorded"
+
+    def _note(
+        self,
+        function: Any,
+        args: Any,
+        kwargs: dict[str, Any],
+        frame: FrameType,
+        traits: FunctionTraits,
+    ) -> tuple[CallLog, LoggedCall]:
+        site = self._position.site(frame)  # This may start a new step, and so a new call log.
+        calls = len(self.call_log.calls)
+        if calls >= self._next_weighing and self._is_too_large(calls):
+            self.calls.record_is_full()
+            self.new_log()
+        call_log = self.call_log
+        modes = modes_now(self._device_types)
+        kept = rebuild(args, call_log.stand_in)
+        named = rebuild(kwargs, call_log.stand_in) if kwargs else kwargs
+        rng = RngState.of_torch(self._job.device) if traits.random else None
+        call = LoggedCall(function, kept, named, site, modes, names.next_node_number(), rng)
+        if traits.random and kwargs:
+            call.kept = keep_generator(kwargs)
+        if traits.writes or (kwargs and ("out" in kwargs or kwargs.get("inplace"))):
+            self.wrote |= site.phase == "optimizer"
+            self.changed = True
+            with unobserved():
+                target = kwargs.get("out", args[0] if args else kwargs.get("tensor"))
+                where = index_written(getattr(function, "__name__", ""), args)
+                computes = not (traits.moves and self._holds_data(args[1:]))
+                call_log.before_write(target, where, computes)
+        elif traits.has_effect and type(function) is type(_SET_DATA) and function == _SET_DATA:
+            self.wrote = self.changed = True
+            call_log.before_rebinding(args[0])
+        call_log.calls.append(call)
+        return call_log, call
+
+    def _is_too_large(self, calls: int) -> bool:
+        self._next_weighing = calls + _WEIGH_EVERY
+        with unobserved():
+            return calls > _MOST_CALLS or self.call_log.holds_too_much(self._seen, self._gradients)
+
+    def _gradients(self) -> set[int]:
+        """The ids of their storages. They are new in each step, but the script holds them too."""
+        weights = [tracked.tensor for tracked in self._job.registry.parameters()]
+        named, _ = self._job.state_index.gradients(weights)
+        return {id(gradient.untyped_storage()) for _, gradient in named}
+
+    def _ends_preparation(self, value: Any, frame: FrameType) -> bool:
+        """A script without modules begins its first step with its first differentiable result."""
+        if inside_transform() or building_graph():
+            return False
+        tracked = isinstance(value, Tensor) and torch.is_grad_enabled() and value.requires_grad
+        if tracked and not frames.is_constructing(frame) and value.grad_fn:
+            self._position.on_new_step()
+            return True
+        self.trust(value)
+        return False
+
+    def trust(self, value: Any) -> None:
+        with unobserved():
+            for tensor in tensors_in(value, any_object=True):
+                self.data.update(part.untyped_storage() for part in dense_parts(tensor))
+
+    def is_data(self, storage: torch.UntypedStorage) -> bool:
+        """Memory that torch can't resize is NumPy's or a file's."""
+        return storage in self.data or not storage.resizable()
+
+    def lies_in_data(self, tensor: Tensor) -> bool:
+        return all(self.is_data(part.untyped_storage()) for part in dense_parts(tensor))
+
+    def _holds_data(self, values: Any) -> bool:
+        parts = (
+            part for tensor in tensors_in(values, any_object=True) for part in dense_parts(tensor)
+        )
+        return all(self.is_data(p.untyped_storage()) for p in parts if p.is_floating_point())
+
+    def _pass_on_data(self, sources: Any, value: Any) -> None:
+        plain = type(value) is Tensor and not value.requires_grad and value.is_floating_point()
+        if plain and self._holds_data(sources):
+            self.data.update(part.untyped_storage() for part in dense_parts(value))
+
+    def new_log(
+        self, earlier: CallLog | None = None, after_update: bool = False, new_step: bool = False
+    ) -> None:
+        """Begin a new call log. What the old one computed into is no longer plain data."""
+        if self.call_log.computed:
+            with unobserved():
+                self.data -= {tensor.untyped_storage() for tensor in self.call_log.computed}
+        before, self.call_log = (
+            self.call_log,
+            CallLog(self._job.position.context, earlier, after_update),
+        )
+        if new_step and earlier is None:
+            self.call_log.follow(before)
+        self._next_weighing = _WEIGH_EVERY
+
+    def pause(self) -> None:
+        if self.thread.away < 0:
+            self.thread.away = self.leave()
+
+    def resume(self) -> None:
+        self.come_back(self.thread.away)
+        self.thread.away = -1
+
+    def aside(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call `function` unrecorded. A model call in it would bring the mode back, unless busy."""
+        thread = self.thread
+        place, was_busy = self.leave(), thread.busy
+        thread.busy = True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            thread.busy = was_busy
+            self.come_back(place)
+
+    def load(self, run: Callable[[], Any]) -> Any:
+        """What comes from a file is the script's data, and is not read again in a rerun."""
+        value = self.aside(run)
+        self.aside(self.trust, value)
+        return value
+
+    def swapping(self, tensors: tuple[Tensor, Tensor]) -> None:
+        for call_log in filter(None, (self.call_log, self.guarded)):
+            for tensor in tensors:
+                call_log.let_go_of(tensor)
+
+    def is_idle(self) -> bool:
+        """Whether a call that begins now is an outermost one."""
+        position = self._position
+        if not self._job.active or self.thread.busy or position.update or position.thread.loading:
+            return False
+        return current_node() is None  # On a GPU, backward has its own thread, which is not busy.
+
+    def opaque(
+        self, function: Any, args: Any, kwargs: dict[str, Any], compiled: bool = False
+    ) -> Any:
+        """Record a function as one call, with the mode out of its way."""
+        if not self.is_idle():
+            if not compiled:
+                return function(*args, **kwargs)
+            self._has_compiled = True
+            return self.aside(function, *args, **kwargs)
+        place = self.leave()
+        try:
+            if compiled and not building_graph():
+                self._position.on_new_step()
+                self._keep_buffers()
+            traits = OPAQUE_RANDOM if compiled else OPAQUE
+            run = functools.partial(self._run_marked, function, args, kwargs) if compiled else None
+            return self.record(function, args, kwargs, sys._getframe(1), traits, run)
+        finally:
+            self.come_back(place)
+
+    def _run_marked(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.call_log.calls[-1].compiled = True
+        return function(*args, **kwargs)
+
+    @uncompiled
+    def begin_model(self, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> Begun:
+        job = self._job
+        place = self.leave()
+        if self.calls.runs_beside_training():
+            self.thread.busy = True
+            return place, None, None
+        found = job.registry.find(module, True)
+        assert found
+        model = found[1]
+        if building_graph():
+            self.thread.busy = True
+            return place, model, None
+        try:
+            recorded = self._record_model(module, model, args, kwargs, frame)
+        except Exception as error:
+            self._lose_call(error)
+            self.thread.busy = True
+            return place, model, None
+        if job.forward_pass.evaluating and not any(map(compiling.is_compiled, module.modules())):
+            self.come_back(0)  # It has no weights, so it may be a loss that calls one of torch's.
+        return place, model, recorded
+
+    def _record_model(
+        self, module: nn.Module, model: Model, args: Any, kwargs: Any, frame: FrameType
+    ) -> _Recorded | None:
+        job = self._job
+        self.calls.begin(module, model, args or kwargs)
+        if self._position.preparing or not self._job.active:
+            return None
+        self._keep_buffers()
+        self.thread.busy = True
+        if inside_transform() or (self.unwritten and job.forward_pass.on_unwritten_memory):
+            return None
+        self.unwritten.clear()
+        call_log, call = self._note(without_collectives(module), args, kwargs, frame, OPAQUE)
+        context = job.position.context
+        just_taken = context.calls == 1 and model.parameters  # The context has the random state.
+        state = self._model_states.of(module)
+        take_rng = RngState.now if state.has_user_code else RngState.of_torch
+        rng = context.rng if just_taken else take_rng(job.device)
+        tables, inputs = job.registry.tables(module), []
+        for value in (*args, *kwargs.values()):
+            if not isinstance(value, Tensor) and is_plain_object(value):
+                tables.append(vars(value))
+            for tensor in (
+                (value,) if type(value) is Tensor else tensors_in(value, 2, any_object=True)
+            ):
+                if not tensor.requires_grad:
+                    kept = model.writes_inputs is not False and _keep(call_log, tensor)
+                    inputs.append((tensor, names.version(tensor), kept))
+        found_in_tables = call_log.attributes.before_call(tables)
+        call.rng, call.compiled = rng, compiling.is_compiled(module)
+        call.tables, call.found = tables, found_in_tables
+        self.changed |= bool(model.buffers) and module.training
+        if python_state := state.now():
+            call.kept = call_log.python_state.before_call(python_state)
+        self.thread.called, self._has_compiled = [], False
+        index = len(call_log.calls) - 1
+        return _Recorded(call_log, index, tables, python_state, inputs, RemovableHandle.next_id)
+
+    @contextmanager
+    def noting_inner_calls(self, called: list[nn.Module]) -> Iterator[None]:
+        before, self.thread.called = self.thread.called, called
+        try:
+            yield
+        finally:
+            self.thread.called = before
+
+    @uncompiled
+    def end_model(self, module: nn.Module, output: Any, begun: Begun, failed: bool) -> None:
+        place, model, recorded = begun
+        thread = self.thread
+        thread.busy = False
+        if model is None:
+            self.calls.ended_beside_training(module, output)
+            return
+        if self._job.forward_pass.evaluating:
+            self.leave()
+        try:
+            if recorded and not torch.is_grad_enabled() and _has_only_shapes(output):
+                recorded.call_log.calls.pop()  # Run again, it might use a real device.
+                thread.called = _NOWHERE
+            elif recorded:
+                call_log, index, tables, python_state, inputs, first_hook = recorded
+                called, thread.called = thread.called, _NOWHERE
+                call_log.calls[index].called = called
+                call_log.calls[index].hooks = range(first_hook, RemovableHandle.next_id)
+                if self._has_compiled:
+                    call_log.calls[index].compiled = True
+                call_log.attributes.after_call(tables)
+                if python_state:
+                    call_log.python_state.after_call(python_state)
+                if model.parameters and not call_log.calls[index].compiled:
+                    call_log.keep_if_small(index, output)
+                model.note_inputs(written=False)
+                for tensor, version, kept in inputs:
+                    if names.version(tensor) != version:
+                        model.note_inputs(written=True)
+                        if not kept:
+                            call_log.flaw = "a model wrote into its input"
+                call_log.note_outputs(index, output)
+            is_followed = self._job.active and not self._position.preparing
+            if is_followed and not failed and not building_graph():
+                self.calls.end(module, model, output)
+        except Exception as error:
+            self._lose_call(error)
+        finally:
+            if place < 0 and not self._position.update:  # A new thread, or a `step` that raised.
+                place, thread.away = 0, -1
+                thread.joined = thread.joined or AtThreadExit(self.leave)
+            self.come_back(place)
+
+    def _keep_buffers(self) -> None:
+        undo_log = self.call_log.undo_log
+        if undo_log.buffers is not None:
+            return
+        if not self._job.state_index.has_buffers:
+            undo_log.keep_buffers(())
+            return
+        listed = [entry for model in self._job.registry.stateful for entry in model.buffers]
+        with unobserved():
+            undo_log.keep_buffers(
+                (table, key, buffer)
+                for name, _, table, key in listed
+                if type(buffer := names.entry(table, key)) is Tensor
+                and self._is_worth_a_copy(name, buffer)
+            )
+
+    def _is_worth_a_copy(self, name: str, buffer: Tensor) -> bool:
+        """A large buffer is a table or a mask, unless the last step wrote it, as into a queue."""
+        if buffer.numel() <= _SMALL_BUFFER:
+            return True
+        version = names.version(buffer)
+        before, self._versions[name] = self._versions.get(name, version), version
+        return before != version and buffer.numel() <= _LARGEST_BUFFER
+
+
+def _has_only_shapes(output: Any) -> bool:
+    """Keras infers shapes by calling a model on the meta device."""
+    return any(tensor.is_meta for tensor in itertools.islice(tensors_in(output), 1))
+
+
+def _keep(call_log: CallLog, tensor: Tensor) -> bool:
+    with unobserved():
+        return all(map(call_log.undo_log.keep, dense_parts(tensor)))
+
+
+def _has_autocast(device_type: str) -> bool:
+    return bool(torch.amp.is_autocast_available(device_type))

@@ -1,0 +1,422 @@
+"""Run a logged step, or its update, a second time: as `run` would, under a monitor of its own."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from nandiag import frames
+from nandiag.checks.harm_checker import HarmChecker
+from nandiag.checks.incident import Alarm, Incident
+from nandiag.checks.state import StateChecks
+from nandiag.compat.tensors import unobserved
+from nandiag.history.run_history import RunHistory
+from nandiag.job.context import StepContext
+from nandiag.job.job import Job
+from nandiag.job.position import Site
+from nandiag.libraries import frameworks
+from nandiag.loop.monitor import LoopMonitor
+from nandiag.loop.policy import Policy, StateRestorer
+from nandiag.rerun.call_log import LoggedCall
+from nandiag.rerun.call_recorder import CallRecorder
+from nandiag.rerun.comparison import Comparison
+from nandiag.rerun.recurrent import DrawRepeater
+from nandiag.rerun.rewind import Rewind
+from nandiag.rerun.saved_state import SavedState
+from nandiag.rerun.stand_ins import CannotBeCopied
+from nandiag.tensors import stats
+from nandiag.tensors.containers import Named, named_floats
+from nandiag.trace.tracer import Tracer
+
+log = logging.getLogger(__name__)
+
+# Is given a logged call and a function that makes it, and returns the call's result.
+MakeCall = Callable[[LoggedCall, "partial[Any]"], Any]
+
+
+class _HarmFound(BaseException):
+    """Leaves the second run, past any `except Exception` in the script's modules."""
+
+
+class _KeepFirstHarm(Policy):
+    """Ends a second run at its first harm, unless other ranks need it to go on."""
+
+    def __init__(self) -> None:
+        self.incident: Incident | None = None
+        self.has_examined = False
+        self.runs_to_the_end = False
+
+    def is_new(self, alarm: Alarm) -> bool:
+        self.has_examined = True
+        return self.incident is None
+
+    def on_harm(self, incident: Incident) -> None:
+        self.incident = incident
+        incident.cleanup.pop_all()  # The tracer keeps its record from now on.
+        if not self.runs_to_the_end:
+            raise _HarmFound
+
+
+class Rerun:
+    """One second run, and what came of it. It changes nothing in the job's own monitor."""
+
+    def __init__(
+        self,
+        job: Job,
+        harm_checker: HarmChecker,
+        recorder: CallRecorder,
+        rewind: Rewind,
+        context: StepContext,
+        alarm: Alarm,
+    ) -> None:
+        """`alarm` has no harms after a crash, for an edited batch, or if another rank saw them."""
+        self.error: Exception | None = None  # What the second run raised.
+        self.only_compiled: Site | None = None
+        self.reconstructed = False
+        self.draws = DrawRepeater()
+        self._first, self._recorder, self._rewind, self._alarm = job, recorder, rewind, alarm
+        self._job = own = job.for_second_run()
+        own.position.context = context.for_second_run()
+        harm_checker, history = harm_checker.for_second_run(own), RunHistory(own)
+        self.tracer = Tracer(own, harm_checker, history.curves)
+        checks, self._policy = StateChecks(own, harm_checker, self.tracer), _KeepFirstHarm()
+        self._policy.runs_to_the_end = rewind.goes_on and alarm.shared_on is not None
+        self._monitor = LoopMonitor(
+            own, checks, history, self.tracer, self._policy, StateRestorer()
+        )
+        self._call_log = recorder.call_log
+        self.declined: str | None = None  # Why nothing was run.
+        self._comparison: Comparison | None = None
+        self._withheld: dict[int, list[Named]] = {}  # The latest update's bad gradients.
+        self._last_result: Any = None  # Kept alive: it may be what the script died of in NumPy.
+
+    @property
+    def incident(self) -> Incident:
+        """The harm that its tracer has confirmed."""
+        return self._policy.incident or self._monitor.alarms.incident
+
+    @property
+    def has_ruling(self) -> bool:
+        """Whether its tracer has met non-finite values, be they harm or intended."""
+        return self._policy.has_examined
+
+    @property
+    def _reached(self) -> set[str]:
+        return {harm.reached for harm in self._alarm.harms}
+
+    @property
+    def crosses_update(self) -> bool:
+        """Whether the second run had weights that one of the step's optimizers had since moved."""
+        present = self._recorder.call_log
+        return self._call_log is not present and present.after_update
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why the second run can't speak for the first."""
+        if self.declined:
+            return self.declined
+        if isinstance(self.error, CannotBeCopied):
+            return f"would have changed the job ({self.error})"
+        if self.error:
+            return f"failed ({frames.summary_of(self.error)})"
+        if self._call_log.flaw:
+            return f"could not start from the same values ({self._call_log.flaw})"
+        harm, reached = next(iter(self.incident.harms), None), self._reached
+        if harm and self._comparison and (difference := self._comparison.difference(harm)):
+            return f"took another path ({difference})"
+        if reached and harm:
+            is_new = harm.reached in ("loss", "output") and harm.reached not in reached
+            if is_new or (harm.reached == "gradient" and "loss" in reached):
+                return "went wrong in another way"
+        return None
+
+    def failed_like(self, error: BaseException | None) -> bool:
+        """Whether an op of the second run raised the same error as the first run did."""
+        return self.tracer.recorder.failure is not None and frames.same_error(self.error, error)
+
+    @contextmanager
+    def _keeping_errors(self) -> Iterator[None]:
+        """The block ends at harm or at an error, which is no error of the script's first run."""
+        try:
+            yield
+        except _HarmFound:
+            pass
+        except Exception as error:
+            if frames.came_from_signal_handler(error):
+                raise
+            log.debug("the second run of the step failed", exc_info=True)
+            self.error = None if self._policy.incident else error
+
+    @contextmanager
+    def _traced(self, keeps_writes: bool) -> Iterator[None]:
+        with self._rewind.running(eagerly=False), ExitStack() as hooks:
+            if keeps_writes:
+                self.tracer.dispatcher.before_write = self._rewind.present.writes.keep
+            self.tracer.force_eager(hooks)
+            self._monitor.install_for_second_run(hooks)
+            self.tracer.install(hooks, self._monitor.model_calls)
+            yield
+
+    # The step.
+
+    def redo_step(self, ready: Callable[[Tracer], None]) -> None:
+        """Run the step as it was. `ready` is called once all is as at the step's start."""
+        is_from_the_start = any(harm.site.phase == "state" for harm in self._alarm.harms[:1])
+        with self._keeping_errors():
+            if not is_from_the_start:
+                self._go_back_far_enough()
+            ready(self.tracer)
+            with self._traced(self._rewind.goes_on):
+                if not is_from_the_start:
+                    self._reload_batches()
+                    self._run_calls(self._compared_call)
+                self._check_again()
+                if not self._rewind.goes_on and self._has_only_inf_in_training():
+                    self._follow_the_inf()
+
+    def run_edited(self, edit: MakeCall, ready: Callable[[Tracer], None]) -> None:
+        """Run the step through `edit`, and make its update. `ready` edits the batch."""
+        with self._keeping_errors():
+            self._go_back()
+            ready(self.tracer)
+            with self._traced(keeps_writes=True):
+                self._run_calls(edit)
+                self._check_again()
+                self._apply_update()
+
+    def _go_back_far_enough(self) -> None:
+        """Go to the step's start, or to that of the step before if that has left a bad value."""
+        seen, reached = next(iter(self._alarm.harms), None), self._reached
+        with unobserved(autograd=True):
+            self._call_log = self._call_log.whole("gradient" in reached)
+        self._comparison = Comparison(self._call_log, seen, not self.crosses_update)
+        self._go_back()
+        # A hook may have made bad tensors in backward, which later calls seem to start from.
+        came_first = self._passes_the_framework or not reached.isdisjoint(("loss", "output"))
+        left_out = self._call_log.after_backward() if came_first else set()
+        with unobserved(autograd=True):
+            longer = self._call_log.with_previous(self._recorder.lies_in_data, left_out)
+        if longer is not self._call_log:
+            self._call_log = longer
+            self._comparison = Comparison(longer, seen, same_weights=False)
+            self._go_back()
+
+    def _go_back(self) -> None:
+        self._rewind.to_start_of(self._call_log)
+        self._rewind.zero_gradients()
+
+    def _run_calls(self, make_call: MakeCall) -> None:
+        job, call_log = self._job, self._call_log
+        if rng := job.position.context.rng:
+            rng.restore()
+        if call_log.context_before:
+            self.tracer.op_buffer.begin_after_update(call_log.context_before)
+        left_out = call_log.after_backward() if self._passes_the_framework else set()
+        call_log.run_again(partial(self._run_call, make_call), eagerly=True, left_out=left_out)
+        job.counter.jump(self._first.counter.now)
+        job.position.thread.pinned, job.position.trailing = None, self._first.position.trailing
+
+    def _run_call(self, make_call: MakeCall, call: LoggedCall, make: partial[Any]) -> Any:
+        """Make a call, with its ops counting as where and when it first ran."""
+        position = self._job.position
+        last = position.thread.pinned
+        if last and last.moment.updates < call.site.moment.updates:
+            position.trailing = last  # What followed that update is judged as part of its step.
+            self._monitor.steps.check_state()
+            self.tracer.begin(position.context, same_step=True)
+        position.thread.pinned = call.site
+        self._job.counter.jump(call.site.moment)
+        self.draws.expect(call.draws)
+        if call.is_backward and self._passes_the_framework:
+            make = partial(self._backward_past_the_framework, call, *make.args, **make.keywords)
+        self._last_result = make_call(call, make)
+        return self._last_result
+
+    def beneath(self, call: LoggedCall, make: Callable[[], Any]) -> Any:
+        """Make a call as if the script's frames of its first run were around it."""
+        return self._job.position.beneath(call.site.stack, make)
+
+    def _compared_call(self, call: LoggedCall, make: partial[Any]) -> Any:
+        assert self._comparison
+        if self._policy.incident:
+            return self.beneath(call, make)
+        called: list[nn.Module] = []
+        self._comparison.call_begins(call, make.args, called)
+        with self._recorder.noting_inner_calls(called):
+            result = self.beneath(call, make)
+        self._comparison.call_ended(call, result)
+        return result
+
+    def _check_again(self) -> None:
+        """Look where the first run showed harm. Losses and outputs were checked as they ran."""
+        monitor, alarm = self._monitor, self._alarm
+        handle, checks = monitor.alarms.handle, monitor.checks
+        for harm in alarm.harms:
+            with unobserved():
+                if harm.reached == "saved":
+                    named = [(bad.name, bad.tensor) for bad in harm.bad_tensors] + harm.beside
+                    checks.harm_checker.values("saved", named, harm.site)
+                for named in self._withheld.values() if harm.reached == "gradient" else ():
+                    checks.harm_checker.values("gradient", named, harm.site)
+        handle(checks.pending())
+        if first := alarm.before:
+            update = monitor.updates.new_update(first.optimizer, first.site, first.is_skipped)
+            handle(self.tracer.check_gradients(update))
+        elif site := next((h.site for h in alarm.harms if h.reached == "gradient"), None):
+            handle(monitor.passes.check_gradients(site))
+        in_state = [harm for harm in alarm.harms if any(bad.tracked for bad in harm.bad_tensors)]
+        if in_state and not self.incident.harms:
+            # A tracer does not look by itself at what it takes to be intended.
+            handle(checks.state(everything=True, site=in_state[0].site))
+
+    def _has_only_inf_in_training(self) -> bool:
+        return any(harm.in_training for harm in self.incident.harms) and not self.incident.has_nan
+
+    def _follow_the_inf(self) -> None:
+        """Go on to the step's end, to show whether its Inf turns into NaN."""
+        monitor, harm = self._monitor, self.incident.harms[-1]
+        if self._alarm.before:
+            self._apply_update()
+        elif harm.reached == "loss":
+            monitor.alarms.handle(monitor.passes.check_gradients(harm.site))
+
+    def _apply_update(self) -> None:
+        """Make the update that the first run was about to make, and check what it writes."""
+        update = self._alarm.before
+        if update is None or update.is_skipped or update.skipped_itself:
+            return
+        self._rewind.save([update.optimizer])
+        with suppress(Exception):  # It may need a closure, or other arguments.
+            self._step(update.optimizer, update.site)
+        self._monitor.alarms.handle(self._monitor.checks.state(site=update.site))
+
+    def _step(self, optimizer: Optimizer, site: Site) -> None:
+        position = self._job.position
+        position.update = position.thread.pinned = site
+        with self._job.suspended():  # Only the tracer has to see it.
+            position.beneath(site.stack, optimizer.step)
+
+    @property
+    def _passes_the_framework(self) -> bool:
+        """Whether no gradient is accumulated, and what the framework did with them is left out."""
+        return frameworks.takes_gradients(self._job.registry.roots)
+
+    def _backward_past_the_framework(
+        self, call: LoggedCall, loss: Any, gradient: Any = None, *_: Any, **options: Any
+    ) -> None:
+        """Compute the gradients without accumulating them, since its hooks refuse a second pass."""
+        job = self._job
+        weights = [t.tensor for t in job.registry.parameters() if t.tensor.requires_grad]
+        retain = options.get("retain_graph")
+        found = torch.autograd.grad(loss, weights, gradient, retain, allow_unused=True)
+        pairs = [(weight, own) for weight, own in zip(weights, found) if own is not None]
+        with unobserved():
+            bad = [(job.state_index.gradient_name(w), g) for w, g in pairs if stats.kind_of(g)]
+        updates = call.site.moment.updates  # Earlier ones were skipped.
+        self._withheld = {updates: self._withheld.get(updates) or bad}
+
+    def _reload_batches(self) -> None:
+        """Load a bad batch again under the tracer, to see whether a torch op made its values."""
+        position = self._job.position
+        for batch in list(position.context.batches)[-4:]:
+            with unobserved():
+                old = [tensor for _, tensor in named_floats(batch.content)]
+                if batch.reload is None or not any(map(stats.kind_of, old)):
+                    continue
+            if rng := position.context.rng_before_data:
+                rng.restore()
+            with position.loading():
+                for target, source in zip(old, self._reloaded(batch.reload)):
+                    with unobserved():
+                        is_same = stats.same_values(*map(stats.bad_elements, (target, source)))
+                        was_made = self.tracer.was_made(source)
+                    if is_same and was_made:
+                        target.copy_(source)
+
+    def _reloaded(self, reload: Callable[[], Any]) -> list[torch.Tensor]:
+        """The tensors of a batch. There are none if loading it would change its dataset."""
+        dataset = SavedState(strict=self._rewind.goes_on)
+        try:
+            dataset.add([reload])
+            return [tensor for _, tensor in named_floats(self._job.position.beneath((), reload))]
+        except CannotBeCopied:
+            return []
+        finally:
+            dataset.put_back()
+
+    # The update.
+
+    def redo_update(self, ready: Callable[[Tracer], None]) -> None:
+        """Make the update again, with its ruined entries made finite: no copy of them was kept."""
+        update, job, monitor = self._alarm.after, self._job, self._monitor
+        assert update
+        self.reconstructed = True
+        optimizer, is_tolerated = update.optimizer, monitor.checks.harm_checker.is_tolerated
+        keeps_writes = self._rewind.goes_on
+        with self._keeping_errors():
+            self._rewind.save([optimizer, *job.registry.roots()])
+            with unobserved():
+                ruined = [
+                    (tracked.role, tensor, ~tensor.isfinite())
+                    for tracked, tensor in job.state_index.everything()
+                    if tracked.role != "buffer" and not is_tolerated(tracked)
+                    if stats.kind_of(tensor)
+                ]
+            self._rewind.present.writes.keep(t for _, t, _ in ruined if keeps_writes)
+            ready(self.tracer)
+            with self._traced(keeps_writes):
+                # Zeros come second: they make a 0 / 0 of their own in a trust ratio.
+                for weight in (stats.BENIGN, 0.0):
+                    with unobserved():
+                        for role, tensor, bad in ruined:
+                            self.tracer.forget([tensor])
+                            tensor.detach().masked_fill_(bad, weight if role == "parameter" else 0)
+                        _count_back(optimizer)
+                    self._step(optimizer, update.site)
+                    monitor.alarms.handle(monitor.checks.state(everything=True, site=update.site))
+                    if self.has_ruling:
+                        return
+                    self.tracer.begin(job.position.context, same_step=False)
+
+    # Compiled code.
+
+    def try_compiled(self) -> None:
+        """The step was finite when run eagerly. See whether it fails again as it was."""
+        call_log = self._call_log
+        compiled = next((call for call in call_log.calls if call.compiled), None)
+        if compiled is None or self.obstacle or self.reconstructed:
+            return
+        results: list[Any] = []
+
+        def run(call: LoggedCall, make: Callable[[], Any]) -> Any:
+            self.draws.expect(call.draws)
+            value = make()
+            if call.compiled:
+                results.append(value)
+            return value
+
+        with self._keeping_errors():
+            self._go_back()
+            with self._rewind.running(eagerly=False):
+                call_log.run_again(run, eagerly=False)
+        with unobserved():
+            results += [tracked.tensor.grad for tracked in self._job.registry.parameters()]
+            if not self.obstacle and any(stats.kind_of(t) for _, t in named_floats(results)):
+                is_backward = any(h.reached == "gradient" for h in self._alarm.harms[:1])
+                phase: Any = "backward" if is_backward else "forward"
+                self.only_compiled = replace(compiled.site, phase=phase)
+
+
+def _count_back(optimizer: Optimizer) -> None:
+    """Take the latest update off its count of steps."""
+    for state in optimizer.state.values():
+        if isinstance(state, dict) and "step" in state and state["step"] > 0:
+            state["step"] -= 1

@@ -1,0 +1,1 @@
+"""Reading the script's source code, for its own tests for NaN."""
