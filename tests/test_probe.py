@@ -197,7 +197,8 @@ SOUND = {
         "loss": STANDARDISED,
         "data": "x, y = torch.randn(64, 6), torch.randn(64, 1)\n"
         "def spread(a):\n    least = a.std(1).min().item()\n    return least",
-        "loop": "for a, b in DataLoader(TensorDataset(x, y), 8):\n    if spread(a) < 1e-3: continue",
+        "loop": "for a, b in DataLoader(TensorDataset(x, y), 8):\n"
+        "    if spread(a) < 1e-3: continue",
     },
     "a guard in NumPy": {
         "loss": STANDARDISED,

@@ -177,6 +177,8 @@ class Rerun:
             with self._traced(self._rewind.goes_on):
                 if not is_from_the_start:
                     self._reload_batches()
+                    if rng := self._job.position.context.rng:
+                        rng.restore()
                     self._run_calls(self._compared_call)
                 self._check_again()
                 if not self._rewind.goes_on and self._has_only_inf_in_training():
@@ -187,6 +189,11 @@ class Rerun:
         with self._keeping_errors():
             self._go_back()
             ready(self.tracer)
+            context = self._job.position.context
+            if context.rng:
+                context.rng.restore()
+            # The edit may be other random numbers, so the state is read again at the first model.
+            context.rng, self._monitor.steps.calls_in_step = None, context.calls_before
             with self._traced(keeps_writes=True):
                 self._run_calls(edit)
                 self._check_again()
@@ -215,8 +222,6 @@ class Rerun:
 
     def _run_calls(self, make_call: MakeCall) -> None:
         job, call_log = self._job, self._call_log
-        if rng := job.position.context.rng:
-            rng.restore()
         if call_log.context_before:
             self.tracer.op_buffer.begin_after_update(call_log.context_before)
         left_out = call_log.after_backward() if self._passes_the_framework else set()

@@ -65,7 +65,8 @@ def has_hidden_state(value: Any) -> bool:
         return True
     if base in (object, types.SimpleNamespace) or issubclass(kind, _HARMLESS):
         return False
-    is_immutable = base.__hash__ not in (None, object.__hash__)
+    is_empty = base.__basicsize__ == object.__basicsize__
+    is_immutable = is_empty or base.__hash__ not in (None, object.__hash__)
     is_code = callable(value) or hasattr(base, "__get__")
     return not (is_immutable or is_code or kind.__module__.partition(".")[0] == "torch")
 

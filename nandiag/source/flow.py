@@ -55,11 +55,15 @@ def _decides(node: ast.stmt | ast.expr) -> bool:
 
 
 def are_in_one_loop(one: frames.Stack, other: frames.Stack) -> bool:
-    """Whether a loop in the user's own code holds both."""
+    """Whether the body of a loop in the user's own code holds both."""
     mine, theirs = ([f for f in frames.readable(stack) if f.user] for stack in (one, other))
     for first, second in zip(mine, theirs):
         loops = (n for n, _ in syntax.statements(first.file) if isinstance(n, ast.For | ast.While))
         wanted = {first.line, second.line}
-        if first.file == second.file and any(wanted <= set(syntax.lines(n)) for n in loops):
+        if first.file == second.file and any(wanted <= _body_of(loop) for loop in loops):
             return True
     return False
+
+
+def _body_of(loop: ast.For | ast.While) -> set[int]:
+    return {line for statement in loop.body for line in syntax.lines(statement)}
