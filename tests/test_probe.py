@@ -243,6 +243,31 @@ def test_logging_the_loss_or_giving_up_over_it_hides_no_finding(line):
     assert "made constant" in first_finding().edit
 
 
+MEMORY = """
+    class Net(nn.Linear):
+        mean = None
+        def forward(self, a):
+            out = super().forward(a if self.mean is None else a - self.mean)
+            self.mean = (a / a.std(1, keepdim=True)).mean(0)
+            return out
+    model = Net(6, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for a in torch.randn(8, 4, 6):
+        {}
+        model(a).mean().backward()
+        optimizer.step()
+"""
+
+
+def test_a_value_that_harms_the_next_step_is_a_finding_unless_the_script_drops_it():
+    write(MEMORY.format("pass"))
+    fault = first_finding("made constant")
+    assert (fault.origin.line, fault.step) == (line_of("a / a.std"), fault.origin.step + 1)
+    assert replay_script().replay.outcome == "reproduced"
+    write(MEMORY.format("model.mean = None"))
+    assert first_finding() is None
+
+
 def test_a_kind_of_edit_that_had_no_time_makes_it_inconclusive():
     script("model(a).sub(b).square().mean()")
     found = search(budget=1e-9).diagnosis

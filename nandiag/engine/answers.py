@@ -93,7 +93,8 @@ class Answers:
         capture = second_run = None
         live_nan: Event | None = None
         absorbed: tuple[Absorbed, ...] = ()
-        if not faults.is_past_limit(job.counter, incident, monitor.steps.wanted):
+        limit = None if request.search and witness else monitor.steps.wanted
+        if not faults.is_past_limit(job.counter, incident, limit):
             events = faults.events_of(job, tracer, Path(request.folder), self.rank)
             if tracer:
                 capture = self._capture(incident, tracer, events, ending)

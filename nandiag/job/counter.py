@@ -160,6 +160,12 @@ class StepCounter:
         self._has_backward = bool(moment.passes)
         self.calls, self._latest = moment.calls, None
 
+    def next_step(self) -> Moment:
+        """A moment in the step after the present one."""
+        now = self.now
+        following = Round(now.round.step + 1)
+        return Moment(following, now.updates + 1, now.backwards + 1, now.grads, self.calls)
+
     def copy(self) -> StepCounter:
         """A counter that stands where this one does, and goes on without it."""
         other = StepCounter()

@@ -49,5 +49,10 @@ class Attributes:
     def after_call(self, tables: list[Table]) -> None:
         self._left.update(zip(map(id, tables), map(dict.copy, tables)))
 
+    def copy(self) -> Attributes:
+        other = Attributes()
+        other.extend(self)
+        return other
+
     def extend(self, later: Attributes) -> None:
         self._left |= later._left

@@ -6,7 +6,7 @@ import dataclasses
 import weakref
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, dropwhile
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from nandiag.compat import names
 from nandiag.compat.hooks import conversions
 from nandiag.compat.tensors import dense_parts, is_dense
 from nandiag.job.context import StepContext
+from nandiag.job.counter import Moment
 from nandiag.job.position import Site
 from nandiag.rerun.attributes import (
     ABSENT,
@@ -308,6 +309,25 @@ class CallLog:
         self.previous = None
         previous._append(self)
         return previous
+
+    def as_next_step(self, moment: Moment) -> CallLog | None:
+        """The same calls at a later moment, on whatever this step leaves in its models.
+
+        They set only what the script itself set after the step before. None if that is not known.
+        """
+        if self.previous is None:
+            return None
+        attributes = self.previous.attributes.copy()
+        python_state = self.previous.python_state.copy()
+        following = CallLog(self.context)
+        for call in self.calls:
+            found = [
+                own if type(own) is Changes else attributes.since_last_call(table, own)
+                for table, own in zip(call.tables, call.found)
+            ]
+            kept, site = python_state.since_last_call(call.kept), replace(call.site, moment=moment)
+            following.calls.append(replace(call, site=site, found=found, kept=kept))
+        return following
 
     def _starting_tensors(self, left_out: Container[int] = ()) -> Iterator[Tensor]:
         """Those that its calls were given, or found in their models, other than weights."""

@@ -187,6 +187,11 @@ class PythonState:
         left = (Kept.of(holder) for holder in holders if not is_generator(holder))
         self._left.update((own.key, own) for own in left)
 
+    def copy(self) -> PythonState:
+        other = PythonState()
+        other.extend(self)
+        return other
+
     def extend(self, later: PythonState) -> None:
         self._left |= later._left
 

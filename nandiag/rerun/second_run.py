@@ -25,7 +25,7 @@ from nandiag.job.position import Site
 from nandiag.libraries import frameworks
 from nandiag.loop.monitor import LoopMonitor
 from nandiag.loop.policy import Policy, StateRestorer
-from nandiag.rerun.call_log import LoggedCall
+from nandiag.rerun.call_log import CallLog, LoggedCall
 from nandiag.rerun.call_recorder import CallRecorder
 from nandiag.rerun.comparison import Comparison
 from nandiag.rerun.recurrent import DrawRepeater
@@ -179,13 +179,16 @@ class Rerun:
                     self._reload_batches()
                     if rng := self._job.position.context.rng:
                         rng.restore()
-                    self._run_calls(self._compared_call)
+                    self._run_calls(self._call_log, self._compared_call)
                 self._check_again()
                 if not self._rewind.goes_on and self._has_only_inf_in_training():
                     self._follow_the_inf()
 
     def run_edited(self, edit: MakeCall, ready: Callable[[Tracer], None]) -> None:
-        """Run the step through `edit`, and make its update. `ready` edits the batch."""
+        """Run the step through `edit`, and make its update. `ready` edits the batch.
+
+        If that does no harm, run one more step, which meets what this one has left in its models.
+        """
         with self._keeping_errors():
             self._go_back()
             ready(self.tracer)
@@ -195,9 +198,12 @@ class Rerun:
             # The edit may be other random numbers, so the state is read again at the first model.
             context.rng, self._monitor.steps.calls_in_step = None, context.calls_before
             with self._traced(keeps_writes=True):
-                self._run_calls(edit)
+                self._run_calls(self._call_log, edit)
                 self._check_again()
                 self._apply_update()
+                moment = self._first.counter.next_step()
+                if not self.incident.harms and (following := self._call_log.as_next_step(moment)):
+                    self._run_calls(following, self.beneath)
 
     def _go_back_far_enough(self) -> None:
         """Go to the step's start, or to that of the step before if that has left a bad value."""
@@ -220,8 +226,8 @@ class Rerun:
         self._rewind.to_start_of(self._call_log)
         self._rewind.zero_gradients()
 
-    def _run_calls(self, make_call: MakeCall) -> None:
-        job, call_log = self._job, self._call_log
+    def _run_calls(self, call_log: CallLog, make_call: MakeCall) -> None:
+        job = self._job
         if call_log.context_before:
             self.tracer.op_buffer.begin_after_update(call_log.context_before)
         left_out = call_log.after_backward() if self._passes_the_framework else set()
@@ -306,8 +312,11 @@ class Rerun:
     def _step(self, optimizer: Optimizer, site: Site) -> None:
         position = self._job.position
         position.update = position.thread.pinned = site
-        with self._job.suspended():  # Only the tracer has to see it.
-            position.beneath(site.stack, optimizer.step)
+        try:
+            with self._job.suspended():  # Only the tracer has to see it.
+                position.beneath(site.stack, optimizer.step)
+        finally:
+            position.update = None
 
     @property
     def _passes_the_framework(self) -> bool:
