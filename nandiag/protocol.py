@@ -39,6 +39,11 @@ class Launch:
     command: tuple[str, ...] = ()  # With --exec: all its words, in place of the above.
     is_seeded: bool = False  # The global random generators start from a fixed seed.
 
+    @property
+    def words(self) -> tuple[str, ...]:
+        """What the user gave after `--`. No report may show it."""
+        return self.command or self.args or ()
+
 
 @dataclass(frozen=True)
 class Restore:
@@ -160,7 +165,7 @@ class Outcome:
     silent: int  # Processes that ran steps and never answered.
     crash: str  # Python's dump of the stack at a fatal signal.
     interrupted: int | None  # The signal that asked us to stop.
-    unreached: tuple[str, ...] = ()  # The commands of processes that imported torch without us.
+    unreached: tuple[str, ...] = ()  # The names of processes that imported torch without us.
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nandiag import devices, words
-from nandiag.agent import cleanup, journaling, tracebacks
+from nandiag.agent import cleanup, tracebacks
 from nandiag.agent.exits import Exit
 from nandiag.agent.in_flight import WorkInFlight, park
 from nandiag.agent.interim import InterimReplies
@@ -73,9 +73,6 @@ class Agent:
             atexit.register(self._at_exit)
             self._exit.install(self._undo, self._finish)
             self._in_flight.install(self._undo)
-            if self._request.journal:
-                own = [str(self._scratch.folder), *filter(None, [self._request.staging])]
-                journaling.install(self._undo, self._request.journal, own)
             if follow_now:
                 self._begin()
             else:

@@ -8,10 +8,10 @@ import signal
 import sys
 import time
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NoReturn
 
 from nandiag import frames, processes
-from nandiag.agent import environment
+from nandiag.agent import environment, journaling
 from nandiag.agent.lifeline import connect, hold_lifeline, leave
 from nandiag.compat import required
 from nandiag.compat.importing import after_import
@@ -44,6 +44,9 @@ def start() -> None:
         _hear_no_signals()
         _report_deaths(scratch)
         return
+    if request.journal:  # At once: a script may clear its folder before it imports torch.
+        own = [str(scratch.folder), *filter(None, [request.staging])]
+        journaling.install(_FOR_GOOD, request.journal, own, lambda why: _refuse(scratch, why))
     is_script = not launch.command and os.environ.setdefault(OWNER_VARIABLE, pid) == pid
     if is_script:
         hold_lifeline(scratch, request.staging)
@@ -99,9 +102,13 @@ def _torch_is_usable(scratch: Scratch, must_be: bool) -> bool:
     """Asked before any import of ours binds one of torch's private names."""
     reason = required.unsupported()
     if reason and must_be:
-        scratch.send(Reply(usage_error=reason))
-        leave(scratch)
+        _refuse(scratch, reason)
     return reason is None
+
+
+def _refuse(scratch: Scratch, reason: str) -> NoReturn:
+    scratch.send(Reply(usage_error=reason))
+    leave(scratch)
 
 
 def _hear_no_signals() -> None:

@@ -21,7 +21,7 @@ from contextlib import ExitStack
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, NoReturn
 
-from nandiag import frames, processes, words
+from nandiag import frames, processes, redaction, words
 from nandiag.compat.patching import wrap
 from nandiag.protocol import WAIT_VARIABLE
 
@@ -60,7 +60,7 @@ class WorkInFlight:
 
         def popen(original: Any, process: Any, *args: Any, **kwargs: Any) -> None:
             original(process, *args, **kwargs)
-            self._note_helper(process.pid, os.path.basename(_first_word(process.args)))
+            self._note_helper(process.pid, redaction.program_of(process.args))
 
         def start(original: Any, process: Any) -> None:
             original(process)
@@ -153,11 +153,6 @@ def _is_waiting(innermost: FrameType) -> bool:
 def _holds_open_file(frame: FrameType) -> bool:
     own = frame.f_locals.values() if frames.is_user_file(frame.f_code.co_filename) else ()
     return any(type(value) is io.BufferedWriter and not value.closed for value in list(own))
-
-
-def _first_word(args: Any) -> str:
-    first = args if isinstance(args, str | bytes | os.PathLike) else args[0]
-    return os.fsdecode(first).strip().partition(" ")[0]
 
 
 def _announce(work: list[_Work]) -> bool:

@@ -1,92 +1,182 @@
-"""In a run that is only a test, tell the journal of each file before the script changes it."""
+"""While a fix is tested, tell the journal of each file before the script changes it."""
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import os
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-import torch
-
-from nandiag.compat.importing import after_import
-from nandiag.compat.patching import replace, wrap
+from nandiag import redaction
+from nandiag.compat.hooks import file_writers
+from nandiag.compat.patching import wrap
 from nandiag.journal import Journal
 
-_WRITES = os.O_WRONLY | os.O_RDWR
+_WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_NOT_FILES = ("/proc/", "/sys/", "/dev/std", "/dev/fd/")
+# Libraries ask these about the machine. They write nothing.
+_ONLY_READ = ("uname", "ldconfig", "lscpu", "nvidia-smi")
+# By audit event: which of its arguments has the command.
+_STARTS = {"subprocess.Popen": 1, "os.system": 0, "os.exec": 1, "os.posix_spawn": 1, "os.spawn": 2}
 
 
-def install(undo: ExitStack, folder: str, own: list[str]) -> None:
-    """`own` has the starts of the paths that nandiag itself writes to."""
-    watch = _FileWatch(Journal(Path(folder)), own)
+def install(
+    undo: ExitStack, folder: str, own: list[str], refuse: Callable[[str], NoReturn]
+) -> None:
+    """Follow this process's writes from now on.
+
+    `own` has the starts of the paths that nandiag itself writes to. If a file can't be kept,
+    `refuse` gets the reason, and ends the run: the script might catch an exception, and go on.
+    """
+    watch = _FileWatch(Journal(Path(folder)), own, refuse)
     sys.addaudithook(watch.on_event)
-
-    # These two write from C++ and Rust, where Python's audit events do not reach.
-    def save(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-        watch.before_save(f if isinstance(f, str | os.PathLike) else getattr(f, "name", None))
-        return original(obj, f, *args, **kwargs)
-
-    def serialize(original: Any, data: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
-        watch.before_save(filename)
-        return original(data, filename, *args, **kwargs)
-
-    wrap(undo, torch, "save", save)
-    replace(undo, torch.serialization, "save", torch.save)  # Pickle finds it by this name.
-    after_import(
-        "safetensors.torch",
-        lambda: wrap(undo, sys.modules["safetensors.torch"], "serialize_file", serialize),
-    )
+    file_writers.install(undo, watch.before_native_write)
+    wrap(undo, os, "open", watch.around_open)
+    os.supports_dir_fd.add(os.open)  # Libraries look for it there.
 
 
 class _FileWatch:
-    """If a file can't be kept, the error reaches the script, and the file stays as it is."""
+    """Turns Python's audit events, which come before the call, into the journal's records."""
 
-    def __init__(self, journal: Journal, own: list[str]) -> None:
-        self._journal = journal
-        cache = os.getenv("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # Downloaded models.
-        passed = (str(journal.folder), *own, f"{os.path.realpath(cache)}/", "/dev/", "/proc/")
-        self._passed = (*passed, *map(os.path.realpath, own))
-
-    def before_save(self, name: Any) -> None:
-        if path := self._path(name, follow=True):
-            self._journal.keep(path, is_save=True)
+    def __init__(self, journal: Journal, own: list[str], refuse: Callable[[str], NoReturn]) -> None:
+        self._journal, self._refuse = journal, refuse
+        self._own = tuple(map(os.path.realpath, own))
+        self._thread = threading.local()
+        self._handlers: dict[str, Callable[..., None]] = {
+            "open": self._on_open,
+            "os.truncate": lambda name, length: self._keep_with_target(name),
+            "os.chmod": lambda name, mode, dir_fd: self._keep_with_target(name, dir_fd),
+            "os.chown": lambda name, user, group, dir_fd: self._keep_with_target(name, dir_fd),
+            "os.utime": lambda name, times, ns, dir_fd: self._keep_with_target(name, dir_fd),
+            "os.remove": self._on_remove,
+            "os.rmdir": self._on_remove,
+            "os.mkdir": lambda name, mode, dir_fd: self._on_create(name, dir_fd),
+            "os.symlink": lambda target, name, dir_fd: self._on_create(name, dir_fd),
+            "os.link": self._on_link,
+            "os.rename": self._on_rename,
+            "sqlite3.connect": self._on_database,
+        }
 
     def on_event(self, event: str, args: tuple[Any, ...]) -> None:
-        if event == "open":
-            is_written = args[2] & _WRITES and not args[2] & os.O_APPEND  # A log may grow.
-            if is_written and (path := self._path(args[0], follow=True)) and not path.is_dir():
-                self._journal.keep(path)
-        elif event in ("os.remove", "shutil.rmtree"):
-            # `rmtree` goes on to remove its files by names that are relative to an open folder.
-            if args[1:] in ((), (None,), (-1,)) and (path := self._path(args[0])):
-                for file in _files_in(path):
-                    self._journal.keep(file, is_removed=True)
-        elif event == "os.rename" and args[2:] == (-1, -1):
-            self._before_rename(self._path(args[0]), self._path(args[1]))
-        elif event in ("os.symlink", "os.link") and (path := self._path(args[1])):
-            self._journal.keep(path)
+        if event in self._handlers:
+            self._handlers[event](*args)
+        elif event in _STARTS:
+            self._on_program(args[_STARTS[event]])
 
-    def _before_rename(self, source: Path | None, target: Path | None) -> None:
+    def around_open(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """The audit event of `os.open` lacks the folder that the name is relative to."""
+        self._thread.dir_fd = kwargs.get("dir_fd")
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._thread.dir_fd = None
+
+    def before_native_write(self, name: Any) -> None:
+        self._keep_with_target(name)
+
+    def _on_open(self, name: Any, mode: str | None, flags: int) -> None:
+        if flags & _WRITES and not isinstance(name, int):  # A descriptor was seen as it opened.
+            self._keep(_locate(name, getattr(self._thread, "dir_fd", None), follow=True))
+
+    def _on_remove(self, name: Any, dir_fd: int | None) -> None:
+        self._keep(_locate(name, dir_fd), is_removed=True)
+
+    def _on_create(self, name: Any, dir_fd: int | None) -> None:
+        path = _locate(name, dir_fd)
+        if path and not os.path.lexists(path):
+            self._keep(path)
+
+    def _on_link(self, source: Any, name: Any, source_dir_fd: int, dir_fd: int) -> None:
+        self._keep_with_target(source, source_dir_fd)  # It may be written by its new name.
+        self._on_create(name, dir_fd)
+
+    def _on_rename(self, old: Any, new: Any, old_dir_fd: int, new_dir_fd: int) -> None:
+        source, target = _locate(old, old_dir_fd), _locate(new, new_dir_fd)
         if source is None or target is None:
             return
-        for file in _files_in(source):
-            self._journal.keep(file)
-            is_save = self._journal.is_a_save(file)
-            self._journal.keep(target / file.relative_to(source), is_removed=True, is_save=is_save)
+        if self._needs_keeping(source, is_removed=True) and self._needs_keeping(target):
+            with self._or_refuse(f"keep a copy of {source} and {target}"):
+                self._journal.keep_move(source, target)
+        else:
+            self._keep(target)
 
-    def _path(self, name: Any, follow: bool = False) -> Path | None:
-        """None for what needs no keeping. `follow`: a link at the end stands for its target."""
-        if not isinstance(name, str | bytes | os.PathLike):
+    def _on_program(self, command: Any) -> None:
+        name = redaction.program_of(command)
+        if name not in _ONLY_READ:
+            with self._or_refuse(f"record the start of {name}"):
+                self._journal.add_program(name)
+
+    def _on_database(self, database: Any) -> None:
+        name, _, options = os.fsdecode(database).removeprefix("file:").partition("?")
+        is_in_memory = name in ("", ":memory:") or "mode=memory" in options
+        if not is_in_memory and "mode=ro" not in options:
+            with self._or_refuse(f"record the use of {name}"):
+                self._journal.add_database(name)
+
+    def _keep_with_target(self, name: Any, dir_fd: int | None = None) -> None:
+        """For a call that may change either a symbolic link or what that leads to."""
+        self._keep(_locate(name, dir_fd))
+        self._keep(_locate(name, dir_fd, follow=True))
+
+    def _keep(self, path: Path | None, is_removed: bool = False) -> None:
+        if path and self._needs_keeping(path, is_removed):
+            with self._or_refuse(f"keep a copy of {path}"):
+                self._journal.keep(path, is_removed=is_removed)
+
+    def _needs_keeping(self, path: Path, is_removed: bool = False) -> bool:
+        folder = self._journal.folder
+        takes_the_journal_along = is_removed and folder.is_relative_to(path)
+        if path.is_relative_to(folder) or takes_the_journal_along:
+            if folder.exists() and not self._journal.is_writing:
+                self._refuse(
+                    f"The script was stopped before it could change {folder}, where nandiag keeps "
+                    "your files during the test. Run the command from another folder."
+                )
+            return False
+        return not str(path).startswith(self._own) and "__pycache__" not in path.parts
+
+    @contextlib.contextmanager
+    def _or_refuse(self, task: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            is_test_over = not any(map(os.path.exists, [self._journal.folder, *self._own]))
+            if not is_test_over:  # A process that the script detached may outlive the test.
+                self._refuse(
+                    f"Can't {task} in {self._journal.folder.parent}: {error.strerror}. The script "
+                    "was stopped before it made that change. Make room there, or have the script "
+                    "write to another place."
+                )
+
+
+def _locate(name: Any, dir_fd: int | None = None, follow: bool = False) -> Path | None:
+    """The absolute path that a call means, or None if it means no file.
+
+    With `follow`, a symbolic link at the end stands for its target.
+    """
+    if not isinstance(name, int | str | bytes | os.PathLike):
+        return None
+    try:
+        given = _path_of(name) if isinstance(name, int) else os.fsdecode(name)
+        if dir_fd is not None and dir_fd >= 0:
+            given = os.path.join(_path_of(dir_fd), given)
+        if not given or given.startswith(_NOT_FILES):
             return None
-        given = Path(os.path.abspath(os.fsdecode(name)))
-        path = given.resolve() if follow else given.parent.resolve() / given.name
-        return None if str(path).startswith(self._passed) or "__pycache__" in path.parts else path
+        parent, last = os.path.split(given.rstrip("/"))
+        if follow or last in ("", ".", ".."):
+            return Path(os.path.realpath(given))
+        return Path(os.path.realpath(parent), last)
+    except (OSError, ValueError):  # The script's own call fails too.
+        return None
 
 
-def _files_in(path: Path) -> Iterator[Path]:
-    if path.is_symlink() or not path.is_dir():
-        yield path
-    else:
-        yield from (own for own in path.rglob("*") if own.is_symlink() or not own.is_dir())
+def _path_of(descriptor: int) -> str:
+    if sys.platform == "darwin":
+        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
+    path = os.readlink(f"/proc/self/fd/{descriptor}")
+    return path if os.path.lexists(path) else ""  # A pipe, or a file that has no name.

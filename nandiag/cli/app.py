@@ -11,7 +11,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from nandiag import debugging, files
+from nandiag import debugging, files, redaction
+from nandiag.cli import checks, keeping
 from nandiag.cli.options import Options, combine
 from nandiag.cli.probe import probe
 from nandiag.cli.replay import replay
@@ -193,9 +194,28 @@ def _replay_command(
     raise typer.Exit(replay(checkpoint, options, trust_pickle))
 
 
-def _options(config: Path | None, flags: dict[str, Any]) -> Options:
+@app.command("put-back")
+def _put_back_command(
+    folder: Annotated[
+        Path, typer.Argument(metavar="FOLDER", help="The .nandiag-kept-* folder that was left.")
+    ],
+    out: Annotated[
+        str | None, _option("Where the files that it replaces go. Default: nandiag-out.", "DIR")
+    ] = None,
+) -> None:
+    """Restore your files after a test of a fix was killed."""
+    _refuse_windows()
+    raise typer.Exit(keeping.put_back(folder, Path(combine(None, out=out).out)))
+
+
+def _refuse_windows() -> None:
     if not files.IS_POSIX:
         raise UsageError("The commands do not work on Windows. Use them under WSL, Linux or macOS.")
+
+
+def _options(config: Path | None, flags: dict[str, Any]) -> Options:
+    _refuse_windows()
+    keeping.mention_abandoned()
     options = combine(config, **flags)
     if options.debug:
         debugging.start_log()
@@ -213,7 +233,7 @@ def _refuse_strays(context: typer.Context, first: str | None) -> None:
     strays = [first, *context.args] if first and first.startswith("-") else context.args
     if strays:
         what = "option" if strays[0].startswith("-") else "argument"
-        raise UsageError(f"Unknown {what} {strays[0]}. {_AFTER}")
+        raise UsageError(f"Unknown {what} {checks.name_only(strays[0])}. {_AFTER}")
 
 
 def main() -> None:
@@ -231,6 +251,7 @@ def main() -> None:
 
 
 def _fail(message: str, exit_code: int) -> None:
+    message = redaction.scrub(message, sys.argv[1:])
     with contextlib.suppress(OSError):
         print(
             "nandiag: " + "\n".join(map(printable, message.splitlines())),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -11,7 +12,7 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
-from nandiag import files
+from nandiag import files, redaction
 from nandiag.cli.options import Options
 from nandiag.errors import UsageError
 from nandiag.protocol import WAIT_VARIABLE
@@ -54,7 +55,14 @@ def _check_command(options: Options) -> None:
     if shutil.which(program) is None:
         hint = " To run that file, put sh or python before it." * os.path.isfile(program)
         hint = " Leave out the quotes around the command." if " " in program and not hint else hint
-        raise UsageError(f"No such command: {program}.{hint}")
+        if "=" in program.partition(" ")[0]:
+            hint = " To set a variable, put env before it."
+        raise UsageError(f"No such command: {name_only(program)}.{hint}")
+
+
+def name_only(word: str) -> str:
+    """A word of the command line for an error message: up to its value, which may be a secret."""
+    return re.sub(r"([= ]).*", rf"\1{redaction.GAP}", word, flags=re.DOTALL)
 
 
 def _check_stop_wait() -> None:

@@ -136,5 +136,9 @@ def with_next_command(diagnosis: Diagnosis, words: list[object]) -> Diagnosis:
     """The last line of a report is the command to run next."""
     if not words:
         return diagnosis
-    program = "python -m nandiag" if sys.argv[0].endswith("__main__.py") else "nandiag"
-    return replace(diagnosis, next_command=f"{program} {shlex.join(map(str, words))}")
+    return replace(diagnosis, next_command=f"{own_name()} {shlex.join(map(str, words))}")
+
+
+def own_name() -> str:
+    """How the user starts nandiag."""
+    return "python -m nandiag" if sys.argv[0].endswith("__main__.py") else "nandiag"

@@ -9,9 +9,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 
-from nandiag import processes
+from nandiag import processes, redaction
 from nandiag.cli.mailbox import Mailbox
 from nandiag.cli.progress import StatusLine
 from nandiag.cli.signals import Signals, Witness
@@ -147,7 +148,7 @@ def _launch(
     ):
         job = _Job(start(scratch), launch, mailbox, signals)
         unreached = UnreachedProcesses(scratch)
-        log.debug("process %d has %s", job.child.pid, request)
+        log.debug("process %d has %s", job.child.pid, _for_the_log(request))
         try:
             while not scratch.done.exists() and job.is_running():
                 job.pass_on_signals(witness)
@@ -175,6 +176,14 @@ def _launch(
             interrupted=signals.interruption,
             unreached=tuple(unreached.commands),
         )
+
+
+def _for_the_log(request: Request) -> Request:
+    """The request without the script's arguments. People attach the log to bug reports."""
+    if not isinstance(request, ScriptRequest):
+        return request
+    command = redaction.outline(request.launch.command)
+    return replace(request, launch=replace(request.launch, args=None, command=command))
 
 
 class _Job:

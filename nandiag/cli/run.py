@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import shlex
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from nandiag import files
+from nandiag import files, redaction
 from nandiag.cli import checks, delivery
 from nandiag.cli.delivery import Reports
 from nandiag.cli.launching import launch_script, launch_worker
@@ -110,7 +109,8 @@ def completed(
 ) -> Diagnosis:
     """With what only the command knows: how it was called, and where the checkpoint goes."""
     launch = request.launch
-    target = launch.script or launch.module or shlex.join(launch.command)
+    target = launch.script or launch.module or redaction.name_of(launch.command)
+    diagnosis = redaction.scrub_diagnosis(diagnosis, launch.words)
     checkpoint = str(out / files.CHECKPOINT) if staged else None
     diagnosis = replace(diagnosis, command=request.command, target=target, checkpoint=checkpoint)
     return delivery.with_next_command(diagnosis, _next_command(diagnosis, request, config))
@@ -131,5 +131,6 @@ def _next_command(
     words: list[object] = ["run", "-m", launch.module] if launch.module else ["run", launch.script]
     words = ["run", "--exec"] if launch.command else words
     words += [word for flag, value in flags.items() if value for word in (flag, value)]
-    args = launch.command or launch.args
-    return [*words, "--", *args] if args else words
+    if launch.command:
+        return [*words, "--", *redaction.outline(launch.command)]
+    return [*words, "--", redaction.GAP] if launch.args else words

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shlex
 import sys
 import time
 from pathlib import Path
 
-from nandiag import processes
+from nandiag import processes, redaction
 from nandiag.protocol import Scratch
 
 _INTERVAL = 0.2  # Seconds. Importing torch takes longer.
 _SHARE_OF_A_CORE = 0.01
-_LONGEST_COMMAND = 80
 
 
 class UnreachedProcesses:
@@ -48,4 +46,4 @@ class UnreachedProcesses:
 
 def _shown(command_line: bytes) -> str:
     program, *args = os.fsdecode(command_line).rstrip("\0").split("\0")
-    return shlex.join([os.path.basename(program), *args])[:_LONGEST_COMMAND]
+    return redaction.name_of([redaction.program_of(program), *args])

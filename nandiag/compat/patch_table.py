@@ -73,9 +73,12 @@ PATCHES = (
     _patch("go on", "Optimizer.profile_hook_step", "a hook can't keep `step` from running"),
     _patch(
         "test",
-        "torch.save torch.serialization.save safetensors.torch.serialize_file",
-        "the file is kept before it is overwritten",
+        """PyTorchFileWriter.__init__ ScriptModule.save ScriptModule._save_for_mobile
+        ScriptFunction.save torch._C._save_jit_module profile.export_chrome_trace torch.from_file
+        UntypedStorage.from_file safetensors.serialize_file""",
+        "it writes a file with no audit event, and the file must be kept first",
     ),
+    _patch("test", "os.open", "its audit event lacks dir_fd"),
     _patch("always", "torch.autograd._engine_run_backward", "every backward pass starts here"),
     _patch("always", "GradScaler.scale GradScaler.step", "no hook fires for a skipped update"),
     _patch(

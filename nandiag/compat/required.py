@@ -64,7 +64,7 @@ REQUIRED_WITH = {
 # Used where they exist, or only compared with. Their absence breaks nothing.
 OPTIONAL = """_FrameAction _FrameExecStrategy _checkpoint_wrapped_module _dataset_fetcher
     _fix_weakref _forward_module _fsdp_wrapped_module _in_order _lazy_call _local_tensor _module
-    _optimizer _orig_mod _saved_other _torchdynamo_disable"""
+    _optimizer _orig_mod _save_for_mobile _save_jit_module _saved_other _torchdynamo_disable"""
 
 
 def unsupported() -> str | None:

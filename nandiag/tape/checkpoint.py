@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from nandiag import plain
+from nandiag import plain, redaction
 from nandiag.debugging import version_of
 from nandiag.diagnosis import Diagnosis
 from nandiag.errors import UsageError
@@ -47,6 +47,7 @@ def write(
     if snapshot is None and diagnosis.history:
         history = replace(diagnosis.history, activations={}, gradients={})
         diagnosis = replace(diagnosis, history=history)
+    diagnosis = redaction.scrub_diagnosis(diagnosis, request.launch.words)
     content = {
         _KEY: FORMAT,
         "diagnosis": plain.dump(diagnosis),
@@ -54,8 +55,8 @@ def write(
             "command": request.command,
             "script": request.launch.script,
             "module": request.launch.module,
-            "args": list(request.launch.args or ()),
-            "exec": list(request.launch.command),
+            "args": list(redaction.hide(request.launch.args or ())),
+            "exec": list(redaction.outline(request.launch.command)),
             "seeded": request.launch.is_seeded,
         },
         "capture": "full" if snapshot else "small",
@@ -101,11 +102,12 @@ def read(content: dict[str, Any], path: Path) -> Checkpoint:
         diagnosis = plain.load(Diagnosis, content["diagnosis"])
         if diagnosis.fault is None:
             raise ValueError("it records no fault")
+        launch = _launch(content["command"])
         return Checkpoint(
-            diagnosis,
+            redaction.scrub_diagnosis(diagnosis, launch.words),  # Earlier releases kept secrets.
             None if content["tape"] is None else tape_format.load(content["tape"]),
             Snapshot.checked(content["state"]),
-            _launch(content["command"]),
+            launch,
             plain.load(str, content["versions"]["torch"]),
             content.get("capture") == "small",
             Witness.checked(content["witness"]) if content.get("witness") else None,

@@ -1,0 +1,153 @@
+"""The command's side of the journal: start one, put its files back, and tell the user."""
+
+from __future__ import annotations
+
+import contextlib
+import getpass
+import os
+import shlex
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from nandiag import files, redaction, words
+from nandiag.cli import delivery
+from nandiag.errors import UsageError
+from nandiag.journal import Journal, Restoration
+from nandiag.protocol import Launch
+
+_LISTED = 3  # Names in a sentence.
+
+
+class KeptFiles:
+    """The journal of one test of a fix. `copy` is the checkpoint for the script to read."""
+
+    def __init__(self, checkpoint: Path, out: Path, launch: Launch) -> None:
+        self._typed, self._out = checkpoint, out.resolve()
+        self._is_back = False
+        parent = Path.cwd() if os.access(".", os.W_OK) else Path(tempfile.gettempdir())
+        try:
+            self.journal = Journal.create(parent)
+        except OSError as error:
+            raise UsageError(f"Can't make a folder in {parent}: {error.strerror}.") from None
+        try:
+            self.copy = self.journal.keep_for_reading(checkpoint)
+            program = redaction.program_of(launch.command)
+            if program and not program.startswith("python"):
+                self.journal.add_program(program)
+        except OSError as error:
+            self.journal.put_back(out)
+            raise UsageError(
+                f"Can't keep a copy of {checkpoint} in {parent}: {error.strerror}. "
+                "Make room there, or run the command from another folder."
+            ) from None
+
+    def as_named(self, text: str) -> str:
+        """Put the checkpoint's name in place of its copy's, which the user does not know."""
+        return text.replace(str(self.copy), str(self._typed))
+
+    def put_back(self) -> tuple[str, ...]:
+        """Put the files back, unless that has been tried. Returns a note, if there is any news."""
+        if self._is_back:
+            return ()
+        self._is_back = True
+        staged = self._out.glob(f"{Path(files.staging_prefix(self._out)).name}*")
+        try:
+            result = self.journal.put_back(self._out, [*staged, *_caches()])
+        except OSError as error:
+            return (f"No file was put back: can't read {self.journal.folder}: {error.strerror}.",)
+        note = _describe(self.journal, result)
+        return (note,) if note else ()
+
+
+def put_back(folder: Path, out: Path) -> int:
+    """`nandiag put-back`: finish what a killed test began. Returns the exit code."""
+    journal = Journal(folder.resolve())
+    try:
+        if not journal.is_usable():
+            raise UsageError(f"{folder} is not a folder in which a test of yours kept files.")
+        if not journal.claim():
+            raise UsageError(f"A test that is still running uses {folder}.")
+        with journal.locked():
+            has_moved = journal.made_at not in (None, journal.folder)
+        if has_moved:
+            raise UsageError(
+                f"{folder} was made as {journal.made_at}, so its paths may mean other files now. "
+                f"Copy what you need from {folder / 'before'}."
+            )
+        result = journal.put_back(out.resolve(), list(_caches()))
+    except OSError as error:
+        raise UsageError(f"Can't use {folder}: {error.strerror}.") from None
+    if result.failed:
+        raise UsageError(_describe(journal, result))
+    print(_describe(journal, result) or "No file that nandiag had kept was changed.")
+    return 0
+
+
+def mention_abandoned() -> None:
+    """Tell the user of each journal that an earlier command left. None of them is touched."""
+    with contextlib.suppress(OSError):
+        for parent in {Path.cwd(), Path(tempfile.gettempdir()).resolve()}:
+            for folder in Journal.abandoned_in(parent):
+                print(
+                    "nandiag: a test of a fix ended before it had put your files back. "
+                    f"{_how_to_recover(folder)} What stands in their place now is kept too. "
+                    f"If you no longer need them, delete {_shown(folder)}.",
+                    file=sys.stderr,
+                )
+
+
+def _how_to_recover(folder: Path) -> str:
+    command = f"{delivery.own_name()} put-back {shlex.quote(_shown(folder))}"
+    return f"The earlier versions are in {_shown(folder / 'before')}. To restore them: `{command}`."
+
+
+def _describe(journal: Journal, result: Restoration) -> str:
+    """One note for all, since a short report shows only two."""
+    sentences = []
+    if result.failed:
+        reason = next(iter(result.failed.values())).strerror
+        sentences.append(f"Could not restore {_listing(list(result.failed))}: {reason}.")
+        sentences.append(_how_to_recover(journal.folder))
+    if result.back:
+        sentences.append(f"Put back as before the test: {_listing(result.back)}.")
+    if result.saved:
+        sentences.append(f"What was written in the meantime is in {_shown(result.saved)}.")
+    if journal.programs:
+        started = words.listing(journal.programs, _LISTED)
+        sentences.append(
+            f"The test started other programs ({started}). Writes that they made outside Python "
+            "stay, and nandiag has no copy of what those replaced."
+        )
+    if journal.databases:
+        opened = words.listing(journal.databases, _LISTED)
+        sentences.append(f"The script opened a database ({opened}). Its writes there stay.")
+    return " ".join(sentences)
+
+
+def _listing(paths: list[Path]) -> str:
+    return words.listing([_shown(path) for path in paths], _LISTED)
+
+
+def _shown(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _caches() -> Iterator[Path]:
+    """The folders of downloaded models and compiled kernels, where new files may stay."""
+    cache = Path(os.getenv("XDG_CACHE_HOME") or "~/.cache")
+    hugging_face = Path(os.getenv("HF_HOME") or cache / "huggingface")
+    folders = [hugging_face / name for name in ("hub", "datasets", "modules", "xet")]
+    folders += [Path(os.getenv("TORCH_HOME") or cache / "torch", "hub"), Path("~/.triton")]
+    with contextlib.suppress(KeyError, OSError):  # A container's user may have no name.
+        folders.append(Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}"))
+    variables = (
+        "HF_HUB_CACHE",
+        "TORCHINDUCTOR_CACHE_DIR",
+        "TRITON_CACHE_DIR",
+        "PYTHONPYCACHEPREFIX",
+    )
+    folders += [Path(os.environ[name]) for name in variables if os.getenv(name)]
+    for folder in folders:
+        yield Path(os.path.realpath(os.path.expanduser(folder)))
