@@ -71,7 +71,8 @@ def lock(descriptor: int, *, shared: bool = False) -> None:
 
 
 @contextlib.contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
+def alone_in(folder: Path) -> Iterator[None]:
+    """Shut out the other commands that ask for this folder."""
     if not IS_POSIX:  # Windows can't open a folder.
         yield
         return
@@ -90,7 +91,7 @@ def publish(out: Path, report: str, staged: Path | None) -> None:
     incoming = out / f".{REPORT}.{os.getpid()}.partial"
     try:
         incoming.write_text(report, encoding="utf-8")
-        with _alone_in(out):
+        with alone_in(out):
             paths = [out / CHECKPOINT, out / REPORT]
             number = 1
             while any(_numbered(path, number).exists() for path in paths):

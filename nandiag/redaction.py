@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nandiag.diagnosis import Diagnosis
+from nandiag.diagnosis import Diagnosis, Fault
 
 HIDDEN = "<hidden>"
 GAP = "..."  # Stands for the words of a command that a report leaves out.
@@ -30,15 +30,10 @@ _SCRIPT = re.compile(r"(?!-)[\w./~+ -]+\.(py|sh)")
 _OPTION = re.compile(r"--[A-Za-z][\w.-]*|-[A-Za-z][a-z_.-]*")
 _ASSIGNMENT = re.compile(r"([-+~]*[A-Za-z_][\w.@/-]*)=(.*)", re.DOTALL)
 
-# Parts of an option's name.
-_ALWAYS_SECRET = re.compile(r"secret|passw(or)?d|passphrase|credential|authorization|^pwd$")
-_TOKEN_OR_KEY = re.compile(r"\w*(token|(?<!mon)(?<!don)(?<!tur)(?<!hoc)(?<!hot)key)")
-_OF_AN_ACCOUNT = re.compile(r"api|access|auth|bearer|private|hf|hub|wandb")
-_OF_A_MODEL = re.compile(
-    r"num|max|min|per|dims?|size|len|length|count|budget|heads|channels|dropout|drop|ratio|rate"
-    r"|prob|weight|loss|level|type|embed|embedding|padding|pad|[be]os|unk|mask|cls|sep|special"
-    r"|start|end|stop|sort|label|text|image|input|output|target|metric|monitor|frames?|points?"
-)
+# Words of an option's name. `tokenizer` and `keypoints` are no such words.
+_SECRET = re.compile(r"secret|passw(or)?d|passphrase|credential|authorization|pwd$")
+_TOKEN_OR_KEY = re.compile(r"(token|key)s?$")
+_NUMBER = re.compile(r"-?[\d_.]{1,9}(e-?\d+)?")
 
 # Secrets inside a longer value.
 _NAMED_VALUE = re.compile(
@@ -51,22 +46,17 @@ _BY_ITS_LOOK = re.compile(
 )
 
 
-def names_a_secret(name: str) -> bool:
-    """Whether an option's name says token, key, secret or password, and means a credential."""
-    parts = _parts(name)
-    if any(map(_ALWAYS_SECRET.search, parts)):
-        return True
-    if any(map(_OF_AN_ACCOUNT.fullmatch, parts)) and parts[-1] in ("token", "key", "keys"):
-        return True
-    if parts[-2:] in (["api", "tokens"], ["access", "tokens"], ["auth", "tokens"]):
-        return True
-    is_about_the_model = any(map(_OF_A_MODEL.fullmatch, _parts(name.rpartition(".")[2])))
-    return any(map(_TOKEN_OR_KEY.fullmatch, parts)) and not is_about_the_model
+def _is_secret(name: str, value: str) -> bool:
+    """Whether an option's name says token, key, secret or password, and its value may be one.
 
-
-def _parts(name: str) -> list[str]:
-    """The words of `--wandb.apiKey`: wandb, api and key."""
-    return [part.lower() for part in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+    The numbers of `--max-tokens 512` and `--key-dim 64` are not.
+    """
+    parts = [part.lower() for part in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+    if not parts or value.lower() in _SWITCH_VALUES:
+        return False
+    if any(map(_SECRET.search, parts)) or parts[-1].endswith(("token", "key")):
+        return True
+    return any(map(_TOKEN_OR_KEY.search, parts)) and not _NUMBER.fullmatch(value)
 
 
 def _secrets_within(text: str) -> list[str]:
@@ -76,10 +66,6 @@ def _secrets_within(text: str) -> list[str]:
     for groups in _BY_ITS_LOOK.findall(text):
         found += filter(None, groups)
     return found
-
-
-def _is_secret(name: str, value: str) -> bool:
-    return names_a_secret(name) and value.lower() not in _SWITCH_VALUES
 
 
 @dataclass(frozen=True)
@@ -118,7 +104,7 @@ def _is_value_of(option: str, word: str) -> bool:
     """Guess whether the word after an option is its value. The option may be a mere switch."""
     if _OPTION.fullmatch(word.partition("=")[0]):
         return False
-    return names_a_secret(option) or not _ASSIGNMENT.fullmatch(word)
+    return _is_secret(option, word) or not _ASSIGNMENT.fullmatch(word)
 
 
 def hide(args: Sequence[str]) -> tuple[str, ...]:
@@ -129,9 +115,9 @@ def hide(args: Sequence[str]) -> tuple[str, ...]:
     return tuple(kept)
 
 
-def without_secrets(args: Sequence[str]) -> tuple[str, ...]:
+def without_secrets(args: Sequence[str]) -> list[str]:
     """The arguments that are the same whether a secret is given, changed or left out."""
-    return give_again(hide(args), ())
+    return list(give_again(hide(args), ()))
 
 
 def hidden_names(args: Sequence[str]) -> list[str]:
@@ -204,8 +190,11 @@ def program_of(given: Any) -> str:
 
 
 def scrub(text: str, command: Sequence[str]) -> str:
-    """Hide the command's secrets where a message quotes them."""
+    """Hide the secrets of the command and of the environment where a message quotes them."""
     secrets = {secret for argument in _parse(command) for secret in argument.secrets}
+    for name, value in os.environ.items():
+        if _is_secret(name, value) and not os.path.isabs(value):  # PWD has a path.
+            secrets.add(value)
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, HIDDEN)
@@ -214,13 +203,18 @@ def scrub(text: str, command: Sequence[str]) -> str:
 
 def scrub_diagnosis(diagnosis: Diagnosis, command: Sequence[str]) -> Diagnosis:
     """Hide the command's secrets in the fields that may quote one of the script's exceptions."""
-    fault = diagnosis.fault
-    if fault and fault.harmed:
-        fault = replace(fault, harmed=scrub(fault.harmed, command))
+
+    def scrubbed(texts: Sequence[str]) -> tuple[str, ...]:
+        return tuple(scrub(text, command) for text in texts)
+
+    def of_fault(fault: Fault) -> Fault:
+        return replace(fault, harmed=scrubbed(fault.harmed))
+
     return replace(
         diagnosis,
-        fault=fault,
+        fault=diagnosis.fault and of_fault(diagnosis.fault),
+        later_faults=tuple(map(of_fault, diagnosis.later_faults)),
         message=diagnosis.message and scrub(diagnosis.message, command),
-        notes=tuple(scrub(note, command) for note in diagnosis.notes),
-        warnings=tuple(scrub(warning, command) for warning in diagnosis.warnings),
+        notes=scrubbed(diagnosis.notes),
+        warnings=scrubbed(diagnosis.warnings),
     )

@@ -44,8 +44,8 @@ def test_a_script_gets_the_recorded_arguments_and_cannot_overwrite_the_checkpoin
     assert result.out.startswith("arguments ['--lr', '0.1']\n")
     assert (result.code, result.report["replay"]["outcome"]) == (1, "reproduced")
     assert Path("checkpoint.pt").read_bytes() == captured
-    assert Path("checkpoint.pt.from-script-1").read_text() == "new"
-    assert "The script saved over" in result.out
+    assert Path("replay/saved-by-script/checkpoint.pt").read_text() == "new"
+    assert "Put back as before the test: checkpoint.pt" in result.out
 
 
 def test_a_fix_is_tested_at_once_and_cannot_delete_the_checkpoint(captured):

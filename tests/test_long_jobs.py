@@ -258,12 +258,12 @@ def test_a_shell_script_is_followed_through_its_stages_and_replayed(scratch):
     assert (result.code, result.report["fault"]["step"], result.report["target"]) == (
         1,
         2,
-        "sh job.sh 2",
+        "job.sh",
     )
     wait_until(lambda: not survivors(scratch))
     assert gzip.decompress(Path("log.gz").read_bytes()) == b"" and not Path("finished").exists()
     replay = ("replay", "nandiag-out/checkpoint.pt")
-    assert nandiag(*replay).report["next_command"].endswith("--exec -- sh job.sh 2")
+    assert nandiag(*replay).report["next_command"].endswith("--exec -- sh job.sh ...")
     assert (
         nandiag(*replay, "--exec", "--", "sh", "job.sh", 2).report["replay"]["outcome"]
         == "reproduced"
@@ -301,16 +301,14 @@ for step in range(3):
 
 def test_testing_a_fix_leaves_the_jobs_checkpoints_as_they_were():
     def checkpoints():
-        found = (
-            p for p in Path().rglob("*") if p.parts[0] not in ("nandiag-out", "result.json", "log")
-        )
+        found = (p for p in Path().rglob("*") if p.parts[0] not in ("nandiag-out", "result.json"))
         return {str(path): path.is_file() and path.read_bytes() for path in found}
 
     assert nandiag("watch", write(SAVES), "--", 2).code == 1
     before = checkpoints()
     result = nandiag("replay", "nandiag-out/checkpoint.pt", "--script", "train.py", "--", "fixed")
     assert result.code == 0 and checkpoints() == before
-    assert Path("log").read_text() == "xxxxx"
+    assert Path("nandiag-out/replay/saved-by-script/log").read_text() == "xxxxx"
     assert torch.load("nandiag-out/replay/saved-by-script/last")["run"] != torch.load("last")["run"]
     scan = nandiag("replay", "sharded").report["scan"]
     assert (scan["layout"], scan["nonfinite"]) == ("distributed checkpoint", [])

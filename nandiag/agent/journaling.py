@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import importlib.util
 import os
 import sys
 import threading
@@ -15,12 +16,16 @@ from typing import Any, NoReturn
 from nandiag import redaction
 from nandiag.compat.hooks import file_writers
 from nandiag.compat.patching import wrap
-from nandiag.journal import Journal
+from nandiag.journal.records import Journal
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _NOT_FILES = ("/proc/", "/sys/", "/dev/std", "/dev/fd/")
 # Libraries ask these about the machine. They write nothing.
 _ONLY_READ = ("uname", "ldconfig", "lscpu", "nvidia-smi")
+# Clients of databases, and libraries that open their files from C.
+_UNSEEN_LIBRARIES = (
+    "_dbm", "_gdbm", "duckdb", "h5py", "lmdb", "psycopg", "psycopg2", "pymongo", "pymysql", "redis",
+)  # fmt: skip
 # By audit event: which of its arguments has the command.
 _STARTS = {"subprocess.Popen": 1, "os.system": 0, "os.exec": 1, "os.posix_spawn": 1, "os.spawn": 2}
 
@@ -35,7 +40,7 @@ def install(
     """
     watch = _FileWatch(Journal(Path(folder)), own, refuse)
     sys.addaudithook(watch.on_event)
-    file_writers.install(undo, watch.before_native_write)
+    file_writers.install(undo, watch.keep_with_target)
     wrap(undo, os, "open", watch.around_open)
     os.supports_dir_fd.add(os.open)  # Libraries look for it there.
 
@@ -49,10 +54,10 @@ class _FileWatch:
         self._thread = threading.local()
         self._handlers: dict[str, Callable[..., None]] = {
             "open": self._on_open,
-            "os.truncate": lambda name, length: self._keep_with_target(name),
-            "os.chmod": lambda name, mode, dir_fd: self._keep_with_target(name, dir_fd),
-            "os.chown": lambda name, user, group, dir_fd: self._keep_with_target(name, dir_fd),
-            "os.utime": lambda name, times, ns, dir_fd: self._keep_with_target(name, dir_fd),
+            "os.truncate": lambda name, length: self.keep_with_target(name),
+            "os.chmod": lambda name, mode, dir_fd: self.keep_with_target(name, dir_fd),
+            "os.chown": lambda name, user, group, dir_fd: self.keep_with_target(name, dir_fd),
+            "os.utime": lambda name, times, ns, dir_fd: self.keep_with_target(name, dir_fd),
             "os.remove": self._on_remove,
             "os.rmdir": self._on_remove,
             "os.mkdir": lambda name, mode, dir_fd: self._on_create(name, dir_fd),
@@ -60,6 +65,7 @@ class _FileWatch:
             "os.link": self._on_link,
             "os.rename": self._on_rename,
             "sqlite3.connect": self._on_database,
+            "import": self._on_import,
         }
 
     def on_event(self, event: str, args: tuple[Any, ...]) -> None:
@@ -76,9 +82,6 @@ class _FileWatch:
         finally:
             self._thread.dir_fd = None
 
-    def before_native_write(self, name: Any) -> None:
-        self._keep_with_target(name)
-
     def _on_open(self, name: Any, mode: str | None, flags: int) -> None:
         if flags & _WRITES and not isinstance(name, int):  # A descriptor was seen as it opened.
             self._keep(_locate(name, getattr(self._thread, "dir_fd", None), follow=True))
@@ -88,11 +91,14 @@ class _FileWatch:
 
     def _on_create(self, name: Any, dir_fd: int | None) -> None:
         path = _locate(name, dir_fd)
-        if path and not os.path.lexists(path):
+        if path is None or os.path.lexists(path):
+            return
+        leads_to_our_files = any(own.startswith(f"{path}/") for own in self._own)
+        if not leads_to_our_files:  # As a new folder, it would be moved aside with them.
             self._keep(path)
 
     def _on_link(self, source: Any, name: Any, source_dir_fd: int, dir_fd: int) -> None:
-        self._keep_with_target(source, source_dir_fd)  # It may be written by its new name.
+        self.keep_with_target(source, source_dir_fd)  # It may be written by its new name.
         self._on_create(name, dir_fd)
 
     def _on_rename(self, old: Any, new: Any, old_dir_fd: int, new_dir_fd: int) -> None:
@@ -103,23 +109,30 @@ class _FileWatch:
             with self._or_refuse(f"keep a copy of {source} and {target}"):
                 self._journal.keep_move(source, target)
         else:
+            self._keep(source)
             self._keep(target)
 
     def _on_program(self, command: Any) -> None:
         name = redaction.program_of(command)
         if name not in _ONLY_READ:
-            with self._or_refuse(f"record the start of {name}"):
-                self._journal.add_program(name)
+            self._add_unseen(f"the program {name}")
 
     def _on_database(self, database: Any) -> None:
         name, _, options = os.fsdecode(database).removeprefix("file:").partition("?")
         is_in_memory = name in ("", ":memory:") or "mode=memory" in options
         if not is_in_memory and "mode=ro" not in options:
-            with self._or_refuse(f"record the use of {name}"):
-                self._journal.add_database(name)
+            self._add_unseen(f"the database {name}")
 
-    def _keep_with_target(self, name: Any, dir_fd: int | None = None) -> None:
-        """For a call that may change either a symbolic link or what that leads to."""
+    def _on_import(self, module: str, *details: Any) -> None:
+        if module in _UNSEEN_LIBRARIES and importlib.util.find_spec(module):
+            self._add_unseen(f"the library {module.lstrip('_')}")
+
+    def _add_unseen(self, writer: str) -> None:
+        with self._or_refuse(f"record the use of {writer}"):
+            self._journal.add_unseen(writer)
+
+    def keep_with_target(self, name: Any, dir_fd: int | None = None) -> None:
+        """Keep both, for a call that may change either a symbolic link or what that leads to."""
         self._keep(_locate(name, dir_fd))
         self._keep(_locate(name, dir_fd, follow=True))
 
@@ -145,8 +158,8 @@ class _FileWatch:
         try:
             yield
         except OSError as error:
-            is_test_over = not any(map(os.path.exists, [self._journal.folder, *self._own]))
-            if not is_test_over:  # A process that the script detached may outlive the test.
+            # A process that the script detached may outlive the test and its folders.
+            if self._journal.folder.exists() or any(map(os.path.exists, self._own)):
                 self._refuse(
                     f"Can't {task} in {self._journal.folder.parent}: {error.strerror}. The script "
                     "was stopped before it made that change. Make room there, or have the script "

@@ -6,6 +6,7 @@ import contextlib
 import getpass
 import os
 import shlex
+import socket
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -14,8 +15,11 @@ from pathlib import Path
 from nandiag import files, redaction, words
 from nandiag.cli import delivery
 from nandiag.errors import UsageError
-from nandiag.journal import Journal, Restoration
+from nandiag.journal import putting_back
+from nandiag.journal.putting_back import Restoration
+from nandiag.journal.records import Journal
 from nandiag.protocol import Launch
+from nandiag.render.wording import printable
 
 _LISTED = 3  # Names in a sentence.
 
@@ -28,16 +32,16 @@ class KeptFiles:
         self._is_back = False
         parent = Path.cwd() if os.access(".", os.W_OK) else Path(tempfile.gettempdir())
         try:
-            self.journal = Journal.create(parent)
+            self.journal = _journal_of_job(parent) if launch.is_rank else Journal.create(parent)
         except OSError as error:
             raise UsageError(f"Can't make a folder in {parent}: {error.strerror}.") from None
         try:
             self.copy = self.journal.keep_for_reading(checkpoint)
             program = redaction.program_of(launch.command)
             if program and not program.startswith("python"):
-                self.journal.add_program(program)
+                self.journal.add_unseen(f"the program {program}")
         except OSError as error:
-            self.journal.put_back(out)
+            self.put_back()
             raise UsageError(
                 f"Can't keep a copy of {checkpoint} in {parent}: {error.strerror}. "
                 "Make room there, or run the command from another folder."
@@ -52,36 +56,52 @@ class KeptFiles:
         if self._is_back:
             return ()
         self._is_back = True
-        staged = self._out.glob(f"{Path(files.staging_prefix(self._out)).name}*")
         try:
-            result = self.journal.put_back(self._out, [*staged, *_caches()])
+            with files.alone_in(self.journal.folder.parent):
+                if not self.journal.claim():  # The last rank to end does it.
+                    return ()
+            result = putting_back.put_back(self.journal, self._out, list(_caches()))
         except OSError as error:
             return (f"No file was put back: can't read {self.journal.folder}: {error.strerror}.",)
         note = _describe(self.journal, result)
         return (note,) if note else ()
 
 
+def _journal_of_job(parent: Path) -> Journal:
+    """Join the journal of this job's other ranks on this machine, or be the first to make it.
+
+    With one each, a rank would take another's writes for the earlier versions.
+    """
+    job = f"{socket.gethostname()} {os.getenv('MASTER_ADDR')}:{os.getenv('MASTER_PORT')}"
+    with files.alone_in(parent):
+        for journal in Journal.all_in(parent):
+            with contextlib.suppress(OSError), journal.locked():
+                if journal.job == job and journal.is_in_use() and journal.claim(shared=True):
+                    return journal
+        return Journal.create(parent, job)
+
+
 def put_back(folder: Path, out: Path) -> int:
     """`nandiag put-back`: finish what a killed test began. Returns the exit code."""
     journal = Journal(folder.resolve())
+    if journal.folder not in [own.folder for own in Journal.all_in(journal.folder.parent)]:
+        raise UsageError(f"{folder} is not a folder in which a test of yours kept files.")
     try:
-        if not journal.is_usable():
-            raise UsageError(f"{folder} is not a folder in which a test of yours kept files.")
         if not journal.claim():
             raise UsageError(f"A test that is still running uses {folder}.")
         with journal.locked():
-            has_moved = journal.made_at not in (None, journal.folder)
+            has_moved = journal.made_at not in (None, str(journal.folder))
         if has_moved:
             raise UsageError(
                 f"{folder} was made as {journal.made_at}, so its paths may mean other files now. "
                 f"Copy what you need from {folder / 'before'}."
             )
-        result = journal.put_back(out.resolve(), list(_caches()))
+        result = putting_back.put_back(journal, out.resolve(), list(_caches()))
     except OSError as error:
         raise UsageError(f"Can't use {folder}: {error.strerror}.") from None
     if result.failed:
         raise UsageError(_describe(journal, result))
-    print(_describe(journal, result) or "No file that nandiag had kept was changed.")
+    print(printable(_describe(journal, result)) or "No file that nandiag had kept was changed.")
     return 0
 
 
@@ -89,11 +109,14 @@ def mention_abandoned() -> None:
     """Tell the user of each journal that an earlier command left. None of them is touched."""
     with contextlib.suppress(OSError):
         for parent in {Path.cwd(), Path(tempfile.gettempdir()).resolve()}:
-            for folder in Journal.abandoned_in(parent):
+            for journal in Journal.all_in(parent):
+                with files.alone_in(parent):  # Asking claims it for a moment.
+                    if journal.is_in_use():
+                        continue
                 print(
                     "nandiag: a test of a fix ended before it had put your files back. "
-                    f"{_how_to_recover(folder)} What stands in their place now is kept too. "
-                    f"If you no longer need them, delete {_shown(folder)}.",
+                    f"{_how_to_recover(journal.folder)} That keeps the present versions too. "
+                    f"If you no longer need the earlier ones, delete {_shown(journal.folder)}.",
                     file=sys.stderr,
                 )
 
@@ -114,15 +137,11 @@ def _describe(journal: Journal, result: Restoration) -> str:
         sentences.append(f"Put back as before the test: {_listing(result.back)}.")
     if result.saved:
         sentences.append(f"What was written in the meantime is in {_shown(result.saved)}.")
-    if journal.programs:
-        started = words.listing(journal.programs, _LISTED)
+    if journal.unseen:
         sentences.append(
-            f"The test started other programs ({started}). Writes that they made outside Python "
-            "stay, and nandiag has no copy of what those replaced."
+            f"The script used {words.listing(journal.unseen, _LISTED)}. Writes by other programs "
+            "and to databases stay, and nandiag has no copy of what they replaced."
         )
-    if journal.databases:
-        opened = words.listing(journal.databases, _LISTED)
-        sentences.append(f"The script opened a database ({opened}). Its writes there stay.")
     return " ".join(sentences)
 
 

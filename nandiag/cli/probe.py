@@ -16,7 +16,8 @@ from nandiag.cli.options import Options
 from nandiag.cli.run import completed, name_of_child, script_request
 from nandiag.cli.signals import Signals
 from nandiag.diagnosis import EXIT_CODES, Diagnosis
-from nandiag.journal import Journal
+from nandiag.journal.putting_back import put_back
+from nandiag.journal.records import Journal
 from nandiag.protocol import Answer, Candidate, CheckRequest, ScriptRequest, Search
 from nandiag.verdict import merging
 from nandiag.verdict import probe as verdict
@@ -120,7 +121,7 @@ class _Probing:
         """Under `run`. Nothing that the script prints is shown, and nothing that it saves stays."""
         assert self._request.search
         parent = Path.cwd() if os.access(".", os.W_OK) else Path(self._request.search.folder)
-        journal = Journal.in_folder(parent)
+        journal = Journal.create(parent)
         request = replace(
             self._request,
             command="run",
@@ -132,6 +133,6 @@ class _Probing:
         try:
             outcome = launch_script(request, self._signals, hidden_as=f"probe, {task}")
         finally:
-            notes = journal.undo()
+            put_back(journal, self._out.resolve())
         diagnosis, answer = merging.merge(outcome, name_of_child(request))
-        return replace(diagnosis, notes=(*notes, *diagnosis.notes)), answer
+        return diagnosis, answer

@@ -75,7 +75,7 @@ PATCHES = (
         "test",
         """PyTorchFileWriter.__init__ ScriptModule.save ScriptModule._save_for_mobile
         ScriptFunction.save torch._C._save_jit_module profile.export_chrome_trace torch.from_file
-        UntypedStorage.from_file safetensors.serialize_file""",
+        UntypedStorage.from_file safetensors.serialize_file Tokenizer.save""",
         "it writes a file with no audit event, and the file must be kept first",
     ),
     _patch("test", "os.open", "its audit event lacks dir_fd"),

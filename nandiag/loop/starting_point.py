@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nandiag import frames
+from nandiag import frames, redaction
 from nandiag.compat.tensors import unobserved
 from nandiag.loop.harm_checker import floats_of
 from nandiag.loop.reachable import ModelState, is_generator, state_below
@@ -51,12 +51,12 @@ def _checksum(value: object) -> int:
 
 
 def _source() -> int:
-    checksums = []
-    for name in (*frames.user_files(), *(arg.rpartition("=")[2] for arg in sys.argv[1:])):
+    checksums, args = [], redaction.without_secrets(sys.argv[1:])
+    for name in (*frames.user_files(), *(arg.rpartition("=")[2] for arg in args)):
         with contextlib.suppress(OSError, ValueError):
             if Path(name).is_file() and Path(name).stat().st_size <= _LARGEST_FILE:
                 checksums.append(zlib.crc32(Path(name).read_bytes()))
-    return _checksum((sorted(checksums), sys.argv[1:]))
+    return _checksum((sorted(checksums), args))
 
 
 def _seeds(state: Iterable[Any]) -> int:

@@ -1,4 +1,4 @@
-"""Hear of the files that torch and safetensors write from C++ and Rust, with no audit event."""
+"""Hear of the files that libraries write from C++ and Rust, with no audit event."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ Listener = Callable[[Any], None]
 
 
 def install(undo: ExitStack, before_write: Listener) -> None:
-    """Patch each library when the script imports it. This imports neither."""
+    """Patch each library when the script imports it. This imports none."""
     undo.callback(after_import("torch", lambda: _patch_torch(undo, before_write)))
     undo.callback(after_import("safetensors", lambda: _patch_safetensors(undo, before_write)))
+    undo.callback(after_import("tokenizers", lambda: _patch_tokenizers(undo, before_write)))
 
 
 def _announcing(before_write: Listener) -> Callable[..., Any]:
@@ -35,6 +36,11 @@ def _announcing(before_write: Listener) -> Callable[..., Any]:
 def _patch_safetensors(undo: ExitStack, before_write: Listener) -> None:
     """Its modules for torch and NumPy take the function from here."""
     wrap(undo, sys.modules["safetensors"], "serialize_file", _announcing(before_write))
+
+
+def _patch_tokenizers(undo: ExitStack, before_write: Listener) -> None:
+    """Trainer saves a tokenizer with each checkpoint."""
+    wrap(undo, sys.modules["tokenizers"].Tokenizer, "save", _announcing(before_write))
 
 
 def _patch_torch(undo: ExitStack, before_write: Listener) -> None:
