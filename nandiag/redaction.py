@@ -198,6 +198,9 @@ def scrub(text: str, command: Sequence[str]) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, HIDDEN)
+            for word in re.findall(rf"{re.escape(secret[:_SHORTEST_SECRET])}\S*", text):
+                if secret.startswith(word):  # A long message is cut off.
+                    text = text.replace(word, HIDDEN)
     return text
 
 

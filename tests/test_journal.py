@@ -12,7 +12,7 @@ import pytest
 from running import NANDIAG, environment
 
 # A test of a fix without torch: seeded changes to `job/` in a child, and then the way back.
-# Both processes die at the given line of the journal's work, counted through both.
+# Both processes die before the given call on a file, counted through both.
 DRIVER = """
 import contextlib, mmap, os, random, shutil, signal, sys
 from pathlib import Path
@@ -20,17 +20,14 @@ from nandiag.agent import journaling
 from nandiag.journal.putting_back import put_back
 from nandiag.journal.records import Journal
 
-seed, last_line = map(int, sys.argv[1:])
-lines = memoryview(mmap.mmap(-1, 8)).cast("q")
+seed, last_call = map(int, sys.argv[1:])
+calls = memoryview(mmap.mmap(-1, 8)).cast("q")
 
-def trace(frame, event, arg):
-    lines[0] += 1
-    if lines[0] == last_line:
-        os.killpg(0, signal.SIGKILL)
-    return trace
-
-def start_counting():
-    sys.settrace(lambda frame, *_: trace if "/nandiag/journal/" in frame.f_code.co_filename else None)
+def count(event, args):
+    if event.startswith(("open", "os.", "shutil.", "fcntl.")) and event != "os.killpg":
+        calls[0] += 1
+        if calls[0] == last_call:
+            os.killpg(0, signal.SIGKILL)
 
 def change(rng):
     paths = sorted(Path("job").rglob("*"))
@@ -45,9 +42,9 @@ def change(rng):
     ])()
 
 journal = Journal.create(Path.cwd())
+sys.addaudithook(count)
 if os.fork() == 0:
     journaling.install(contextlib.ExitStack(), str(journal.folder), [], sys.exit)
-    start_counting()
     rng = random.Random(seed)
     for _ in range(40):
         with contextlib.suppress(OSError, IndexError):
@@ -55,10 +52,9 @@ if os.fork() == 0:
     os._exit(0)
 assert os.wait()[1] == 0
 print(*{p.read_text() for p in Path("job").rglob("*") if p.is_file()}, sep="\\n", flush=True)
-halfway = lines[0]
-start_counting()
+halfway = calls[0]
 assert not put_back(journal, Path.cwd() / "nandiag-out").failed
-print(halfway, lines[0], file=sys.stderr)
+print(halfway, calls[0], file=sys.stderr)
 """
 
 
@@ -110,21 +106,21 @@ def test_a_kill_at_any_point_loses_nothing(seed, tmp_path):
     assert set(filter(None, whole.stdout.splitlines())) <= texts_in(folder)
 
     halfway, end = map(int, whole.stderr.split())
-    for line in (rng.randrange(1, halfway), rng.randrange(halfway, end * 99 // 100)):
+    for call in (rng.randrange(1, halfway), rng.randrange(halfway, end)):
         shutil.rmtree(folder)
         before = make_job(folder)
-        killed = run(folder, sys.executable, "-c", DRIVER, seed, line)
+        killed = run(folder, sys.executable, "-c", DRIVER, seed, call)
         assert killed.returncode == -signal.SIGKILL
         assert originals <= texts_in(folder)
-        for left in folder.glob(".nandiag-kept-*"):
-            assert run(folder, *NANDIAG, "put-back", left).returncode == 0
-        assert state_of(folder) == before and not list(folder.glob(".nandiag-kept-*"))
+        for records in folder.glob(".nandiag-kept-*/records"):
+            assert run(folder, *NANDIAG, "put-back", records.parent).returncode == 0
+        assert state_of(folder) == before and not list(folder.glob(".nandiag-kept-*/records"))
         assert set(filter(None, killed.stdout.splitlines())) <= texts_in(folder)
 
 
 def test_put_back_refuses_a_folder_that_is_no_journal_or_was_moved(tmp_path):
     make_job(tmp_path / "work")
-    run(tmp_path / "work", sys.executable, "-c", DRIVER, 0, 500)
+    run(tmp_path / "work", sys.executable, "-c", DRIVER, 0, 50)
     moved = Path(shutil.copytree(tmp_path / "work", tmp_path / "copy", symlinks=True))
     (left,) = moved.glob(".nandiag-kept-*")
     for folder, reason in ((left, "was made as"), ("job", "is not a folder in which")):

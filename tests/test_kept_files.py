@@ -147,7 +147,8 @@ def on_a_small_disk(lines):
 
 def test_a_file_that_there_is_no_room_to_keep_is_not_changed():
     write_fixed(
-        "open('small', 'w').write('new')\ntry: open('large', 'w')\nexcept OSError: os.remove('large')"
+        "open('small', 'w').write('new')\n"
+        "try: open('large', 'w')\nexcept OSError: os.remove('large')"
     )
     done = on_a_small_disk(
         f"echo old > small; head -c 600000 /dev/zero > large; nandiag {' '.join(TEST)}; echo $?"

@@ -26,8 +26,6 @@ _ONLY_READ = ("uname", "ldconfig", "lscpu", "nvidia-smi")
 _UNSEEN_LIBRARIES = (
     "_dbm", "_gdbm", "duckdb", "h5py", "lmdb", "psycopg", "psycopg2", "pymongo", "pymysql", "redis",
 )  # fmt: skip
-# By audit event: which of its arguments has the command.
-_STARTS = {"subprocess.Popen": 1, "os.system": 0, "os.exec": 1, "os.posix_spawn": 1, "os.spawn": 2}
 
 
 def install(
@@ -66,13 +64,15 @@ class _FileWatch:
             "os.rename": self._on_rename,
             "sqlite3.connect": self._on_database,
             "import": self._on_import,
+            "os.system": self._on_program,
+            "os.exec": lambda program, command, env: self._on_program(command),
+            "os.posix_spawn": lambda program, command, env: self._on_program(command),
+            "subprocess.Popen": lambda program, command, cwd, env: self._on_program(command),
         }
 
     def on_event(self, event: str, args: tuple[Any, ...]) -> None:
         if event in self._handlers:
             self._handlers[event](*args)
-        elif event in _STARTS:
-            self._on_program(args[_STARTS[event]])
 
     def around_open(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """The audit event of `os.open` lacks the folder that the name is relative to."""
@@ -98,8 +98,10 @@ class _FileWatch:
             self._keep(path)
 
     def _on_link(self, source: Any, name: Any, source_dir_fd: int, dir_fd: int) -> None:
-        self.keep_with_target(source, source_dir_fd)  # It may be written by its new name.
-        self._on_create(name, dir_fd)
+        path = _locate(name, dir_fd)
+        if path and self._needs_keeping(path):  # The journal makes links of its own.
+            self.keep_with_target(source, source_dir_fd)  # It may be written by its new name.
+            self._on_create(name, dir_fd)
 
     def _on_rename(self, old: Any, new: Any, old_dir_fd: int, new_dir_fd: int) -> None:
         source, target = _locate(old, old_dir_fd), _locate(new, new_dir_fd)
