@@ -179,13 +179,14 @@ class Journal:
         No folder on the way to it may be a symbolic link. After an OSError, it must not change.
         """
         with self.locked():
-            if path in self.entries:
-                if not is_removed and is_same_file(path, self.copy_of(path)):
-                    copy_whole(path, self.copy_of(path))  # A failed removal left a link.
-            elif not self._is_in_new_folder(path):
-                if path.parent not in self.entries and os.path.isdir(path.parent):
-                    self._record(path.parent)  # For its times.
+            if self._is_in_new_folder(path):
+                return
+            if path.parent not in self.entries and os.path.isdir(path.parent):
+                self._record(path.parent)  # For its times.
+            if path not in self.entries:
                 self._record(path, is_removed)
+            elif not is_removed and is_same_file(path, self.copy_of(path)):
+                copy_whole(path, self.copy_of(path))  # A failed removal left only a link.
 
     def keep_move(self, source: Path, target: Path) -> None:
         """Record both ends of a rename, with all that is in a folder."""
