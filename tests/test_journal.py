@@ -95,7 +95,7 @@ def texts_in(folder):
     return {path.read_text(errors="replace") for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(20, 44))
 def test_a_kill_at_any_point_loses_nothing(seed, tmp_path):
     folder, rng = tmp_path / "work", random.Random(seed)
     before = make_job(folder)

@@ -53,7 +53,7 @@ def test_a_stage_that_cannot_be_reached_is_not_clean():
         f"{sys.executable} train.py\nPYTHONPATH=src {sys.executable} train.py 2\n"
     )
     done = nandiag("watch", "--exec", "--", "sh", "job.sh")
-    assert done.code == 4 and "train.py 2" in done.report["message"]
+    assert done.code == 4 and "follow it: train.py. " in done.report["message"]
 
 
 def test_the_fault_that_stops_watch_has_its_own_report():

@@ -165,8 +165,11 @@ class _Restorer:
             move(path, self._place_for(path))
 
     def _place_for(self, path: Path) -> Path:
-        start = self._journal.folder.parent
-        return free_name(self._saved / path.relative_to(start if start in path.parents else "/"))
+        """A free name for what stands at `path`. A file or a link may have its folder's name."""
+        start, place = self._journal.folder.parent, self._saved
+        for name in path.parent.relative_to(start if start in path.parents else "/").parts:
+            place = place / name if is_folder(place / name) else free_name(place / name)
+        return free_name(place / path.name)
 
 
 def _set_metadata(path: Path, entry: Entry) -> None:
