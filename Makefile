@@ -6,7 +6,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEVICE ?= cuda
 
-.PHONY: demo test test-quick test-gpu lint sweeps libraries benchmark
+.PHONY: demo test test-quick test-oldest test-gpu lint sweeps libraries benchmark
 
 demo: $(VENV)/.package
 	$(BIN)/nandiag run examples/distance_at_zero.py --steps 100 --device cpu; test $$? -eq 1
@@ -20,6 +20,24 @@ QUICK := layout harm verdict rng going_on trend config render_terminal render_ci
 
 test-quick: $(VENV)/.tools
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(QUICK:%=tests/test_%.py)
+
+# The lower bounds in pyproject.toml. What they depend on, such as typer's click, is left to pip.
+OLDEST := $(shell sed -n '/^dependencies = /{s/.*\[//; s/[]",]//g; s/>=/==/g; p;}' pyproject.toml)
+OLDEST_PYTHON_VERSION := $(shell sed -n 's/^requires-python = ">=\(.*\)"/\1/p' pyproject.toml)
+# The variable is for pyenv, whose python3.10 runs only once it is selected.
+OLDEST_PYTHON ?= PYENV_VERSION=$(OLDEST_PYTHON_VERSION) python$(OLDEST_PYTHON_VERSION)
+
+# The quick tests don't go through typer, so the command's own tests and the README's example run too.
+test-oldest: .venv-oldest/.installed
+	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal \
+		$(QUICK:%=tests/test_%.py) tests/test_cli.py tests/test_stored_files.py \
+		'tests/test_docs.py::test_a_reader_who_follows_the_page_sees_what_it_shows[README]'
+
+.venv-oldest/.installed: pyproject.toml
+	$(OLDEST_PYTHON) -m venv --clear .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet --no-compile $(OLDEST) numpy pytest pytest-xdist \
+		markdown-it-py safetensors --editable .
+	touch $@
 
 # This one installs nothing: it uses the torch that $(PYTHON) has.
 test-gpu:
