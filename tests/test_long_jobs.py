@@ -201,7 +201,7 @@ def test_the_first_fault_is_reported_while_the_job_goes_on_and_outlasts_its_kill
 
 
 RANKS = """
-import sys, torch.distributed as dist
+import sys, rank_exit, torch.distributed as dist
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
@@ -221,8 +221,10 @@ for step in range(10):
     if "guard" not in sys.argv or step not in (2, 5, 7):
         optimizer.step()
 weights = [getattr(p, "to_local", p.detach)().tolist() for p in model.parameters()]
-open(f"{rank}.{'guard' in sys.argv}", "w").write(repr(weights))
+with open(f"{rank}.{'guard' in sys.argv}", "w") as file:
+    file.write(repr(weights))
 dist.barrier()
+rank_exit.leave()
 """
 
 

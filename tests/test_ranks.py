@@ -35,6 +35,7 @@ SCRIPT = """
                 for parameter in model.parameters():
                     dist.all_reduce(parameter.grad)
                     parameter -= 0.01 * parameter.grad
+        dist.destroy_process_group()  # It joins gloo's threads: see rank_exit.py.
 
     def spawned(rank):
         dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
@@ -138,6 +139,7 @@ def test_a_rank_that_outlives_the_script_is_followed_to_its_end():
         while rank and os.getppid() == first:
             time.sleep(0.01)
         (model(torch.ones(4)).square() - 99 * rank).log().backward()
+        dist.destroy_process_group()
     """)
     assert nandiag("run", "train.py").out.startswith("NaN at step 1 on rank 1")
 

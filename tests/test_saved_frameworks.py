@@ -115,7 +115,7 @@ def test_keys_that_transformers_renames(tmp_path):
 
 
 SHARDED = """
-import torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+import rank_exit, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import Shard, distribute_tensor
 dist.init_process_group("gloo")
 mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
@@ -123,7 +123,7 @@ weight = torch.arange(15.0).view(5, 3)
 weight[4, 1] = torch.nan
 model = {"weight": distribute_tensor(weight, mesh, [Shard(0)]), "bias": torch.ones(5)}
 dcp.save({"model": model, "step": 7, "losses": [0.5, 0.25]}, checkpoint_id="sharded")
-dist.destroy_process_group()
+rank_exit.leave()
 """
 
 
