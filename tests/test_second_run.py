@@ -182,3 +182,24 @@ for step in range(4):
 def test_a_result_that_was_cast_to_a_subclass(value, phase):
     fault = diagnose(SUBCLASSED.format(value=value), "watch").fault
     assert fault.confirmed and (fault.origin.step, fault.origin.phase) == (2, phase)
+
+
+@pytest.mark.parametrize("on_fault", ["stop", "skip"])
+@pytest.mark.parametrize("call", ["model(prepare(x))", "model(x, prepare)"])
+def test_a_batch_that_is_reshaped_in_place_gets_its_shape_back(call, on_fault, capsys):
+    script = f"""
+        prepare = lambda x: x.t_().sub_(1).sqrt()
+        class Net(nn.Linear):
+            def forward(self, x, first=lambda x: x): return super().forward(first(x))
+        model = Net(3, 1)
+        opt = torch.optim.SGD(model.parameters(), lr=0.01)
+        batches = [torch.full((3, 2), value) for value in (2.0, 2.0, 0.5, 2.0)]
+        for x in batches:
+            loss = {call}.sum()
+            opt.zero_grad(); loss.backward(); opt.step()
+        print(batches[2].tolist())
+    """
+    fault = diagnose(script, "watch", on_fault=on_fault).fault
+    assert fault.confirmed and (fault.origin.step, fault.origin.op) == (2, "aten.sqrt.default")
+    if on_fault == "skip":
+        assert capsys.readouterr().out == f"{[[-0.5] * 3] * 2}\n"

@@ -258,8 +258,14 @@ def test_what_each_call_leaves_in_an_attribute_is_not_kept():
 
 
 def test_a_step_that_cannot_be_undone_is_reported_without_a_culprit():
-    grow = "(seen.add_(1), seen.resize_(3 + step).zero_(), model(x, step == 3).mean())[2]"
-    found = diagnose(script("seen = torch.zeros(2)\n") + LOOP.format(loss=grow), "watch")
+    spent = """
+        turns = iter(range(4))  # A second run of step 3 finds it empty.
+        class Count(nn.Module):
+            def forward(self, x): return x + 0 * next(turns)
+        count = Count()
+    """
+    loss = "model(count(x), step == 3).mean()"
+    found = diagnose(script(spent) + LOOP.format(loss=loss), "watch")
     assert (found.verdict, found.fault.origin) == ("nonfinite", None)
     assert any("Run again, the step failed" in note for note in found.notes)
 

@@ -22,7 +22,8 @@ BENIGN = 0.37  # Stands in for a bad value: in every function's domain, and no r
 def real(tensor: Tensor) -> Tensor:
     """The same numbers in a type that reductions accept; a complex number becomes two."""
     if tensor.dtype in COMPLEX:
-        return torch.view_as_real(tensor.resolve_conj())
+        # Through `data`, since torch refuses this view of a view into a sparse tensor.
+        return torch.view_as_real(tensor.resolve_conj().data)
     return tensor.float() if tensor.dtype in _FLOAT8 else tensor
 
 

@@ -195,7 +195,9 @@ class CallRecorder(FunctionMode):
                 where = index_written(getattr(function, "__name__", ""), args)
                 computes = not (traits.moves and self._holds_data(args[1:]))
                 call_log.before_write(target, where, computes)
-        elif type(function) is type(_SET_DATA) and function == _SET_DATA:  # A metric has its own ==.
+        elif (
+            type(function) is type(_SET_DATA) and function == _SET_DATA
+        ):  # A metric has its own ==.
             self.wrote = self.changed = True
             call_log.before_rebinding(args[0])
         call_log.calls.append(call)

@@ -30,6 +30,7 @@ _NAMES = {
     "idle": """
         _set_grad_enabled _record_function.* size dim numel stride __len__ __hash__ element_size
         is_floating_point is_complex is_contiguous data_ptr __format__ __repr__ tolist numpy device
+        __index__
     """,
     "writes": """
         (?!requires_grad_).*[^_]_ __setitem__

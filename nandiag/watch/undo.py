@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nandiag.compat import names
+from nandiag.compat.tensors import is_dense
 from nandiag.tensors import stats
 from nandiag.watch.attributes import Table
 from nandiag.watch.regions import Region
@@ -36,11 +37,12 @@ class UndoLog:
 
     def keep(self, tensor: Tensor, where: Any = ...) -> bool:
         """Returns whether there was room."""
-        region = Region(tensor, where)
+        region = Region(tensor.data, where)  # This alias keeps the shape that the values have.
         values = region.read()
         if not self.unlimited and self._bytes + values.nbytes > _BUDGET:
             return False
         self._bytes += values.nbytes
+        self._rebound.append((tensor, region.tensor))  # The write may reshape it, as `t_` does.
         self._copies.append((region, values.detach().clone()))
         return True
 
@@ -55,7 +57,7 @@ class UndoLog:
 
     def undo(self) -> None:
         for tensor, old in reversed(self._rebound):
-            tensor.data = old
+            _rebind(tensor, old)
         _write(reversed(self._copies))
         for table, key, buffer, _ in self.buffers or ():
             table[key] = buffer
@@ -71,9 +73,19 @@ class UndoLog:
         put_back_on_exit(scope, (t for *_, t in buffers if t is not None))
         _put_back_on_exit(scope, (region for region, _ in self._copies))
         for tensor, _ in self._rebound:
-            scope.callback(setattr, tensor, "data", tensor.data)
+            scope.callback(_rebind, tensor, tensor.data)
         for table, key, buffer in buffers:
             scope.callback(table.__setitem__, key, buffer)
+
+
+def _rebind(tensor: Tensor, data: Tensor) -> None:
+    """Have the tensor show the same memory as `data`, in the same shape."""
+    if not (is_dense(tensor) and is_dense(data) and _window(tensor) == _window(data)):
+        tensor.data = data
+
+
+def _window(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
 
 
 def put_back_on_exit(scope: ExitStack, tensors: Iterable[Tensor]) -> None:
