@@ -50,6 +50,7 @@ lint: $(VENV)/.tools
 
 sweeps: $(VENV)/.tools
 	$(BIN)/python -m sweeps.ops
+	$(BIN)/python -m sweeps.side_ops
 	$(BIN)/python -m sweeps.planted
 	$(BIN)/python -m sweeps.probed
 	$(BIN)/python -m sweeps.ranks --runs 20

@@ -10,14 +10,10 @@ Each op is run forward and backward, in float32 and float16, and checked in four
 
 from __future__ import annotations
 
-import argparse
-import gc
 import io
-import itertools
 import math
 import random
 import sys
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -28,7 +24,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -44,6 +39,7 @@ from nandiag.tape.investigate import undisturbed
 from nandiag.tape.ops import Check, Tape
 from nandiag.tensors import stats
 from nandiag.trace import cutting
+from sweeps import opinfo
 
 DTYPES = (torch.float32, torch.float16)
 SAMPLES = 4  # For each op and dtype. One of them is also run in place.
@@ -91,14 +87,6 @@ def _is_bad(value: Any) -> bool:
         return any(stats.kind_of(part) for t in _inexact(value) for part in dense_parts(t))
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    """With the same offset and strides, which some samples are there to test."""
-    if not is_dense(tensor):
-        return tensor.detach().clone()
-    place = tensor.storage_offset(), tensor.shape, tensor.stride()
-    return tensor.detach().new_empty(0).set_(tensor.untyped_storage().clone(), *place)
-
-
 @dataclass(frozen=True)
 class Example:
     name: str
@@ -115,7 +103,7 @@ class Trial:
     def __init__(self, example: Example, poison: Poison | None = None) -> None:
         def fresh(tensor: Tensor) -> Tensor:
             spoil = poison and tensor.is_floating_point() and is_dense(tensor)
-            copy = poison(tensor.detach()) if poison and spoil else _copy(tensor)
+            copy = poison(tensor.detach()) if poison and spoil else opinfo.copy_of(tensor)
             return copy.requires_grad_(tensor.requires_grad)
 
         self._example = example
@@ -349,10 +337,9 @@ def _memory(example: Example) -> None:
 
 
 def _examples(op: Any, dtype: torch.dtype, seed: int) -> Iterator[Example]:
-    name = ".".join(filter(None, (op.name, op.variant_test_name)))
+    name = opinfo.name_of(op)
     backward = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-    torch.manual_seed(seed)
-    samples = list(itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=backward), 40))
+    samples = opinfo.first_samples(op, dtype, seed, 40, requires_grad=backward)
     chosen = random.Random(f"{name}{seed}").sample(range(len(samples)), min(SAMPLES, len(samples)))
     for index in chosen:
         sample, label = samples[index], f"{name} {dtype} #{index}"
@@ -380,34 +367,15 @@ def _check(example: Example, tally: Tally) -> None:
         tally.explained[check] += cause not in (None, "unknown")
 
 
-def sweep(sample: int | None = None, seed: int = 0, only: list[str] | None = None) -> Tally:
-    ops = [op for op in op_db if not only or op.name in only]
-    if sample:  # Drawn by name, so that a seed gives nearly the same ops on every torch.
-        ops = sorted(ops, key=lambda op: random.Random(f"{op.name}{seed}").random())[:sample]
-    tally = Tally()
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            for op in ops:
-                gc.collect()
-                gc.freeze()  # The search for models need not wade through the op suite.
-                for dtype in (dtype for dtype in DTYPES if op.supports_dtype(dtype, "cpu")):
-                    for example in _examples(op, dtype, seed):
-                        _check(example, tally)
-    finally:
-        gc.unfreeze()
-    return tally
+def _check_op(op: Any, seed: int, tally: Tally) -> None:
+    for dtype in (dtype for dtype in DTYPES if op.supports_dtype(dtype, "cpu")):
+        for example in _examples(op, dtype, seed):
+            _check(example, tally)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m sweeps.ops", description=__doc__)
-    parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.add_argument("--sample", type=int, metavar="N", help="sweep N ops, chosen by the seed")
-    parser.add_argument("--seed", type=int, default=0, metavar="S")
-    parser.add_argument("--only", nargs="+", metavar="OP", help="sweep these ops")
-    options = parser.parse_args()
-    torch.set_num_threads(1)
-    tally = sweep(options.sample, options.seed, options.only)
+    options, tally = opinfo.parse_options("sweeps.ops", __doc__), Tally()
+    opinfo.for_each_op(options, lambda op: _check_op(op, options.seed, tally))
     for check, text in tally.failures:
         print(f"FAILED {check}: {text}")
     print(tally.table())

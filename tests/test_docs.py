@@ -45,6 +45,7 @@ SHORTENED = {
         r"(?s)update: .*\(reproduced\).*watch: 3 of 300 updates skipped, by origin \[1, 1, 1\]",
     ),
     "sweeps.ops": ("--only sqrt", r"1 ops"),
+    "sweeps.side_ops": ("--only sqrt", r"ops +1\n"),
     "sweeps.planted": ("lstm --trials 1 --pretrained 0", r"watch, planted: right: 1"),
     "sweeps.versions": ("--cases ppo_last_minibatch_of_one", r"reproduced 1 of 1"),
     "sweeps.probed": ("lstm --budget 1", r"1 of 1 clean"),
