@@ -43,14 +43,9 @@ def launch_script(
     request: ScriptRequest,
     signals: Signals,
     on_reply: Callable[[Reply], None] = lambda reply: None,
-    hidden_as: str | None = None,
 ) -> Outcome:
-    """`on_reply` gets each reply as it comes, while the script may still be running.
-
-    With `hidden_as`, the script has no terminal, and the status line shows those words.
-    """
+    """`on_reply` gets each reply as it comes, while the script may still be running."""
     launch, is_logging = request.launch, log.isEnabledFor(logging.DEBUG)
-    hidden = subprocess.DEVNULL if hidden_as else None
 
     def start(scratch: Scratch) -> subprocess.Popen[bytes]:
         environment = _environment(request, _PACKAGE / "agent" / "boot") | {
@@ -58,18 +53,16 @@ def launch_script(
         }
         if launch.is_seeded:
             environment.setdefault("PYTHONHASHSEED", "0")
-        words, errors = _words(launch), None if is_logging else hidden
+        words = _words(launch)
         try:
-            return subprocess.Popen(
-                words, env=environment, stdin=hidden, stdout=hidden, stderr=errors
-            )
+            return subprocess.Popen(words, env=environment)
         except OSError as error:
             hint = " If it is a shell script, put sh or bash before it." * bool(launch.command)
             raise UsageError(f"Can't start {words[0]}: {error.strerror}.{hint}") from None
 
     status_line = StatusLine(
         sys.stderr,
-        hidden_as or request.command,
+        request.command,
         request.steps,
         shown=not (launch.is_rank or is_logging),
     )

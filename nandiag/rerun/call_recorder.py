@@ -99,7 +99,6 @@ class CallRecorder(FunctionMode):
         kwargs = kwargs or {}
         name = function.__name__
         traits = function_traits(name)
-        is_wanted_read = self._logs_reads and traits.reads
         if name == "__get__":  # Most attributes are not tensors, and reading one changes nothing.
             value = function(*args)
             if self._logs_reads and type(value) is torch.Size:
@@ -108,8 +107,12 @@ class CallRecorder(FunctionMode):
                 return value
             if self._job.active and not self.thread.busy:
                 self.record(function, args, kwargs, sys._getframe(1), traits, lambda: value)
-        elif self.thread.busy or not self._job.active or (traits.idle and not is_wanted_read):
+        elif self.thread.busy or not self._job.active:
             value = function(*args, **kwargs)
+        elif traits.idle:
+            value = function(*args, **kwargs)
+            if self._logs_reads and traits.reads:
+                self.record(function, args, kwargs, sys._getframe(1), traits, lambda: value)
         elif name == "__deepcopy__":  # Its memo holds all that has been copied so far.
             run = functools.partial(function, *args, **kwargs)
             value = self.record(function, (args[0], {}), {}, sys._getframe(1), traits, run)

@@ -42,7 +42,7 @@ from nandiag.rerun.call_log import LoggedCall
 from nandiag.rerun.python_state import Attribute, Kept, key_of
 from nandiag.rerun.regions import Region
 from nandiag.rerun.stand_ins import CannotBeCopied, StandIn
-from nandiag.rerun.undo import KeptWrites, view_of, write
+from nandiag.rerun.undo import KeptWrites, rebind, write
 
 _ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), CodeType, StandIn})
 _BOUND = (MethodType, BuiltinMethodType, MethodWrapperType)
@@ -87,8 +87,7 @@ class SavedState:
         with unobserved():
             self.writes.put_back()
             for tensor, data in self._memory:
-                if view_of(tensor) != view_of(data):
-                    tensor.data = data
+                rebind(tensor, data)
             for tensor, values in self._values:
                 write(Region(tensor), values)
             for tensor, gradient in self._gradients:

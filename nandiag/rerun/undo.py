@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, UntypedStorage
 
-from nandiag.compat.tensors import unobserved
+from nandiag.compat.tensors import is_dense, unobserved
 from nandiag.rerun.attributes import Table
 from nandiag.rerun.regions import Region
 from nandiag.tensors import stats
@@ -34,11 +34,12 @@ class UndoLog:
 
     def keep(self, tensor: Tensor, where: object = ...) -> bool:
         """Copy a tensor, or part of one. Returns whether there was room."""
-        region = Region(tensor, where)
+        region = Region(tensor.data, where)  # This alias keeps the shape that the values have.
         values = region.read()
         if not self.unlimited and self._bytes + values.nbytes > _BUDGET:
             return False
         self._bytes += values.nbytes
+        self._rebound.append((tensor, region.tensor))  # The write may reshape it, as `t_` does.
         self._copies.append((region, values.detach().clone()))
         return True
 
@@ -54,7 +55,7 @@ class UndoLog:
     def undo(self, present: KeptWrites) -> None:
         """Go back to the step's start. `present` keeps what that overwrites."""
         for tensor, old in reversed(self._rebound):
-            tensor.data = old
+            rebind(tensor, old)
         copies = self._copies[::-1]
         for table, key, buffer, old in self.buffers or ():
             table[key] = buffer
@@ -112,7 +113,13 @@ class KeptWrites:
 def view_of(tensor: Tensor) -> object:
     """The same for two dense tensors that show the same memory in the same way."""
     layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-    return id(tensor.untyped_storage()), tensor.dtype, layout
+    return id(tensor.untyped_storage()), tensor.dtype, tensor.is_conj(), layout
+
+
+def rebind(tensor: Tensor, data: Tensor) -> None:
+    """Have the tensor show the same memory as `data`, in the same shape."""
+    if not (is_dense(tensor) and is_dense(data) and view_of(tensor) == view_of(data)):
+        tensor.data = data
 
 
 def write(region: Region, values: Tensor) -> None:
