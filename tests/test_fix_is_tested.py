@@ -1,7 +1,7 @@
 """`replay --script` passes a script only if it put the fix to the test."""
 
 import pytest
-from running import diagnose, replay_script, write
+from running import diagnose, replay, replay_script, stored, write
 
 pytestmark = [pytest.mark.usefixtures("scratch"), pytest.mark.filterwarnings("ignore")]
 
@@ -152,3 +152,25 @@ def test_an_unchanged_script_reproduces_a_value_that_it_starts_with(start, comma
     again = replay_script()
     assert again.replay.outcome == "reproduced"
     assert (again.fault.origin.step, again.fault.origin.op) == (recorded.step, recorded.op)
+
+
+HALF_ADAM = """
+    model = nn.Sequential(nn.Embedding(100, 256), *[nn.Linear(256, 256) for _ in range(5)]).half()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, eps=1e-4)
+    for step in range(4):
+        optimizer.param_groups[0]["eps"] = {} if step == 2 else 1e-4
+        optimizer.zero_grad()
+        model(torch.randint(100, (8,))).float().square().mean().backward()
+        optimizer.step()
+"""
+
+
+def test_no_verdict_comes_from_the_values_that_stand_in_for_ruined_weights():
+    found = diagnose(HALF_ADAM.format(1e-8), "watch")
+    assert found.fault.origin.phase == "optimizer" and not found.fault.confirmed
+    assert stored().snapshot.models == {}
+    assert replay(dtype="float64").verdict == "inconclusive"
+    assert replay_script().replay.outcome == "reproduced"
+    write(HALF_ADAM.format(1e-4))
+    assert replay_script().replay.outcome == "not_reproduced"
+    assert replay_script(skip_ahead=True).verdict == "inconclusive"

@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from running import diagnose, inside, line_of, on_device, write
+from running import diagnose, inside, line_of, nandiag, on_device, write
 
 UPDATE = "optimizer.step(); optimizer.zero_grad()"
 MODEL = """
@@ -152,3 +152,68 @@ def test_watch_keeps_only_the_micro_batches_that_it_needs(bad, alive, device):
     found = inside(write(on_device(ones, MODEL, source)), "watch")
     assert max(alive) < (60 if bad is None else 90)
     assert (found.fault and found.fault.origin.grad_fn) == (bad and "SqrtBackward0")
+
+
+BESIDE_THE_STEP = {
+    "a metric": "metric(scores.argmax(1), y)",
+    "metrics that share their state": "both.update(scores.argmax(1), y); both.compute()",
+    "an integer tensor that is rebound": "count.data = count + 1",
+}
+
+
+@pytest.mark.parametrize("line", BESIDE_THE_STEP.values(), ids=BESIDE_THE_STEP)
+def test_work_beside_the_step_leaves_the_check_of_its_gradients_on(line, command):
+    pytest.importorskip("torchmetrics")
+    found = diagnose(
+        f"""
+        from torchmetrics import MetricCollection
+        from torchmetrics.classification import MulticlassAccuracy, MulticlassRecall
+        metric, count = MulticlassAccuracy(3), torch.zeros(2, dtype=torch.long)
+        both = MetricCollection([MulticlassAccuracy(3), MulticlassRecall(3)])
+        model, y = nn.Linear(4, 3), torch.tensor([0, 1, 2])
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(6):
+            scores = model(torch.rand(3, 4))
+            loss = (F.cross_entropy(scores, y) * (step != 3)).sqrt()
+            {line}
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        assert model.weight.isfinite().all()
+        """,
+        command,
+        on_fault="skip",
+    )
+    assert (found.fault.origin.step, found.skipped_updates) == (3, 1)
+    assert (found.message, found.unobserved) == (None, ())
+
+
+def test_what_goes_unobserved_is_said_at_once_and_first_and_the_gradients_are_still_checked(
+    scratch,
+):
+    write("""
+        import sys
+        class Sealed(torch.Tensor):
+            @classmethod
+            def __torch_function__(cls, function, types, args=(), kwargs=None):
+                return super().__torch_function__(function, types, args, kwargs)
+            @property
+            def layout(self):
+                raise RuntimeError("sealed")
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(5):
+            loss = (model(torch.rand(3, 4)).square().sum() * (step != 3)).sqrt()
+            if step == 1:
+                model.register_buffer("late", torch.ones(1))
+                torch.zeros(2).as_subclass(Sealed).add_(1)
+            loss.backward()
+            optimizer.step()
+            print("step", step, file=sys.stderr)
+    """)
+    done = nandiag("watch", "train.py")
+    (unobserved,) = done.report["unobserved"]
+    assert "(RuntimeError: sealed), first at step 1" in unobserved
+    assert done.err.index("step 0\n") < done.err.index(unobserved) < done.err.index("step 1\n")
+    assert done.report["fault"]["step"] == 3
+    assert done.out.index("Unseen") < done.out.index("Op ")

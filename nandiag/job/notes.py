@@ -50,11 +50,9 @@ class Notes:
     def not_observed(self, what: str, reason: str) -> None:
         """Say at once that `what` was not checked. The run can't be called clean any more."""
         if len(self.unobserved) < _MOST and what not in self.unobserved:
-            step = self._counter.step(self._counter.now)
-            text = self.unobserved[what] = (
-                f"{what} could not be observed at step {step} ({reason})."
-            )
-            self._say_at_once(f"{text} The script goes on, but harm may go unseen.")
+            when = f"first at step {self._counter.step(self._counter.now)}"
+            self.unobserved[what] = f"{what} could not be observed ({reason}), {when}."
+            self._say_at_once(f"{self.unobserved[what]} The script goes on; harm may go unseen.")
 
     def step_aside(self, what: str, error: Exception) -> None:
         """Let the script go on, although our own check of `what` has raised this error."""
