@@ -71,7 +71,10 @@ def is_own_file(filename: str) -> bool:
 
 
 def is_torch_file(filename: str) -> bool:
-    return "torch" in filename.split(os.sep)[:-1]
+    """Whether it belongs to the torch of this process, or to an installed one on any machine."""
+    own = getattr(sys.modules.get("torch"), "__path__", ())
+    is_installed = any(f"{os.sep}{name}{os.sep}torch{os.sep}" in filename for name in _INSTALLED)
+    return is_installed or any(filename.startswith(folder + os.sep) for folder in own)
 
 
 @functools.cache

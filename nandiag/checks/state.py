@@ -35,6 +35,10 @@ class StateRecord:
         """Whether a weight that is seen for the first time is still as `torch.empty` left it."""
 
     @abstractmethod
+    def maker_of(self, tensor: Tensor) -> tuple[str, Site] | None:
+        """The op that computed its non-finite values, if one did, and where that ran."""
+
+    @abstractmethod
     def found_in_state(self, tracked: StateTensor, tensor: Tensor, kind: Kind, site: Site) -> None:
         """This tensor was non-finite when it was first seen."""
 
@@ -115,4 +119,8 @@ class StateChecks:
                 assert bad.tracked
                 if bad.kind == "nan" and not job.counter.now.passes:
                     self.came_with_nan.add(bad.tracked.name)
+                elif bad.tensor.requires_grad and (maker := self._record.maker_of(bad.tensor)):
+                    op, place = maker
+                    text = f"The trained weight {bad.name} starts with an Inf, which {op} computed"
+                    job.notes.warn(place, text)
                 self._record.found_in_state(bad.tracked, bad.tensor, bad.kind, site)

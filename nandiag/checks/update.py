@@ -38,6 +38,8 @@ class Update:
     ) -> None:
         """`is_skipped`: GradScaler has left it out, so the optimizer's own guard plays no part."""
         self.optimizer, self.site, self.is_skipped = optimizer, site, is_skipped
+        self.parameters = parameters_of(optimizer)
+        self.new_parameters = state_index.new_parameters(optimizer, self.parameters)
         self.traits = state_index.traits(optimizer)
         self._row, self._state_index, self._harm_checker = row, state_index, harm_checker
         self._gradients = Reading([])
@@ -47,7 +49,7 @@ class Update:
     def measure_gradients(self) -> None:
         """They are no harm if a fused kernel skips them, or if the optimizer guards itself."""
         harm_checker, queue = self._harm_checker, self._harm_checker.queue
-        named, layers = self._state_index.gradients(parameters_of(self.optimizer))
+        named, layers = self._state_index.gradients(self.parameters)
         found_inf, scale = training.fused_scaling(self.optimizer)
         unscale = None if scale is None else queue.scalars([scale.reshape(())])
         skipped = None if found_inf is None else queue.scalars([found_inf.reshape(())])

@@ -102,7 +102,7 @@ class Answers:
             second_run = faults.second_run_of(job.counter, incident, examined.watcher, events)
             live_nan = events.of(examined.live_nan) if examined.live_nan else None
         if not (capture or incident.seen or incident.reported):
-            job.counter.disregard_idle_optimizers()
+            job.counter.training_never_came()
         ops = tracer.recorder.ops if tracer and not examined.watcher else 0
         skipped = self._policy.skipped_updates
         so_far = progress.progress_of(monitor, ops, self.ranks, absorbed, skipped)

@@ -2,35 +2,70 @@
 
 from __future__ import annotations
 
-from nandiag.job.counter import Moment, StepCounter
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from nandiag.job.counter import Moment
+from nandiag.job.job import Job
+from nandiag.models.registry import parameters_of
+from nandiag.tensors import graph
+
+_MOST_GRAPHS = 64
 
 
 class BadPasses:
-    """Numbers the backward passes, and knows which were bad, used by an update, or cleared."""
+    """Numbers the backward passes, and knows for each optimizer which were bad, used or cleared."""
 
-    def __init__(self, counter: StepCounter) -> None:
+    def __init__(self, job: Job) -> None:
         self.clearings = 0  # How often the script cleared gradients that no update had used.
-        self._counter = counter
-        self._bad = -1  # The latest.
-        self._cleared = self._updated = self._used_from = 0  # Numbers of passes.
+        self._job = job
+        self._bad: dict[int, int] = {}  # By optimizer: the latest bad pass that reached it,
+        self._spent: dict[int, int] = {}  # and how many passes it has used or has had cleared.
+        self._latest_spent = 0
+        self._graphs: dict[int, list[Any]] = {}  # Of the passes whose loss may still be unread.
+
+    def note_backward(self, roots: Sequence[Any]) -> None:
+        """With several optimizers, keep the pass's graph. It holds no tensors once it has run."""
+        if self._job.state_index.optimizer_count > 1 and len(self._graphs) < _MOST_GRAPHS:
+            self._graphs[self._job.counter.now.passes] = graph.first_nodes(roots)
 
     def note_bad(self, moment: Moment) -> None:
-        self._bad = max(self._bad, moment.passes)
+        nodes = graph.below(self._graphs.get(moment.passes, ()))
+        reached = [node.variable for node, _ in nodes if hasattr(node, "variable")]
+        # FSDP's graph ends in other tensors than the optimizer's.
+        for optimizer in self._owners(reached) or self._job.registry.optimizers:
+            self._bad[_key(optimizer)] = max(self._bad.get(_key(optimizer), -1), moment.passes)
 
-    def note_cleared(self) -> None:
-        passes = self._counter.now.passes
-        self.clearings += passes > max(self._cleared, self._updated)
-        self._cleared = passes
+    def note_cleared(self, owner: Optimizer | nn.Module) -> None:
+        self.clearings += self._job.counter.now.passes > self._latest_spent
+        if isinstance(owner, Optimizer):
+            self._spend([owner])
+        elif self._job.state_index.optimizer_count > 1:
+            self._spend(self._owners(list(owner.parameters())))
+        else:
+            self._spend(self._job.registry.optimizers)
 
-    def note_update(self) -> None:
-        self._used_from, self._updated = self._first_in_use(), self._counter.now.passes
+    def note_update(self, optimizer: Optimizer) -> None:
+        self._spend([optimizer])
+        self._graphs.clear()
 
-    def _first_in_use(self) -> int:
-        """Several optimizers may update from the same passes."""
-        is_shared = self._counter.now.passes == self._updated
-        return max(self._cleared, self._used_from if is_shared else self._updated)
+    def is_used_by(self, optimizer: Optimizer) -> bool:
+        """Whether its update would use the gradients of a bad loss, if it began now."""
+        return self._bad.get(_key(optimizer), -1) >= self._spent.get(_key(optimizer), 0)
 
-    @property
-    def in_use(self) -> bool:
-        """Whether an update that begins now would use the gradients of a bad loss."""
-        return self._bad >= self._first_in_use()
+    def _spend(self, optimizers: list[Optimizer]) -> None:
+        self._latest_spent = self._job.counter.now.passes
+        self._spent |= dict.fromkeys(map(_key, optimizers), self._latest_spent)
+
+    def _owners(self, weights: list[Any]) -> list[Optimizer]:
+        wanted = set(map(id, weights))
+        optimizers = self._job.registry.optimizers
+        return [own for own in optimizers if not wanted.isdisjoint(map(id, parameters_of(own)))]
+
+
+def _key(optimizer: Optimizer) -> int:
+    """The same for an optimizer and for a wrapper around it."""
+    return id(optimizer.param_groups)

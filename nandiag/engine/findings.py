@@ -39,7 +39,7 @@ class Findings:
         incident, ignore = rerun.incident, self._job.ignore
         with self._job.suspended(), unobserved(autograd=True):
             if rerun.error and not incident.harms:
-                crash = rerun.tracer.crashes.examine(rerun.error, (), by_anomaly_mode=False)
+                crash = rerun.tracer.crashes.examine(rerun.error, ())
                 incident.checks += filter(None, [crash])
             if not incident.checks:
                 return False

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from nandiag import words
@@ -113,7 +114,7 @@ class ContinuePolicy(StopPolicy):
         """`record` diagnoses the open incident."""
         super().__init__(job, owner)
         self._checks, self._record = checks, record
-        self._passes = BadPasses(job.counter)
+        self._passes = BadPasses(job)
         self._harms: list[Harm] = []  # Of the latest alarm.
         self._reported_in: tuple[int, int] | None = None
         self._ruined: set[tuple[str, str]] = set()  # Weights and buffers, by model and name.
@@ -122,8 +123,8 @@ class ContinuePolicy(StopPolicy):
     def goes_on(self) -> bool:
         return True
 
-    def on_clearing(self) -> None:
-        self._passes.note_cleared()
+    def on_clearing(self, owner: Optimizer | nn.Module) -> None:
+        self._passes.note_cleared(owner)
 
     @property
     def _attempt(self) -> tuple[int, int]:
@@ -184,7 +185,7 @@ class ContinuePolicy(StopPolicy):
                     self._ruined.add(_key(bad.tracked))
 
     def on_update(self, optimizer: Optimizer, applied: bool) -> None:
-        self._passes.note_update()
+        self._passes.note_update(optimizer)
 
 
 class SkipPolicy(ContinuePolicy):
@@ -207,6 +208,9 @@ class SkipPolicy(ContinuePolicy):
     @property
     def skipped_updates(self) -> int:
         return super().skipped_updates + self._dropped
+
+    def on_backward(self, roots: Sequence[Any]) -> None:
+        self._passes.note_backward(roots)
 
     def on_step_begin(self) -> None:
         if self._job.state_index.has_buffers:
@@ -244,7 +248,7 @@ class SkipPolicy(ContinuePolicy):
         return True
 
     def _is_bad_on_any_rank(self, update: Update) -> bool:
-        is_bad = self._has_bad_gradients or self._passes.in_use
+        is_bad = self._has_bad_gradients or self._passes.is_used_by(update.optimizer)
         if not ranks.are_several():
             return is_bad
         weights = parameters_of(update.optimizer)
@@ -258,7 +262,7 @@ class SkipPolicy(ContinuePolicy):
             return bool(flag)
 
     def on_update(self, optimizer: Optimizer, applied: bool) -> None:
-        was_bad = self._is_dropping or self._has_bad_gradients or self._passes.in_use
+        was_bad = self._is_dropping or self._has_bad_gradients or self._passes.is_used_by(optimizer)
         self._dropped += self._is_dropping
         self._has_bad_gradients = self._is_dropping = False
         super().on_update(optimizer, applied)

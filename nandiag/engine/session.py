@@ -24,6 +24,7 @@ from nandiag.harm import Ignore
 from nandiag.history.run_history import RunHistory
 from nandiag.job.job import Job
 from nandiag.loop.monitor import LoopMonitor
+from nandiag.loop.steps import MOST_CALLS_BEFORE_TRAINING
 from nandiag.probe.prober import Prober
 from nandiag.protocol import Answer, ScriptRequest
 from nandiag.rerun.second_run import Rerun
@@ -37,7 +38,7 @@ log = logging.getLogger(__name__)
 
 DEFER_VARIABLE = "NANDIAG_DEFER_CHECKS"
 _LONGEST_WAIT = 3.0  # Seconds, for a device that may be stuck in a collective.
-_MOST_CALLS_BEFORE_TRAINING = 5000
+_NO_UPDATE = "Training read a non-finite value, and made no update after that"
 _EAGER = "torch.compile was switched off to check every op. `nandiag watch` keeps it on."
 
 
@@ -68,7 +69,7 @@ class Session:
         self.answers = Answers(request, self.monitor, self._policy, self._restorer, placement)
         self._findings = Findings(job, self.answers)
         if isinstance(self._backend, Prober):
-            self.monitor.steps.calls_before_training = _MOST_CALLS_BEFORE_TRAINING
+            job.counter.calls_before_training = MOST_CALLS_BEFORE_TRAINING
             self._backend.confirm = self._findings.confirm
 
     def _new_backend(self, harm_checker: HarmChecker, history: RunHistory) -> Tracer | Watcher:
@@ -174,19 +175,25 @@ class Session:
 
     def _look_at_the_ending(self, error: BaseException | None, exit_frames: frames.Stack) -> None:
         incident, by_anomaly_mode, holds_nan = self.monitor.alarms.incident, False, True
+        bad_reads = self.job.bad_reads
+        gave_up = bad_reads.ended_training(error, exit_frames)
         if isinstance(self._backend, Watcher):
             examiner = self._backend.examiner
             holds_nan = self.job.position.preparing or (error is not None and examiner.holds_nan())
-            examiner.examine_ending(bool(error or exit_frames), incident)
+            examiner.examine_ending(bool(error or exit_frames), gave_up, incident)
             by_anomaly_mode = examiner.was_stopped_by_anomaly_mode(error)
             if self._rerun and self._rerun.failed_like(error):
                 error = self._rerun.error  # Its tracer has seen how.
         if self.tracer and not incident.harms:
             with unobserved():
-                if check := self.tracer.crashes.examine(error, exit_frames, by_anomaly_mode):
+                if check := self.tracer.crashes.examine(
+                    error, exit_frames, by_anomaly_mode, gave_up
+                ):
                     incident.checks.append(check)
                 elif error and holds_nan:
                     self._live_nan = self.tracer.crashes.possible_cause(alive=not self._rerun)
+        if bad_reads.first and not incident.checks:
+            self.job.notes.warn(bad_reads.first, _NO_UPDATE)
 
     def conclude(self, ending: Ending) -> Answer:
         """Gather the evidence, have the verdict made, and store a fault's checkpoint."""

@@ -148,6 +148,8 @@ class SnapshotBuilder:
         for tracked in registry.parameters() + registry.buffers():
             if (tensor := export(tracked.tensor)) is not None:
                 models.setdefault(tracked.model_name, {})[tracked.name] = tensor
+        weights = [tracked.tensor for tracked in registry.parameters() if is_dense(tracked.tensor)]
+        has_new_weights = any(self._before(weight, segments) is None for weight in weights)
         return Snapshot(
             position={
                 "step": job.counter.step(moment),
@@ -161,7 +163,7 @@ class SnapshotBuilder:
                 "made_in_setup": int(blamed is not None and was_made_in_setup(blamed)),
                 **self._start._asdict(),
             },
-            complete=not any(segment.midway for segment in segments),
+            complete=not (has_new_weights or any(segment.midway for segment in segments)),
             models=models,
             optimizers=[self._optimizer(optimizer, segments) for optimizer in registry.optimizers],
             scalers=[as_plain(names.scaler_tensors(scaler), export) for scaler in registry.scalers],

@@ -27,6 +27,7 @@ class Batch:
     reload: Callable[[], Any] | None = None
     # Whether the last batch of its loader's epoch can have a single row.
     may_end_in_one: Callable[[], bool] = lambda: False
+    is_last: Callable[[], bool] = lambda: False  # Of its loader's epoch.
 
     @property
     def dataset_indices(self) -> tuple[int, ...]:

@@ -48,6 +48,9 @@ class StepCounter:
     def __init__(self) -> None:
         self.now = Moment(Round(0), 0, 0, 0, 0)
         self.has_optimizer = False
+        # Up to this many model calls count as preparation, since training is yet to come.
+        self.calls_before_training = 0
+        self._is_optimizer_idle = False
         self._has_backward = False  # A pass has begun, though it may not have been counted yet.
         self._updated: set[Hashable] = set()  # The optimizers that have updated in this step.
         self.calls = 0
@@ -73,24 +76,37 @@ class StepCounter:
             )
         if self.now.backwards:
             return moment.backwards
-        return moment.grads if self._has_backward else moment.calls
+        return moment.grads if self._has_backward else self._as_steps(moment.calls)
+
+    def _as_steps(self, calls: int) -> int:
+        return calls if self.calls >= self.calls_before_training else 0
 
     @property
     def completed(self) -> int:
         if self.has_optimizer:
             return self.now.round.step + bool(self._updated)
-        return self.calls if self.rule == "model calls" else self.step(self.now)
+        return self._as_steps(self.calls) if self.rule == "model calls" else self.step(self.now)
 
     def reached(self, limit: int) -> bool:
         """Whether the work about to begin certainly belongs to step `limit` or a later one."""
-        return (self.calls if self.rule == "model calls" else self.step(self.now)) >= limit
+        return (self.completed if self.rule == "model calls" else self.step(self.now)) >= limit
 
     def found_optimizer(self) -> None:
-        self.has_optimizer = True
+        self.has_optimizer = not self._is_optimizer_idle
 
-    def disregard_idle_optimizers(self) -> None:
-        """At the end of a run, an optimizer that never stepped counts nothing."""
+    def optimizer_is_idle(self) -> None:
+        """Count backward passes, unless an optimizer does make an update after all."""
+        self.has_optimizer, self._is_optimizer_idle = False, True
+
+    def training_never_came(self) -> None:
+        """At the end of a run, count what did happen: an optimizer that never stepped is none."""
         self.has_optimizer &= bool(self.now.updates)
+        self.calls_before_training = 0
+
+    @property
+    def has_passes_for_an_update(self) -> bool:
+        """Whether there was a backward pass since the latest update."""
+        return self.now.passes > (sum(self._latest.work[:2]) if self._latest else 0)
 
     def model_begins(self) -> None:
         now = self.now
@@ -112,7 +128,7 @@ class StepCounter:
 
         It begins a new step, unless it uses the same gradients: Pyro makes one for each parameter.
         """
-        self.has_optimizer = True
+        self.has_optimizer, self._is_optimizer_idle = True, False
         latest = self._latest
         follows_at_once = latest and latest.work == self._work and not has_closure
         if latest and follows_at_once and optimizer not in latest.optimizers:
@@ -169,6 +185,6 @@ class StepCounter:
     def copy(self) -> StepCounter:
         """A counter that stands where this one does, and goes on without it."""
         other = StepCounter()
-        other.has_optimizer = self.has_optimizer
+        other.has_optimizer, other._is_optimizer_idle = self.has_optimizer, self._is_optimizer_idle
         other.jump(self.now)
         return other

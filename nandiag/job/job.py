@@ -12,6 +12,7 @@ import torch
 from nandiag.compat.accelerators import capturing
 from nandiag.diagnosis import Phase
 from nandiag.harm import Ignore
+from nandiag.job.bad_reads import BadReads
 from nandiag.job.counter import StepCounter
 from nandiag.job.forward_pass import ForwardPass
 from nandiag.job.notes import Notes
@@ -20,6 +21,7 @@ from nandiag.job.skips import Skips
 from nandiag.job.threads import Threads
 from nandiag.models.registry import ModelRegistry
 from nandiag.models.state_index import StateIndex
+from nandiag.tensors.rng import RngReader
 from nandiag.tensors.scalars import ScalarQueue
 
 _CAPTURED = (
@@ -38,6 +40,7 @@ class Job:
         self.position, self.forward_pass = Position(self.counter), ForwardPass()
         self.state_index, self.threads = StateIndex(self.registry), Threads()
         self.scaler_skips, self.script_skips = Skips(), Skips()
+        self.bad_reads, self.rng_reader = BadReads(), RngReader()
         self.ignore, self.queue = ignore, ScalarQueue(defer_on_cpu)
         self.notes = Notes(self.counter, self.accelerators, say_at_once)
         self.device: torch.device | None = None  # Of the latest loss or model.
@@ -51,6 +54,7 @@ class Job:
         second.position, second.forward_pass = Position(second.counter), ForwardPass()
         second.position.preparing, second.active = False, True
         second.scaler_skips, second.script_skips = Skips(), Skips()
+        second.bad_reads = BadReads()
         return second
 
     @property
@@ -75,6 +79,17 @@ class Job:
         pinned = self.position.thread.pinned
         moment = pinned.moment if pinned else self.counter.now
         return Site(moment, phase, None, self.position.stack(sys._getframe(2)), optimizer=optimizer)
+
+    @property
+    def is_computing_a_loss(self) -> bool:
+        """Whether a forward pass of training has begun, and its backward pass has not."""
+        has_no_models = not (self.registry.models or self.position.preparing)
+        return self.forward_pass.trains or (has_no_models and self.position.trailing is None)
+
+    def note_bad_read(self, site: Site) -> None:
+        """The script has read a non-finite value there, or the result of a test of one."""
+        batches = self.position.context.batches
+        self.bad_reads.note(site, self.counter.calls, bool(batches) and batches[-1].is_last())
 
     def latest_writer(self) -> Site:
         """The site to which a change of the weights or buffers is put down."""

@@ -18,6 +18,8 @@ from nandiag.job.job import Job
 from nandiag.job.position import Site
 from nandiag.loop.alarms import Alarms
 from nandiag.loop.backend import Backend
+from nandiag.loop.idle_optimizer import IdleOptimizer
+from nandiag.loop.policy import Policy
 from nandiag.loop.script_skips import ScriptSkips
 from nandiag.loop.steps import Steps
 from nandiag.tensors import graph
@@ -39,10 +41,13 @@ class BackwardPasses:
         history: RunHistory,
         backend: Backend,
         script_skips: ScriptSkips,
+        policy: Policy,
     ) -> None:
+        self._policy = policy
         self._job, self._checks, self._alarms, self._steps = job, checks, alarms, steps
         self._history, self._backend, self._script_skips = history, backend, script_skips
         self._returned: list[Named] = []  # By the latest `autograd.grad`, if they were not finite.
+        self._idle_optimizer = IdleOptimizer(job)
         self._scaled: list[Any] = []
         self._overflowed: Reading | None = None
 
@@ -58,13 +63,17 @@ class BackwardPasses:
         position, counter = job.position, job.counter
         outermost = position.backward is None  # Reentrant checkpointing runs a pass inside a pass.
         if outermost:
+            if counter.has_optimizer and not counter.now.updates:
+                self._idle_optimizer.backward_begins()
             if not counter.has_optimizer:
                 self._find_trained_tensors(roots)
             job.threads.note_training()
+            job.bad_reads.training_goes_on()
             self._steps.before_work()
             self._steps.start(model=False)
             if accumulates or last:
                 counter.backward_begins()
+                self._policy.on_backward(roots)
         site = job.here("backward")
         if not outermost:
             return self._backend.backward(lambda: position.beneath(site.stack, run), roots)
@@ -115,6 +124,8 @@ class BackwardPasses:
             self._steps.end()
         elif accumulates and not is_evaluation:
             self._script_skips.backward_ended(site)
+            if not counter.now.updates:
+                self._idle_optimizer.backward_ended()
 
     def _note_returned(self, gradients: Sequence[Tensor | None]) -> None:
         queue = self._job.queue

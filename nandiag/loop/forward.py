@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import sys
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from nandiag.checks.state import StateChecks
 from nandiag.compat.tensors import inside_transform, is_dense, unobserved
 from nandiag.job.job import Job
 from nandiag.job.position import Site
+from nandiag.loop import returns
 from nandiag.loop.alarms import Alarms
 from nandiag.loop.backend import Backend
 from nandiag.loop.policy import Policy
@@ -124,22 +127,30 @@ class ModelCalls:
             if job.forward_pass.on_unwritten_memory:
                 job.notes.note(_UNWRITTEN)
                 return
+        later = job.queue.is_remote(weight) and not self._backend.checks_at_once
+        self._check_output(output, later)
+        # The script may call `model.forward(...)`, for which torch runs no hook.
+        frame = _running_forward(model.root()) if model.root() is not module else None
+        if frame and not returns.on_return(frame, self._forward_returned):
+            what = f"What {model.name}.forward(...) returns"
+            job.notes.not_observed(what, f"a debugger is in the way; call {model.name}(...)")
+
+    def _forward_returned(self, output: Any) -> None:
+        if self._job.observing and output is not None:
+            self._check_output(output, later=False)
+
+    def _check_output(self, output: Any, later: bool) -> None:
+        """Check what a model has returned in evaluation."""
+        job, site = self._job, self._job.here("forward")
+        with unobserved():
             try:
                 outputs = _floats_in(output)
             except Exception as error:
                 job.notes.step_aside("A model's output", error)
                 return
-        if len(outputs) > 1:  # A model may hand the batch back, missing labels and all.
-            given = {id(tensor) for _, tensor in job.position.context.inputs}
-            outputs = [output for output in outputs if id(output[1]) not in given]
-        site = job.here("forward")
-        if (root := model.root()) is not module and _is_in_forward(root, site):
-            job.notes.note(
-                f"The script calls {model.name}.forward(...) directly, so in evaluation only its "
-                f"inner modules' outputs were checked. Call {model.name}(...) to check its own."
-            )
-        later = job.queue.is_remote(weight) and not self._backend.checks_at_once
-        with unobserved():
+            if len(outputs) > 1:  # A model may hand the batch back, missing labels and all.
+                given = {id(tensor) for _, tensor in job.position.context.inputs}
+                outputs = [output for output in outputs if id(output[1]) not in given]
             self._checks.harm_checker.values(
                 "output", outputs, site, later=later, on_inf=self._output_is_infinite
             )
@@ -181,8 +192,12 @@ def _floats_in(output: Any) -> list[Named]:
     return found or list(named_floats(output, "output", opens=lambda kind: True))
 
 
-def _is_in_forward(root: nn.Module | None, site: Site) -> bool:
-    if root is None:
-        return False
-    code = getattr(inspect.unwrap(type(root).forward), "__code__", None)
-    return any(running is code for running in site.stack[::2])
+def _running_forward(root: nn.Module | None) -> FrameType | None:
+    """The frame of its `forward`, if that is running."""
+    code = (
+        getattr(inspect.unwrap(type(root).forward), "__code__", None) if root is not None else None
+    )
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not code:
+        frame = frame.f_back
+    return frame

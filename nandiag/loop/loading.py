@@ -41,6 +41,6 @@ class Loading:
                     return content
         finally:
             self._backend.resume()
-        batch = Batch(content, fetch.indices, fetch.again, fetch.may_end_in_one)
+        batch = Batch(content, fetch.indices, fetch.again, fetch.may_end_in_one, fetch.is_last)
         position.context.note_batch(batch, size)
         return content

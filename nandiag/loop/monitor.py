@@ -39,7 +39,7 @@ class LoopMonitor:
         self.steps = steps = Steps(job, checks, alarms, history, backend, policy, restorer)
         self._skips = skips = ScriptSkips(job, checks, alarms, history.curves, policy)
         self.model_calls = ModelCalls(job, checks, alarms, steps, backend, policy)
-        self.passes = BackwardPasses(job, checks, alarms, steps, history, backend, skips)
+        self.passes = BackwardPasses(job, checks, alarms, steps, history, backend, skips, policy)
         self.updates = Updates(
             job, checks, alarms, steps, history, backend, skips, policy, restorer
         )

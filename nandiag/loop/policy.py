@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
 
 from nandiag.checks.incident import Alarm, Incident
@@ -45,8 +47,11 @@ class Policy:
     def on_step_begin(self) -> None:
         """A step's first model call or backward pass is about to run."""
 
-    def on_clearing(self) -> None:
-        """The script is about to clear gradients."""
+    def on_backward(self, roots: Sequence[Any]) -> None:
+        """A backward pass is about to begin."""
+
+    def on_clearing(self, owner: Optimizer | nn.Module) -> None:
+        """The script is about to clear the gradients of this optimizer or model."""
 
     def drops(self, update: Update, has_begun: bool) -> bool:
         """Whether to leave out this update. `has_begun`: it may have moved the weights already."""

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nandiag import harm
@@ -80,11 +80,11 @@ class ScriptSkips:
         if self._skips.is_skipping or self._is_overdue:
             self._check_if_endless(site)
 
-    def clearing(self) -> None:
+    def clearing(self, owner: Optimizer | nn.Module) -> None:
         """Some gradients are about to be cleared, perhaps in place."""
         if not self._job.observing:
             return
-        self._policy.on_clearing()
+        self._policy.on_clearing(owner)
         if self._site:
             self._note_cleared()
 

@@ -14,12 +14,14 @@ from nandiag.job.job import Job
 from nandiag.loop.alarms import Alarms
 from nandiag.loop.backend import Backend
 from nandiag.loop.policy import Policy, StateRestorer
-from nandiag.tensors.rng import RngReader, RngState
+from nandiag.source import loops
+from nandiag.tensors.rng import RngState
 
 log = logging.getLogger(__name__)
 
 _EVALUATION_CALLS = 4  # Model calls or batches in one context, before the record lets go of them.
 _TRAINING_CALLS = 256
+MOST_CALLS_BEFORE_TRAINING = 5000
 
 
 class Steps:
@@ -37,14 +39,12 @@ class Steps:
     ) -> None:
         self.wanted: int | None = None  # How many steps to run.
         self.limit: int | None = None  # The same, until the run is ended sooner or has ended.
-        self.calls_before_training = 0  # This many model calls may come before the first step.
         self.calls_in_step = 0
         # Runs before each model call and backward pass, and may still end the step before.
         self.before_work: Callable[[], None] = lambda: None
         self._job, self._checks, self._alarms, self._history = job, checks, alarms, history
         self._backend, self._policy, self._restorer = backend, policy, restorer
         self._is_over = False  # The next work belongs in a new context.
-        self._rng_reader = RngReader()
         self._rng_before_data: RngState | None = None
         job.position.on_new_step = self.work_begins
 
@@ -98,12 +98,20 @@ class Steps:
 
     def model_begins(self) -> None:
         """An outermost model call is about to begin."""
+        if not self._job.counter.calls:
+            self._look_for_training()
         self.before_work()
         self.rotate_if_large()
         self.start(model=True)
         self.calls_in_step += 1
         self._job.position.trailing = None
         self._job.counter.model_begins()
+
+    def _look_for_training(self) -> None:
+        """Tell a frozen encoder that prepares the data from a script that only evaluates."""
+        job = self._job
+        if not job.registry.optimizers and loops.trains_later(job.here("forward").stack):
+            job.counter.calls_before_training = MOST_CALLS_BEFORE_TRAINING
 
     def start(self, *, model: bool) -> None:
         """A model call, a backward pass or an update is about to begin."""
@@ -120,15 +128,13 @@ class Steps:
         self._restorer.before_work(model)
         if context.rng is None:
             self._policy.on_step_begin()
-            rng = self._rng_reader.read(job.device)
+            rng = self._job.rng_reader.read(job.device)
             context.note_first_work(rng, job.counter.calls, self.calls_in_step)
         if self._checks.surveyed != job.registry.generation:
             self._alarms.handle(self._checks.new_state())
 
     def _check_limit(self, limit: int) -> None:
         counter = self._job.counter
-        if counter.rule == "model calls" and counter.calls < self.calls_before_training:
-            return
         if not counter.has_optimizer and counter.reached(limit):
             self._job.search()
         if counter.reached(limit) and not self._restorer.needs_another_step():
@@ -143,4 +149,4 @@ class Steps:
         self._policy.on_progress(self._job.counter.completed)
         self._restorer.step_ended()
         self.calls_in_step = 0
-        self._rng_before_data = self._rng_reader.read(self._job.device)
+        self._rng_before_data = self._job.rng_reader.read(self._job.device)

@@ -18,7 +18,7 @@ from nandiag.compat import names
 from nandiag.compat.accelerators import capturing
 from nandiag.compat.hooks import training
 from nandiag.compat.hooks.training import Drop, Run
-from nandiag.compat.tensors import inside_transform, is_dense, unobserved
+from nandiag.compat.tensors import dense_parts, inside_transform, is_dense, unobserved
 from nandiag.history.run_history import RunHistory
 from nandiag.job.job import Job
 from nandiag.job.position import Site
@@ -28,6 +28,7 @@ from nandiag.loop.backend import Backend
 from nandiag.loop.policy import Policy, StateRestorer
 from nandiag.loop.script_skips import ScriptSkips
 from nandiag.loop.steps import Steps
+from nandiag.models.registry import parameters_of
 from nandiag.tensors.scalars import Reading
 
 
@@ -92,6 +93,7 @@ class Updates:
 
     def _leave(self, update: Update, applied: bool = True) -> None:
         job, optimizer, site = self._job, update.optimizer, update.site
+        job.bad_reads.training_goes_on()
         self._alarms.report_harm()
         self._policy.on_update(optimizer, applied)
         count = job.state_index.optimizer_count
@@ -115,6 +117,10 @@ class Updates:
             self._captured += [weakref.ref(optimizer)] if capturing() else []
             return
         self._backend.pause()
+        follows_training = has_closure or self._scaled or job.counter.has_passes_for_an_update
+        if not follows_training and _only_makes_state(optimizer):
+            self._running = None
+            return
         update = self.new_update(optimizer, self._scaled or self._enter(optimizer, has_closure))
         self._running, self._closure_calls, self._was_dropped = update, 0, False
         self._scaled_update = update if self._scaled else None
@@ -166,7 +172,10 @@ class Updates:
 
     def update_ends(self, optimizer: Optimizer) -> None:
         job, update = self._job, self._running
-        if not job.observing or update is None or self._job.position.update is None:
+        if not job.observing:
+            return
+        if update is None or job.position.update is None:
+            self._backend.resume()
             return
         try:
             alarm = self._backend.check_update(update)
@@ -246,3 +255,12 @@ class Updates:
             since, alarm = job.scaler_skips.since, self._backend.check_gradients(update)
             skipping = since and Skipping(since, by_scaler=True)
             self._alarms.handle(alarm and replace(alarm, skipping=skipping))
+
+
+def _only_makes_state(optimizer: Optimizer) -> bool:
+    """Whether its rates and gradients are all 0, as when a checkpoint needs its state made."""
+    with unobserved():
+        if any(group.get("lr", 1) for group in optimizer.param_groups):
+            return False
+        gradients = (p.grad for p in parameters_of(optimizer) if p.grad is not None)
+        return not any(part.any() for gradient in gradients for part in dense_parts(gradient))

@@ -6,6 +6,7 @@ import inspect
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from types import CodeType
 
 import torch
@@ -43,6 +44,7 @@ class StateIndex:
             weakref.WeakKeyDictionary()
         )
         self._versions: dict[str, tuple[int, int]] = {}
+        self._members: dict[int, list[int]] = {}  # The ids of each optimizer's parameters.
         self._optimizers = 0
         self._has_buffers = False
 
@@ -91,6 +93,16 @@ class StateIndex:
                 stock, any(map(is_sharded, own)), guards
             )
         return traits
+
+    def new_parameters(self, optimizer: Optimizer, parameters: list[Tensor]) -> list[Tensor]:
+        """Those that it did not have at its last update, as after a model has grown."""
+        now = list(map(id, parameters))
+        before = self._members.get(id(optimizer.param_groups), now)
+        self._members[id(optimizer.param_groups)] = now
+        if now == before:
+            return []
+        self._registry.generation += 1
+        return [p for p, old in zip_longest(parameters, before) if p is not None and id(p) != old]
 
     def gradients(self, parameters: list[Tensor]) -> tuple[list[Named], Sequence[Layer | None]]:
         self._refresh()

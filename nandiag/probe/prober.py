@@ -37,7 +37,8 @@ from nandiag.protocol import Search
 from nandiag.rerun.rewind import Rewind
 from nandiag.rerun.second_run import Rerun
 from nandiag.rerun.stand_ins import CannotBeCopied
-from nandiag.source.flow import are_in_one_loop, flow_from
+from nandiag.source.flow import flow_from
+from nandiag.source.loops import are_in_one_loop
 from nandiag.tape.witness import Witness
 from nandiag.tensors.containers import tensors_in
 from nandiag.trace.tracer import Tracer

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import sys
 import threading
 import weakref
@@ -24,6 +25,7 @@ from nandiag.compat.modes import AtThreadExit, FunctionMode, building_graph, cur
 from nandiag.compat.ranks import without_collectives
 from nandiag.compat.tensors import dense_parts, inside_transform, is_dense, unobserved
 from nandiag.job.job import Job
+from nandiag.job.position import Site
 from nandiag.loop.forward import ModelCalls
 from nandiag.models.registry import Model
 from nandiag.rerun.attributes import Table
@@ -33,6 +35,7 @@ from nandiag.rerun.python_state import ModelStates, keep_generator
 from nandiag.rerun.regions import index_written
 from nandiag.rerun.unwritten import UnwrittenTensors
 from nandiag.source import guards
+from nandiag.tensors import stats
 from nandiag.tensors.containers import rebuild, tensors_in
 from nandiag.tensors.rng import RngState
 
@@ -78,7 +81,9 @@ class CallRecorder(FunctionMode):
         self._logs_reads = logs_reads
         self.early_reads: deque[frames.Stack] = deque(maxlen=64)  # Such reads before any step.
         self.call_log = CallLog()
-        self.guarded: CallLog | None = None  # A test for NaN fired in it; no training followed.
+        # The log in which the script first read a bad value, if it has not trained since.
+        self.read_bad_value: CallLog | None = None
+        self._tested: Tensor | None = None  # By the latest test whose result is still unread.
         self.wrote = False  # A recorded call has written in place after a backward pass.
         self.changed = False  # A call may have changed a model's state.
         self.data: weakref.WeakSet[Any] = weakref.WeakSet()  # Storages that hold the script's data.
@@ -167,13 +172,38 @@ class CallRecorder(FunctionMode):
             useful = made or traits.writes or traits.has_effect or is_wanted_read
             if not useful and call_log.calls[-1] is call:
                 call_log.calls.pop()
-            if traits.reads_number and (guard := guards.of_reading(call.site.stack)):
-                self.guarded = call_log if guard.may_fire_on(value) else self.guarded
+            if traits.tests:
+                self._note_test(function.__name__, args)
+            elif traits.reads_number:
+                self._note_read(value, call.site)
             if traits.moves and (not traits.writes or function is Tensor.set_):
                 self._pass_on_data(args[1:] if traits.writes else args[:1], value)
             return value
         finally:
             thread.busy = False
+
+    def _note_test(self, name: str, args: Any) -> None:
+        tested = args[0] if args else None
+        if isinstance(tested, Tensor) and tested.is_floating_point():
+            is_for_nan = name.startswith("is") or any(other is tested for other in args[1:])
+            if (is_for_nan or tested.numel() == 1) and self._job.is_computing_a_loss:
+                self._tested = tested.detach()
+
+    def _note_read(self, value: object, site: Site) -> None:
+        """Note it if this number is not finite, or is the result of a test that has found so."""
+        job, tested, self._tested = self._job, self._tested, None
+        if isinstance(value, float) and math.isfinite(value):
+            return
+        if guard := guards.of_reading(site.stack):
+            is_bad = guard.may_fire_on(value)
+        elif tested is None or isinstance(value, float):
+            is_bad = isinstance(value, float) and job.is_computing_a_loss
+        else:
+            with unobserved():
+                is_bad = any(map(stats.kind_of, dense_parts(tested)))
+        if is_bad:
+            self.read_bad_value = self.read_bad_value if job.bad_reads.first else self.call_log
+            job.note_bad_read(site)
 
     def _lose_call(self, error: Exception) -> None:
         self._job.notes.step_aside("A call", error)
@@ -300,7 +330,7 @@ class CallRecorder(FunctionMode):
         return value
 
     def swapping(self, tensors: tuple[Tensor, Tensor]) -> None:
-        for call_log in filter(None, (self.call_log, self.guarded)):
+        for call_log in filter(None, (self.call_log, self.read_bad_value)):
             for tensor in tensors:
                 call_log.let_go_of(tensor)
 
@@ -374,7 +404,7 @@ class CallRecorder(FunctionMode):
         context = job.position.context
         just_taken = context.calls == 1 and model.parameters  # The context has the random state.
         state = self._model_states.of(module)
-        take_rng = RngState.now if state.has_user_code else RngState.of_torch
+        take_rng = job.rng_reader.read if state.has_user_code else RngState.of_torch
         rng = context.rng if just_taken else take_rng(job.device)
         tables, inputs = job.registry.tables(module), []
         for value in (*args, *kwargs.values()):

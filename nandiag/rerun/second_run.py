@@ -264,7 +264,24 @@ class Rerun:
         with self._recorder.noting_inner_calls(called):
             result = self.beneath(call, make)
         self._comparison.call_ended(call, result)
+        if not call.tables and type(result) is torch.Tensor:
+            self._pass_origin_on(result)
         return result
+
+    def _pass_origin_on(self, result: torch.Tensor) -> None:
+        """Write a result into the harmed tensor that is its twin from the first run.
+
+        No logged call leads to a new `nn.Parameter`, or to what a direct `forward` returns.
+        """
+        harms = (harm for harm in self._alarm.harms if not harm.in_training)
+        for bad in (bad for harm in harms for bad in harm.bad_tensors):
+            with unobserved():
+                is_twin = bad.tensor.shape == result.shape and stats.same_values(bad.tensor, result)
+                is_twin = is_twin and not self.tracer.was_made(bad.tensor)
+                is_twin = is_twin and self.tracer.was_made(result)
+            if is_twin:
+                with torch.inference_mode(bad.tensor.is_inference()):
+                    bad.tensor.data.copy_(result.detach())
 
     def _check_again(self) -> None:
         """Look where the first run showed harm. Losses and outputs were checked as they ran."""
@@ -272,9 +289,10 @@ class Rerun:
         handle, checks = monitor.alarms.handle, monitor.checks
         for harm in alarm.harms:
             with unobserved():
-                if harm.reached == "saved":
-                    named = [(bad.name, bad.tensor) for bad in harm.bad_tensors] + harm.beside
-                    checks.harm_checker.values("saved", named, harm.site)
+                named = [(bad.name, bad.tensor) for bad in harm.bad_tensors]
+                is_remade = harm.reached == "output" and self.tracer.was_made(named[0][1])
+                if harm.reached == "saved" or is_remade:
+                    checks.harm_checker.values(harm.reached, named + harm.beside, harm.site)
                 for named in self._withheld.values() if harm.reached == "gradient" else ():
                     checks.harm_checker.values("gradient", named, harm.site)
         handle(checks.pending())

@@ -52,18 +52,3 @@ def _decides(node: ast.stmt | ast.expr) -> bool:
     """`work_of` gives an expression only for the head of an `if`, a loop or a `with`."""
     choices = (ast.Assert, ast.IfExp, ast.BoolOp)
     return isinstance(node, ast.expr) or any(isinstance(part, choices) for part in ast.walk(node))
-
-
-def are_in_one_loop(one: frames.Stack, other: frames.Stack) -> bool:
-    """Whether the body of a loop in the user's own code holds both."""
-    mine, theirs = ([f for f in frames.readable(stack) if f.user] for stack in (one, other))
-    for first, second in zip(mine, theirs):
-        loops = (n for n, _ in syntax.statements(first.file) if isinstance(n, ast.For | ast.While))
-        wanted = {first.line, second.line}
-        if first.file == second.file and any(wanted <= _body_of(loop) for loop in loops):
-            return True
-    return False
-
-
-def _body_of(loop: ast.For | ast.While) -> set[int]:
-    return {line for statement in loop.body for line in syntax.lines(statement)}

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import math
-import operator
-import pickle
+import ctypes
 import random
 import sys
-import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +12,7 @@ from torch import Tensor
 
 _CPU = torch.device("cpu")
 _DRAWS_PER_SKIP = 10_007
-_READINGS_UNTIL_UNUSED = 200  # About 100 steps.
-_SECONDS_BETWEEN_READINGS = 0.02  # Of a generator that seems unused.
+_TWISTER_BYTES = 625 * 4  # Its key and its position.
 
 
 class RngState(NamedTuple):
@@ -50,39 +45,27 @@ class RngState(NamedTuple):
 
 
 class RngReader:
-    """Reads the generators in every step, and spares the ones that the script leaves alone.
+    """Reads the generators in every step. NumPy's is slow to read, so only once it has moved."""
 
-    Python's and NumPy's states are slow to read: twice a step, they add a fifth to a small model's
-    time. One that has never moved in training is read only every few milliseconds, until it does.
-    """
-
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
-        self._python = _Generator(random.getstate, operator.eq)
-        self._numpy = _Generator(_numpy_state, _is_same_numpy_state)
+    def __init__(self) -> None:
+        self._twister: bytes | None = None
+        self._numpy: dict[str, Any] | None = None
 
     def read(self, device: torch.device | None) -> RngState:
-        now = self._clock()
-        return RngState(_torch_states(device), self._python.state(now), self._numpy.state(now))
+        twister = _twister_of_numpy()
+        # A normal number that NumPy has kept back is used up without a move of the twister.
+        if twister is None or twister != self._twister or (self._numpy or {}).get("has_gauss"):
+            self._twister, self._numpy = twister, _numpy_state()
+        return RngState(_torch_states(device), random.getstate(), self._numpy)
 
 
-class _Generator:
-    def __init__(self, read: Callable[[], Any], is_same: Callable[[Any, Any], bool]) -> None:
-        self._read, self._is_same = read, is_same
-        self._state: Any = None
-        self._readings, self._has_moved = 0, False
-        self._next_reading = -math.inf
-
-    def state(self, now: float) -> Any:
-        if self._has_moved:
-            return self._read()
-        if now >= self._next_reading:
-            before, self._state = self._state, self._read()
-            self._has_moved = before is not None and not self._is_same(before, self._state)
-            self._readings += 1
-            if self._readings >= _READINGS_UNTIL_UNUSED:
-                self._next_reading = now + _SECONDS_BETWEEN_READINGS
-        return self._state
+def _twister_of_numpy() -> bytes | None:
+    """The memory of NumPy's global generator, if that is the usual Mersenne Twister."""
+    numpy: Any = sys.modules.get("numpy.random")
+    generator: Any = numpy.get_bit_generator() if hasattr(numpy, "get_bit_generator") else None
+    if numpy is None or type(generator) is not numpy.MT19937:
+        return None
+    return ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
 
 
 def skip_draws(count: int, device: torch.device | None) -> None:
@@ -95,10 +78,6 @@ def skip_draws(count: int, device: torch.device | None) -> None:
 def _numpy_state() -> dict[str, Any] | None:
     numpy = sys.modules.get("numpy.random")
     return numpy.get_state(legacy=False) if numpy else None
-
-
-def _is_same_numpy_state(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    return pickle.dumps(first) == pickle.dumps(second)  # `==` fails on the array in it.
 
 
 def _torch_states(device: torch.device | None) -> dict[str, Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from itertools import dropwhile, takewhile
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from nandiag import frames
 from nandiag.compat.tensors import unobserved
+from nandiag.job.job import Job
 from nandiag.source import guards
 from nandiag.tape.operators import substitute
 from nandiag.tape.ops import Check, Op
@@ -22,6 +24,7 @@ from nandiag.trace.record import LiveCheck, LiveOp, LiveOrigin, LiveProvenance, 
 from nandiag.trace.recorder import LOOK_BACK, Recorder
 from nandiag.trace.taint import TaintTracker
 
+_TEST_OPS = 16  # A test for NaN is among so many ops before the reading of its result.
 _ABOUT_VALUES = (ValueError, ArithmeticError)  # What `int(nan)`, NumPy and SciPy raise.
 
 
@@ -29,49 +32,59 @@ class CrashAttributor:
     """Finds the non-finite value that ended a script. No error's message plays a part."""
 
     def __init__(
-        self, recorder: Recorder, checker: OpChecker, tracker: TaintTracker, op_buffer: OpBuffer
+        self,
+        job: Job,
+        recorder: Recorder,
+        checker: OpChecker,
+        tracker: TaintTracker,
+        op_buffer: OpBuffer,
     ) -> None:
-        self._recorder, self._checker, self._tracker, self._op_buffer = (
-            recorder,
-            checker,
-            tracker,
-            op_buffer,
-        )
-        # A value that made the script leave a loop. It is harm if no training follows.
-        self._gave_up: tuple[LiveCheck, list[Segment]] | None = None
+        self._job, self._recorder, self._checker = job, recorder, checker
+        self._tracker, self._op_buffer = tracker, op_buffer
+        # The first bad value that the script has read since it last trained, with the record then.
+        self._read: tuple[LiveCheck, list[Segment]] | None = None
 
-    def number_was_read(self) -> None:
-        """The latest op has handed a number to Python."""
-        entries = self._op_buffer.current.entries
-        if self._gave_up or not entries or entries[-1].site.phase == "optimizer":
+    def number_was_read(self, number: object) -> None:
+        """The latest op has handed this number to Python."""
+        job, entries = self._job, self._op_buffer.current.entries
+        is_finite_number = isinstance(number, float) and math.isfinite(number)
+        if is_finite_number or not entries or entries[-1].site.phase == "optimizer":
             return
-        guard = guards.of_reading(entries[-1].site.stack)
-        if guard is None:
+        site = entries[-1].site
+        guard = guards.of_reading(site.stack)
+        if not (guard or (job.is_computing_a_loss and not job.position.thread.layers)):
             return
-        self._checker.flush()
-        for op in reversed(self._recent()):
-            if not guard.covers(op.site.stack):
-                return
+        ops = [entry for entry in entries[-_TEST_OPS:] if isinstance(entry, Op)]
+        tests = [op for op in _sources_of_last(ops) if guard or _may_test_for_nan(op)]
+        if tests:
+            self._checker.flush()
+        for op in tests:
             with unobserved():
-                check = _is_test(op) and self._check(op, op.reads)
-            kinds = {"nan" if c.first_nan else "inf" for c in _past_loading(check or None)}
-            if check and kinds & guard.kinds:
-                self._op_buffer.add_check(check)
-                self._gave_up = check, list(self._op_buffer.segments)
+                check = self._check(op, op.reads)
+            kinds = {"nan" if own.first_nan else "inf" for own in _past_loading(check)}
+            if check and (kinds & guard.kinds if guard else kinds):
+                if not (self._read and job.bad_reads.first):
+                    self._op_buffer.add_check(check)
+                    self._read = check, list(self._op_buffer.segments)
+                job.note_bad_read(site)
                 return
-
-    def training_goes_on(self) -> None:
-        self._gave_up = None
 
     def examine(
-        self, error: BaseException | None, exit_frames: frames.Stack, by_anomaly_mode: bool
+        self,
+        error: BaseException | None,
+        exit_frames: frames.Stack,
+        by_anomaly_mode: bool = False,
+        gave_up: bool = False,
     ) -> LiveCheck | None:
-        """The harm that ended the script, put on the record. `exit_frames` called `sys.exit`."""
+        """The harm that ended the script, put on the record.
+
+        `exit_frames` called `sys.exit`. `gave_up`: it ended over a bad value that it had read.
+        """
         self._checker.flush()
         if check := self._cause_of_death(error, exit_frames, by_anomaly_mode):
             self._op_buffer.add_check(check)
-        elif self._gave_up:
-            check, segments = self._gave_up
+        elif gave_up and self._read:
+            check, segments = self._read
             self._op_buffer.return_to(segments)
         return check
 
@@ -124,13 +137,8 @@ class CrashAttributor:
         ops = before or ops[::-1]
         if not ops or ops[0].outputs or not guards.raised_over_reading(ending, ops[0].site.stack):
             return None
-        wanted: set[object] = set()
-        for op in ops:  # Back through the flags and counts that the number was made of.
-            if op is ops[0] or not wanted.isdisjoint(ref.storage for ref in op.outputs):
-                if check := self._check(op, op.reads):
-                    return check
-                wanted |= {ref.storage for ref in op.reads if ref.dtype not in INEXACT}
-        return None
+        checks = (self._check(op, op.reads) for op in _sources_of_last(ops[::-1]))
+        return next(filter(None, checks), None)
 
     def _replaced(self, ending: frames.Stack, ops: list[LiveOp]) -> LiveCheck | None:
         """The script ended over the value that it had put in the place of a non-finite one."""
@@ -184,6 +192,23 @@ class CrashAttributor:
         except Exception:
             return None
         return check
+
+
+def _sources_of_last(ops: list[LiveOp]) -> Iterator[LiveOp]:
+    """The last op, and going back, those that made the flags and counts that it read."""
+    wanted: set[object] = set()
+    for op in reversed(ops):
+        if op is ops[-1] or not wanted.isdisjoint(ref.storage for ref in op.outputs):
+            yield op
+            wanted |= {ref.storage for ref in op.reads if ref.dtype not in INEXACT}
+
+
+def _may_test_for_nan(op: LiveOp) -> bool:
+    """Whether it reads one floating-point number, or is what `isnan` or `isfinite` come down to."""
+    floats = [ref for ref in op.reads if ref.dtype in INEXACT]
+    is_with_itself = len(floats) == 2 and floats[0] == floats[1]
+    is_test = op.traits.base in ("isnan", "isinf") or is_with_itself
+    return bool(floats) and (is_test or all(math.prod(ref.size) == 1 for ref in floats))
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -142,7 +142,7 @@ class Dispatcher(DispatchMode):
             self._queue.script_waited_for(tensors[0])
             if self._forward_pass.evaluating:
                 self.calls.number_was_read(number)
-            self._crashes.number_was_read()
+            self._crashes.number_was_read(number)
             return number
         if traits.base == "zero":
             for tensor in tensors:

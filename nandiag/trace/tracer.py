@@ -69,7 +69,9 @@ class Tracer(Backend):
         callbacks = self._rotate, self._make_room, self._hook_running_node, self._complain
         self.recorder = Recorder(*core, self._kernels, self._asserting, *callbacks)
         parts = self.storages, self.checker, self.tracker, self.op_buffer
-        self.crashes = CrashAttributor(self.recorder, self.checker, self.tracker, self.op_buffer)
+        self.crashes = CrashAttributor(
+            job, self.recorder, self.checker, self.tracker, self.op_buffer
+        )
         self.dispatcher = Dispatcher(self.recorder, *parts, self.crashes, self._kernels, job)
         self.harms = HarmRecorder(self._kernels, *parts, job.ignore)
         self._fast_path = OptimizerFastPath(self.storages, self.op_buffer)
@@ -197,7 +199,6 @@ class Tracer(Backend):
 
     def backward(self, run: Callable[[], Any], roots: Sequence[Any]) -> Any:
         self._join_thread()
-        self.crashes.training_goes_on()
         with ExitStack() as hooks:
             outer, self._node_hooks = self._node_hooks, hooks
             hooks.callback(setattr, self, "_node_hooks", outer)
@@ -253,6 +254,11 @@ class Tracer(Backend):
 
     def ops_that_can_assert(self) -> list[tuple[str, Site]]:
         return self._asserting.since_last_wait()
+
+    def maker_of(self, tensor: Tensor) -> tuple[str, Site] | None:
+        self.checker.flush()
+        origins = (p.origin for p in self.tracker.provenances(self.storages.ref(tensor)))
+        return next(((o.op, o.site) for o in origins if o.op and o.nature == "made"), None)
 
     def was_made(self, tensor: Tensor) -> bool:
         if self._job.queue.is_remote(tensor):
@@ -338,7 +344,6 @@ class Tracer(Backend):
         return is_in_evaluation or not self._job.counter.unsettled
 
     def updated(self) -> None:
-        self.crashes.training_goes_on()
         self._fast_path.finish()
 
     def changed(self) -> bool:

@@ -104,17 +104,17 @@ class Examiner:
 
     # When the script has ended.
 
-    def examine_ending(self, failed: bool, incident: Incident) -> None:
+    def examine_ending(self, failed: bool, gave_up: bool, incident: Incident) -> None:
         """Run the last step again if the script crashed or gave up, perhaps over a NaN."""
         recorder, context = self._recorder, self._job.position.context
         last = next(reversed(recorder.call_log.calls), None)
         # A test made in NumPy leaves only the call that handed the value over.
         is_unseen = last and not function_traits(last.name).reads_number
         ended_in_last = last and (failed or (is_unseen and guards.of_reading(last.site.stack)))
-        if not ended_in_last:
-            if recorder.guarded is None:
-                return
-            recorder.call_log, context = recorder.guarded, recorder.guarded.context or context
+        if gave_up and (read_in := recorder.read_bad_value):
+            recorder.call_log, context = read_in, read_in.context or context
+        elif not ended_in_last:
+            return
         rerun = self.new_rerun(Alarm([]), incident, False, context)
         rerun.redo_step(self.tell_known_origins)
         incident.harms, incident.checks = rerun.incident.harms, rerun.incident.checks

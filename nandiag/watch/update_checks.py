@@ -9,7 +9,6 @@ from nandiag.checks.incident import Alarm
 from nandiag.checks.update import Update
 from nandiag.compat.tensors import dense_parts, unobserved
 from nandiag.job.job import Job
-from nandiag.models.registry import parameters_of
 from nandiag.rerun.regions import Region
 from nandiag.tensors.scalars import Reading
 
@@ -31,11 +30,11 @@ class UpdateChecks:
         with unobserved():
             update.measure_gradients()
             try:
-                self._measure_state(written)
+                self._measure_state([*written, *map(Region, update.new_parameters)])
             except Exception as error:
                 self._job.notes.step_aside("What the script wrote beside its update", error)
             if update.traits.sharded:  # Such a model only runs again on all its ranks together.
-                device = parameters_of(update.optimizer)[0].device
+                device = update.parameters[0].device
                 harms, anywhere = harm_checker.rule_with_ranks(device)
             else:
                 harms = harm_checker.rule()

@@ -167,7 +167,7 @@ class Watcher(Backend):
 
     def backward(self, run: Callable[[], Any], roots: Sequence[Any]) -> Any:
         self.recorder.call_log.note_backward(roots)
-        self._shared = self.recorder.guarded = None
+        self._shared = self.recorder.read_bad_value = None
         try:
             return run()
         except RuntimeError as error:
@@ -181,7 +181,7 @@ class Watcher(Backend):
         self._parts = self._parts + 1 if partner_follows else 1
         earlier = recorder.call_log if partner_follows else None
         recorder.new_log(earlier, after_update=True, new_step=True)
-        recorder.guarded, self._spans_contexts, self._suspect = None, True, None
+        recorder.read_bad_value, self._spans_contexts, self._suspect = None, True, None
 
     def closure_ended(self) -> None:
         """Begin a new log: L-BFGS moves the weights between its closure's calls."""
@@ -225,6 +225,9 @@ class Watcher(Backend):
 
     def was_never_initialised(self, weight: Tensor) -> bool:
         return not self._job.counter.now.passes and self.preparation.is_unwritten(weight)
+
+    def maker_of(self, tensor: Tensor) -> tuple[str, Site] | None:
+        return self.preparation.maker_of(tensor)
 
     def data_read(self) -> Iterator[tuple[Site, Tensor]]:
         """What calls made before the first model call, as by indexing a dataset, is data too."""

@@ -24,6 +24,7 @@ class Fetch:
         self.dataset_id = id(iterator._dataset)
         self.is_first = iterator._num_yielded == 0
         self.may_end_in_one = functools.partial(_ends_in_one, iterator._index_sampler)
+        self.is_last = functools.partial(_is_last, iterator._index_sampler, iterator._num_yielded)
         self.indices: Any = None  # The sampler's keys for this batch, where they are known.
         self.again: Run | None = None  # Loads the same samples once more, in this process.
 
@@ -50,6 +51,13 @@ def _ends_in_one(batch_sampler: Any) -> bool:
         return False
     samples = batch_sampler.sampler
     return not isinstance(samples, Sized) or len(samples) % batch_sampler.batch_size == 1
+
+
+def _is_last(batch_sampler: Any, batches_before: int) -> bool:
+    try:
+        return batches_before + 1 >= len(batch_sampler)
+    except TypeError:  # It is a stream.
+        return False
 
 
 def tap(undo: ExitStack, fetch: Callable[[Fetch], Any]) -> None:

@@ -174,13 +174,13 @@ def _droppable(step: Any) -> Any:
     return droppable_step
 
 
-def on_clearing(undo: ExitStack, cleared: Callable[[], None]) -> None:
-    """`cleared` is called as the script clears its gradients."""
+def on_clearing(undo: ExitStack, cleared: Callable[[Any], None]) -> None:
+    """`cleared` is given the optimizer or the model whose gradients the script clears."""
 
     @transparent
     def zero_grad(original: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
-            cleared()
+            cleared(args[0])
         return original(*args, **kwargs)
 
     wrap(undo, Optimizer, "zero_grad", zero_grad)
