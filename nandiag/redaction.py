@@ -6,9 +6,11 @@ A report names only the script or the program. A checkpoint has the script's arg
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shlex
+import urllib.parse
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,6 +30,7 @@ _LAUNCHER = re.compile(
 )
 _SCRIPT = re.compile(r"(?!-)[\w./~+ -]+\.(py|sh)")
 _OPTION = re.compile(r"--[A-Za-z][\w.-]*|-[A-Za-z][a-z_.-]*")
+_SETTING = re.compile(r"[A-Za-z][\w.]*?[_.](?i:token|key|secret|password)")
 _ASSIGNMENT = re.compile(r"([-+~]*[A-Za-z_][\w.@/-]*)=(.*)", re.DOTALL)
 
 # Words of an option's name. `tokenizer` and `keypoints` are no such words.
@@ -75,6 +78,7 @@ class _Argument:
     name: str
     value: str
     is_joined: bool = False  # As in `name=value`.
+    follows_secret: bool = False  # As the second value of `--api-keys a b`.
 
     @property
     def words(self) -> list[str]:
@@ -84,7 +88,7 @@ class _Argument:
 
     @property
     def secrets(self) -> list[str]:
-        is_whole = self.value == HIDDEN or _is_secret(self.name, self.value)
+        is_whole = self.follows_secret or self.value == HIDDEN or _is_secret(self.name, self.value)
         return [self.value] if is_whole else _secrets_within(self.value)
 
 
@@ -94,17 +98,28 @@ def _parse(words: Sequence[str]) -> Iterator[_Argument]:
         word = waiting.pop(0)
         if assignment := _ASSIGNMENT.fullmatch(word):
             yield _Argument(assignment[1], assignment[2], is_joined=True)
-        elif _OPTION.fullmatch(word) and waiting and _is_value_of(word, waiting[0]):
+        elif waiting and _is_value_of(word, waiting[0]) and not _names_a_secret(waiting):
             yield _Argument(word, waiting.pop(0))
+            takes_several = word.endswith("s") and _is_secret(word, HIDDEN)
+            while takes_several and waiting and not waiting[0].startswith("-"):
+                yield _Argument("", waiting.pop(0), follows_secret=True)
         else:
             yield _Argument("", word)
 
 
-def _is_value_of(option: str, word: str) -> bool:
-    """Guess whether the word after an option is its value. The option may be a mere switch."""
-    if _OPTION.fullmatch(word.partition("=")[0]):
-        return False
-    return _is_secret(option, word) or not _ASSIGNMENT.fullmatch(word)
+def _is_value_of(name: str, word: str) -> bool:
+    """Guess whether a word is the value of the one before it, which may be a mere switch."""
+    if not _OPTION.fullmatch(name):
+        return _names_a_secret([name, word])
+    if _is_secret(name, word):
+        return not re.fullmatch(r"--.*|-[A-Za-z]", word)
+    return not (_OPTION.fullmatch(word.partition("=")[0]) or _ASSIGNMENT.fullmatch(word))
+
+
+def _names_a_secret(words: Sequence[str]) -> bool:
+    """Whether they begin with a setting's name and a secret, as in `--opts WANDB.API_KEY x`."""
+    is_pair = len(words) > 1 and bool(_SETTING.fullmatch(words[0])) and words[1][:1] != "-"
+    return is_pair and _is_secret(words[0], words[1])
 
 
 def hide(args: Sequence[str]) -> tuple[str, ...]:
@@ -195,6 +210,8 @@ def scrub(text: str, command: Sequence[str]) -> str:
     for name, value in os.environ.items():
         if _is_secret(name, value) and not os.path.isabs(value):  # PWD has a path.
             secrets.add(value)
+    for secret in list(secrets):  # As Python, JSON and a URL quote it.
+        secrets |= {repr(secret)[1:-1], json.dumps(secret)[1:-1], urllib.parse.quote(secret, "")}
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, HIDDEN)

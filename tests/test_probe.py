@@ -200,6 +200,24 @@ SOUND = {
         "loop": "for a, b in DataLoader(TensorDataset(x, y), 8):\n"
         "    if spread(a) < 1e-3: continue",
     },
+    "a guard on a number that an object keeps": {
+        "loss": STANDARDISED,
+        "data": "x, y = torch.randn(64, 6), torch.randn(64, 1)\n"
+        "class Meter:\n    def see(self, a):\n        self.least = a.std(1).min().item()",
+        "loop": "for a, b in zip(x.split(8), y.split(8)):\n    meter = Meter()\n"
+        "    meter.see(a)\n    if meter.least < 1e-3: continue",
+    },
+    "a guard on a number in a dict": {
+        "loss": STANDARDISED,
+        "loop": "for a, b in zip(x.split(8), y.split(8)):\n    seen = {}\n"
+        "    seen.update(least=a.std(1).min().item())\n    if seen['least'] < 1e-3: continue",
+    },
+    "a guard that raises, and is caught": {
+        "loss": STANDARDISED,
+        "loop": f"for a, b in zip(x.split(8), y.split(8)):\n    try:\n"
+        f"        if not {STANDARDISED}.isfinite(): raise ValueError\n"
+        "    except ValueError: continue",
+    },
     "a guard in NumPy": {
         "loss": STANDARDISED,
         "loop": "for a, b in DataLoader(TensorDataset(x, y), 8):\n"

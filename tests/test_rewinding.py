@@ -66,6 +66,23 @@ COPIED = {
         "seen = []; model.weight.register_hook(lambda g: seen.append(0) or g / len(seen))",
         "n = 0",
     ),
+    "thread-local": ("model.s = threading.local(); model.s.n = 0", "self.s.n += 1; n = self.s.n"),
+    "result of a cached function": (
+        "model.s = functools.lru_cache(lambda: [])",
+        "self.s().append(0); n = len(self.s())",
+    ),
+    "module that is imported in forward": (
+        "import sys; sys.modules['own'] = types.ModuleType('own'); import own as o\n"
+        "o.n, o.__file__ = 0, 'own.py'; del o",
+        "import own; own.n += 1; n = own.n",
+    ),
+    "variable of a library": (
+        "import sys; library = sys.modules['library'] = types.ModuleType('library')\n"
+        "exec('seen = []\\ndef count(): seen.append(0); return len(seen)', vars(library))\n"
+        "model.s = library.count\n"
+        "model.s.__code__ = model.s.__code__.replace(co_filename='site-packages/a.py')",
+        "n = self.s()",
+    ),
     "own generator": ("model.s = np.random.default_rng(0)", "n = self.s.random()"),
 }
 NOT_COPIED = {
@@ -73,6 +90,11 @@ NOT_COPIED = {
     "iterator in a tuple": ("model.s = (itertools.cycle(range(7)),)", "n = next(self.s[0])"),
     "queue": ("model.s = queue.Queue()", "self.s.put(0); n = self.s.qsize()"),
     "file that is read": ("model.s = open(__file__)", "n = ord(self.s.read(1))"),
+    "file that is removed": (
+        "import os; open('old', 'w').close()",
+        "os.remove('old'); open('old', 'w').close(); n = 0",
+    ),
+    "other program": ("import os", "n = os.system('true')"),
     "large NumPy array": ("model.s = np.zeros(1 << 22)", "self.s[0] += 1; n = self.s[0]"),
 }
 STATES = COPIED | NOT_COPIED
@@ -122,6 +144,33 @@ def test_what_a_model_writes_and_logs_is_written_once(on_fault):
     assert inside(command="watch", on_fault=on_fault).fault.origin.step == 7
     assert [Path(name).read_text() for name in ("held", "logged", "opened")] == ["\n" * 8] * 3
     assert len(list(Path().glob("saved-*"))) == 8
+
+
+def test_probe_is_not_clean_if_one_of_two_models_could_never_be_tried():
+    write("""
+        class Cycling(nn.Linear):
+            scales = (n for n in range(99))
+            def forward(self, x):
+                return super().forward(x) * next(self.scales)
+        models = nn.Linear(4, 1), Cycling(4, 1)
+        optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in models]
+        for x in torch.randn(5, 8, 4):
+            for model, optimizer in zip(models, optimizers):
+                model(x).mean().backward()
+                optimizer.step()
+    """)
+    found = inside(command="probe", search=Search(budget=1))
+    assert found.probe.trials and found.verdict == "inconclusive"
+    assert "generator, which can't be copied" in found.message
+
+
+def test_a_signal_during_the_second_run_is_handled_after_it():
+    setup = """import signal; model.s = []
+signal.signal(signal.SIGUSR1, lambda *_: model.s.append(0))"""
+    use = "n = 0; torch.is_anomaly_enabled() and signal.raise_signal(signal.SIGUSR1)"
+    source = JOB.format(setup=setup, use=use).replace("BAD", "4")
+    write(source + "signal.signal(signal.SIGUSR1, signal.SIG_DFL); assert model.s == [0]")
+    assert inside(command="watch", on_fault="continue").message is None
 
 
 def test_another_thread_keeps_using_what_the_second_run_may_not():

@@ -1,6 +1,5 @@
-"""Which random states are read anew in each step."""
+"""The random state that is kept of each step is exact, whenever the script begins to draw."""
 
-import itertools
 import random
 
 import numpy as np
@@ -9,45 +8,26 @@ import torch
 
 from nandiag.tensors.rng import RngReader
 
-DRAWS = {"python": random.random, "numpy": np.random.rand, "torch": lambda: torch.rand(()).item()}
+DRAWS = {
+    "python": random.random,
+    "numpy": np.random.rand,
+    "numpy's normal numbers, which come in pairs": np.random.randn,
+    "torch": lambda: torch.rand(()).item(),
+}
 
 
-def after_quiet_steps(clock):
-    reader = RngReader(clock)
+@pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
+def test_it_is_exact_from_a_late_first_draw_on(draw):
+    reader = RngReader()
     for _ in range(1000):
         reader.read(None)
-    return reader
+    for _ in range(700):
+        state, number = reader.read(None), draw()
+        state.restore()
+        assert draw() == number
 
 
-def is_exact(reader, draw):
-    state, number = reader.read(None), draw()
-    state.restore()
-    return draw() == number
-
-
-@pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
-def test_the_first_steps_are_exact_however_fast(draw):
-    reader = RngReader(lambda: 0.0)
-    for _ in range(100):
-        reader.read(None)
-    assert all(is_exact(reader, draw) for _ in range(500))
-
-
-@pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
-def test_slow_steps_are_exact_whenever_the_draws_begin(draw):
-    reader = after_quiet_steps(itertools.count(step=0.1).__next__)
-    assert all(is_exact(reader, draw) for _ in range(5))
-
-
-@pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
-def test_fast_steps_are_exact_from_soon_after_a_late_first_draw(draw):
-    reader = after_quiet_steps(itertools.count(step=0.001).__next__)
-    exact = [is_exact(reader, draw) for _ in range(200)]
-    assert exact[0] and all(exact[22:])
-
-
-def test_a_generator_that_is_left_alone_is_seldom_read():
-    reader = after_quiet_steps(itertools.count(step=0.001).__next__)
-    states = [reader.read(None) for _ in range(200)]
-    assert len({id(state.numpy) for state in states}) <= 11
-    assert len({id(state.python) for state in states}) <= 11
+def test_numpys_generator_is_not_read_again_while_it_is_left_alone():
+    np.random.seed(0)
+    reader = RngReader()
+    assert reader.read(None).numpy is reader.read(None).numpy

@@ -44,6 +44,10 @@ def places_with(word, result):
         "--token-for-upload SECRET",
         "+logger.api_key=SECRET",
         "--set hub_token=SECRET",
+        "--opts WANDB.API_KEY SECRET",
+        "--opts SOLVER.LR 1 hub_token SECRET",
+        "--api-keys SECRET SECRET",
+        "--password -SECRETword",
         "--db postgres://me:SECRET@host/runs",
         """--config '{"token": "SECRET"}'""",
         "--header 'Authorization: Bearer SECRET'",
@@ -53,6 +57,11 @@ def test_a_secret_is_hidden(words):
     hidden = redaction.hide(["--lr", "0.1", *shlex.split(words), "--fast"])
     assert "SECRET" not in str(hidden) and redaction.hidden_names(hidden)
     assert (hidden[:2], hidden[-1]) == (("--lr", "0.1"), "--fast")
+
+
+def test_a_secret_is_hidden_however_a_message_quotes_it():
+    secret = "pa\\ss/SECRET"
+    assert "SECRET" not in redaction.scrub(f"{secret!r} pa%5Css%2FSECRET", ["--password", secret])
 
 
 def test_ordinary_arguments_are_kept():

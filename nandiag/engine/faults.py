@@ -95,11 +95,12 @@ def trace(
     if provenance.origin.nature == "received":
         origin = replace(origin, cause=RECEIVED, why="It came from another rank.", remedy=None)
     names = tuple(name for name, _ in checks[0].tensors)
-    harms = incident.harms
+    harms, writer = incident.harms, next((ref.storage.site for _, ref in checks[0].tensors), None)
+    written_at = events.at(writer) if writer and not writer.optimizer else None
     return Traced(
         Fault(step, checks[0].reached, origin, first_nan, names),
         has_rivals=len({p.origin for p in checks[0].provenances if not p.intended}) > 1,
-        harmed=_harmed(counter, harms[0]) if harms else None,
+        harmed=replace(_harmed(counter, harms[0]), written_at=written_at) if harms else None,
         only_sent=only_sent,
     )
 

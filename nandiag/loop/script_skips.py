@@ -179,6 +179,8 @@ class ScriptSkips:
         self._cleared = [
             o for o, own in due.items() if own and (self._are_bad(own) or has_bad_loss)
         ]
+        if self._cleared and not job.state_index.is_sharded:  # They may have leaked into state.
+            self._alarms.handle(self._checks.state(site=self._site))
 
     def _are_bad(self, gradients: Gradients) -> bool:
         """With sharded weights, all ranks come to the same answer."""

@@ -23,12 +23,13 @@ from nandiag.source.flow import flow_from
 def first_doubt(call_log: CallLog, unedited: Outcome, edited: Outcome) -> str | None:
     """The place at which the script may turn another way before the harm, if there is one."""
     calls = call_log.calls[: edited.harmed_at]
-    first_pass = next((i for i, call in enumerate(calls) if call.is_backward), len(calls))
+    passes = [index for index, call in enumerate(call_log.calls) if call.is_backward]
+    last_pass = max(passes, default=len(calls))
     for index, call in enumerate(calls):
         if edited.reads.get(index) == unedited.reads.get(index) or index not in edited.reads:
             continue
         value = pickle.loads(edited.reads[index])
-        is_only_logged = index > first_pass and type(value) is float and math.isfinite(value)
+        is_only_logged = index > last_pass and type(value) is float and math.isfinite(value)
         if is_only_logged or guards.gives_up_at(call.site.stack):
             continue
         if _matters(call, value, call_log.calls[index + 1 : len(calls) + 1]):

@@ -79,6 +79,8 @@ class Prober(Watcher):
         self._results = Results()
         self._steps: dict[int, None] = {}  # Those that were searched.
         self._obstacle: str | None = None
+        # By optimizer: why its part of a step could not run again, or None once it could.
+        self._failures: dict[int, str | None] = {}
         self._spent = 0.0
         self._searched_at = -1  # The count of updates, since L-BFGS calls its closure many times.
         self._fetches = 0
@@ -110,7 +112,10 @@ class Prober(Watcher):
             tuple(dict.fromkeys(results.untried.values())),
             math.ceil(needed) if results.untried else None,
         )
-        return Searched(probe, tuple(o.doubt for o in unconfirmed if o.doubt), self._obstacle)
+        doubts = tuple(origin.doubt for origin in unconfirmed if origin.doubt)
+        return Searched(
+            probe, doubts, self._obstacle, next(filter(None, self._failures.values()), None)
+        )
 
     def fetched(self, batch: Any) -> None:
         super().fetched(batch)
@@ -140,17 +145,17 @@ class Prober(Watcher):
             return
         if not recorder.call_log.has_backward:
             return
-        began = time.monotonic()
+        began, part = time.monotonic(), id(update and update.optimizer.param_groups)
         try:
             with unobserved(autograd=True):
                 recorder.call_log = recorder.call_log.whole(needs_backward=False)
-            with Rewind(self._job, recorder, goes_on=True) as rewind:
-                candidates = self._candidates(rewind, began)
+            with Rewind(self._job, recorder, goes_on=True) as rewind, rewind.running():
+                candidates = self._candidates(rewind, began, part)
             self._spent += time.monotonic() - began
             for candidate in sorted(candidates, key=lambda own: not own.in_training):
                 candidate.origin.is_confirmed |= self._does_harm(candidate, update)
         except CannotBeCopied as error:
-            self._obstacle = f"The step could not be run again without changing the job ({error})."
+            self._failures.setdefault(part, f"Step {self._step} could not be run again ({error}).")
         except Exception as error:
             self._job.notes.step_aside("A trial", error)
         log.debug("the search's latest obstacle: %s", self._obstacle)
@@ -171,7 +176,7 @@ class Prober(Watcher):
     def _step(self) -> int:
         return self._job.counter.step(self._job.counter.now)
 
-    def _candidates(self, rewind: Rewind, began: float) -> list[Candidate]:
+    def _candidates(self, rewind: Rewind, began: float, part: int) -> list[Candidate]:
         """Run the step's trials. If that can't be done, note why."""
         step, call_log = self._step, self.recorder.call_log
         if not call_log.calls or (obstacle := self._why_no_search()):
@@ -180,8 +185,9 @@ class Prober(Watcher):
         trials = Trials(self._job, call_log, rewind)
         unedited = trials.run(Edit(), thorough=True)
         if flaw := unedited.error or call_log.flaw:
-            self._obstacle = f"Step {step} could not be run again ({flaw})."
+            self._failures.setdefault(part, f"Step {step} could not be run again ({flaw}).")
             return []
+        self._failures[part] = None
         if not unedited.nonfinite.isdisjoint(("loss", "gradient")):
             self._obstacle = f"Step {step} was not finite as it was."
             return []

@@ -30,6 +30,7 @@ from nandiag.rerun.functions import function_traits
 from nandiag.rerun.python_state import Kept
 from nandiag.rerun.rewind import Rewind
 from nandiag.rerun.saved_state import SavedState
+from nandiag.rerun.stand_ins import CannotBeCopied
 from nandiag.tensors import stats
 from nandiag.tensors.containers import named_floats, tensors_in
 
@@ -54,10 +55,10 @@ class Outcome:
 
 
 class Trials:
-    """Runs trials of one step, which must stand rewound. Each leaves it as it found it."""
+    """Runs trials of one step, inside its `Rewind`'s `running`. Each leaves it as it found it."""
 
     def __init__(self, job: Job, call_log: CallLog, rewind: Rewind) -> None:
-        self.job, self.call_log, self._rewind = job, call_log, rewind
+        self.job, self.call_log = job, call_log
         with unobserved(autograd=True):
             leaves = (t for t in call_log.leaves if t.requires_grad and names.is_base(t))
             weights = [tracked.tensor for tracked in job.registry.parameters()]
@@ -75,7 +76,6 @@ class Trials:
         trial = _Trial(self, edit, thorough)
         with ExitStack() as scope:
             scope.callback(self.start.put_back)
-            scope.enter_context(self._rewind.running())
             scope.callback(register_optimizer_step_pre_hook(_refuse_update).remove)
             self._give_new_gradients()
             torch.clear_autocast_cache()
@@ -119,7 +119,8 @@ class _Trial:
             if frames.came_from_signal_handler(error):
                 raise
             log.debug("the trial %r raised", self._edit.words, exc_info=self._edit.is_none)
-            outcome.error = frames.summary_of(error)
+            is_ours = isinstance(error, CannotBeCopied)
+            outcome.error = str(error) if is_ours else frames.summary_of(error)
             outcome.harmed_at = outcome.harmed_at or self._feeder.index
         if not any(call.is_backward for call in call_log.calls):  # The script sets them itself.
             self._look_at_gradients()

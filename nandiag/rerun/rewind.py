@@ -11,7 +11,7 @@ import torch
 from nandiag.compat import compiling, names
 from nandiag.compat.tensors import before_resizing, dense_parts, unobserved
 from nandiag.job.job import Job
-from nandiag.rerun import stand_ins
+from nandiag.rerun import isolation
 from nandiag.rerun.call_log import CallLog
 from nandiag.rerun.call_recorder import CallRecorder
 from nandiag.rerun.saved_state import SavedState
@@ -27,18 +27,21 @@ class Rewind:
     def __init__(self, job: Job, recorder: CallRecorder, goes_on: bool) -> None:
         """Unless the job `goes_on`, its large tensors are not worth a copy."""
         self.present, self.goes_on = SavedState(strict=goes_on), goes_on
-        self._job, self._recorder = job, recorder
+        self._job, self._recorder, self._signals = job, recorder, ExitStack()
         with unobserved():
             self._rng = RngState.now(job.device)
 
     def __enter__(self) -> Rewind:
+        if self.goes_on:
+            isolation.hold_signals(self._signals)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.present.put_back()
-        with unobserved():
-            self._rng.restore()
-        torch.clear_autocast_cache()
+        with self._signals:
+            self.present.put_back()
+            with unobserved():
+                self._rng.restore()
+            torch.clear_autocast_cache()
 
     def roots(self, call_log: CallLog) -> list[Any]:
         """What the step's code starts from."""
@@ -76,7 +79,7 @@ class Rewind:
             scope.callback(recorder.come_back, recorder.leave())
             scope.enter_context(recorder.noting_inner_calls([]))
             before_resizing(scope, self.present.writes.leave_alone)
-            stand_ins.without_output(scope)
+            isolation.isolate(scope)
             if eagerly:
                 compiling.force_eager(scope)
             yield

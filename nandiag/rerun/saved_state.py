@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import array
 import functools
+import gc
 import logging
 import sys
+import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -46,6 +48,7 @@ from nandiag.rerun.undo import KeptWrites, rebind, write
 
 _ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), CodeType, StandIn})
 _BOUND = (MethodType, BuiltinMethodType, MethodWrapperType)
+_CACHED_FUNCTION = type(functools.cache(len))
 _MOST_OBJECTS = 1_000_000
 # NumPy or a kernel may write a tensor with no op, so small ones are copied before anything runs.
 _SMALL_TENSOR, _MOST_SMALL_TENSORS = 1 << 16, 4096  # Elements, and tensors.
@@ -111,7 +114,38 @@ class SavedState:
         if _is_array(value):
             self._save_array(value)
             return ()
-        return () if _is_left_alone(value) or _cannot_be_saved(value) else _inside(value)
+        if _is_left_alone(value) or _cannot_be_saved(value):
+            return ()
+        if kind is FunctionType or (issubclass(kind, type) and issubclass(value, nn.Module)):
+            self._save_library(value)
+        return _inside(value)
+
+    def _save_library(self, code: Any) -> None:
+        """Save the variables of the library that has this layer or function, and their contents.
+
+        A layer may leave its auxiliary loss in one of them. They are not searched any deeper.
+        """
+        package = str(code.__module__).partition(".")[0]
+        is_others = package in ("torch", "nandiag") or package in sys.stdlib_module_names
+        if is_others or _is_users_module(sys.modules.get(code.__module__)):
+            return
+        owners: list[Any] = [code] if isinstance(code, type) else []
+        if package not in self._seen:
+            self._seen[package] = None
+            modules = list(sys.modules.items())
+            owners += [own for name, own in modules if name.partition(".")[0] == package]
+        for owner in owners:
+            for name, value in list(getattr(owner, "__dict__", {}).items()):
+                if name.startswith("__"):
+                    continue
+                if type(value) in MAPPINGS or type(value) in COLLECTIONS:
+                    self._kept.append(Kept.of(value))
+                if _may_be_rebound(value):
+                    is_class = owner is code
+                    holder = (
+                        Attribute(owner, name) if is_class else GlobalVariable(vars(owner), name)
+                    )
+                    self._kept.append(Kept.of(holder))
 
     def _save_holder(self, holder: Any) -> Iterable[Any]:
         kept = Kept.of(holder)
@@ -171,6 +205,11 @@ def _is_holder(value: Any) -> bool:
     return native_base(kind) in MAPPINGS or native_base(kind) in COLLECTIONS
 
 
+def _may_be_rebound(value: Any) -> bool:
+    """Whether a variable that holds this may be a count or a collection of results."""
+    return type(value) in (int, float, type(None), list, dict) or issubclass(type(value), Tensor)
+
+
 def _is_array(value: Any) -> bool:
     numpy = sys.modules.get("numpy")
     return issubclass(type(value), (bytearray, array.array, *([numpy.ndarray] if numpy else [])))
@@ -222,6 +261,11 @@ def _inside(value: Any) -> Iterable[Any]:
         return [value.__func__]
     if kind is property:
         return [value.fget, value.fset]
+    if kind is _CACHED_FUNCTION:  # Its results, but not its own table of them.
+        held = gc.get_referents(value)
+        return [own for item in held for own in (item.values() if type(item) is dict else [item])]
+    if issubclass(kind, threading.local):
+        return [vars(value), kind]
     if kind is weakref.ref:
         return [value()]
     if issubclass(kind, tuple | frozenset):
@@ -258,13 +302,15 @@ def _variables_of(function: FunctionType) -> Iterator[Any]:
     if not frames.is_user_file(code.co_filename):
         return
     read, assigned = global_names(code)
-    scopes = [(function.__globals__, read | assigned)]
+    names_used = _names_in(code)
+    imported = filter(_is_users_module, map(sys.modules.get, names_used))  # Perhaps inside it.
+    scopes = [(function.__globals__, read | assigned), *((vars(m), names_used) for m in imported)]
     for scope, wanted in scopes:  # It grows by the user's modules that the code names.
         for name in wanted & scope.keys() | (assigned if scope is function.__globals__ else set()):
             yield GlobalVariable(scope, name)
             module = scope.get(name)
             if _is_users_module(module) and not any(vars(module) is own for own, _ in scopes):
-                scopes.append((vars(module), _names_in(code)))
+                scopes.append((vars(module), names_used))
 
 
 def _is_users_module(value: Any) -> bool:

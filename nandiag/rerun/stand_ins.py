@@ -2,26 +2,16 @@
 
 from __future__ import annotations
 
-import builtins
 import contextlib
 import copy
-import functools
 import io
 import itertools
-import logging
-import os
-import sys
 import threading
 import types
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
-import torch
-
-from nandiag.compat.patching import wrap
-from nandiag.debugging import without_warnings
 from nandiag.models.reachable import native_base
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
@@ -32,7 +22,7 @@ _HARMLESS = (
     *weakref.ProxyTypes,
     BaseException,
     slice,
-    threading.local,
+    threading.local,  # The calling thread's fields are saved like any object's.
     types.MappingProxyType,
     types.ModuleType,
 )
@@ -125,65 +115,3 @@ def _forwarded(name: str) -> Callable[..., Any]:
 
 for _name in "call contains enter exit getitem iter len next setattr setitem".split():  # noqa: SIM905
     setattr(StandIn, f"__{_name}__", _forwarded(f"__{_name}__"))
-
-
-def without_output(scope: ExitStack) -> None:
-    """Drop what a second run prints, logs, saves or writes to a file that it opens."""
-    others = other_threads()
-
-    def unless_ours(original: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(*args, **kwargs) if threading.get_ident() in others else None
-
-    def save(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-        is_path = isinstance(f, str | os.PathLike)
-        return (functools.partial(unless_ours, original) if is_path else original)(
-            obj, f, *args, **kwargs
-        )
-
-    def open_(original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        writes = not isinstance(file, int) and not set(mode).isdisjoint("wax+")
-        if not writes or threading.get_ident() in others or _is_for_a_compiler():
-            return original(file, mode, *args, **kwargs)
-        if "+" in mode:
-            raise CannotBeCopied(f"it changes the file {file}")
-        return original(os.devnull, mode.replace("x", "w"), *args, **kwargs)
-
-    wrap(scope, logging.Logger, "callHandlers", _unless_the_scripts(unless_ours))
-    wrap(scope, torch, "save", save)
-    wrap(scope, builtins, "open", open_)
-    wrap(scope, io, "open", open_)
-    scope.enter_context(contextlib.redirect_stdout(_Muted(sys.stdout, others)))
-    scope.enter_context(contextlib.redirect_stderr(_Muted(sys.stderr, others)))
-    scope.enter_context(without_warnings())
-
-
-def _unless_the_scripts(drop: Callable[..., Any]) -> Callable[..., Any]:
-    """nandiag's own log stays on."""
-
-    def call_handlers(original: Any, logger: logging.Logger, record: logging.LogRecord) -> Any:
-        is_ours = logger.name.partition(".")[0] == "nandiag"
-        return original(logger, record) if is_ours else drop(original, logger, record)
-
-    return call_handlers
-
-
-def _is_for_a_compiler() -> bool:
-    """Whether torch or Triton is opening the file, for a cache that it is going to read again."""
-    frame: types.FrameType | None = sys._getframe()
-    while frame is not None:
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package != "nandiag" and package not in sys.stdlib_module_names:
-            return package in ("torch", "triton")
-        frame = frame.f_back
-    return False
-
-
-class _Muted(io.StringIO):
-    """Passes on only what the script's other threads write."""
-
-    def __init__(self, stream: Any, others: frozenset[int | None]) -> None:
-        super().__init__()
-        self._stream, self._others = stream, others
-
-    def write(self, text: str) -> int:
-        return self._stream.write(text) if threading.get_ident() in self._others else len(text)

@@ -6,7 +6,6 @@ import ast
 from typing import NamedTuple
 
 from nandiag import frames
-from nandiag.diagnosis import Frame
 from nandiag.source import syntax
 
 
@@ -22,30 +21,64 @@ class Flow(NamedTuple):
 
 
 def flow_from(stack: frames.Stack) -> Flow:
-    """Follow what is read there through its function's variables, and up through `return`."""
+    """Follow what is read there through its function, and on through those that called it."""
     lines: set[tuple[str, int]] = set()
-    is_tested = False
+    is_tested = is_stored = False
+    variables: set[str] = set()
     for frame in reversed(frames.readable(stack)):
         if frames.is_torch_file(frame.file):
             continue
-        users = _users_of(frame)
+        scope = syntax.scope_at(frame.file, frame.line)
+        users = _users_in(scope, frame.line, variables, is_stored)
         lines |= {(frame.file, line) for node in users for line in syntax.lines(node)}
         is_tested |= any(map(_decides, users))
-        if users and not any(isinstance(node, ast.Return) for node in users):
+        variables &= _shared_variables(scope)
+        is_stored = frame.user and (is_stored or any(map(_objects_changed_by, users)))
+        is_returned = any(isinstance(node, ast.Return) for node in users)
+        if users and not (is_returned or is_stored or variables):
             break
     return Flow(is_tested, frozenset(lines))
 
 
-def _users_of(frame: Frame) -> list[ast.stmt | ast.expr]:
-    """The statement on this line, and the later ones of its function that depend on it."""
-    users, variables = [], set[str]()
-    for node in syntax.work_of(syntax.scope_at(frame.file, frame.line)):
+def _users_in(
+    scope: ast.AST, line: int, variables: set[str], is_stored: bool
+) -> list[ast.stmt | ast.expr]:
+    """The statement on this line and the later ones that depend on it. `variables` grows.
+
+    `is_stored`: the function that is called there has put the value into some object.
+    """
+    users = []
+    for node in syntax.work_of(scope):
         lines = syntax.lines(node)
-        is_later = lines[0] > frame.line
-        if frame.line in lines or (is_later and variables & syntax.variables_in(node)):
+        if line in lines or (lines[0] > line and variables & syntax.variables_in(node)):
             users.append(node)
-            variables |= syntax.assigned_by(node)
+            variables |= syntax.assigned_by(node) | _objects_changed_by(node)
+            if line in lines and is_stored:
+                variables |= _objects_given_in(node)
     return users
+
+
+def _objects_changed_by(node: ast.stmt | ast.expr) -> set[str]:
+    """Those that it may store a value in, as `meter.add(x)` and `meter.last = x` do."""
+    match node:
+        case ast.Expr(ast.Call(ast.Attribute(owner))):
+            return {ast.unparse(owner)}
+    stored = (n for n in ast.walk(node) if isinstance(getattr(n, "ctx", None), ast.Store))
+    return {ast.unparse(n) for n in stored if isinstance(n, ast.Attribute | ast.Subscript)}
+
+
+def _objects_given_in(node: ast.AST) -> set[str]:
+    """The objects whose methods it calls, or else those that it hands to a function."""
+    found = set()
+    for call in (call for call in ast.walk(node) if isinstance(call, ast.Call)):
+        given = [call.func.value] if isinstance(call.func, ast.Attribute) else call.args
+        found |= {ast.unparse(own) for own in given}
+    return found
+
+
+def _shared_variables(scope: ast.AST) -> set[str]:
+    declarations = (n for n in ast.walk(scope) if isinstance(n, ast.Global | ast.Nonlocal))
+    return {name for declaration in declarations for name in declaration.names}
 
 
 def _decides(node: ast.stmt | ast.expr) -> bool:

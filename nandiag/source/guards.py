@@ -53,7 +53,23 @@ def gives_up_at(reading: frames.Stack) -> bool:
     last = frames.blamed(frames.readable(reading))
     statement = _simple_statement_at(last) if last else None
     is_asserted = isinstance(statement, ast.Assert) and _true_of(statement.test) is not None
+    if _may_be_caught(reading):
+        return False
     return is_asserted or of_reading(reading) is not None
+
+
+def _may_be_caught(stack: frames.Stack) -> bool:
+    """Whether a `try` inside one of the user's loops may let training go on after an error."""
+    is_in_a_loop = False
+    for frame in (frame for frame in frames.readable(stack) if frame.user):
+        for node, _ in syntax.statements(frame.file):
+            if not any(frame.line in syntax.lines(own) for own in getattr(node, "body", ())):
+                continue
+            is_in_a_loop |= isinstance(node, ast.For | ast.While)
+            handlers = node.handlers if is_in_a_loop and isinstance(node, ast.Try) else []
+            if not all(isinstance(handler.body[-1], ast.Raise) for handler in handlers):
+                return True
+    return False
 
 
 def of_replacement(ending: frames.Stack) -> Guard | None:

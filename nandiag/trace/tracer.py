@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from nandiag import frames
-from nandiag.checks.harm_checker import HarmChecker
+from nandiag.checks.harm_checker import BadTensor, Harm, HarmChecker
 from nandiag.checks.incident import Alarm, Incident
 from nandiag.checks.update import Update
 from nandiag.compat import compiling, names
@@ -337,11 +337,27 @@ class Tracer(Backend):
         with unobserved():
             for harm in alarm.harms:
                 self.harms.examine(harm, incident)
+            if incident.harms and not incident.has_nan:
+                self._follow_into_gradients(incident)
         if not incident.has_nan:  # After an Inf the step goes on, to show whether it turns to NaN.
             return False
         latest = incident.harms[-1]
         is_in_evaluation = latest.reached == "output" or latest.is_evaluation_loss
         return is_in_evaluation or not self._job.counter.unsettled
+
+    def _follow_into_gradients(self, incident: Incident) -> None:
+        """Add the NaN that an Inf in an optimizer's state has made before any update."""
+        harm, job = incident.harms[-1], self._job
+        if harm.reached != "optimizer_state" or harm.site.optimizer:
+            return
+        origins = {provenance.origin for provenance in incident.checks[-1].provenances}
+        weights = [tracked.tensor for tracked in job.registry.parameters()]
+        for name, gradient in job.state_index.gradients(weights)[0]:
+            own = self.tracker.provenances(self.storages.ref(gradient))
+            if any(p.first_nan and p.origin in origins for p in own):
+                bad = BadTensor(name, gradient, "nan")
+                self.harms.examine(Harm("gradient", harm.site, [bad]), incident)
+                return
 
     def updated(self) -> None:
         self._fast_path.finish()

@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import PurePath
 
 from nandiag import frames, words
-from nandiag.diagnosis import Event, Fault, Frame
+from nandiag.diagnosis import Event, Fault, Frame, Suspect
+from nandiag.verdict.evidence import Harmed
 
 UNINITIALISED = "uninitialised_parameter"
 # For the causes whose remedy edits the failing expression: what the op needs of its operands.
@@ -84,3 +85,21 @@ def _library_frame(event: Event) -> Frame | None:
         frames.is_torch_file(f.file) and PurePath(f.file).name in _PLUMBING for f in inner
     )
     return None if all(is_plumbing) else inner[-1]
+
+
+def for_leaked_gradients(fault: Fault, harmed: Harmed | None) -> Fault:
+    """Blame the line that put bad gradients into an optimizer's state before they were tested."""
+    write, origin = harmed and harmed.written_at, fault.origin
+    if not (write and origin and fault.reached == "optimizer_state" and origin.phase == "backward"):
+        return fault
+    suspect = Suspect(
+        "state",
+        "This line takes the gradients into the optimizer's state outside its step, so skipping "
+        "the step does not get rid of them.",
+        "Test the gradients first, and change the optimizer's state only if they are finite.",
+        write.step,
+        file=write.file,
+        line=write.line,
+        code=next((own.text.strip() for own in write.source if own.number == write.line), None),
+    )
+    return replace(fault, suspects=(suspect,))

@@ -72,6 +72,7 @@ class Harmed:
     reached: Reached
     names: tuple[str, ...]
     has_nan: bool = True
+    written_at: Event | None = None  # For state: the line that wrote it, outside any update.
 
 
 @dataclass(frozen=True)
@@ -201,6 +202,7 @@ class Searched:
     probe: Probe
     doubts: tuple[str, ...] = ()  # Of edits whose harm in a trial could not be confirmed.
     obstacle: str | None = None  # Why the latest step that was not searched could not be.
+    failure: str | None = None  # Why the work for some optimizer could never be run again.
 
 
 @dataclass(frozen=True)

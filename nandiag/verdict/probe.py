@@ -22,7 +22,9 @@ def of_search(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     diagnosis = replace(diagnosis, probe=probe, warnings=warnings)
     if diagnosis.verdict != "clean":
         return diagnosis
-    if probe.untried:
+    if searched.failure:
+        message = searched.failure
+    elif probe.untried:
         message = (
             f"There was no time for these kinds of edit: {words.listing(probe.untried, None)}. "
             f"They need about --budget {probe.budget_needed}."

@@ -88,6 +88,7 @@ def _with_fault(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
         fault = replace(fault, trend=trend.judge(progress.history, step, progress.rates))
     upstream = evidence.traced.upstream if evidence.traced and fault.origin else None
     fault = replace(fault, suspects=suspects.rank(fault, progress, upstream))
+    fault = advice.for_leaked_gradients(fault, evidence.traced.harmed if evidence.traced else None)
     fault = with_framework_steps(fault, progress.framework_leads)
     steps = progress.steps_before_fault
     return with_notes(

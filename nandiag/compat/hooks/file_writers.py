@@ -34,8 +34,10 @@ def _announcing(before_write: Listener) -> Callable[..., Any]:
 
 
 def _patch_safetensors(undo: ExitStack, before_write: Listener) -> None:
-    """Its modules for torch and NumPy take the function from here."""
-    wrap(undo, sys.modules["safetensors"], "serialize_file", _announcing(before_write))
+    """Its modules for torch and NumPy take the function from here, or have done so."""
+    for name in ("safetensors", "safetensors.torch", "safetensors.numpy"):
+        if hasattr(sys.modules.get(name), "serialize_file"):
+            wrap(undo, sys.modules[name], "serialize_file", _announcing(before_write))
 
 
 def _patch_tokenizers(undo: ExitStack, before_write: Listener) -> None:
