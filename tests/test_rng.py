@@ -10,6 +10,7 @@ from nandiag.tensors.rng import RngReader
 
 DRAWS = {
     "python": random.random,
+    "python's normal numbers, which come in pairs": lambda: random.gauss(0, 1),
     "numpy": np.random.rand,
     "numpy's normal numbers, which come in pairs": np.random.randn,
     "torch": lambda: torch.rand(()).item(),

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 # "always" includes `nandiag.diagnose`, and "command" does not. "trace" is `run`, `replay --script`,
 # `diagnose`, and `watch` while it runs a step again. "device" is `--device`, "go on" is
 # `--on-fault skip` or `continue`, and "test" is `replay --script`.
-When = Literal["command", "always", "trace", "watch", "device", "go on", "test"]
+When = Literal["command", "diagnose", "always", "trace", "watch", "device", "go on", "test"]
 
 
 class Patch(NamedTuple):
@@ -69,6 +69,13 @@ PATCHES = (
     _patch("always", "sys.setrecursionlimit sys.getrecursionlimit", "our frames need room too"),
     _patch("always", "Optimizer.zero_grad Module.zero_grad", "the script may drop an update"),
     _patch("always", "gc.freeze", "it hides models and optimizers from the search for them"),
+    _patch(
+        "diagnose",
+        "".join(
+            _each(kind, "__init__ __setstate__") for kind in ("Module", "Optimizer", "GradScaler")
+        ),
+        "what is made inside the block counts, unlike a notebook's earlier models",
+    ),
     _patch("go on", "Optimizer.profile_hook_step", "a hook can't keep `step` from running"),
     _patch(
         "test",

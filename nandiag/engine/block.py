@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import NoReturn
 
+from nandiag.compat.hooks import training
 from nandiag.engine.answers import Ending
 from nandiag.engine.policies import Owner
 from nandiag.engine.session import Session
@@ -36,6 +37,7 @@ class Block:
         self._session.job.registry.overlook_existing()
         self._has_stopped = False
         with contextlib.ExitStack() as undo:
+            training.on_making(undo, self._session.job.registry.made)
             self._session.install(undo, compiled_before=True)
             self._undo = undo.pop_all()
         return self

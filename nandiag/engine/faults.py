@@ -233,7 +233,7 @@ def _is_data(origin: LiveOrigin, watcher: Watcher) -> bool:
     if origin.ref is None:
         return False
     storage = origin.found_in.storage.untyped()
-    known = storage is not None and watcher.recorder.is_data(storage)
+    known = storage is not None and watcher.recorder.data.holds_storage(storage)
     return known or origin.found_in.storage.nature == "given"
 
 

@@ -198,7 +198,8 @@ class Session:
     def conclude(self, ending: Ending) -> Answer:
         """Gather the evidence, have the verdict made, and store a fault's checkpoint."""
         self.retire()
-        self.job.search()
+        if self.has_harm or not self.job.counter.now.updates:  # Otherwise all in use is known.
+            self.job.search()
         if ending.by_another_rank:
             answers = device_failure.answer_within(self.job.accelerators(), _LONGEST_WAIT)
             ending = replace(ending, is_device_readable=answers)
@@ -251,7 +252,7 @@ class Session:
         if isinstance(self._backend, Watcher) and not self.tracer:
             suspects = self._backend.examiner.calls_that_can_assert()
         else:
-            suspects = self.tracer.ops_that_can_assert() if self.tracer else []
+            suspects = self.tracer.asserting.since_last_wait() if self.tracer else []
         events = EventBuilder(self.job.counter, Path(self._request.folder), self.answers.rank, {})
         for note in device_failure.notes([replace(events.at(s), op=op) for op, s in suspects]):
             self.job.notes.note(note)

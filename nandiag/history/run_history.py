@@ -13,10 +13,10 @@ from nandiag.debugging import swallowing
 from nandiag.history.batch_ranges import BatchRanges
 from nandiag.history.changes import ChangeLog
 from nandiag.history.curves import HistoryRecorder
+from nandiag.history.framework_steps import FrameworkSteps
 from nandiag.history.starting_point import StartingPoint
 from nandiag.job.job import Job
 from nandiag.job.position import Site
-from nandiag.libraries.frameworks import FrameworkSteps
 
 log = logging.getLogger(__name__)
 

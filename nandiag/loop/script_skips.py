@@ -22,7 +22,7 @@ from nandiag.job.counter import Moment
 from nandiag.job.job import Job
 from nandiag.job.position import Site
 from nandiag.job.skips import Skipping
-from nandiag.libraries import frameworks
+from nandiag.libraries import deepspeed
 from nandiag.loop.alarms import Alarms
 from nandiag.loop.policy import Policy
 from nandiag.models.registry import parameters_of
@@ -94,7 +94,7 @@ class ScriptSkips:
         if site is None:
             return
         job = self._job
-        skips = frameworks.skipped_steps(job.registry.roots) if self._is_taken_over else 0
+        skips = deepspeed.skipped_steps(job.registry.roots) if self._is_taken_over else 0
         if skips > self._framework_skips:
             self._framework_skips, self._cleared = skips, list(self._unused)
         elif any(weight.grad is None for own in self._unused.values() for weight, _ in own[:1]):
@@ -141,7 +141,7 @@ class ScriptSkips:
 
     @property
     def _is_taken_over(self) -> bool:
-        return frameworks.takes_gradients(self._job.registry.roots)
+        return deepspeed.takes_gradients(self._job.registry.roots)
 
     def _gradients(self, optimizer: Optimizer) -> Gradients:
         """An optimizer of master weights gets its gradients only as it updates."""
@@ -198,7 +198,7 @@ class ScriptSkips:
         return is_bad
 
     def _note_scale(self, roots: Sequence[Any]) -> None:
-        scale = frameworks.loss_scale(self._job.registry.roots)
+        scale = deepspeed.loss_scale(self._job.registry.roots)
         with unobserved():
             if scale is None and len(roots) == 1 and isinstance(roots[0], Tensor):
                 factor = names.factor_of(roots[0])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Iterator
 
 from torch import nn
@@ -10,6 +9,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from nandiag import frames
 from nandiag.compat import names
+from nandiag.libraries import keras
 
 
 def named_layers(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -29,17 +29,11 @@ def named_layers(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def children(module: nn.Module) -> Iterable[tuple[str, nn.Module]]:
-    """Keras has its own names for layers, and keeps most of them in lists that torch can't see."""
-    if not _is_keras_layer(module):
-        return module.named_children()
-    inner = [*vars(module).get("_layers", ()), *module.children()]
-    return [(str(child.name) if _is_keras_layer(child) else "", child) for child in inner]
+    return keras.named_children(module) if keras.is_layer(module) else module.named_children()
 
 
 def tensor_name(layer: str, name: str) -> str:
-    """Keras' name for a weight is its whole path already, such as `net/dense/bias`."""
-    is_a_path = "/" in name and "keras" in sys.modules
-    return name if is_a_path or not layer else f"{layer}.{name}"
+    return name if keras.is_whole_path(name) or not layer else f"{layer}.{name}"
 
 
 def class_name(module: nn.Module, is_root: bool) -> str:
@@ -54,8 +48,3 @@ def _wraps(parent: nn.Module, name: str, is_root: bool) -> bool:
         return name in names.WRAPPERS
     is_parallel = isinstance(parent, DataParallel | DistributedDataParallel)
     return is_parallel or (is_root and not frames.is_user_class(type(parent)))
-
-
-def _is_keras_layer(module: nn.Module) -> bool:
-    layer = getattr(sys.modules.get("keras.layers"), "Layer", None)
-    return layer is not None and isinstance(module, layer)

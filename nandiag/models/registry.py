@@ -6,6 +6,7 @@ import gc
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ from nandiag import frames
 from nandiag.compat import names
 from nandiag.compat.tensors import dense_parts
 from nandiag.harm import Role
-from nandiag.libraries import frameworks
+from nandiag.libraries import trainers
 from nandiag.models.layer_names import children, class_name, named_layers, tensor_name
 from nandiag.tape.snapshot import LOOSE
 from nandiag.tensors.stats import INEXACT
@@ -76,10 +77,12 @@ def _variables() -> dict[int, str]:
 
 def _on_the_heap() -> list[Any]:
     """By type: `isinstance` would wake lazy proxies through their `__class__`."""
+    wanted, todo = set(), [nn.Module, Optimizer, GradScaler, *trainers.classes()]
+    while todo:
+        wanted.add(kind := todo.pop())
+        todo += set(type.__subclasses__(kind)) - wanted
     everything = gc.get_objects()
-    kinds = (nn.Module, Optimizer, GradScaler, *frameworks.trainer_classes())
-    wanted = {kind for kind in set(map(type, everything)) if issubclass(kind, kinds)}
-    return [thing for thing in everything if type(thing) in wanted]
+    return list(compress(everything, map(wanted.__contains__, map(type, everything))))
 
 
 class ModelRegistry:
@@ -100,7 +103,7 @@ class ModelRegistry:
         self.trainers: list[weakref.ref[Any]] = []  # Hugging Face's and Lightning's.
         self._loose: dict[str, weakref.ref[Tensor]] = {}
         self._strangers = 0
-        self._dormant: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._awake: weakref.WeakValueDictionary[int, Any] | None = None  # None if all are.
         self._frozen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def before_freezing(self) -> None:
@@ -108,12 +111,21 @@ class ModelRegistry:
         self._frozen.update((id(thing), thing) for thing in _on_the_heap())
 
     def overlook_existing(self) -> None:
-        """A notebook holds the models of earlier attempts. They count only once they are used."""
-        self._dormant.update((id(thing), thing) for thing in _on_the_heap())
+        """From now on, count only what is made or used: a notebook holds earlier attempts too."""
+        self._awake = weakref.WeakValueDictionary()
 
     def wake(self, thing: object) -> None:
-        if self._dormant.pop(id(thing), None) is not None:
+        """It has been used."""
+        if self._is_dormant(id(thing)) and self._awake is not None and thing is not None:
+            self._awake[id(thing)] = thing
             self.generation += 1
+
+    def made(self, thing: object) -> None:
+        if self._awake is not None:
+            self._awake[id(thing)] = thing
+
+    def _is_dormant(self, key: int) -> bool:
+        return self._awake is not None and key not in self._awake
 
     def find(self, module: nn.Module, outermost: bool) -> tuple[Layer, Model] | None:
         """None for a module that is made on the spot inside another, and belongs to no model."""
@@ -172,12 +184,12 @@ class ModelRegistry:
             if isinstance(thing, Optimizer) and "param_groups" in vars(thing):
                 self.add_optimizer(thing)
         self._scalers = [weakref.ref(s) for s in found if isinstance(s, GradScaler)]
-        trainers = frameworks.trainer_classes()
-        self.trainers = [weakref.ref(t) for t in found if isinstance(t, trainers)]
+        kinds = trainers.classes()
+        self.trainers = [weakref.ref(t) for t in found if isinstance(t, kinds)]
         self.generation += 1
 
     def _add(self, root: nn.Module, name: str) -> Model:
-        taken = {m.name for key, m in self.models.items() if m.called or key not in self._dormant}
+        taken = {m.name for key, m in self.models.items() if m.called or not self._is_dormant(key)}
         unique = next(n for i in range(1, 1 << 30) if (n := _numbered(name, i)) not in taken)
         key = id(root)
         model = Model(unique, weakref.ref(root, lambda _: self._forget(key)))
@@ -235,16 +247,16 @@ class ModelRegistry:
     def optimizers(self) -> list[Optimizer]:
         """Without wrappers: those share their inner optimizer's list of groups."""
         alive = (optimizer for known in self._optimizers if (optimizer := known()) is not None)
-        return list({id(o.param_groups): o for o in alive if id(o) not in self._dormant}.values())
+        return list({id(o.param_groups): o for o in alive if not self._is_dormant(id(o))}.values())
 
     @property
     def scalers(self) -> list[GradScaler]:
         alive = (scaler for known in self._scalers if (scaler := known()) is not None)
-        return [s for s in alive if id(s) not in self._dormant and s.is_enabled()]
+        return [s for s in alive if not self._is_dormant(id(s)) and s.is_enabled()]
 
     @property
     def stateful(self) -> list[Model]:
-        awake = (m for key, m in list(self.models.items()) if key not in self._dormant)
+        awake = (m for key, m in list(self.models.items()) if not self._is_dormant(key))
         return [model for model in awake if model.parameters or model.buffers]
 
     def roots(self) -> list[nn.Module]:

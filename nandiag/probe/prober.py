@@ -26,7 +26,7 @@ from nandiag.compat.tensors import unobserved
 from nandiag.diagnosis import Margin, Probe
 from nandiag.history.curves import HistoryRecorder
 from nandiag.job.job import Job
-from nandiag.libraries import frameworks
+from nandiag.libraries import deepspeed
 from nandiag.loop.forward import ModelCalls
 from nandiag.probe.batch_finder import BatchFinder
 from nandiag.probe.edit import Edit, StepBatch
@@ -164,10 +164,10 @@ class Prober(Watcher):
     def _why_no_search(self) -> str | None:
         if ranks.are_several():
             return "Several ranks can't try a step each on its own. Probe one, as with --nproc 1."
-        if current_node() is not None or frameworks.takes_gradients(self._job.registry.roots):
+        if current_node() is not None or deepspeed.takes_gradients(self._job.registry.roots):
             return "The gradients are taken away during the backward pass, so it can't run again."
         first = self.recorder.call_log.calls[0].site.stack
-        for read in self.recorder.early_reads if self._step == 0 else ():
+        for read in self.recorder.reads.early if self._step == 0 else ():
             if are_in_one_loop(read, first) and flow_from(read).is_tested:
                 return _TESTED_EARLY
         return None
@@ -216,7 +216,7 @@ class Prober(Watcher):
     def _batches(self, unedited: Outcome) -> list[StepBatch]:
         registry, recorder = self._job.registry, self.recorder
         state = {id(t.tensor) for t in registry.parameters() + registry.buffers()}
-        finder = BatchFinder(recorder.call_log, unedited.results, state, recorder.lies_in_data)
+        finder = BatchFinder(recorder.call_log, unedited.results, state, recorder.data.holds)
         fetched = [(self._fetched[id(b.content)], b) for b in self._job.position.context.batches]
         batches = finder.from_loaders([(number, batch) for (number, _), batch in fetched])
         if self._is_first_of_several:

@@ -73,6 +73,7 @@ class LoggedCall:
     called: Sequence[nn.Module] = ()  # For a model: the modules that ran inside it, in order.
     hooks: range = range(0)  # For a model: the ids of the hooks that were registered meanwhile.
     compiled: bool = False
+    has_raised: bool = False  # Or is still running.
     draws: tuple[Draw, ...] = ()  # Of dropout masks, by cuDNN's recurrent layers.
 
     @property

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import math
 import sys
 import threading
 import weakref
@@ -25,17 +23,17 @@ from nandiag.compat.modes import AtThreadExit, FunctionMode, building_graph, cur
 from nandiag.compat.ranks import without_collectives
 from nandiag.compat.tensors import dense_parts, inside_transform, is_dense, unobserved
 from nandiag.job.job import Job
-from nandiag.job.position import Site
+from nandiag.libraries import keras
 from nandiag.loop.forward import ModelCalls
 from nandiag.models.registry import Model
 from nandiag.rerun.attributes import Table
 from nandiag.rerun.call_log import CallLog, LoggedCall, is_plain_object, modes_now
 from nandiag.rerun.functions import OPAQUE, OPAQUE_RANDOM, FunctionTraits, function_traits
 from nandiag.rerun.python_state import ModelStates, keep_generator
+from nandiag.rerun.reads import Reads
 from nandiag.rerun.regions import index_written
+from nandiag.rerun.script_data import ScriptData
 from nandiag.rerun.unwritten import UnwrittenTensors
-from nandiag.source import guards
-from nandiag.tensors import stats
 from nandiag.tensors.containers import rebuild, tensors_in
 from nandiag.tensors.rng import RngState
 
@@ -78,15 +76,9 @@ class CallRecorder(FunctionMode):
     def __init__(self, job: Job, logs_reads: bool) -> None:
         """`logs_reads`: also log each size and value that the script reads out of a tensor."""
         super().__init__()
-        self._logs_reads = logs_reads
-        self.early_reads: deque[frames.Stack] = deque(maxlen=64)  # Such reads before any step.
-        self.call_log = CallLog()
-        # The log in which the script first read a bad value, if it has not trained since.
-        self.read_bad_value: CallLog | None = None
-        self._tested: Tensor | None = None  # By the latest test whose result is still unread.
+        self.call_log, self.data, self.reads = CallLog(), ScriptData(), Reads(job, logs_reads)
         self.wrote = False  # A recorded call has written in place after a backward pass.
         self.changed = False  # A call may have changed a model's state.
-        self.data: weakref.WeakSet[Any] = weakref.WeakSet()  # Storages that hold the script's data.
         self.thread = _Thread()
         self.unwritten = UnwrittenTensors()
         self._model_states = ModelStates()
@@ -106,7 +98,7 @@ class CallRecorder(FunctionMode):
         traits = function_traits(name)
         if name == "__get__":  # Most attributes are not tensors, and reading one changes nothing.
             value = function(*args)
-            if self._logs_reads and type(value) is torch.Size:
+            if self.reads.are_logged and type(value) is torch.Size:
                 traits = function_traits("size")
             elif not isinstance(value, Tensor):
                 return value
@@ -116,7 +108,7 @@ class CallRecorder(FunctionMode):
             value = function(*args, **kwargs)
         elif traits.idle:
             value = function(*args, **kwargs)
-            if self._logs_reads and traits.reads:
+            if self.reads.are_logged and traits.reads:
                 self.record(function, args, kwargs, sys._getframe(1), traits, lambda: value)
         elif name == "__deepcopy__":  # Its memo holds all that has been copied so far.
             run = functools.partial(function, *args, **kwargs)
@@ -151,8 +143,8 @@ class CallRecorder(FunctionMode):
         try:
             if self._position.preparing or inside_transform() or building_graph():
                 value = run() if run else function(*args, **kwargs)
-                if traits.reads and self._logs_reads:
-                    self.early_reads.append(frames.capture(frame))
+                if traits.reads and self.reads.are_logged:
+                    self.reads.early.append(frames.capture(frame))
                 if not self._ends_preparation(value, frame):
                     return value
                 run = lambda: value  # noqa: E731
@@ -162,48 +154,27 @@ class CallRecorder(FunctionMode):
                 self._lose_call(error)
                 return run() if run else function(*args, **kwargs)
             index = len(call_log.calls) - 1
+            call.has_raised = True
             value = run() if run else function(*args, **kwargs)
+            call.has_raised = False
             try:
                 made = not (traits.writes or value is None) and call_log.note_outputs(index, value)
             except Exception as error:
                 self._lose_call(error)
                 return value
-            is_wanted_read = traits.reads and self._logs_reads
+            is_wanted_read = traits.reads and self.reads.are_logged
             useful = made or traits.writes or traits.has_effect or is_wanted_read
             if not useful and call_log.calls[-1] is call:
                 call_log.calls.pop()
             if traits.tests:
-                self._note_test(function.__name__, args)
+                self.reads.note_test(function.__name__, args)
             elif traits.reads_number:
-                self._note_read(value, call.site)
+                self.reads.note_number(value, call.site, call_log)
             if traits.moves and (not traits.writes or function is Tensor.set_):
-                self._pass_on_data(args[1:] if traits.writes else args[:1], value)
+                self.data.pass_on(args[1:] if traits.writes else args[:1], value)
             return value
         finally:
             thread.busy = False
-
-    def _note_test(self, name: str, args: Any) -> None:
-        tested = args[0] if args else None
-        if isinstance(tested, Tensor) and tested.is_floating_point():
-            is_for_nan = name.startswith("is") or any(other is tested for other in args[1:])
-            if (is_for_nan or tested.numel() == 1) and self._job.is_computing_a_loss:
-                self._tested = tested.detach()
-
-    def _note_read(self, value: object, site: Site) -> None:
-        """Note it if this number is not finite, or is the result of a test that has found so."""
-        job, tested, self._tested = self._job, self._tested, None
-        if isinstance(value, float) and math.isfinite(value):
-            return
-        if guard := guards.of_reading(site.stack):
-            is_bad = guard.may_fire_on(value)
-        elif tested is None or isinstance(value, float):
-            is_bad = isinstance(value, float) and job.is_computing_a_loss
-        else:
-            with unobserved():
-                is_bad = any(map(stats.kind_of, dense_parts(tested)))
-        if is_bad:
-            self.read_bad_value = self.read_bad_value if job.bad_reads.first else self.call_log
-            job.note_bad_read(site)
 
     def _lose_call(self, error: Exception) -> None:
         self._job.notes.step_aside("A call", error)
@@ -236,7 +207,7 @@ class CallRecorder(FunctionMode):
             with unobserved():
                 target = kwargs.get("out", args[0] if args else kwargs.get("tensor"))
                 where = index_written(getattr(function, "__name__", ""), args)
-                computes = not (traits.moves and self._holds_data(args[1:]))
+                computes = not (traits.moves and self.data.holds_floats_of(args[1:]))
                 call_log.before_write(target, where, computes)
         elif traits.has_effect and type(function) is type(_SET_DATA) and function == _SET_DATA:
             self.wrote = self.changed = True
@@ -263,43 +234,17 @@ class CallRecorder(FunctionMode):
         if tracked and not frames.is_constructing(frame) and value.grad_fn:
             self._position.on_new_step()
             return True
-        self.trust(value)
+        self.data.add(value)
         return False
-
-    def trust(self, value: Any) -> None:
-        with unobserved():
-            for tensor in tensors_in(value, any_object=True):
-                self.data.update(part.untyped_storage() for part in dense_parts(tensor))
-
-    def is_data(self, storage: torch.UntypedStorage) -> bool:
-        """Memory that torch can't resize is NumPy's or a file's."""
-        return storage in self.data or not storage.resizable()
-
-    def lies_in_data(self, tensor: Tensor) -> bool:
-        return all(self.is_data(part.untyped_storage()) for part in dense_parts(tensor))
-
-    def _holds_data(self, values: Any) -> bool:
-        parts = (
-            part for tensor in tensors_in(values, any_object=True) for part in dense_parts(tensor)
-        )
-        return all(self.is_data(p.untyped_storage()) for p in parts if p.is_floating_point())
-
-    def _pass_on_data(self, sources: Any, value: Any) -> None:
-        plain = type(value) is Tensor and not value.requires_grad and value.is_floating_point()
-        if plain and self._holds_data(sources):
-            self.data.update(part.untyped_storage() for part in dense_parts(value))
 
     def new_log(
         self, earlier: CallLog | None = None, after_update: bool = False, new_step: bool = False
     ) -> None:
         """Begin a new call log. What the old one computed into is no longer plain data."""
         if self.call_log.computed:
-            with unobserved():
-                self.data -= {tensor.untyped_storage() for tensor in self.call_log.computed}
-        before, self.call_log = (
-            self.call_log,
-            CallLog(self._job.position.context, earlier, after_update),
-        )
+            self.data.remove(self.call_log.computed)
+        before = self.call_log
+        self.call_log = CallLog(self._position.context, earlier, after_update)
         if new_step and earlier is None:
             self.call_log.follow(before)
         self._next_weighing = _WEIGH_EVERY
@@ -326,11 +271,11 @@ class CallRecorder(FunctionMode):
     def load(self, run: Callable[[], Any]) -> Any:
         """What comes from a file is the script's data, and is not read again in a rerun."""
         value = self.aside(run)
-        self.aside(self.trust, value)
+        self.aside(self.data.add, value)
         return value
 
     def swapping(self, tensors: tuple[Tensor, Tensor]) -> None:
-        for call_log in filter(None, (self.call_log, self.read_bad_value)):
+        for call_log in filter(None, (self.call_log, self.reads.log_with_bad_value)):
             for tensor in tensors:
                 call_log.let_go_of(tensor)
 
@@ -445,7 +390,7 @@ class CallRecorder(FunctionMode):
         if self._job.forward_pass.evaluating:
             self.leave()
         try:
-            if recorded and not torch.is_grad_enabled() and _has_only_shapes(output):
+            if recorded and not torch.is_grad_enabled() and keras.only_infers_shapes(output):
                 recorded.call_log.calls.pop()  # Run again, it might use a real device.
                 thread.called = _NOWHERE
             elif recorded:
@@ -501,11 +446,6 @@ class CallRecorder(FunctionMode):
         version = names.version(buffer)
         before, self._versions[name] = self._versions.get(name, version), version
         return before != version and buffer.numel() <= _LARGEST_BUFFER
-
-
-def _has_only_shapes(output: Any) -> bool:
-    """Keras infers shapes by calling a model on the meta device."""
-    return any(tensor.is_meta for tensor in itertools.islice(tensors_in(output), 1))
 
 
 def _keep(call_log: CallLog, tensor: Tensor) -> bool:

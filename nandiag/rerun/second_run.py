@@ -22,7 +22,7 @@ from nandiag.history.run_history import RunHistory
 from nandiag.job.context import StepContext
 from nandiag.job.job import Job
 from nandiag.job.position import Site
-from nandiag.libraries import frameworks
+from nandiag.libraries import deepspeed
 from nandiag.loop.monitor import LoopMonitor
 from nandiag.loop.policy import Policy, StateRestorer
 from nandiag.rerun.call_log import CallLog, LoggedCall
@@ -216,7 +216,7 @@ class Rerun:
         came_first = self._passes_the_framework or not reached.isdisjoint(("loss", "output"))
         left_out = self._call_log.after_backward() if came_first else set()
         with unobserved(autograd=True):
-            longer = self._call_log.with_previous(self._recorder.lies_in_data, left_out)
+            longer = self._call_log.with_previous(self._recorder.data.holds, left_out)
         if longer is not self._call_log:
             self._call_log = longer
             self._comparison = Comparison(longer, seen, same_weights=False)
@@ -231,6 +231,8 @@ class Rerun:
         if call_log.context_before:
             self.tracer.op_buffer.begin_after_update(call_log.context_before)
         left_out = call_log.after_backward() if self._passes_the_framework else set()
+        if self._alarm.harms:  # The script has caught their errors.
+            left_out |= {id(call) for call in call_log.calls[:-1] if call.has_raised}
         call_log.run_again(partial(self._run_call, make_call), eagerly=True, left_out=left_out)
         job.counter.jump(self._first.counter.now)
         job.position.thread.pinned, job.position.trailing = None, self._first.position.trailing
@@ -339,7 +341,7 @@ class Rerun:
     @property
     def _passes_the_framework(self) -> bool:
         """Whether no gradient is accumulated, and what the framework did with them is left out."""
-        return frameworks.takes_gradients(self._job.registry.roots)
+        return deepspeed.takes_gradients(self._job.registry.roots)
 
     def _backward_past_the_framework(
         self, call: LoggedCall, loss: Any, gradient: Any = None, *_: Any, **options: Any

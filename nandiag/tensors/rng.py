@@ -45,27 +45,50 @@ class RngState(NamedTuple):
 
 
 class RngReader:
-    """Reads the generators in every step. NumPy's is slow to read, so only once it has moved."""
+    """Reads the generators in every step. Python's and NumPy's are slow to read, and seldom used.
+
+    So their memory is compared with what it held, and they are read only once they have moved.
+    """
 
     def __init__(self) -> None:
-        self._twister: bytes | None = None
+        self._python: tuple[Any, ...] | None = None
         self._numpy: dict[str, Any] | None = None
+        own = vars(random)["_inst"]
+        size = type(own).__mro__[1].__basicsize__ - object.__basicsize__
+        self._python_memory = _Memory(own, id(own) + object.__basicsize__, size)
+        self._numpy_memory: _Memory | None = None
 
     def read(self, device: torch.device | None) -> RngState:
-        twister = _twister_of_numpy()
-        # A normal number that NumPy has kept back is used up without a move of the twister.
-        if twister is None or twister != self._twister or (self._numpy or {}).get("has_gauss"):
-            self._twister, self._numpy = twister, _numpy_state()
-        return RngState(_torch_states(device), random.getstate(), self._numpy)
+        # Both keep a normal number back, which is used up without any move of the twister.
+        if self._python_memory.has_changed() or (self._python and self._python[2] is not None):
+            self._python = random.getstate()
+        if self._has_numpy_moved() or (self._numpy and self._numpy["has_gauss"]):
+            self._numpy = _numpy_state()
+        return RngState(_torch_states(device), self._python, self._numpy)
+
+    def _has_numpy_moved(self) -> bool:
+        numpy: Any = sys.modules.get("numpy.random")
+        if not hasattr(numpy, "get_bit_generator"):
+            return numpy is not None
+        generator, memory = numpy.get_bit_generator(), self._numpy_memory
+        if memory is None or memory.owner is not generator:
+            if type(generator) is not numpy.MT19937:
+                return True
+            address = generator.ctypes.state_address
+            memory = self._numpy_memory = _Memory(generator, address, _TWISTER_BYTES)
+        return memory.has_changed()
 
 
-def _twister_of_numpy() -> bytes | None:
-    """The memory of NumPy's global generator, if that is the usual Mersenne Twister."""
-    numpy: Any = sys.modules.get("numpy.random")
-    generator: Any = numpy.get_bit_generator() if hasattr(numpy, "get_bit_generator") else None
-    if numpy is None or type(generator) is not numpy.MT19937:
-        return None
-    return ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
+class _Memory:
+    """A stretch of an object's memory."""
+
+    def __init__(self, owner: object, address: int, size: int) -> None:
+        self.owner, self._view = owner, (ctypes.c_char * size).from_address(address)
+        self._before = b""
+
+    def has_changed(self) -> bool:
+        before, self._before = self._before, self._view.raw
+        return before != self._before
 
 
 def skip_draws(count: int, device: torch.device | None) -> None:

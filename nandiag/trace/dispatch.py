@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
@@ -14,7 +16,7 @@ from nandiag import harm
 from nandiag.compat import schemas
 from nandiag.compat.accelerators import capturing
 from nandiag.compat.compiling import uncompiled
-from nandiag.compat.modes import DispatchMode, faking
+from nandiag.compat.modes import AtThreadExit, DispatchMode, faking
 from nandiag.compat.tensors import intercepts, is_dense, is_fake, unobserved
 from nandiag.job.job import Job
 from nandiag.loop.forward import ModelCalls
@@ -62,8 +64,23 @@ class Dispatcher(DispatchMode):
         self.before_write: Callable[[list[Tensor]], None] | None = None
         self._traits: dict[int, OpTraits] = {}  # By id: an operator's hash is computed in Python.
         self._seen: set[str] = set()
-        self._retired = False
+        self._retired, self._threads = False, threading.local()
         self._outside: LiveOp | None = None
+
+    def install(self, undo: ExitStack) -> None:
+        super().install(undo)
+        self._threads.joined = True
+
+    def join_thread(self) -> None:
+        """Put the mode on the calling thread's stack, which does not inherit it."""
+        if not getattr(self._threads, "joined", False):
+            self.pop_here()  # Autograd's own threads already have it.
+            self.push_here()
+            self._threads.joined = AtThreadExit(self.pop_here)
+
+    def leave_thread(self) -> None:
+        self.pop_here()
+        self._threads.joined = False
 
     def has_seen(self, names: frozenset[str]) -> bool:
         """Whether any op with one of these base names has run."""

@@ -8,16 +8,16 @@ from dataclasses import replace
 from torch import Tensor
 
 from nandiag import causes
-from nandiag.checks.harm_checker import Harm
+from nandiag.checks.harm_checker import BadTensor, Harm
 from nandiag.checks.incident import Incident
 from nandiag.diagnosis import Kind
 from nandiag.harm import (
-    Ignore,
     can_be_ignored_by_origin,
     is_intended_in_a_save,
     is_intended_in_state,
     looks_written,
 )
+from nandiag.job.job import Job
 from nandiag.job.position import Site
 from nandiag.models.registry import StateTensor
 from nandiag.tape.ops import Check
@@ -45,10 +45,10 @@ class HarmRecorder:
         checker: OpChecker,
         tracker: TaintTracker,
         op_buffer: OpBuffer,
-        ignore: Ignore,
+        job: Job,
     ) -> None:
         self._kernels, self._storages, self._checker = kernels, storages, checker
-        self._tracker, self._op_buffer, self._ignore = tracker, op_buffer, ignore
+        self._tracker, self._op_buffer, self._job = tracker, op_buffer, job
 
     def found_in_state(self, tracked: StateTensor, tensor: Tensor, kind: Kind, site: Site) -> None:
         """Values that were loaded or set into a model are its state's, no longer data."""
@@ -96,6 +96,20 @@ class HarmRecorder:
         incident.harms.append(replace(harm, bad_tensors=harmed))
         incident.checks.append(check)
 
+    def follow_into_gradients(self, incident: Incident) -> None:
+        """Add the NaN that an Inf in an optimizer's state has made before any update."""
+        harm, job = incident.harms[-1], self._job
+        if harm.reached != "optimizer_state" or harm.site.optimizer:
+            return
+        origins = {provenance.origin for provenance in incident.checks[-1].provenances}
+        weights = [tracked.tensor for tracked in job.registry.parameters()]
+        for name, gradient in job.state_index.gradients(weights)[0]:
+            own = self._tracker.provenances(self._storages.ref(gradient))
+            if any(p.first_nan and p.origin in origins for p in own):
+                bad = BadTensor(name, gradient, "nan")
+                self.examine(Harm("gradient", harm.site, [bad]), incident)
+                return
+
     def _is_intended(
         self, provenance: LiveProvenance, harm: Harm, tracked: StateTensor | None
     ) -> bool:
@@ -109,7 +123,7 @@ class HarmRecorder:
         layer = (
             origin.site.layer if can_be_ignored_by_origin(harm.reached, harm.site.phase) else None
         )
-        return self._ignore.matches(layer and layer.path)
+        return self._job.ignore.matches(layer and layer.path)
 
 
 def _as_state(

@@ -20,6 +20,7 @@ from nandiag.compat.hooks.calls import Keywords
 from nandiag.compat.modes import building_graph
 from nandiag.job.job import Job
 from nandiag.loop.forward import ModelCalls
+from nandiag.trace.dispatch import Dispatcher
 
 
 class _Thread(threading.local):
@@ -32,15 +33,10 @@ class LayerHooks:
     _calls: ModelCalls  # Once it is installed.
 
     def __init__(
-        self,
-        job: Job,
-        entering_model: Callable[[], None],
-        join_thread: Callable[[], None],
-        leave_thread: Callable[[], None],
+        self, job: Job, dispatcher: Dispatcher, entering_model: Callable[[], None]
     ) -> None:
         self._position, self._registry = job.position, job.registry
-        self._entering_model, self._join_thread = entering_model, join_thread
-        self._leave_thread = leave_thread
+        self._dispatcher, self._entering_model = dispatcher, entering_model
         self._thread = _Thread()
         self._hooks = ExitStack()
         self._keywords = Keywords()
@@ -75,7 +71,7 @@ class LayerHooks:
             return
         layers = self._position.thread.layers
         if names.is_replica(module):  # In its own thread, but inside the model's call.
-            self._join_thread()
+            self._dispatcher.join_thread()
             layers.append(self._registry.layer_of_replica(module))
             return
         if not layers and (self._thread.calls_beside or self._begins_beside_training()):
@@ -90,7 +86,7 @@ class LayerHooks:
     def _begins_beside_training(self) -> bool:
         is_beside = self._is_the_scripts_call() and self._calls.runs_beside_training()
         if is_beside:
-            self._leave_thread()
+            self._dispatcher.leave_thread()
         return is_beside
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:

@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from types import CodeType, FrameType
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from nandiag import frames
-from nandiag.checks.harm_checker import BadTensor, Harm, HarmChecker
+from nandiag.checks.harm_checker import HarmChecker
 from nandiag.checks.incident import Alarm, Incident
 from nandiag.checks.update import Update
 from nandiag.compat import compiling, names
-from nandiag.compat.compiling import uncompiled
 from nandiag.compat.hooks import anomaly, conversions, custom_kernels
-from nandiag.compat.modes import AtThreadExit, current_node, faking
+from nandiag.compat.modes import faking
 from nandiag.compat.tensors import before_resizing, unobserved
 from nandiag.diagnosis import Kind
 from nandiag.history.curves import HistoryRecorder
@@ -32,7 +28,6 @@ from nandiag.loop.backend import Backend
 from nandiag.loop.forward import ModelCalls
 from nandiag.models.registry import StateTensor
 from nandiag.tape.ops import Op
-from nandiag.tensors import graph
 from nandiag.tensors.containers import tensors_in
 from nandiag.trace.asserts import AssertingOps
 from nandiag.trace.crash import CrashAttributor
@@ -42,10 +37,11 @@ from nandiag.trace.garbage import Collector
 from nandiag.trace.harms import HarmRecorder
 from nandiag.trace.kernels import Kernels
 from nandiag.trace.layers import LayerHooks
+from nandiag.trace.nodes import NodeHooks
 from nandiag.trace.op_buffer import OpBuffer, value_before
 from nandiag.trace.op_checker import OpChecker
-from nandiag.trace.record import LiveRef
 from nandiag.trace.recorder import Recorder
+from nandiag.trace.segments import SegmentKeeper
 from nandiag.trace.storages import StorageTable
 from nandiag.trace.taint import TaintTracker
 
@@ -65,40 +61,36 @@ class Tracer(Backend):
         self.op_buffer = OpBuffer(job.position.context, queue.defer_on_cpu)
         self.checker = OpChecker(self.tracker, self.op_buffer, queue, curves, self._position)
         core = self._position, self.storages, self.op_buffer, self.checker
-        self._kernels, self._asserting = Kernels(*core), AssertingOps(queue)
-        callbacks = self._rotate, self._make_room, self._hook_running_node, self._complain
-        self.recorder = Recorder(*core, self._kernels, self._asserting, *callbacks)
+        self._kernels, self.asserting = Kernels(*core), AssertingOps(queue)
         parts = self.storages, self.checker, self.tracker, self.op_buffer
+        self._segments = SegmentKeeper(*parts)
+        self._node_hooks = NodeHooks(job, self.storages, self.checker, self.tracker)
+        on_origin, complain = self._node_hooks.hook_running_node, self._complain
+        callbacks = self._rotate, self._segments.make_room, on_origin, complain
+        self.recorder = Recorder(*core, self._kernels, self.asserting, *callbacks)
         self.crashes = CrashAttributor(
             job, self.recorder, self.checker, self.tracker, self.op_buffer
         )
         self.dispatcher = Dispatcher(self.recorder, *parts, self.crashes, self._kernels, job)
-        self.harms = HarmRecorder(self._kernels, *parts, job.ignore)
+        self.harms = HarmRecorder(self._kernels, *parts, job)
         self._fast_path = OptimizerFastPath(self.storages, self.op_buffer)
-        self._layer_hooks = LayerHooks(
-            job, self._entering_model, self._join_thread, self._leave_thread
-        )
+        self._layer_hooks = LayerHooks(job, self.dispatcher, self._entering_model)
         self._collector = Collector()
-        self._node_hooks: ExitStack | None = None  # Of the running backward pass.
-        self._walked = False
         self._passage: Passage = "seen"  # Of the running update.
         self._forces_eager = False
-        self._threads = threading.local()
-        self._step_began = 0  # The serial of the present step's first op.
 
     def install(self, undo: ExitStack, calls: ModelCalls) -> None:
         """Trace from now on, and tell `calls` of each model call."""
         self.listen(calls)
         anomaly.hold_on(undo, self._locate)
         self._layer_hooks.install(undo, calls)
-        before_resizing(undo, self._resizing)
+        before_resizing(undo, self._segments.before_resizing)
         self._collector.install(undo)
         custom_kernels.tap(undo, self._kernels)
         conversions.tap(undo)
         self.dispatcher.install(undo)
         undo.callback(self.retire)
         undo.callback(self.resume)
-        self._threads.joined = True
 
     def listen(self, calls: ModelCalls) -> None:
         """Get ready to have the dispatch mode put on the stack, without any other hook."""
@@ -125,28 +117,8 @@ class Tracer(Backend):
                     self.tracker.mark(self.storages.ref(taint.ref.on(storage)), known)
 
     def _entering_model(self) -> None:
-        self._join_thread()
+        self.dispatcher.join_thread()
         self.resume()  # In case a `step` raised.
-
-    def _join_thread(self) -> None:
-        """Threads don't inherit the mode. One that calls a model is training, so it gets it."""
-        if not getattr(self._threads, "joined", False):
-            self.dispatcher.pop_here()  # Autograd's own threads already have it.
-            self.dispatcher.push_here()
-            self._threads.joined = AtThreadExit(self.dispatcher.pop_here)
-
-    def _leave_thread(self) -> None:
-        self.dispatcher.pop_here()
-        self._threads.joined = False
-
-    def _resizing(self, storage: torch.UntypedStorage) -> None:
-        if info := self.storages.find(storage):
-            with unobserved():
-                self.checker.measure()
-                if self.op_buffer.is_full:
-                    self._make_room()
-                self.op_buffer.disown(info)
-            info.note_resized(self.op_buffer.next_serial())
 
     def _locate(self, frame: FrameType) -> tuple[Site, str]:
         position = self._position
@@ -164,80 +136,19 @@ class Tracer(Backend):
     def _rotate(self, midway: bool) -> None:
         """Begin a new segment, because this one has grown too long or holds too many copies."""
         self._calls.record_is_full()
-        self._cut(self._job.position.context, None, midway)
-
-    def _make_room(self) -> None:
-        self.checker.flush()
-        provenances = (p for taint in self.tracker.taints() for p in taint.provenances)
-        origins = (
-            origin
-            for provenance in provenances
-            for origin in (provenance.origin, provenance.first_nan)
-            if origin
-        )
-        with unobserved():
-            self.op_buffer.release(origin.serial for origin in origins if origin.nature == "made")
-
-    def _cut(self, context: StepContext, keep_from: int | None, midway: bool = False) -> None:
-        self.checker.flush()
-        oldest = self.op_buffer.segments[0].first_serial
-        origins = (p.origin for taint in self.tracker.taints() for p in taint.provenances)
-        living = [b.serial for b in origins if b.nature == "made" and b.serial > oldest]
-        wanted = living if keep_from is None else [*living, keep_from]
-        first = None if midway else min(wanted, default=None)
-        self.op_buffer.cut(context, first, midway)
+        self._segments.cut(self._job.position.context, None, midway)
 
     # What the loop tells and asks of a back end.
 
     def begin(self, context: StepContext, same_step: bool) -> None:
-        if not same_step:
-            self._step_began = self.op_buffer.serial
         self.dispatcher.sent.clear()
         self.recorder.end_preparation()
-        self._cut(context, self._step_began if same_step else None)
+        self._segments.begin(context, same_step)
         self._collector.catch_up()
 
     def backward(self, run: Callable[[], Any], roots: Sequence[Any]) -> Any:
-        self._join_thread()
-        with ExitStack() as hooks:
-            outer, self._node_hooks = self._node_hooks, hooks
-            hooks.callback(setattr, self, "_node_hooks", outer)
-            if self._must_walk_graph():
-                self._hook_nodes(roots, hooks)
-            return run()
-
-    def _must_walk_graph(self) -> bool:
-        """On the CPU a node is hooked when it makes a bad value. An accelerator tells too late."""
-        first_pass, self._walked = not self._walked, True  # Its ops may have run before we came.
-        sensitive = self.dispatcher.has_seen(graph.OBSERVER_SENSITIVE_OPS)
-        return first_pass or sensitive or self._job.queue.waits > 0
-
-    def _hook_nodes(self, roots: Sequence[Any], hooks: ExitStack) -> None:
-        for node, outputs in graph.nodes(roots):
-            if outputs > 1:
-                hooks.callback(node.register_hook(self._node_ended).remove)
-            elif node.name() in graph.OBSERVER_SENSITIVE:
-                hooks.callback(node.register_prehook(self.dispatcher.step_out).remove)
-                hooks.callback(node.register_hook(self.dispatcher.step_in).remove)
-
-    def _hook_running_node(self) -> None:
-        node = current_node()
-        if node is not None and self._node_hooks and len(node.next_functions) > 1:
-            self._node_hooks.callback(node.register_hook(self._node_ended).remove)
-
-    @uncompiled
-    def _node_ended(self, gradients: Sequence[Tensor | None], _: Any) -> None:
-        """Note which of a node's outputs were bad, as anomaly mode would say."""
-        if not (self.tracker.dirty or self.checker.behind):
-            return
-        site = self._position.site_of_node()
-        if site is None or site.outputs is None:
-            return
-        refs = [self.storages.refs_of(gradient) for gradient in gradients]
-        self.checker.in_turn(functools.partial(self._note_outputs, site.outputs, refs))
-
-    def _note_outputs(self, outputs: list[int], refs: list[list[LiveRef]]) -> None:
-        outputs[:] = [i for i, own in enumerate(refs) if any(map(self.tracker.provenances, own))]
+        self.dispatcher.join_thread()
+        return self._node_hooks.run_backward(run, roots, self.dispatcher)
 
     def fetched(self, batch: Any) -> None:
         """The tape starts from the batch, unless loading it made the non-finite values."""
@@ -251,9 +162,6 @@ class Tracer(Backend):
     def graph_replays(self, graph: object) -> None:
         with unobserved():
             self._kernels.graph_replays(graph, sys._getframe(1))
-
-    def ops_that_can_assert(self) -> list[tuple[str, Site]]:
-        return self._asserting.since_last_wait()
 
     def maker_of(self, tensor: Tensor) -> tuple[str, Site] | None:
         self.checker.flush()
@@ -325,39 +233,22 @@ class Tracer(Backend):
     ) -> None:
         if not everything:
             self.checker.flush()
-            state = [entry for entry in state if self._is_tainted(entry[1])]
+            infos = (self.storages.find(tensor.untyped_storage()) for _, tensor in state)
+            state = [entry for entry, info in zip(state, infos) if info and info.taints]
         if state:
             self._harm_checker.state(state, site, origin_known=True)
-
-    def _is_tainted(self, tensor: Tensor) -> bool:
-        info = self.storages.find(tensor.untyped_storage())
-        return info is not None and bool(info.taints)
 
     def examine(self, alarm: Alarm, incident: Incident, goes_on: bool) -> bool:
         with unobserved():
             for harm in alarm.harms:
                 self.harms.examine(harm, incident)
             if incident.harms and not incident.has_nan:
-                self._follow_into_gradients(incident)
+                self.harms.follow_into_gradients(incident)
         if not incident.has_nan:  # After an Inf the step goes on, to show whether it turns to NaN.
             return False
         latest = incident.harms[-1]
         is_in_evaluation = latest.reached == "output" or latest.is_evaluation_loss
         return is_in_evaluation or not self._job.counter.unsettled
-
-    def _follow_into_gradients(self, incident: Incident) -> None:
-        """Add the NaN that an Inf in an optimizer's state has made before any update."""
-        harm, job = incident.harms[-1], self._job
-        if harm.reached != "optimizer_state" or harm.site.optimizer:
-            return
-        origins = {provenance.origin for provenance in incident.checks[-1].provenances}
-        weights = [tracked.tensor for tracked in job.registry.parameters()]
-        for name, gradient in job.state_index.gradients(weights)[0]:
-            own = self.tracker.provenances(self.storages.ref(gradient))
-            if any(p.first_nan and p.origin in origins for p in own):
-                bad = BadTensor(name, gradient, "nan")
-                self.harms.examine(Harm("gradient", harm.site, [bad]), incident)
-                return
 
     def updated(self) -> None:
         self._fast_path.finish()

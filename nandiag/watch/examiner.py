@@ -111,7 +111,7 @@ class Examiner:
         # A test made in NumPy leaves only the call that handed the value over.
         is_unseen = last and not function_traits(last.name).reads_number
         ended_in_last = last and (failed or (is_unseen and guards.of_reading(last.site.stack)))
-        if gave_up and (read_in := recorder.read_bad_value):
+        if gave_up and (read_in := recorder.reads.log_with_bad_value):
             recorder.call_log, context = read_in, read_in.context or context
         elif not ended_in_last:
             return

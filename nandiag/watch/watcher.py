@@ -167,7 +167,7 @@ class Watcher(Backend):
 
     def backward(self, run: Callable[[], Any], roots: Sequence[Any]) -> Any:
         self.recorder.call_log.note_backward(roots)
-        self._shared = self.recorder.read_bad_value = None
+        self._shared = self.recorder.reads.log_with_bad_value = None
         try:
             return run()
         except RuntimeError as error:
@@ -181,14 +181,14 @@ class Watcher(Backend):
         self._parts = self._parts + 1 if partner_follows else 1
         earlier = recorder.call_log if partner_follows else None
         recorder.new_log(earlier, after_update=True, new_step=True)
-        recorder.read_bad_value, self._spans_contexts, self._suspect = None, True, None
+        recorder.reads.log_with_bad_value, self._spans_contexts, self._suspect = None, True, None
 
     def closure_ended(self) -> None:
         """Begin a new log: L-BFGS moves the weights between its closure's calls."""
         self.recorder.new_log()
 
     def fetched(self, batch: Any) -> None:
-        self.recorder.trust(batch)
+        self.recorder.data.add(batch)
 
     def pause(self) -> None:
         self.recorder.pause()

@@ -187,6 +187,20 @@ def on_clearing(undo: ExitStack, cleared: Callable[[Any], None]) -> None:
     wrap(undo, nn.Module, "zero_grad", zero_grad)
 
 
+def on_making(undo: ExitStack, made: Callable[[Any], None]) -> None:
+    """`made` is given each new model, optimizer and scaler, also one that is copied or loaded."""
+
+    @transparent
+    def init(original: Any, thing: Any, /, *args: Any, **kwargs: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            made(thing)
+        original(thing, *args, **kwargs)
+
+    for kind in (nn.Module, Optimizer, GradScaler):
+        wrap(undo, kind, "__init__", init)
+        wrap(undo, kind, "__setstate__", init)
+
+
 def before_freezing(undo: ExitStack, action: Callable[[], None]) -> None:
     def freeze(original: Any) -> None:
         action()
