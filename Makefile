@@ -14,12 +14,13 @@ demo: $(VENV)/.package
 test: $(VENV)/.tools
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-# Under a minute: nearly all of these run inside the test's own process.
-QUICK := layout harm verdict rng going_on trend config render_terminal render_ci causes tape_replay \
-	tracing watch loops resuming
+# Nearly all of these run inside the test's own process.
+QUICK := test_layout.py test_harm.py test_trend.py cli engine job rerun source tensors trace verdict watch \
+	causes/test_rules.py loop/test_loops.py render/test_ci.py render/test_terminal.py restore/test_resume.py \
+	tape/test_replay.py
 
 test-quick: $(VENV)/.tools
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(QUICK:%=tests/test_%.py)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(QUICK:%=tests/%)
 
 # The lower bounds in pyproject.toml. What they depend on, such as typer's click, is left to pip.
 OLDEST := $(shell sed -n '/^dependencies = /{s/.*\[//; s/[]",]//g; s/>=/==/g; p;}' pyproject.toml)
@@ -30,8 +31,8 @@ OLDEST_PYTHON ?= PYENV_VERSION=$(OLDEST_PYTHON_VERSION) python$(OLDEST_PYTHON_VE
 # The quick tests don't go through typer, so the command's own tests and the README's example run too.
 test-oldest: .venv-oldest/.installed
 	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal \
-		$(QUICK:%=tests/test_%.py) tests/test_cli.py tests/test_stored_files.py \
-		'tests/test_docs.py::test_a_reader_who_follows_the_page_sees_what_it_shows[README]'
+		$(QUICK:%=tests/%) tests/commands/test_cli.py tests/commands/test_stored_files.py \
+		'tests/commands/test_docs.py::test_a_reader_who_follows_the_page_sees_what_it_shows[README]'
 
 .venv-oldest/.installed: pyproject.toml
 	$(OLDEST_PYTHON) -m venv --clear .venv-oldest

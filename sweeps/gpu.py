@@ -60,8 +60,8 @@ def run(words: list[str], seconds: float, **environment: str) -> tuple[bool, str
 
 
 def tests(device: str, only: str | None) -> Part:
-    files = sorted(ROOT.glob("tests/test_accelerator_*.py"))
-    files += [ROOT / "tests/test_examples.py"] if device == "cuda" else []
+    files = sorted(ROOT.glob("tests/accelerators/test_*.py"))
+    files += [ROOT / "tests/commands/test_examples.py"] if device == "cuda" else []
     words = ["-m", "pytest", "-q", "--tb=short", "--disable-warnings", *map(str, files)]
     words += ["-m", "gpu" if device == "cuda" else "not gpu", *(["-k", only] if only else [])]
     if find_spec("xdist"):

@@ -10,8 +10,11 @@ from typing import Literal, NamedTuple
 
 # "always" includes `nandiag.diagnose`, and "command" does not. "trace" is `run`, `replay --script`,
 # `diagnose`, and `watch` while it runs a step again. "device" is `--device`, "go on" is
-# `--on-fault skip` or `continue`, and "test" is `replay --script`.
-When = Literal["command", "diagnose", "always", "trace", "watch", "device", "go on", "test"]
+# `--on-fault skip` or `continue`, and "test" is `replay --script`. "again" is while a step runs
+# a second time, which also has the patches of "test" but for `os.open`.
+When = Literal[
+    "command", "diagnose", "always", "again", "probe", "trace", "watch", "device", "go on", "test"
+]
 
 
 class Patch(NamedTuple):
@@ -136,12 +139,12 @@ PATCHES = (
         "it is logged as one call, and what it calls is not",
     ),
     _patch(
-        "watch",
+        "probe",
         "torch._functorch.apis.vmap_impl torch._functorch.eager_transforms.grad_and_value_impl",
         "`probe` logs a transform as one call, which its trials can make again",
     ),
     _patch(
-        "watch",
+        "again",
         "builtins.open io.open torch.save Logger.callHandlers",
         "a step that runs again writes no file and no log",
     ),

@@ -2,7 +2,7 @@
 
 `weights_only=True` refuses a whole file over one Namespace, and torch's own rebuilders believe
 the sizes that a file declares. So we rebuild tensors ourselves, and have to know these names.
-`tests/test_saved_open.py` compares the result with `torch.load`.
+`tests/saved/test_open.py` compares the result with `torch.load`.
 """
 
 from __future__ import annotations

@@ -249,7 +249,9 @@ class Rerun:
         self._job.counter.jump(call.site.moment)
         self.draws.expect(call.draws)
         if call.is_backward and self._passes_the_framework:
-            make = partial(self._backward_past_the_framework, call, *make.args, **make.keywords)
+            make = partial(
+                self._backward_past_the_framework, *make.args, call=call, **make.keywords
+            )
         self._last_result = make_call(call, make)
         return self._last_result
 
@@ -344,7 +346,7 @@ class Rerun:
         return deepspeed.takes_gradients(self._job.registry.roots)
 
     def _backward_past_the_framework(
-        self, call: LoggedCall, loss: Any, gradient: Any = None, *_: Any, **options: Any
+        self, loss: Any, gradient: Any = None, *_: Any, call: LoggedCall, **options: Any
     ) -> None:
         """Compute the gradients without accumulating them, since its hooks refuse a second pass."""
         job = self._job

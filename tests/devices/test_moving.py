@@ -198,7 +198,7 @@ def what_cannot_move_is_an_obstacle(undo):
     scripted = torch.jit.CompilationUnit("def f(x):\n    return x + torch.ones(2)\n").f
     with pytest.raises(RuntimeError) as caught:
         scripted(moved)
-    assert f"moved to {SECOND} at test_devices_moving.py:" in placement.obstacle(caught.value)
+    assert f"moved to {SECOND} at test_moving.py:" in placement.obstacle(caught.value)
     with pytest.raises(RuntimeError) as caught:
         F.linear(moved, torch.ones(3, 3))
     assert placement.obstacle(caught.value) is None
@@ -206,7 +206,9 @@ def what_cannot_move_is_an_obstacle(undo):
 
 @pytest.fixture(scope="module")
 def failures():
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(str, Path(__file__).parents[1:3]))
+    }
     done = subprocess.run(
         [sys.executable, __file__], env=environment, capture_output=True, text=True, timeout=120
     )

@@ -97,8 +97,8 @@ def test_on_cuda(name, command):
 
 
 CUDA_KERNELS = {
-    "cudnn": "nn.Sequential(nn.Unflatten(1, (1, 16)), nn.Conv2d(1, 1, 3, padding=1), nn.BatchNorm2d(1), nn.Flatten(1, 2))",  # noqa: E501
-    "cudnn rnn": "type('Recurrent', (nn.LSTM,), {'forward': lambda s, x: nn.LSTM.forward(s, x)[0]})(64, 64)",  # noqa: E501
+    "cudnn": "nn.Sequential(nn.Unflatten(1, (1, 16)), nn.Conv2d(1, 1, 3, padding=1), nn.BatchNorm2d(1), nn.Flatten(1, 2))",
+    "cudnn rnn": "type('Recurrent', (nn.LSTM,), {'forward': lambda s, x: nn.LSTM.forward(s, x)[0]})(64, 64)",
     "flash attention": "nn.TransformerEncoderLayer(64, 2, 64, dropout=0.0, batch_first=True)",
 }
 ON_A_STREAM = """

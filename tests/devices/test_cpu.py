@@ -81,8 +81,8 @@ def test_substitutions_are_counted_at_their_first_line(placement):
         torch.ones(1).cuda()
     torch.ones(1).cuda().to("cuda")
     assert placement.substitutions == (
-        f".cuda() stayed on cpu (test_devices_cpu.py:{line}, 4 times)",
-        f'.to("cuda") stayed on cpu (test_devices_cpu.py:{line + 1}, once)',
+        f".cuda() stayed on cpu (test_cpu.py:{line}, 4 times)",
+        f'.to("cuda") stayed on cpu (test_cpu.py:{line + 1}, once)',
     )
 
 
@@ -164,7 +164,7 @@ def test_obstacles_name_their_line(placement):
         return placement.obstacle(caught.value)
 
     assert re.fullmatch(
-        r"The script could not be moved to cpu at test_devices_cpu.py:\d+ \(.*needs a GPU\)\.",
+        r"The script could not be moved to cpu at test_cpu.py:\d+ \(.*needs a GPU\)\.",
         obstacle("assert torch.cuda.is_available(), 'needs a GPU'"),
     )
     assert obstacle("torch.cuda.CUDAGraph()")

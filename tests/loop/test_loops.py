@@ -4,7 +4,7 @@ import runpy
 
 import pytest
 from running import diagnose, inside, replay, replay_script, write
-from test_tracing import clean, needs_torchscript, script, where
+from small_scripts import clean, needs_torchscript, script, where
 
 pytestmark = [pytest.mark.usefixtures("scratch"), pytest.mark.filterwarnings("ignore")]
 

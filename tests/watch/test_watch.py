@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 from running import diagnose, inside, line_of, replay, replay_script, write
-from test_tracing import LOOP, MODEL, script
+from small_scripts import LOOP, MODEL, script
 
 import nandiag
 
