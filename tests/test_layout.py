@@ -36,11 +36,18 @@ def imported(node):
     return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
 
 
-@pytest.mark.parametrize("package", PACKAGES)
-def test_imports_point_one_way(package):
-    earlier = tuple(f"nandiag.{name}." for name in ORDER[: ORDER.index(package)])
-    for path, node in nodes_of(package):
-        assert not [name for name in imported(node) if name.startswith(earlier)], path
+def test_imports_point_one_way():
+    for module in MODULES.keys() - {"nandiag", "nandiag.__main__"}:
+        earlier = ORDER[: ORDER.index(module.split(".")[1])]
+        ours = [name.split(".")[1] for name in imports_of(module) if name.startswith("nandiag.")]
+        assert not set(ours) & set(earlier), module
+
+
+def test_no_code_names_a_library_outside_its_own_file():
+    for module, tree in MODULES.items():
+        names = {getattr(node, "id", getattr(node, "attr", "")) for node in ast.walk(tree)}
+        named = [name for name in names if re.search("pyro|keras|opacus|deepspeed", name, re.I)]
+        assert module.startswith("nandiag.libraries") or not named, module
 
 
 @pytest.mark.parametrize("package", PACKAGES)

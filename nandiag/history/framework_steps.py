@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from nandiag.debugging import swallowing
-from nandiag.libraries.trainers import global_step
+from nandiag.libraries import global_step
 
 log = logging.getLogger(__name__)
 

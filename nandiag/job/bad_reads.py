@@ -34,7 +34,8 @@ class BadReads:
         if guards.of_reading(read):
             return True
         ending = frames.of_traceback(error.__traceback__) if error else exit_frames
-        if error and not isinstance(error, SystemExit) and not guards.ended_at_raise(ending):
+        has_crashed = error is not None and not isinstance(error, SystemExit)
+        if has_crashed and not guards.ended_at_raise(ending):
             return False
         if len(self._passes) >= harm.SKIPS_IN_A_ROW:
             return True

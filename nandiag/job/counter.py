@@ -126,7 +126,7 @@ class StepCounter:
     def update_begins(self, optimizer: Hashable, is_new: bool, has_closure: bool) -> None:
         """An optimizer that `is_new` was made since the last update, as for a new fold.
 
-        It begins a new step, unless it uses the same gradients: Pyro makes one for each parameter.
+        It begins a new step, unless it uses the same gradients, as with one for each parameter.
         """
         self.has_optimizer, self._is_optimizer_idle = True, False
         latest = self._latest

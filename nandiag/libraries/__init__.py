@@ -1,1 +1,16 @@
-"""What nandiag knows about single libraries."""
+"""What nandiag knows about single libraries. The rest asks these questions, and names none."""
+
+from nandiag.libraries.deepspeed import loss_scale, skipped_steps, takes_gradients
+from nandiag.libraries.keras import is_whole_path, named_children, only_infers_shapes
+from nandiag.libraries.trainers import global_step, trainer_classes
+
+__all__ = [
+    "global_step",
+    "is_whole_path",
+    "loss_scale",
+    "named_children",
+    "only_infers_shapes",
+    "skipped_steps",
+    "takes_gradients",
+    "trainer_classes",
+]

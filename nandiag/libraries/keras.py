@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -11,15 +12,17 @@ from torch import nn
 from nandiag.tensors.containers import tensors_in
 
 
-def is_layer(module: nn.Module) -> bool:
+def _is_layer(module: nn.Module) -> bool:
     layer = getattr(sys.modules.get("keras.layers"), "Layer", None)
     return layer is not None and isinstance(module, layer)
 
 
-def named_children(layer: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Its inner layers by their own names. Most are in lists that torch can't see."""
-    inner = [*vars(layer).get("_layers", ()), *layer.children()]
-    return [(str(child.name) if is_layer(child) else "", child) for child in inner]
+def named_children(module: nn.Module) -> Iterable[tuple[str, nn.Module]]:
+    """Its inner modules. Keras has its own names, and keeps most in lists that torch can't see."""
+    if not _is_layer(module):
+        return module.named_children()
+    inner = [*vars(module).get("_layers", ()), *module.children()]
+    return [(str(child.name) if _is_layer(child) else "", child) for child in inner]
 
 
 def is_whole_path(weight_name: str) -> bool:

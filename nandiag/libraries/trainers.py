@@ -12,7 +12,7 @@ _MODULES = (
 )
 
 
-def classes() -> tuple[type, ...]:
+def trainer_classes() -> tuple[type, ...]:
     """Those that the script has imported."""
     found = (getattr(sys.modules.get(module), "Trainer", None) for module in _MODULES)
     return tuple(kind for kind in found if isinstance(kind, type))

@@ -186,13 +186,15 @@ class BackwardPasses:
         with unobserved():
             tensors = list(tensors_in(losses))
             scalar = all(tensor.numel() == 1 for tensor in tensors)
-            if tensors and (scalar or accumulates):
+            is_a_loss = scalar or accumulates  # Unlike an output of which a Jacobian is taken.
+            if tensors and is_a_loss:
                 job.saw_device(tensors[0].device)
                 named = [("loss", part) for tensor in tensors for part in dense_parts(tensor)]
                 reading = self._checks.harm_checker.values(
                     "loss", named, site, self._overflowed, later, scalar
                 )
-                if scalar and (accumulates or row.loss is None):
+                is_the_steps_own = accumulates or row.loss is None
+                if scalar and is_the_steps_own:
                     row.loss = reading
         return None if later else self._checks.pending()
 
@@ -209,7 +211,8 @@ class BackwardPasses:
         job = self._job
         if type(loss) is not Tensor or inside_transform():
             return None
-        if loss.dim() or job.queue.is_remote(loss) or loss.is_complex():
+        is_one_real_number = not (loss.dim() or loss.is_complex())
+        if not is_one_real_number or job.queue.is_remote(loss):
             return None
         job.saw_device(loss.device)
         value = self._backend.read_number(loss)

@@ -68,7 +68,7 @@ class ModelCalls:
 
     def begin(self, module: nn.Module, model: Model, inputs: Any) -> None:
         job = self._job
-        if not (job.observing and (model.parameters or model.buffers)):
+        if not (job.observing and model.has_state):
             return
         trains = torch.is_grad_enabled() and (module.training or not model.trained)
         # A loss or a metric takes part in what the model before it did.
@@ -80,7 +80,7 @@ class ModelCalls:
             self._steps.check_state()
         context = job.position.context
         context.note_model_call(id(module), model.root(), trains)
-        model.note_mode(module.training)
+        model.trained |= module.training
         tensors = []
         try:
             for name, tensor in () if inside_transform() else _tensors_given(inputs):
@@ -89,7 +89,8 @@ class ModelCalls:
                     context.note_input(name, tensor)
         except Exception as error:
             job.notes.step_aside("A model's input", error)
-        if is_model and trains and (module.training or job.counter.has_optimizer):
+        is_training = trains and (module.training or job.counter.has_optimizer)
+        if is_model and is_training:
             job.threads.note_training()
             job.forward_pass.training_call_begins(tensors)
         elif is_model:
@@ -108,7 +109,7 @@ class ModelCalls:
 
     def end(self, module: nn.Module, model: Model, output: Any) -> None:
         job = self._job
-        if not (job.observing and (model.parameters or model.buffers)):
+        if not (job.observing and model.has_state):
             return
         counter = job.counter
         counter.model_ended()

@@ -37,7 +37,8 @@ class IdleOptimizer:
         with unobserved():
             moved = sum(not stats.same_values(now, before) for now, before in weights)
         is_second_pass = self._job.counter.now.backwards == 1
-        if 2 * moved > len(weights) or (is_second_pass and _is_never_stepped()):
+        cannot_step = is_second_pass and _is_never_stepped()
+        if cannot_step or 2 * moved > len(weights):
             self._job.counter.optimizer_is_idle()
 
 

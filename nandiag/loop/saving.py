@@ -28,8 +28,9 @@ class Saving:
     def before_saving(self, content: Any, to_a_file: bool) -> None:
         """Check the state. Unless it goes `to_a_file`, the content is a model."""
         job, position = self._job, self._job.position
-        is_between_steps = not (position.thread.layers or position.update)
-        if not (job.observing and is_between_steps and job.threads.is_working):
+        is_at_work = position.thread.layers or position.update
+        is_between_steps = job.threads.is_working and not is_at_work
+        if not (job.observing and is_between_steps):
             return
         self._alarms.handle(self._checks.state())
         self._alarms.report_harm()
@@ -58,16 +59,17 @@ class _Weights:
     """Picks out the tensors that have the names or the shapes of a model's state."""
 
     def __init__(self, job: Job, came_with_nan: set[str]) -> None:
-        registry = job.registry
+        registry, excuses_some = job.registry, bool(came_with_nan or job.ignore.used)
         self._shapes: dict[str, set[Size]] = {}  # By name.
         self._models: dict[str, list[Size]] = {}
         for tracked in registry.parameters() + registry.buffers():
             name, tensor = tracked.name, tracked.tensor
             is_excused = name in came_with_nan or job.ignore.covers(name)
-            if is_excused or not (harm.must_be_finite(tracked.role, name) and dense_parts(tensor)):
+            can_be_ruined = harm.must_be_finite(tracked.role, name) and dense_parts(tensor)
+            if is_excused or not can_be_ruined:
                 continue
             self._shapes.setdefault(name, set()).add(tensor.shape)
-            if tensor.requires_grad and not (came_with_nan or job.ignore.used):
+            if tensor.requires_grad and not excuses_some:
                 self._models.setdefault(tracked.model_name, []).append(tensor.shape)
 
     def among(self, content: Any, path: str = "", depth: int = _DEPTH) -> Iterator[Named]:

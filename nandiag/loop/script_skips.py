@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from nandiag import harm
+from nandiag import harm, libraries
 from nandiag.checks.incident import Alarm
 from nandiag.checks.state import StateChecks
 from nandiag.compat import names, ranks
@@ -22,7 +22,6 @@ from nandiag.job.counter import Moment
 from nandiag.job.job import Job
 from nandiag.job.position import Site
 from nandiag.job.skips import Skipping
-from nandiag.libraries import deepspeed
 from nandiag.loop.alarms import Alarms
 from nandiag.loop.policy import Policy
 from nandiag.models.registry import parameters_of
@@ -94,7 +93,7 @@ class ScriptSkips:
         if site is None:
             return
         job = self._job
-        skips = deepspeed.skipped_steps(job.registry.roots) if self._is_taken_over else 0
+        skips = libraries.skipped_steps(job.registry.roots) if self._is_taken_over else 0
         if skips > self._framework_skips:
             self._framework_skips, self._cleared = skips, list(self._unused)
         elif any(weight.grad is None for own in self._unused.values() for weight, _ in own[:1]):
@@ -141,7 +140,7 @@ class ScriptSkips:
 
     @property
     def _is_taken_over(self) -> bool:
-        return deepspeed.takes_gradients(self._job.registry.roots)
+        return libraries.takes_gradients(self._job.registry.roots)
 
     def _gradients(self, optimizer: Optimizer) -> Gradients:
         """An optimizer of master weights gets its gradients only as it updates."""
@@ -198,14 +197,9 @@ class ScriptSkips:
         return is_bad
 
     def _note_scale(self, roots: Sequence[Any]) -> None:
-        scale = deepspeed.loss_scale(self._job.registry.roots)
-        with unobserved():
-            if scale is None and len(roots) == 1 and isinstance(roots[0], Tensor):
-                factor = names.factor_of(roots[0])
-                is_tensor = isinstance(factor, Tensor)
-                if is_tensor and (factor.numel() != 1 or factor.requires_grad):
-                    factor = None
-                scale = None if factor is None else abs(float(factor))
+        scale = libraries.loss_scale(self._job.registry.roots)
+        if scale is None and len(roots) == 1:
+            scale = _factor_of(roots[0])
         if scale is not None and self._passes == 0:
             self._scales.append(scale)
 
@@ -221,7 +215,8 @@ class ScriptSkips:
         for optimizer, gradients in list(self._unused.items()):
             since, in_a_row = self._skips.run_of(_key(optimizer)) or (None, 0)
             is_endless = since is not None and harm.skips_are_harm(in_a_row + 1, [*self._scales])
-            if not ((is_endless or self._is_overdue) and self._are_bad(gradients)):
+            may_be_stuck = is_endless or self._is_overdue
+            if not (may_be_stuck and self._are_bad(gradients)):
                 continue
             self._bad_passes = bad_passes + 1
             if is_endless or self._bad_passes >= (harm.SKIPS_IN_A_ROW - 1) * usual:
@@ -243,6 +238,14 @@ class ScriptSkips:
             skipping = since and Skipping(since, by_scaler=False)
             self._alarms.handle(Alarm(harms, skipping=skipping, shared_on=shared_on))
             self._alarms.report_harm()
+
+
+def _factor_of(loss: Any) -> float | None:
+    """The constant that it was last multiplied by, which may be a loss scale."""
+    with unobserved():
+        factor = names.factor_of(loss) if isinstance(loss, Tensor) else None
+        is_computed = isinstance(factor, Tensor) and (factor.numel() != 1 or factor.requires_grad)
+        return None if factor is None or is_computed else abs(float(factor))
 
 
 def _key(optimizer: Optimizer) -> int:

@@ -63,7 +63,8 @@ class Steps:
     def work_begins(self) -> None:
         """Something that no earlier step accounts for is about to run."""
         position = self._job.position
-        if not (position.preparing or self._is_over) or capturing():
+        needs_a_context = position.preparing or self._is_over
+        if not needs_a_context or capturing():
             return
         if position.preparing:
             position.preparing = False
@@ -116,9 +117,8 @@ class Steps:
     def start(self, *, model: bool) -> None:
         """A model call, a backward pass or an update is about to begin."""
         job = self._job
-        # Where model calls are counted, what follows one is still its step.
-        if self.limit is not None and (model or job.counter.rule != "model calls"):
-            self._check_limit(self.limit)
+        if self.limit is not None:
+            self._check_limit(self.limit, model)
         if self._is_over or job.position.preparing:
             self.work_begins()
         job.threads.working.add(threading.get_ident())
@@ -133,8 +133,10 @@ class Steps:
         if self._checks.surveyed != job.registry.generation:
             self._alarms.handle(self._checks.new_state())
 
-    def _check_limit(self, limit: int) -> None:
+    def _check_limit(self, limit: int, model: bool) -> None:
         counter = self._job.counter
+        if counter.rule == "model calls" and not model:  # What follows a call is still its step.
+            return
         if not counter.has_optimizer and counter.reached(limit):
             self._job.search()
         if counter.reached(limit) and not self._restorer.needs_another_step():

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from nandiag import frames
+from nandiag import frames, libraries
 from nandiag.compat import names
-from nandiag.libraries import keras
 
 
 def named_layers(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -21,19 +20,15 @@ def named_layers(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             return
         seen.add(id(module))
         yield path, module
-        for name, child in children(module):
+        for name, child in libraries.named_children(module):
             own = "" if _wraps(module, name, is_root=not path) else name
             yield from walk(".".join(filter(None, (path, own))), child)
 
     return walk("", root)
 
 
-def children(module: nn.Module) -> Iterable[tuple[str, nn.Module]]:
-    return keras.named_children(module) if keras.is_layer(module) else module.named_children()
-
-
 def tensor_name(layer: str, name: str) -> str:
-    return name if keras.is_whole_path(name) or not layer else f"{layer}.{name}"
+    return name if libraries.is_whole_path(name) or not layer else f"{layer}.{name}"
 
 
 def class_name(module: nn.Module, is_root: bool) -> str:

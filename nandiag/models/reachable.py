@@ -154,7 +154,7 @@ class ModelState:
             if _may_change(name, value, type(module) in kinds) and state_below([value])
         ]
         self._kinds = [weakref.ref(kind) for kind in kinds if _has_state(_members_of(kind))]
-        # Backward hooks may leave results on the weights, as Opacus does with per-sample gradients.
+        # Backward hooks may leave results on the weights, such as per-sample gradients.
         self._hooked = [weakref.ref(m) for m in modules if names.has_backward_hooks(m)]
 
     def now(self) -> list[Any]:

@@ -13,12 +13,11 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from nandiag import frames
+from nandiag import frames, libraries
 from nandiag.compat import names
 from nandiag.compat.tensors import dense_parts
 from nandiag.harm import Role
-from nandiag.libraries import trainers
-from nandiag.models.layer_names import children, class_name, named_layers, tensor_name
+from nandiag.models.layer_names import class_name, named_layers, tensor_name
 from nandiag.tape.snapshot import LOOSE
 from nandiag.tensors.stats import INEXACT
 
@@ -58,12 +57,9 @@ class Model:
     trained: bool = False  # It has been called in training mode.
     writes_inputs: bool | None = None  # In place. None until `watch` has seen a call.
 
-    def note_mode(self, training: bool) -> None:
-        self.trained |= training
-
-    def note_inputs(self, written: bool) -> None:
-        """A call has ended, and it has or has not written into its inputs."""
-        self.writes_inputs = bool(self.writes_inputs) or written
+    @property
+    def has_state(self) -> bool:
+        return bool(self.parameters or self.buffers)
 
 
 def _is_stateful(module: nn.Module) -> bool:
@@ -77,7 +73,7 @@ def _variables() -> dict[int, str]:
 
 def _on_the_heap() -> list[Any]:
     """By type: `isinstance` would wake lazy proxies through their `__class__`."""
-    wanted, todo = set(), [nn.Module, Optimizer, GradScaler, *trainers.classes()]
+    wanted, todo = set(), [nn.Module, Optimizer, GradScaler, *libraries.trainer_classes()]
     while todo:
         wanted.add(kind := todo.pop())
         todo += set(type.__subclasses__(kind)) - wanted
@@ -116,8 +112,8 @@ class ModelRegistry:
 
     def wake(self, thing: object) -> None:
         """It has been used."""
-        if self._is_dormant(id(thing)) and self._awake is not None and thing is not None:
-            self._awake[id(thing)] = thing
+        if thing is not None and self._is_dormant(id(thing)):
+            self.made(thing)
             self.generation += 1
 
     def made(self, thing: object) -> None:
@@ -162,7 +158,7 @@ class ModelRegistry:
         found = list({**self._frozen, **{id(thing): thing for thing in _on_the_heap()}}.values())
         modules = [m for m in found if isinstance(m, nn.Module) and names.is_built(m)]
         modules = [module for module in modules if not names.is_replica(module)]
-        inner = {id(child) for module in modules for _, child in children(module)}
+        inner = {id(child) for module in modules for _, child in libraries.named_children(module)}
         roots = [module for module in modules if id(module) not in inner]
         variables = _variables()
         self._families.clear()
@@ -184,7 +180,7 @@ class ModelRegistry:
             if isinstance(thing, Optimizer) and "param_groups" in vars(thing):
                 self.add_optimizer(thing)
         self._scalers = [weakref.ref(s) for s in found if isinstance(s, GradScaler)]
-        kinds = trainers.classes()
+        kinds = libraries.trainer_classes()
         self.trainers = [weakref.ref(t) for t in found if isinstance(t, kinds)]
         self.generation += 1
 
@@ -212,7 +208,7 @@ class ModelRegistry:
                         seen.add(id(tensor))
                         listing.append((tensor_name(layer.path, own_name), layer, table, own_name))
         self.models[key] = model
-        self.generation += bool(model.parameters or model.buffers)
+        self.generation += model.has_state
         return model
 
     def _forget(self, key: int) -> None:
@@ -257,7 +253,7 @@ class ModelRegistry:
     @property
     def stateful(self) -> list[Model]:
         awake = (m for key, m in list(self.models.items()) if not self._is_dormant(key))
-        return [model for model in awake if model.parameters or model.buffers]
+        return [model for model in awake if model.has_state]
 
     def roots(self) -> list[nn.Module]:
         return [root for model in self.stateful if (root := model.root()) is not None]

@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nandiag import frames
+from nandiag import frames, libraries
 from nandiag.checks.harm_checker import HarmChecker
 from nandiag.checks.incident import Alarm, Incident
 from nandiag.checks.update import Update
@@ -26,7 +26,6 @@ from nandiag.compat.tensors import unobserved
 from nandiag.diagnosis import Margin, Probe
 from nandiag.history.curves import HistoryRecorder
 from nandiag.job.job import Job
-from nandiag.libraries import deepspeed
 from nandiag.loop.forward import ModelCalls
 from nandiag.probe.batch_finder import BatchFinder
 from nandiag.probe.edit import Edit, StepBatch
@@ -164,7 +163,7 @@ class Prober(Watcher):
     def _why_no_search(self) -> str | None:
         if ranks.are_several():
             return "Several ranks can't try a step each on its own. Probe one, as with --nproc 1."
-        if current_node() is not None or deepspeed.takes_gradients(self._job.registry.roots):
+        if current_node() is not None or libraries.takes_gradients(self._job.registry.roots):
             return "The gradients are taken away during the backward pass, so it can't run again."
         first = self.recorder.call_log.calls[0].site.stack
         for read in self.recorder.reads.early if self._step == 0 else ():

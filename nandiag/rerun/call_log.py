@@ -242,7 +242,8 @@ class CallLog:
         ):
             if id(part.untyped_storage()) in self._leaf_storages:
                 self.undo_log.keep(part, where)
-                if part.is_floating_point() and (part.dim() or part.requires_grad):
+                may_be_state = part.dim() or part.requires_grad  # Unlike a running total.
+                if may_be_state and part.is_floating_point():
                     self.written[part.data_ptr(), part.shape, id(where)] = Region(part, where)
                     self.computed += [part] if computes else []
 
@@ -277,9 +278,11 @@ class CallLog:
         found: set[int] = set()
         needed: set[int] = set()  # Calls whose results lead to a model or a backward pass.
         for index, call in reversed(list(enumerate(self.calls))):
-            given, name = call.given(), getattr(call.function, "__name__", "")
-            changes_a_result = function_traits(name).writes and not _starts_with_tensor(given)
-            if index in needed or call.tables or name in ("backward", "grad") or changes_a_result:
+            given = call.given()
+            changes_a_result = function_traits(call.name).writes and not _starts_with_tensor(given)
+            trains = call.tables or call.name in ("backward", "grad")
+            is_used = index in needed or changes_a_result
+            if trains or is_used:
                 needed |= {value.call for value in given if not isinstance(value, Tensor)}
                 found |= {id(t) for t in given if isinstance(t, Tensor) and t.requires_grad}
         return found

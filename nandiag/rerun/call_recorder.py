@@ -16,14 +16,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from nandiag import frames, harm
+from nandiag import frames, harm, libraries
 from nandiag.compat import compiling, names
 from nandiag.compat.compiling import uncompiled
 from nandiag.compat.modes import AtThreadExit, FunctionMode, building_graph, current_node
 from nandiag.compat.ranks import without_collectives
 from nandiag.compat.tensors import dense_parts, inside_transform, is_dense, unobserved
 from nandiag.job.job import Job
-from nandiag.libraries import keras
 from nandiag.loop.forward import ModelCalls
 from nandiag.models.registry import Model
 from nandiag.rerun.attributes import Table
@@ -201,7 +200,8 @@ class CallRecorder(FunctionMode):
         call = LoggedCall(function, kept, named, site, modes, names.next_node_number(), rng)
         if traits.random and kwargs:
             call.kept = keep_generator(kwargs)
-        if traits.writes or (kwargs and ("out" in kwargs or kwargs.get("inplace"))):
+        writes_by_keyword = kwargs and ("out" in kwargs or kwargs.get("inplace"))
+        if traits.writes or writes_by_keyword:
             self.wrote |= site.phase == "optimizer"
             self.changed = True
             with unobserved():
@@ -209,7 +209,7 @@ class CallRecorder(FunctionMode):
                 where = index_written(getattr(function, "__name__", ""), args)
                 computes = not (traits.moves and self.data.holds_floats_of(args[1:]))
                 call_log.before_write(target, where, computes)
-        elif traits.has_effect and type(function) is type(_SET_DATA) and function == _SET_DATA:
+        elif type(function) is type(_SET_DATA) and function == _SET_DATA:
             self.wrote = self.changed = True
             call_log.before_rebinding(args[0])
         call_log.calls.append(call)
@@ -282,7 +282,8 @@ class CallRecorder(FunctionMode):
     def is_idle(self) -> bool:
         """Whether a call that begins now is an outermost one."""
         position = self._position
-        if not self._job.active or self.thread.busy or position.update or position.thread.loading:
+        is_inside_other_work = self.thread.busy or position.update or position.thread.loading
+        if is_inside_other_work or not self._job.active:
             return False
         return current_node() is None  # On a GPU, backward has its own thread, which is not busy.
 
@@ -342,7 +343,8 @@ class CallRecorder(FunctionMode):
             return None
         self._keep_buffers()
         self.thread.busy = True
-        if inside_transform() or (self.unwritten and job.forward_pass.on_unwritten_memory):
+        is_on_unwritten_memory = self.unwritten and job.forward_pass.on_unwritten_memory
+        if is_on_unwritten_memory or inside_transform():
             return None
         self.unwritten.clear()
         call_log, call = self._note(without_collectives(module), args, kwargs, frame, OPAQUE)
@@ -390,30 +392,15 @@ class CallRecorder(FunctionMode):
         if self._job.forward_pass.evaluating:
             self.leave()
         try:
-            if recorded and not torch.is_grad_enabled() and keras.only_infers_shapes(output):
+            has_no_values = not torch.is_grad_enabled() and libraries.only_infers_shapes(output)
+            if recorded and has_no_values:
                 recorded.call_log.calls.pop()  # Run again, it might use a real device.
                 thread.called = _NOWHERE
             elif recorded:
-                call_log, index, tables, python_state, inputs, first_hook = recorded
-                called, thread.called = thread.called, _NOWHERE
-                call_log.calls[index].called = called
-                call_log.calls[index].hooks = range(first_hook, RemovableHandle.next_id)
-                if self._has_compiled:
-                    call_log.calls[index].compiled = True
-                call_log.attributes.after_call(tables)
-                if python_state:
-                    call_log.python_state.after_call(python_state)
-                if model.parameters and not call_log.calls[index].compiled:
-                    call_log.keep_if_small(index, output)
-                model.note_inputs(written=False)
-                for tensor, version, kept in inputs:
-                    if names.version(tensor) != version:
-                        model.note_inputs(written=True)
-                        if not kept:
-                            call_log.flaw = "a model wrote into its input"
-                call_log.note_outputs(index, output)
+                self._complete(recorded, model, output)
             is_followed = self._job.active and not self._position.preparing
-            if is_followed and not failed and not building_graph():
+            has_a_result = not (failed or building_graph())
+            if is_followed and has_a_result:
                 self.calls.end(module, model, output)
         except Exception as error:
             self._lose_call(error)
@@ -422,6 +409,26 @@ class CallRecorder(FunctionMode):
                 place, thread.away = 0, -1
                 thread.joined = thread.joined or AtThreadExit(self.leave)
             self.come_back(place)
+
+    def _complete(self, recorded: _Recorded, model: Model, output: Any) -> None:
+        """Add to a model's logged call what only its end shows."""
+        call_log, index, tables, python_state, inputs, first_hook = recorded
+        call, thread = call_log.calls[index], self.thread
+        call.called, thread.called = thread.called, _NOWHERE
+        call.hooks = range(first_hook, RemovableHandle.next_id)
+        call.compiled |= self._has_compiled
+        call_log.attributes.after_call(tables)
+        if python_state:
+            call_log.python_state.after_call(python_state)
+        if model.parameters and not call.compiled:
+            call_log.keep_if_small(index, output)
+        model.writes_inputs = bool(model.writes_inputs)
+        for tensor, version, was_kept in inputs:
+            if names.version(tensor) != version:
+                model.writes_inputs = True
+                if not was_kept:
+                    call_log.flaw = "a model wrote into its input"
+        call_log.note_outputs(index, output)
 
     def _keep_buffers(self) -> None:
         undo_log = self.call_log.undo_log

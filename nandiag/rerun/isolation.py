@@ -90,10 +90,9 @@ class _Isolation:
         return threading.get_ident() not in self._others
 
     def on_event(self, event: str, args: Any) -> None:
-        if event == "open" and (isinstance(args[0], int) or not args[2] & _WRITES):
+        if not self.applies or _changes_nothing(event, args):
             return
-        is_harmless = args[:1] == (os.devnull,) or (event == "os.mkdir" and os.path.isdir(args[0]))
-        if self.applies and not (is_harmless or _is_for_a_cache()):
+        if not _is_for_a_cache():
             raise CannotBeCopied(f"it calls {event}, which can't be taken back")
 
     def before_write(self, file: Any) -> None:
@@ -114,6 +113,13 @@ class _Isolation:
         if only_writes and self.applies and not _is_for_a_cache():
             file, mode = os.devnull, mode.replace("x", "w")
         return original(file, mode, *args, **kwargs)
+
+
+def _changes_nothing(event: str, args: Any) -> bool:
+    if event == "open":
+        file, _, flags = args
+        return isinstance(file, int) or file == os.devnull or not flags & _WRITES
+    return event == "os.mkdir" and os.path.isdir(args[0])
 
 
 def _is_for_a_cache() -> bool:

@@ -116,7 +116,8 @@ class SavedState:
             return ()
         if _is_left_alone(value) or _cannot_be_saved(value):
             return ()
-        if kind is FunctionType or (issubclass(kind, type) and issubclass(value, nn.Module)):
+        is_layers_class = issubclass(kind, type) and issubclass(value, nn.Module)
+        if is_layers_class or kind is FunctionType:
             self._save_library(value)
         return _inside(value)
 
@@ -165,7 +166,9 @@ class SavedState:
             items = [self._usable(item) for item in value]
             is_same = all(new is old for new, old in zip(items, value))
             return value if is_same else tuple.__new__(type(value), items)
-        if not _cannot_be_saved(value) or not (self._strict or stand_ins.has_substitute(value)):
+        if not _cannot_be_saved(value):
+            return value
+        if not (self._strict or stand_ins.has_substitute(value)):  # The job stops anyway.
             return value
         return self._stand_ins.setdefault(id(value), StandIn(value, self._other_threads))
 
@@ -182,7 +185,8 @@ class SavedState:
             return found
         for part in dense_parts(tensor):
             has_room = len(self._values) < _MOST_SMALL_TENSORS
-            if has_room and 0 < part.numel() <= _SMALL_TENSOR and part.untyped_storage().nbytes():
+            is_small = 0 < part.numel() <= _SMALL_TENSOR and part.untyped_storage().nbytes() > 0
+            if has_room and is_small:
                 self._values.append((part.detach(), part.detach().clone()))
         return found
 

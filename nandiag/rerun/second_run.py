@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from nandiag import frames
+from nandiag import frames, libraries
 from nandiag.checks.harm_checker import HarmChecker
 from nandiag.checks.incident import Alarm, Incident
 from nandiag.checks.state import StateChecks
@@ -22,7 +22,6 @@ from nandiag.history.run_history import RunHistory
 from nandiag.job.context import StepContext
 from nandiag.job.job import Job
 from nandiag.job.position import Site
-from nandiag.libraries import deepspeed
 from nandiag.loop.monitor import LoopMonitor
 from nandiag.loop.policy import Policy, StateRestorer
 from nandiag.rerun.call_log import CallLog, LoggedCall
@@ -134,7 +133,8 @@ class Rerun:
             return f"took another path ({difference})"
         if reached and harm:
             is_new = harm.reached in ("loss", "output") and harm.reached not in reached
-            if is_new or (harm.reached == "gradient" and "loss" in reached):
+            is_later = harm.reached == "gradient" and "loss" in reached
+            if is_new or is_later:
                 return "went wrong in another way"
         return None
 
@@ -343,7 +343,7 @@ class Rerun:
     @property
     def _passes_the_framework(self) -> bool:
         """Whether no gradient is accumulated, and what the framework did with them is left out."""
-        return deepspeed.takes_gradients(self._job.registry.roots)
+        return libraries.takes_gradients(self._job.registry.roots)
 
     def _backward_past_the_framework(
         self, loss: Any, gradient: Any = None, *_: Any, call: LoggedCall, **options: Any

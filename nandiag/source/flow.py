@@ -31,7 +31,7 @@ def flow_from(stack: frames.Stack) -> Flow:
         scope = syntax.scope_at(frame.file, frame.line)
         users = _users_in(scope, frame.line, variables, is_stored)
         lines |= {(frame.file, line) for node in users for line in syntax.lines(node)}
-        is_tested |= any(map(_decides, users))
+        is_tested |= not _conditions_in(scope).isdisjoint(users) or any(map(_chooses, users))
         variables &= _shared_variables(scope)
         is_stored = frame.user and (is_stored or any(map(_objects_changed_by, users)))
         is_returned = any(isinstance(node, ast.Return) for node in users)
@@ -50,12 +50,22 @@ def _users_in(
     users = []
     for node in syntax.work_of(scope):
         lines = syntax.lines(node)
-        if line in lines or (lines[0] > line and variables & syntax.variables_in(node)):
+        is_the_read = line in lines and _may_read(node)
+        uses_it = lines[-1] >= line and variables & syntax.variables_in(node)
+        if is_the_read or uses_it:
             users.append(node)
             variables |= syntax.assigned_by(node) | _objects_changed_by(node)
-            if line in lines and is_stored:
+            if is_the_read and is_stored:
                 variables |= _objects_given_in(node)
     return users
+
+
+def _may_read(node: ast.stmt | ast.expr) -> bool:
+    """Whether it can be the part of its line that reads, unlike the test in `if n: print(f(x))`."""
+    if isinstance(node, ast.stmt):
+        return True
+    parts = ast.walk(node)
+    return any(isinstance(p, ast.Call) or getattr(p, "attr", "") == "shape" for p in parts)
 
 
 def _objects_changed_by(node: ast.stmt | ast.expr) -> set[str]:
@@ -81,7 +91,16 @@ def _shared_variables(scope: ast.AST) -> set[str]:
     return {name for declaration in declarations for name in declaration.names}
 
 
-def _decides(node: ast.stmt | ast.expr) -> bool:
-    """`work_of` gives an expression only for the head of an `if`, a loop or a `with`."""
-    choices = (ast.Assert, ast.IfExp, ast.BoolOp)
-    return isinstance(node, ast.expr) or any(isinstance(part, choices) for part in ast.walk(node))
+def _conditions_in(scope: ast.AST) -> set[ast.expr]:
+    """The tests of its `if` and `while` statements, and what its `for` loops go through."""
+    found = set()
+    for node in ast.walk(scope):
+        if isinstance(node, ast.If | ast.While):
+            found.add(node.test)
+        elif isinstance(node, ast.For):
+            found.add(node.iter)
+    return found
+
+
+def _chooses(node: ast.stmt | ast.expr) -> bool:
+    return any(isinstance(part, ast.Assert | ast.IfExp | ast.BoolOp) for part in ast.walk(node))

@@ -60,9 +60,11 @@ class RngReader:
 
     def read(self, device: torch.device | None) -> RngState:
         # Both keep a normal number back, which is used up without any move of the twister.
-        if self._python_memory.has_changed() or (self._python and self._python[2] is not None):
+        python_keeps_one = self._python and self._python[2] is not None
+        numpy_keeps_one = self._numpy and self._numpy["has_gauss"]
+        if self._python_memory.has_changed() or python_keeps_one:
             self._python = random.getstate()
-        if self._has_numpy_moved() or (self._numpy and self._numpy["has_gauss"]):
+        if self._has_numpy_moved() or numpy_keeps_one:
             self._numpy = _numpy_state()
         return RngState(_torch_states(device), self._python, self._numpy)
 

@@ -38,7 +38,8 @@ class UpdateChecks:
                 harms, anywhere = harm_checker.rule_with_ranks(device)
             else:
                 harms = harm_checker.rule()
-                if self._written and not self._written.finite and not harms:
+                wrote_nonfinite = self._written is not None and not self._written.finite
+                if wrote_nonfinite and not harms:
                     harms = self._harm_to(everything=True, update=update)
                 anywhere = bool(harms)
         return Alarm(harms, before=update, shared_on=device) if anywhere else None
@@ -56,7 +57,8 @@ class UpdateChecks:
         optimizer = update.optimizer
         is_fresh = self._states.get(id(optimizer)) != id(optimizer.state)
         self._states[id(optimizer)] = id(optimizer.state)
-        if is_fresh and update.has_calm_gradients and not update.traits.stock:
+        may_start_at_inf = is_fresh and not update.traits.stock
+        if may_start_at_inf and update.has_calm_gradients:
             with unobserved():
                 self._harm_checker.tolerate_starting_values(self._job.state_index.optimizer_state())
         is_due = is_fresh or update.is_due_for_full_check

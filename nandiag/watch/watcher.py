@@ -69,9 +69,10 @@ class Watcher(Backend):
     def _before_asserting(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """Raise the CPU's error first, since nothing can run again after a device-side assert."""
         given = args[0] if args else kwargs.get("input")
-        if not isinstance(given, Tensor) or given.is_cpu or not self._job.active:
+        if not isinstance(given, Tensor) or given.is_cpu:
             return
-        if inside_transform() or building_graph():
+        is_only_traced = inside_transform() or building_graph()
+        if is_only_traced or not self._job.active:
             return
         with unobserved():
             if is_dense(given) and stats.kind_of(given):
@@ -95,7 +96,8 @@ class Watcher(Backend):
 
     def _keep_what_a_second_run_needs(self, update: Update) -> None:
         counter, call_log = self._job.counter, self.recorder.call_log
-        if not (counter.now.updates or call_log.has_backward) and call_log.previous:
+        lacks_the_first_pass = not (counter.now.updates or call_log.has_backward)
+        if lacks_the_first_pass and call_log.previous:
             # Until there was an optimizer, the backward pass seemed to have ended the step.
             self.recorder.call_log = call_log = call_log.joined_with_previous()
         if counter.shares_passes or not counter.now.updates:
@@ -136,8 +138,9 @@ class Watcher(Backend):
     def examine(self, alarm: Alarm, incident: Incident, goes_on: bool) -> bool:
         suspect, context = self._shared or self._suspect, self._job.position.context
         is_gradient = any(harm.reached == "gradient" for harm in alarm.harms[:1])
-        if suspect and suspect.context and is_gradient and not alarm.shared_on:
-            self.recorder.call_log, context = suspect, suspect.context
+        may_be_older = is_gradient and not alarm.shared_on  # Ranks must all run the same log.
+        if suspect and may_be_older:
+            self.recorder.call_log, context = suspect, suspect.context or context
         return self.examiner.examine(alarm, incident, goes_on, context)
 
     # Events.

@@ -72,6 +72,8 @@ def test_trains_later(source, expected):
         ("def f():\n  global n\n  n = here()\nf()\nassert n", True),
         ("def f(d): d['n'] = here()\nd = {}\nf(d)\nif d['n']: pass", True),
         ("total = here()\nif other: print(total)", False),
+        ("if 1 > 0: print(here())", False),
+        ("with open(__import__('os').devnull) as f: print(here())", False),
         ("def f(): print(here())\nif f(): pass", False),
     ],
 )
