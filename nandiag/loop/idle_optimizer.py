@@ -44,6 +44,7 @@ class IdleOptimizer:
 
 def _is_never_stepped() -> bool:
     """Whether the script drives its own loop, and calls no `step` anywhere."""
-    calls = frames.readable(frames.capture(sys._getframe()))
+    stack = frames.capture(sys._getframe())
+    calls = frames.readable(stack)
     caller = next((f for f in reversed(calls) if not frames.is_torch_file(f.file)), None)
-    return caller is not None and caller.user and loops.never_calls_step()
+    return caller is not None and caller.user and loops.never_calls_step(stack)

@@ -94,7 +94,14 @@ def _still_to_run(parent: ast.AST, line: int) -> Iterator[ast.stmt]:
                 yield from (own for own in block[index + 1 :] if not isinstance(own, definitions))
 
 
-def never_calls_step() -> bool:
-    """Whether none of the user's files calls anything that may be an optimizer's `step`."""
-    called = (name for file in frames.user_files() for name in syntax.called(syntax.tree_of(file)))
-    return not any("step" in name for name in called)
+def never_calls_step(stack: frames.Stack) -> bool:
+    """Whether the user's code can be read, and has nothing that may be an optimizer's `step`."""
+    running = {frame.file for frame in frames.readable(stack) if frame.user}
+    if not all(syntax.tree_of(file).body for file in running):
+        return False
+    for tree in map(syntax.tree_of, (*running, *frames.user_files())):
+        if any("step" in name for name in syntax.called(tree)):
+            return False
+        if any(getattr(node, "attr", "") == "step" for node in ast.walk(tree)):
+            return False
+    return True

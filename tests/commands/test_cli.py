@@ -15,7 +15,7 @@ from xml.etree import ElementTree
 
 import pytest
 from commanding import FAULTY, LOOP, finish, start, wait_for
-from running import NANDIAG, environment, line_of, nandiag, survivors, write
+from running import NANDIAG, ROOT, environment, line_of, nandiag, survivors, write
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -307,3 +307,16 @@ def test_an_overflow_in_a_script_written_only_for_cuda(command):
     origin = result.report["fault"]["origin"]
     assert (result.code, origin["step"], origin["op"]) == (1, 3, "aten.addmm.default")
     assert "65,504" in origin["why"] and result.report["substitutions"]
+
+
+@pytest.mark.parametrize("verb", ["run", "watch"])
+def test_a_script_that_forgets_to_step_still_stops_at_its_limit(verb):
+    write("""
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(50):
+            optimizer.zero_grad()
+            model(torch.rand(8, 4)).mean().backward()
+    """)
+    report = nandiag(verb, "train.py", "--steps", 5, env={"PYTHONPATH": str(ROOT)}).report
+    assert (report["steps_run"], report["step_rule"]) == (5, "backward passes")
