@@ -9,15 +9,18 @@ from typing import Any
 import torch
 
 from nandiag.causes import operands
-from nandiag.causes.arrivals import explain_arrival
+from nandiag.causes.events import (
+    CUSTOM_KERNEL,
+    GRAPH_REPLAY,
+    explain_arrival,
+    explained,
+    far_from_mask,
+)
 from nandiag.causes.failing_op import FailingOp
-from nandiag.causes.kernels import CUSTOM_KERNEL, GRAPH_REPLAY, explain_kernel
-from nandiag.causes.masks import far_from_mask
 from nandiag.causes.rules import RULES
 from nandiag.causes.scene import Explanation, Operation, Scene
 from nandiag.causes.summary import summarise
 from nandiag.debugging import swallowing
-from nandiag.diagnosis import Event
 
 __all__ = [
     "CUSTOM_KERNEL",
@@ -27,7 +30,7 @@ __all__ = [
     "Scene",
     "describe",
     "explain_arrival",
-    "explain_kernel",
+    "explained",
     "far_from_mask",
     "summarise",
 ]
@@ -66,8 +69,3 @@ def _with_collapse(explanation: Explanation) -> Explanation:
         return replace(explanation, why=f"{explanation.why} {_COLLAPSE}")
     remedy = "Fix or replace the op that makes the gradients non-finite; leave the scaler as it is."
     return Explanation("loss_scale_collapse", _COLLAPSE, remedy)
-
-
-def explained(event: Event) -> Event:
-    found = explain_kernel(event) if event.op else explain_arrival(event)
-    return replace(event, cause=found.cause, why=found.why, remedy=found.remedy)

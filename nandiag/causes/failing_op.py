@@ -49,7 +49,8 @@ class OpArguments:
             plain = _PLAIN_NAMES.get(key, key) if self.listed else key
             if key == "scalars" and self.name.startswith("addc"):
                 plain = "value"
-            if self.listed and (isinstance(value, list | tuple) or key == "scalars"):
+            is_per_tensor = isinstance(value, list | tuple) or key == "scalars"
+            if self.listed and is_per_tensor:
                 if item >= len(value):
                     continue
                 key, value = f"{key}[{item}]", value[item]
@@ -138,6 +139,10 @@ class FailingOp(OpArguments):
         if self.elementwise:
             return all(map(cmath.isfinite, self.numbers.values()))
         return all(map(is_finite, self.tensors.values()))
+
+    @property
+    def is_new_inf(self) -> bool:
+        return self.kind == "inf" and self.born_here
 
     def lane_index(self) -> tuple[int | slice, ...]:
         """Where the values lie that a reduction or a softmax combined into the element."""

@@ -22,7 +22,7 @@ _TEMPLATES = {
 
 
 def formula(call: OpArguments) -> str:
-    """Such as "0 / 0", "(-2) ** 0.5" or "log(-1)"."""
+    """The op with its numbers, such as "0 / 0", "(-2) ** 0.5" or "log(-1)"."""
     # A bool is an operand in `x / (n > 0)`, and an option in `x.sum(keepdim=True)`.
     kinds = (int, float, complex, bool) if call.name in _TEMPLATES else (int, float, complex)
     numeric = (name for name, value in call.arguments.items() if type(value) in kinds)

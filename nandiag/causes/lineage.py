@@ -39,7 +39,7 @@ def on_line(call: OpArguments) -> str:
 
 
 def came_from(call: OpArguments | None, name: str, role: str) -> str:
-    """Such as "; the denominator came from norm on line 41"; empty if that is not known."""
+    """A clause such as "; the denominator came from norm on line 41", or "" if that is unknown."""
     if call is None:
         return ""
     if name in call.arguments and name not in call.tensors:

@@ -39,7 +39,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def limit(dtype: torch.dtype) -> str:
-    """Such as "float16's 65,504"."""
+    """The dtype's largest value in words, such as "float16's 65,504"."""
     return f"{dtype_name(dtype)}'s {number(torch.finfo(dtype).max)}"
 
 

@@ -36,7 +36,8 @@ def row_and_column(op: FailingOp) -> tuple[Tensor, Tensor]:
 def bias(op: FailingOp) -> float:
     """What was added to the product."""
     name = "bias" if op.name == "linear" else "self"
-    if name in FACTORS[op.name] or op.get(name) is None or op.get("beta") == 0:
+    has_bias = name not in FACTORS[op.name] and op.get(name) is not None
+    if not has_bias or op.get("beta") == 0:
         return 0.0
     return float(op.get("beta", 1) * op.at(name))
 

@@ -27,6 +27,10 @@ def _keep_one(op: FailingOp) -> str:
     )
 
 
+def _is_fused_forward(op: FailingOp) -> bool:
+    return "scaled_dot_product" in op.name and "backward" not in op.name
+
+
 def _hidden(mask: Tensor) -> Tensor:
     return mask if mask.dtype == torch.bool else mask == -math.inf
 
@@ -77,7 +81,7 @@ def softmax_over_inf(op: FailingOp) -> Finding:
 @rule("softmax_fully_masked")
 def fused_fully_masked(op: FailingOp) -> Finding:
     mask = op.get("attn_mask", op.get("attn_bias"))
-    if "scaled_dot_product" not in op.name or "backward" in op.name or mask is None:
+    if not _is_fused_forward(op) or mask is None:
         return None
     # Unlike in the layers, True means visible here.
     row = mask.expand(*op["query"].shape[:-1], -1)[op.element[: op["query"].ndim - 1]]
@@ -91,7 +95,7 @@ def fused_fully_masked(op: FailingOp) -> Finding:
 
 @rule("attention_overflow")
 def fused_scores_overflow(op: FailingOp) -> Finding:
-    if "scaled_dot_product" not in op.name or "backward" in op.name:
+    if not _is_fused_forward(op):
         return None
     query, key = op["query"], op["key"]
     *batch, row = op.element[: query.ndim - 1]

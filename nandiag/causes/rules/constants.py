@@ -66,7 +66,8 @@ def nonfinite_scalar(op: FailingOp) -> Finding:
 @rule("nonfinite_scalar", *_ASSIGNED)
 def nan_assigned(op: FailingOp) -> Finding:
     value = op.get(_ASSIGNED[op.name])
-    if not isinstance(value, Tensor) or value.numel() != 1 or not cmath.isnan(value.item()):
+    is_one_nan = isinstance(value, Tensor) and value.numel() == 1 and cmath.isnan(value.item())
+    if not is_one_nan:
         return None
     return (
         "This line assigned a constant NaN, as to mark a missing value, and it was computed with.",

@@ -36,7 +36,8 @@ def reciprocal_of_zero(op: FailingOp) -> Finding:
 
 @rule("division_by_zero", "rsqrt", "pow")
 def negative_power_of_zero(op: FailingOp) -> Finding:
-    if op.at("self") != 0 or (op.name == "pow" and not op.at("exponent") < 0):
+    divides_by_zero = op.at("self") == 0 and (op.name != "pow" or op.at("exponent") < 0)
+    if not divides_by_zero:
         return None
     remedy = (
         "Leave out the elements whose base is 0, or keep it well above 0. A clamp at a tiny "

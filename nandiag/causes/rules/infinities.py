@@ -80,10 +80,8 @@ def inf_minus_inf(op: FailingOp) -> Finding:
 
 @rule("inf_minus_inf", "sum", "mean", "nansum", "cumsum")
 def sum_of_opposite_infinities(op: FailingOp) -> Finding:
-    above, below = (
-        sum(int((piece == infinity).sum()) for piece in pieces(op.lane))
-        for infinity in (math.inf, -math.inf)
-    )
+    above = sum(int((piece == math.inf).sum()) for piece in pieces(op.lane))
+    below = sum(int((piece == -math.inf).sum()) for piece in pieces(op.lane))
     if op.kind != "nan" or not (above and below):
         return None
     why = f"The {op.name}{op.where} adds up {above:,} Inf and {below:,} -Inf"

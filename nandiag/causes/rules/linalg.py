@@ -52,7 +52,7 @@ def _tie(op: FailingOp, noun: str, output: int) -> Finding:
 
 @rule("singular_matrix", "linalg_slogdet", "slogdet", "logdet")
 def log_determinant_of_singular_matrix(op: FailingOp) -> Finding:
-    if op.kind != "inf" or not op.born_here or op.pick(op.scene.output) > 0:
+    if not op.is_new_inf or op.pick(op.scene.output) > 0:
         return None
     return (
         f"The matrix{op.where} is singular: its determinant is 0, whose log is -Inf"

@@ -36,9 +36,8 @@ def _group(op: FailingOp) -> tuple[str, Tensor]:
         return (f"row {index(row)}" if row else "the input"), values[row]
     width = values.shape[1] // op.get("group", op.get("num_groups"))
     group = element[1] // width if whole else element[1]
-    return f"group {group} of sample {element[0]}", values[element[0]].narrow(
-        0, group * width, width
-    )
+    channels = values[element[0]].narrow(0, group * width, width)
+    return f"group {group} of sample {element[0]}", channels
 
 
 def _uses_running_statistics(op: FailingOp) -> bool:

@@ -30,7 +30,8 @@ def nonfinite_learning_rate(op: FailingOp) -> Finding:
     weight_decay = op.name == "add" and "add_." not in op.operation.op  # It is not in place.
     if op.scene.optimizer not in _STEP_BY_LEARNING_RATE or weight_decay:
         return None
-    if (name in op.tensors and name != "lr") or math.isfinite(size := op.at(name)):
+    is_step_size = name not in op.tensors or name == "lr"
+    if not is_step_size or math.isfinite(size := op.at(name)):
         return None
     return (
         f"{op.scene.optimizer} scaled its update by {number(abs(size))}, a number that comes "
@@ -80,7 +81,7 @@ def _no_epsilon(op: FailingOp, numerator: float, eps: float | None) -> Finding:
 
 @rule("optimizer_moment_overflow", "addcmul", "mul", "pow", *_ADAPTIVE)
 def moment_overflow(op: FailingOp) -> Finding:
-    if op.scene.optimizer is None or op.kind != "inf" or not op.born_here:
+    if op.scene.optimizer is None or not op.is_new_inf:
         return None
     if op.name in _ADAPTIVE:
         gradient = op.at("grads") / op.numbers.get("grad_scale", 1)
@@ -103,7 +104,7 @@ def moment_overflow(op: FailingOp) -> Finding:
 
 @rule("optimizer_update_overflow", "add", "sub", "addcdiv", *_FUSED)
 def update_overflow(op: FailingOp) -> Finding:
-    if op.phase != "optimizer" or op.kind != "inf" or not op.born_here:
+    if op.phase != "optimizer" or not op.is_new_inf:
         return None
     if op.name in _FUSED:
         step = f"a gradient of {number(op.at('grads'))} at learning rate {number(op.at('lr'))}"

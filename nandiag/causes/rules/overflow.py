@@ -54,9 +54,8 @@ def exp_overflow(op: FailingOp) -> Finding:
     if not op.born_here:
         return None
     most = math.log(torch.finfo(op.dtype).max)
-    most = {"exp2": most / math.log(2), "sinh": most + math.log(2), "cosh": most + math.log(2)}.get(
-        op.name, most
-    )
+    others = {"exp2": most / math.log(2), "sinh": most + math.log(2), "cosh": most + math.log(2)}
+    most = others.get(op.name, most)
     # Room for the sums and products that follow, and for the squares that Adam takes of gradients.
     safe = round(0.225 * most) if not is_narrow(op.dtype) else int(0.9 * most)
     bounds = f"-{safe}, {safe}" if op.name.endswith("h") else f"max={safe}"
@@ -213,7 +212,7 @@ def overflow(op: FailingOp) -> Finding:
 
 
 def _rounds_only_once(op: FailingOp) -> bool:
-    """Plain arithmetic on real tensors of one type has no value inside that could overflow."""
+    """Whether it is plain arithmetic on one real dtype, with no inner value to overflow."""
     alike = [tensor for tensor in op.tensors.values() if tensor.dtype == op.dtype]
     return op.name in ("mul", "div") and len(alike) == 2 and not op.dtype.is_complex
 

@@ -21,10 +21,11 @@ _STEEP = dict.fromkeys(("reciprocal", "log", "rsqrt", "pow"), "self") | {"div": 
 
 @rule("unselected_branch", "mul")
 def zero_gradient_of_unselected_branch(op: FailingOp) -> Finding:
+    if op.phase != "backward":
+        return None
     for zero, other in (("self", "other"), ("other", "self")):
-        if op.phase != "backward" or op.at(zero) != 0 or not cmath.isinf(op.at(other)):
-            continue
-        if selection := selection_behind(op, zero):
+        is_zero_times_inf = op.at(zero) == 0 and cmath.isinf(op.at(other))
+        if is_zero_times_inf and (selection := selection_behind(op, zero)):
             return (
                 f"The mask{on_line(selection)} did not select this branch{op.where}, but its "
                 f"backward still runs, and multiplies the gradient 0 by {number(op.at(other))}.",
@@ -68,7 +69,8 @@ def sqrt_at_zero(op: FailingOp) -> Finding:
 
 @rule("pow_gradient_at_zero", "pow")
 def pow_at_zero(op: FailingOp) -> Finding:
-    if op.node != "pow" or op.at("self") != 0 or not -1 < op.at("exponent") < 0:
+    is_root_of_zero = op.node == "pow" and op.at("self") == 0 and -1 < op.at("exponent") < 0
+    if not is_root_of_zero:
         return None
     power = number(op.at("exponent") + 1)
     why = f"The base of x ** {power}{op.where} is 0, where a power below 1 has an infinite slope"
@@ -136,7 +138,7 @@ def xlogy_at_zero(op: FailingOp) -> Finding:
 
 @rule("steep_gradient_near_zero", "div", "mul", "pow")
 def steep_near_zero(op: FailingOp) -> Finding:
-    if not op.forward or op.node not in _STEEP or op.kind != "inf" or not op.born_here:
+    if not (op.forward and op.node in _STEEP and op.is_new_inf):
         return None
     name, least = _STEEP[op.node], _gentle(op)
     if not 0 < abs(op.forward.at(name)) < float(least):
@@ -152,7 +154,7 @@ def steep_near_zero(op: FailingOp) -> Finding:
 
 
 def _gentle(op: FailingOp) -> str:
-    """From here on, 1 / x² fits the dtype."""
+    """The least x for which 1 / x² fits the dtype."""
     return "1e-2" if is_narrow(op.dtype) else "1e-8"
 
 
