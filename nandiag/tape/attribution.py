@@ -172,8 +172,9 @@ class Attribution:
         outputs: list[Tensor],
         origin: Origin,
     ) -> bool:
-        """Downstream of a NaN, whole tensors soon have that one origin, and none is in doubt."""
-        if len(incoming) != 1 or not incoming[0].first_nan or len(outputs) != 1:
+        """Take a shortcut if the whole output is NaN from one origin. Returns whether it did."""
+        is_from_one_nan = len(incoming) == 1 and incoming[0].first_nan
+        if not is_from_one_nan or len(outputs) != 1:
             return False
         (view,), (output,) = op.outputs, outputs
         if not any(owner.all() for owner in tainted.values()) or not output.isnan().all():

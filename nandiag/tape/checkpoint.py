@@ -43,7 +43,7 @@ def write(
     snapshot: Snapshot | None,
     witness: Witness | None = None,
 ) -> None:
-    """Without a snapshot, it is a small capture."""
+    """Save the checkpoint. Without a snapshot, it is a small capture."""
     if snapshot is None and diagnosis.history:
         history = replace(diagnosis.history, activations={}, gradients={})
         diagnosis = replace(diagnosis, history=history)

@@ -58,7 +58,7 @@ def _batch_norm_backward(a: Arguments) -> Any:
 
 
 def _by_channel(a: Arguments, *names: str) -> list[Any]:
-    """Shaped to broadcast against the input. An absent weight is 1, and an absent bias 0."""
+    """These arguments, shaped to broadcast against the input. No weight is 1, and no bias 0."""
     shape = [-1] + [1] * (a["input"].dim() - 2)
     return [int(name == "weight") if a[name] is None else a[name].view(shape) for name in names]
 
@@ -196,12 +196,8 @@ def _gru_cell_backward(a: Arguments) -> Any:
 def _lstm_cell(a: Arguments) -> Any:
     biases = (a[name] for name in ("input_bias", "hidden_bias") if a[name] is not None)
     gates = sum(biases, a["input_gates"] + a["hidden_gates"]).chunk(4, 1)
-    into, forget, new, out = (
-        gates[0].sigmoid(),
-        gates[1].sigmoid(),
-        gates[2].tanh(),
-        gates[3].sigmoid(),
-    )
+    into, forget = gates[0].sigmoid(), gates[1].sigmoid()
+    new, out = gates[2].tanh(), gates[3].sigmoid()
     cell = forget * a["cx"] + into * new
     return out * cell.tanh(), cell, torch.cat([into, forget, new, out], 1)
 
@@ -283,7 +279,7 @@ def _affine_grid_backward(a: Arguments) -> Any:
 
 @_equivalent("itself, with the bag of each index worked out", "_embedding_bag", preferred=True)
 def _embedding_bag(a: Arguments) -> Any:
-    """The CPU's fast path leaves that out, and the backward of another device relies on it."""
+    """Add the bag of each index, which the CPU leaves out and another device's backward needs."""
     output, _, *rest = aten._embedding_bag(*a.values())
     positions = torch.arange(len(a["indices"]), device=output.device)
     return output, torch.bucketize(positions, a["offsets"], right=True) - 1, *rest

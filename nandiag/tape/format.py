@@ -109,14 +109,12 @@ def _name(value: Any) -> str:
 
 
 def load(data: Any) -> Tape:
-    """Raises UsageError for a tape that must not run, and a built-in error for a damaged one."""
+    """Read a tape. Raises UsageError if it must not run, and a built-in error if it is damaged."""
     frames = [plain.load(Frame, frame) for frame in data["frames"]]
-    sites = [
-        replace(
-            plain.load(Event, {**site, "stack": []}), stack=tuple(frames[i] for i in site["stack"])
-        )
-        for site in data["sites"]
-    ]
+    sites = []
+    for site in data["sites"]:
+        event = plain.load(Event, {**site, "stack": []})
+        sites.append(replace(event, stack=tuple(frames[i] for i in site["stack"])))
     leaves = {_count(number): _leaf(leaf, sites) for number, leaf in data["leaves"].items()}
     tape = Tape(
         [_entry(entry, sites, index) for index, entry in enumerate(data["entries"])],
@@ -137,7 +135,7 @@ def load(data: Any) -> Tape:
 
 
 def _device(name: Any) -> torch.device:
-    """A device type that this torch has never heard of is as absent as any other."""
+    """Parse a device. A type that this torch has never heard of is as absent as any other."""
     try:
         return torch.device(expect(name, str))
     except RuntimeError:

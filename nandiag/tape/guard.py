@@ -29,7 +29,8 @@ def check_size(size: tuple[int, ...]) -> None:
 def traits_of_allowed(name: str) -> OpTraits:
     """The traits of the op with this name. Raises UsageError unless it only computes."""
     found = schemas.lookup(name)
-    if found is None and _ATEN_NAME.fullmatch(name) and not is_refused(name.split(".")[1]):
+    is_unknown_aten_op = found is None and _ATEN_NAME.fullmatch(name)
+    if is_unknown_aten_op and not is_refused(name.split(".")[1]):
         return traits_of_kernel(name)  # Another version of torch has it. Running it will say so.
     if found is None or not schemas.has_kernel(found) or not traits_of(found).replayable:
         raise UsageError(f"the tape calls {name!r:.80}, which is not an ATen op that only computes")

@@ -40,7 +40,7 @@ class OutOfMemory(Unrunnable):
 
 
 def _conversions(tape: Tape, target: torch.dtype | None) -> dict[torch.dtype, torch.dtype]:
-    """The target replaces the types that are no wider than it, or all if there are none."""
+    """Map dtypes to the target: those that are no wider than it, or all if there are none."""
     if target is None:
         return {}
     floats = {view.dtype for view in tape.views()} & (WIDE | HALF)
@@ -53,7 +53,7 @@ def _conversions(tape: Tape, target: torch.dtype | None) -> dict[torch.dtype, to
 
 
 def _refuse_reinterpreted(tape: Tape, changes: dict[torch.dtype, torch.dtype]) -> None:
-    """Views of one storage in two types stay aligned only as real and complex of one width."""
+    """Refuse to convert a storage that is viewed in two dtypes, unless as real and complex."""
     seen = {number: leaf.data.dtype for number, leaf in tape.leaves.items()}
     for view in tape.views():
         pair = view.dtype, seen.setdefault(view.storage, view.dtype)
@@ -88,9 +88,10 @@ class Interpreter:
         return self._types.get(dtype, dtype)
 
     def _device(self, recorded: str | torch.device) -> torch.device:
-        """What stayed on the CPU beside an accelerator, such as lengths, must stay there."""
+        """Where a tensor goes. What stayed on the CPU beside an accelerator must stay there."""
         device = torch.device(recorded)
-        if self._target is None or (device.type == "cpu" and not self._all_on_cpu):
+        stays_on_cpu = device.type == "cpu" and not self._all_on_cpu
+        if self._target is None or stays_on_cpu:
             return device
         return self._target
 
@@ -148,7 +149,8 @@ class Interpreter:
             raise Unrunnable(f"{op.name} does not exist in torch {torch.__version__}")
         if traits.blank:
             return [self._blank(view, op.garbage) for view in op.outputs]
-        if not op.reads and op.outputs and "dtype" in schemas.by_name(traits.op, (), {}):
+        is_factory = not op.reads and op.outputs
+        if is_factory and "dtype" in schemas.by_name(traits.op, (), {}):
             kwargs["dtype"] = self._dtype(op.outputs[0].dtype)  # The script's default is not ours.
         for name in traits.unread & kwargs.keys():  # The op may resize an empty `out=` tensor.
             if isinstance(kwargs[name], Tensor) and not kwargs[name].numel():
@@ -169,10 +171,8 @@ class Interpreter:
                 item if isinstance(item, Tensor) else None for item in operators.results(value)
             ]
             returned += [None] * len(op.results)
-            return [
-                *written,
-                *(item for item, view in zip(returned, op.results) if view is not None),
-            ]
+            new = [item for item, view in zip(returned, op.results) if view is not None]
+            return [*written, *new]
         raise _failed(op, next(filter(is_out_of_memory, errors), errors[0]))
 
     def _blank(self, view: TensorRef, garbage: bool) -> Tensor:
@@ -230,26 +230,28 @@ class Interpreter:
         if value is None:
             return
         memory, own = self._memory.get(view.storage), value.untyped_storage()
-        same = (value.dtype, value.storage_offset(), value.shape, value.stride()) == (
-            self._dtype(view.dtype),
-            view.offset,
-            view.size,
-            view.stride,
-        )
+        layout = value.dtype, value.storage_offset(), value.shape, value.stride()
+        same = layout == (self._dtype(view.dtype), view.offset, view.size, view.stride)
         if memory is own and same:
             return
         here = value.device == self._device(self._tape.devices[view.storage])
         plain = not (value.is_conj() or value.is_neg() or (view.bits and any(view.bits)))
-        if memory is None and same and here and plain and own.nbytes() >= self._bytes[view.storage]:
+        is_as_recorded = same and here and plain
+        if memory is None and is_as_recorded and own.nbytes() >= self._bytes[view.storage]:
             self._memory[view.storage] = own
         elif value.shape == view.size:
             once = tuple(slice(None) if step else slice(1) for step in view.stride)  # If expanded.
             self.tensor(view)[once].copy_(value[once])
-        elif torch.Tag.dynamic_output_shape in op.traits.op.tags or (
-            view.dtype in INEXACT and value.numel() and view.end
-        ):  # Any other is a workspace, which each device lays out as it likes.
+        elif not _is_workspace(op, view, value):
             shapes = f"{list(value.shape)} here, and {list(view.size)} when recorded"
             raise Unrunnable(f"{op.name} gave a result of shape {shapes}")
+
+
+def _is_workspace(op: Op, view: TensorRef, value: Tensor) -> bool:
+    """Whether a result of another shape is scratch memory, which each device lays out its way."""
+    if torch.Tag.dynamic_output_shape in op.traits.op.tags:
+        return False
+    return not (view.dtype in INEXACT and value.numel() and view.end)
 
 
 def _failed(op: Op, error: Exception) -> Exception:
@@ -263,7 +265,7 @@ def first_line(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """On the CPU, torch has no exception class for it."""
+    """Whether memory ran out. On the CPU, torch has no exception class for that."""
     signs = ("allocate memory", "bad_alloc", "size calculation overflowed")
     typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
     return typed or any(sign in str(error) for sign in signs)

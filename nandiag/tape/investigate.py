@@ -47,7 +47,7 @@ class Findings:
 
 @contextmanager
 def undisturbed(tape: Tape, device: torch.device | None) -> Iterator[None]:
-    """Running a tape is seen by no mode, and leaves the random number generators as they were."""
+    """Hide a tape's run from all modes, and put the random number generators back after it."""
     used = device or max(map(torch.device, tape.devices.values()), key=lambda d: d.type != "cpu")
     with unobserved(autograd=True), without_warnings():
         before = RngState.now(used)
@@ -64,7 +64,7 @@ def undisturbed(tape: Tape, device: torch.device | None) -> Iterator[None]:
 def investigate(
     tape: Tape, device: torch.device | None = None, dtype: torch.dtype | None = None
 ) -> Findings:
-    """Raises Unrunnable if an op can't run here."""
+    """Run the tape, and find the origin of its harm. Raises Unrunnable if an op can't run here."""
     with undisturbed(tape, device):
         interpreter = Interpreter(tape, device, dtype)
         attribution = Attribution(tape, interpreter)
@@ -74,12 +74,8 @@ def investigate(
             return Findings(None, tuple(interpreter.notes), interpreter.redrawn)
         first = attribution.hits[0]
         step = first.mark.site.step
-        trails = (
-            hit.trails[provenance.origin]
-            for hit in attribution.hits
-            if provenance.origin in hit.trails
-        )
-        path = _unwind(next(trails, None))
+        trails = (hit.trails.get(provenance.origin) for hit in attribution.hits)
+        path = _unwind(next(filter(None, trails), None))
         events = _describe(tape, Interpreter(tape, device, dtype), attribution, provenance, path)
     entered = step if provenance.entered is None else provenance.entered
     harmful = {other.origin for hit in attribution.hits for other in hit.provenances}
@@ -101,7 +97,7 @@ def investigate(
 
 
 def investigate_anywhere(tape: Tape, free_memory: Callable[[], None] | None) -> Findings:
-    """On the tape's own device. If that is full, again after `free_memory`, and then on the CPU."""
+    """Investigate on the tape's device; if that is full, after `free_memory`, then on the CPU."""
     with suppress(OutOfMemory):
         return investigate(tape)
     gc.collect()  # The first attempt's tensors hang on its error's frames.
@@ -136,12 +132,10 @@ def _describe(
     origins = list(dict.fromkeys(filter(None, (provenance.origin, provenance.first_nan))))
     entries = {origin: index for origin in origins if (index := _entry(origin)) is not None}
     events = {origin: origin.site for origin in origins}
-    if provenance.origin.op is None and provenance.origin.site.output is None:
+    is_undescribed = provenance.origin.site.output is None
+    if is_undescribed and provenance.origin.op is None:
         events[provenance.origin] = _arrival(provenance.origin, interpreter, attribution)
-    elif (
-        provenance.origin.site.cause == causes.CUSTOM_KERNEL
-        and provenance.origin.site.output is None
-    ):
+    elif is_undescribed and provenance.origin.site.cause == causes.CUSTOM_KERNEL:
         result = interpreter.tensor(provenance.origin.found_in)
         element = first_true(bad_elements(result, provenance.origin.kind))
         summary = causes.summarise("result", result)
@@ -198,15 +192,16 @@ def _sample(tape: Tape, path: list[Trail]) -> Sample | None:
         if (leaf := tape.leaves.get(view.storage)) and leaf.arrival.phase == "state"
     }
     from_the_batch = _computed_from_data(tape)
-    if size == 1 and tape.dataset_indices and path and _is_about_the_only_row(tape, path[0]):
-        return (
-            Sample((0,), 1, None, tape.dataset_indices) if path[0].entry in from_the_batch else None
-        )
+    is_one_known_sample = size == 1 and tape.dataset_indices
+    if is_one_known_sample and path and _is_about_the_only_row(tape, path[0]):
+        only_row = Sample((0,), 1, None, tape.dataset_indices)
+        return only_row if path[0].entry in from_the_batch else None
     for trail in path:
         if trail.rows is None or size is None or trail.entry not in from_the_batch:
             continue
         site = tape.entries[trail.entry].site
-        if site.phase == "optimizer" or (site.phase == "backward" and trail.size in weights):
+        is_weight_gradient = site.phase == "backward" and trail.size in weights
+        if site.phase == "optimizer" or is_weight_gradient:
             return None
         if size > 1 and len(trail.rows) == size:
             return None
@@ -217,7 +212,7 @@ def _sample(tape: Tape, path: list[Trail]) -> Sample | None:
 
 
 def _is_about_the_only_row(tape: Tape, first: Trail) -> bool:
-    """A loss has no rows left, but in a batch of one there is only one that it can be about."""
+    """Whether it is a forward value without rows, such as a loss, in a batch of one."""
     return tape.entries[first.entry].site.phase == "forward" and first.rows is None
 
 

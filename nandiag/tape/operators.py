@@ -129,7 +129,7 @@ class OpTraits:
         return list(flatten(args[index] for index in self.side_inputs if index < len(args)))
 
     def side_outputs(self, args: Sequence[Any], results: list[Any]) -> list[Any]:
-        """Those that a call filled or returned."""
+        """The side outputs that a call filled or returned."""
         if self.main_results is None:
             return []
         return self.side_operands(args) + results[self.main_results :]
@@ -236,6 +236,6 @@ def traits_of(op: Any) -> OpTraits:
 
 @functools.cache
 def traits_of_kernel(name: str) -> OpTraits:
-    """For code that torch does not see. Like a product, it may compute, or carry a mask along."""
+    """The traits of code that torch does not see. Like `mul`, it may compute or carry a mask."""
     product = traits_of(torch.ops.aten.mul.Tensor)
     return replace(product, op=None, name=name, base=name, pointwise=False, replayable=False)

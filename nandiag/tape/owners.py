@@ -27,7 +27,7 @@ class Owners:
         self._shadows.pop(storage, None)
 
     def _window(self, view: TensorRef, tensor: Tensor) -> Tensor:
-        """With a last dimension for the one or two parts of each number."""
+        """The view's part of the shadow, with a last dimension for a number's one or two parts."""
         parts = 2 if view.dtype in COMPLEX else 1
         shadow = self._shadows.get(view.storage)
         if shadow is None or len(shadow) < view.end * parts:
@@ -57,7 +57,7 @@ class Owners:
     def assign(
         self, view: TensorRef, tensor: Tensor, mask: Tensor | None, provenance: Provenance
     ) -> None:
-        """Without a mask, every element."""
+        """Give the masked elements to this provenance, or without a mask every element."""
         if provenance not in self._numbers:
             self._provenances.append(provenance)
             self._numbers[provenance] = len(self._provenances)

@@ -98,7 +98,7 @@ def start(origin: Origin[StorageT, SiteT]) -> Provenance[StorageT, SiteT, Any]:
 def earliest(
     provenances: Iterable[Provenance[StorageT, SiteT, MomentT]],
 ) -> list[Provenance[StorageT, SiteT, MomentT]]:
-    """Without repeats, and with the likeliest culprit first."""
+    """Sort them with the likeliest culprit first, and drop repeats."""
     return sorted(
         dict.fromkeys(provenances),
         key=lambda p: (p.intended, p.origin.serial, p.first_nan.serial if p.first_nan else 1 << 62),
@@ -116,15 +116,12 @@ def culprit(
     if best is None:  # A mask did the harm as it is, without ever turning into NaN.
         mask = ranked[0][0]
         return replace(start(mask.spent or mask.origin), mask=mask)
-    same = (
-        provenance
-        for provenances in ranked
-        for provenance in provenances
-        if provenance.origin is best.origin
-    )
+    same = []
+    for provenances in ranked:
+        same += [provenance for provenance in provenances if provenance.origin is best.origin]
     return earliest(same)[0]
 
 
 def dated(event: Event, step: int) -> Event:
-    """Bad data belongs to the step whose batch carried it in."""
+    """Move an event in the data to `step`, whose batch carried it in."""
     return replace(event, step=step) if event.phase == "input" else event

@@ -32,7 +32,7 @@ class TensorRef(NamedTuple, Generic[StorageT]):
 
     @property
     def span(self) -> tuple[int, int]:
-        """From its first byte to just past its last."""
+        """Its byte range, from the first to just past the last."""
         width = self.dtype.itemsize
         return self.offset * width, (self.offset + extent(self.size, self.stride)) * width
 
@@ -42,7 +42,7 @@ class TensorRef(NamedTuple, Generic[StorageT]):
 
     @property
     def window(self) -> tuple[object, ...]:
-        """Equal for two references to one storage if they show the same elements alike."""
+        """A key that is equal for references to one storage that show its elements alike."""
         return self.dtype, self.offset, self.size, self.stride
 
     def on(self, storage: UntypedStorage) -> Tensor:

@@ -54,7 +54,8 @@ def operations(
     level = roots
     for _ in range(_DEPTH + 1):
         for index in level:
-            if index not in links and (index in roots or len(links) < _MOST_OPS * len(roots)):
+            has_room = index in roots or len(links) < _MOST_OPS * len(roots)
+            if index not in links and has_room:
                 links[index] = _producers(tape, index)
         level = [source for index in level for source in links.get(index, {}).values()]
     overwritten = {v.storage for e in tape.entries if isinstance(e, Op) for v in e.written}
@@ -82,7 +83,7 @@ def operations(
 def scene(
     tape: Tape, found: dict[int, causes.Operation], index: int, kind: Kind, trail: Trail | None
 ) -> causes.Scene | None:
-    """`trail` is the part of its result that went on to do harm. None if no `kind` came of it."""
+    """What the rules see of an op, or None if it made no `kind`. `trail` is the harmful part."""
     op, operation = tape.entries[index], found[index]
     assert isinstance(op, Op)
     bad = [i for i, output in enumerate(operation.outputs) if stats.kind_of(output) == kind]

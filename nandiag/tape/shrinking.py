@@ -30,7 +30,7 @@ Place = tuple[int | None, ...]  # An element of the result. None stands for a wh
 
 
 def culprit_alone(tape: Tape) -> Tape | None:
-    """None if no single op or tensor on the tape shows the fault."""
+    """A tape of the culprit alone, or None if no single op or tensor shows the fault."""
     with contextlib.suppress(Unrunnable):
         findings = investigate(tape)
         if not (findings.fault and findings.fault.origin and findings.provenance):

@@ -46,7 +46,7 @@ class Snapshot:
 
 
 def dump_rng(state: RngState | None) -> dict[str, Any]:
-    """NumPy's Mersenne Twister is stored as its key, then its position."""
+    """The random state as plain data. NumPy's Mersenne Twister is its key, then its position."""
     if state is None:
         return {}
     stored: dict[str, Any] = {"torch": state.devices, "python": state.python, "numpy": None}
@@ -77,7 +77,7 @@ def load_rng(data: dict[str, Any]) -> RngState | None:
 
 
 def as_plain(value: Any, export: Callable[[Tensor], Tensor | None], depth: int = 6) -> Any:
-    """Containers, tensors, text and numbers; None for anything else."""
+    """A copy that keeps containers, tensors, text and numbers, with None for anything else."""
     if isinstance(value, Tensor):
         return export(value)
     for kind in (bool, int, float, str):

@@ -32,7 +32,7 @@ class Trials:
         self._done: dict[object, list[Tensor]] = {}
 
     def keeping(self, provenances: Iterable[Provenance]) -> list[Tensor]:
-        """With the non-finite values of all other provenances made finite."""
+        """Run the op with the non-finite values of all other provenances made finite."""
         kept = tuple(provenances)
 
         def patch(view: TensorRef, tensor: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ class Trials:
         return self._run(kept, patch)
 
     def only_bad(self, provenances: Iterable[Provenance]) -> list[Tensor]:
-        """With every other number harmless: what is bad then depends on these provenances."""
+        """Run the op with every other number harmless, so what is bad then comes from these."""
         kept = tuple(provenances)
 
         def patch(view: TensorRef, tensor: Tensor) -> Tensor:
@@ -52,11 +52,9 @@ class Trials:
                 return tensor
             owner = self._tainted.get(view)
             harmless = torch.full_like(tensor, BENIGN)
-            return (
-                harmless
-                if owner is None
-                else tensor.where(self._owners.among(owner, kept), harmless)
-            )
+            if owner is None:
+                return harmless
+            return tensor.where(self._owners.among(owner, kept), harmless)
 
         return self._run(("only", kept), patch)
 
@@ -67,9 +65,8 @@ class Trials:
             return patch(view, self._interpreter.tensor(view))
 
         if key not in self._done:
-            results = self._interpreter.call(
-                self._op, *self._interpreter.operands(self._op, operand)
-            )
+            args, kwargs = self._interpreter.operands(self._op, operand)
+            results = self._interpreter.call(self._op, args, kwargs)
             self._done[key] = [
                 torch.zeros_like(real) if result is None else result.to(real.device)
                 for result, real in zip(results, self._outputs)

@@ -12,7 +12,7 @@ from nandiag.plain import expect
 
 @dataclass(frozen=True)
 class Witness:
-    """Its fields are the keys of `witness` in a checkpoint."""
+    """An edit of one step's batch. Its fields are the keys of `witness` in a checkpoint."""
 
     edit: str  # In words.
     step: int
@@ -20,9 +20,7 @@ class Witness:
     backwards: int  # and this many backward passes.
     skipped_draws: int = 0  # Of torch's random numbers, before the step draws its first.
     fetch: int | None = None  # For a DataLoader's batch: how many batches come before it,
-    batch: list[Tensor | None] = field(
-        default_factory=list
-    )  # and its tensors. None is left as it is.
+    batch: list[Tensor | None] = field(default_factory=list)  # and its tensors (None: unedited).
     replaced: list[list[Tensor]] = field(default_factory=list)  # Otherwise: old and new values.
 
     @staticmethod
