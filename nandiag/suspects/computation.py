@@ -18,7 +18,7 @@ _HIDES = "A clamp at the failing line only hides it."
 
 
 def out_of_range(step: Step, trouble: Trouble, origin: Event) -> Suspect | None:
-    """`step` made the troubled value from sound ones."""
+    """Suspect `step`, which made the troubled value from sound ones."""
     if _is_the_failing_line(step, origin) or not step.terms:
         return None
     given = " and ".join(number(terms.largest.value) for terms in step.terms[:2])
@@ -35,7 +35,7 @@ def out_of_range(step: Step, trouble: Trouble, origin: Event) -> Suspect | None:
 
 
 def take_off(walk: Walk, origin: Event) -> Suspect | None:
-    """The line whose ops, taken together, grew the value most."""
+    """Suspect the line whose ops, taken together, grew the value most."""
     by_line: dict[tuple[object, ...], list[tuple[float, Step]]] = defaultdict(list)
     for step, (_, trouble) in zip(walk.steps[1:], walk.links):
         if trouble == "large" and (gain := _gain(step)):
@@ -62,17 +62,18 @@ def take_off(walk: Walk, origin: Event) -> Suspect | None:
 
 
 def _is_the_failing_line(step: Step, origin: Event) -> bool:
-    """The origin's own explanation covers that line. Inside a library, lines differ by layer."""
+    """Whether it is the line that the origin explains. In a library, lines differ by layer."""
     site = step.op.site
     return (site.file, site.line, site.layer) == (origin.file, origin.line, origin.layer)
 
 
 def _gain(step: Step) -> float | None:
-    """Of the result over the operand that was largest. None for a constant."""
+    """The ratio of the result to its largest operand. None for a constant."""
     sizes = [abs(terms.largest.value) for terms in step.terms]
     if step.name == "div":
         sizes = sizes[:1]
-    if not sizes or (step.op.traits.moves and abs(step.value) not in sizes):
+    is_constant = not sizes or (step.op.traits.moves and abs(step.value) not in sizes)
+    if is_constant:
         return None
     return abs(step.value) / max(*sizes, 1.0)
 

@@ -77,7 +77,7 @@ class Leaves:
         return None
 
     def outlier(self) -> Suspect | None:
-        """A few values that are far larger than the rest of their tensor."""
+        """Suspect a few values that are far larger than the rest of their tensor."""
         found = []
         for storage, leaf in self._each():
             is_data = leaf.arrival.phase != "state"
@@ -108,7 +108,7 @@ class Leaves:
         return self._of_data(storage, lambda data: data.abs() > far, held, remedy)
 
     def at_the_end_of(self, walk: Walk) -> Suspect | None:
-        """The leaf that had the trouble already."""
+        """Suspect the leaf at which the walk ends, which had the trouble already."""
         operand, trouble = walk.links[-1]
         storage, value = operand.view.storage, number(operand.value)
         if storage not in self._readers:
@@ -132,10 +132,8 @@ class Leaves:
 
         if not self._cures(storage, lambda data: data.masked_fill(is_bad(data), 0.5)):
             return None
-        bad, wrong = (
-            int(is_bad(operand.tensor).sum()),
-            "below 0" if trouble == "negative" else "past 1",
-        )
+        bad = int(is_bad(operand.tensor).sum())
+        wrong = "below 0" if trouble == "negative" else "past 1"
         held = (
             f"{value} ({bad:,} of {operand.tensor.numel():,} values {wrong}). With all values in "
             "range, the failing op stays finite."
@@ -150,8 +148,9 @@ class Leaves:
         name = leaf.arrival.tensor or "a stored tensor"
         is_statistic = operand.name == "running_var"
         is_constant = name in self._facts.constant and not self._values.is_overwritten(storage)
-        if is_constant and not is_statistic and bool(leaf.data.any()):
-            return None  # A table, such as a filter's taps, holds any number on purpose.
+        is_table = is_constant and not is_statistic and bool(leaf.data.any())
+        if is_table:  # Such as a filter's taps, which hold any number on purpose.
+            return None
         if trouble == "large":
             is_cure = abs(operand.value) >= _LARGE_STATE and self._cures(storage, _scaled_down)
             is_cure = is_cure and not is_cured_by_a_wider_type(self._culprit)
@@ -215,7 +214,7 @@ def _scaled_down(data: Tensor) -> Tensor:
 
 
 def _peak_and_median(data: Tensor) -> tuple[float, float] | None:
-    """None unless the peak is far above the median of the magnitudes that are not 0."""
+    """The largest and the median nonzero magnitude, or None unless they are far apart."""
     if not (data.dtype in REAL or data.dtype in (torch.int32, torch.int64)):
         return None
     peak = peak_of(data)

@@ -18,7 +18,7 @@ _LOSSES = ("binary_cross_entropy_with_logits", "nll_loss_forward", "nll_loss2d_f
 
 
 def suspects(values: Values, history: History | None) -> Iterator[Suspect]:
-    """Neither loss can be negative otherwise, so the run's own loss shows that it mattered."""
+    """Suspect misused losses, if the run's loss went negative, which neither can otherwise."""
     curve = zip(history.steps, history.loss) if history else ()
     negative = next(((step, loss) for step, loss in curve if loss is not None and loss < 0), None)
     if negative is None:
@@ -35,7 +35,7 @@ def suspects(values: Values, history: History | None) -> Iterator[Suspect]:
                     f"{number(high)}. Outside 0 to 1, that loss has no lower bound. {evidence}"
                 )
                 yield at_site("data", why, _for_targets(low, high), op.site, step)
-        elif _is_given_raw_scores(values, entry, op):
+        elif (_operand(values, entry, op, "self") > 0).any():  # No log-probability is positive.
             why = (
                 f"nll_loss{place} is given scores that did not pass through log_softmax, so it has "
                 f"no lower bound. {evidence}"
@@ -46,10 +46,6 @@ def suspects(values: Values, history: History | None) -> Iterator[Suspect]:
 
 def _operand(values: Values, entry: int, op: Op, name: str) -> Tensor:
     return values.call(entry).operands[schemas.by_name(op.traits.op, op.args, op.kwargs)[name]]
-
-
-def _is_given_raw_scores(values: Values, entry: int, op: Op) -> bool:
-    return bool((_operand(values, entry, op, "self") > 0).any())
 
 
 def _for_targets(low: float, high: float) -> str:

@@ -27,7 +27,7 @@ def on_line(site: Event) -> str:
 
 
 def sentence(text: str) -> str:
-    """An op's name keeps its case at the start of a sentence."""
+    """Capitalise a leading "the". An op's name keeps its case."""
     return f"The {text[4:]}" if text.startswith("the ") else text
 
 
@@ -37,5 +37,5 @@ def at_site(kind: SuspectKind, why: str, remedy: str, site: Event, step: int) ->
 
 
 def is_cured_by_a_wider_type(culprit: Step) -> bool:
-    """Ordinary values overflow float16, so there the origin's own remedy is a real one."""
+    """Whether the dtype is one that ordinary values overflow, so the origin's remedy is real."""
     return is_narrow(culprit.result.dtype)

@@ -19,7 +19,7 @@ _NOISE_IN_FLOAT64 = 1e-13  # Relative to the operands of a difference.
 
 
 def suspect(values: Values, wide: Values, walk: Walk, origin: Event) -> Suspect | None:
-    """`wide` runs the same tape in float64."""
+    """Suspect the op where rounding began the trouble. `wide` runs the same tape in float64."""
     lost = None
     for step, (_, trouble) in zip(walk.steps[1:], walk.links):
         if trouble != "large" and _is_wrong(step, _exact(wide, step), trouble):
@@ -64,7 +64,7 @@ def _exact(wide: Values, step: Step) -> float:
 
 
 def _distance(value: float, trouble: Trouble) -> float:
-    """From the point at which the trouble begins."""
+    """How far the value is from the point at which the trouble begins."""
     return abs(abs(value) - 1) if trouble == "beyond_one" else abs(value)
 
 
@@ -96,7 +96,8 @@ def _rounded_before(
         writer = writer_past_moves(values, step, operand)
         if writer is None or writer.value == _exact(wide, writer):
             continue
-        if _narrows(writer) or (len(operands) == 1 and abs(writer.value) == 1):
+        was_rounded_to_one = len(operands) == 1 and abs(writer.value) == 1
+        if _narrows(writer) or was_rounded_to_one:
             return writer
     return None
 
@@ -118,7 +119,8 @@ def _rounding(step: Step, exact: float) -> tuple[str, str]:
 
 
 def _against_underflow(step: Step, origin: Event) -> str:
-    if step.name in ("softmax", "sigmoid") and origin.cause == "log_of_zero" and origin.remedy:
+    is_log_of_probability = step.name in ("softmax", "sigmoid") and origin.cause == "log_of_zero"
+    if is_log_of_probability and origin.remedy:
         return origin.remedy
     if is_narrow(step.result.dtype):
         return "Compute this line and those that use its result in float32."

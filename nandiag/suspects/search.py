@@ -34,7 +34,7 @@ _NEVER_USED = ("unselected_branch",)  # The script meant to discard such a value
 def search(
     tape: Tape, findings: Findings, facts: StateFacts, history: History | None, setup: SetupTape
 ) -> Upstream | None:
-    """None if the origin is no op on the tape. An error costs only the suspects."""
+    """Find the tape's suspects; None if the origin is no op on it. An error costs only these."""
     origin = findings.fault.origin if findings.fault else None
     if origin is None or findings.entry is None or origin.element is None:
         return None
@@ -108,7 +108,8 @@ def _among_the_ops(values: Values, walk: Walk, origin: Event) -> Suspect | None:
     first, last = walk.links[0].trouble, walk.links[-1].trouble
     if first == "large":
         return computation.take_off(walk, origin)
-    if walk.began_in and last in ("negative", "beyond_one") and origin.phase != "backward":
+    is_out_of_range = last in ("negative", "beyond_one")
+    if walk.began_in and is_out_of_range and origin.phase != "backward":
         return computation.out_of_range(walk.began_in, last, origin)
     return None
 

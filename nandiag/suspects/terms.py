@@ -85,12 +85,12 @@ class Step:
 
     @cached_property
     def terms(self) -> list[Terms]:
-        """Those with a slope. None are known for an op that has no derivative."""
+        """The operands' elements with a slope. None are known for an op with no derivative."""
         return self._terms(at_real_values=True)
 
     @cached_property
     def all_terms(self) -> list[Terms]:
-        """Also those whose slope is 0 only because of the values, as in a product with 0."""
+        """`terms`, and those whose slope is 0 only at these values, as in a product with 0."""
         return self._terms(at_real_values=False)
 
     def _terms(self, at_real_values: bool) -> list[Terms]:
@@ -112,7 +112,7 @@ class Step:
         return found
 
     def _slopes(self, wanted: TensorRef, at_real_values: bool) -> Tensor | None:
-        """Autograd knows for every op which elements of an operand an element depends on."""
+        """The element's gradient for one operand. Autograd knows that for every op."""
         operands, traits = self._call.operands, self.op.traits
         is_small = sum(view.numel for view in operands) <= _LARGEST_IN_FLOAT64
         wide = torch.float64 if is_small and self.result.is_cpu else torch.float32

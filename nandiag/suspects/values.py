@@ -62,7 +62,7 @@ class Values:
         return storage in self._overwritten
 
     def writer(self, reader: int, view: TensorRef, at: Index) -> Written | None:
-        """None if the element came from outside the tape."""
+        """The op that last wrote this element, or None if it came from outside the tape."""
         position = view.offset + sum(i * step for i, step in zip(at, view.stride))
         for entry in reversed(self._writers[view.storage]):
             for output, written in enumerate(self.op(entry).outputs if entry < reader else ()):
@@ -82,7 +82,7 @@ class Values:
         return found
 
     def call(self, entry: int) -> Call:
-        """Raises Unrunnable if that would take too many runs of the tape."""
+        """An op's operands and results. Raises Unrunnable if that takes too many runs."""
         if entry not in self._kept:
             if self._runs == _MOST_RUNS:
                 raise Unrunnable("The values lie too far back")

@@ -48,7 +48,7 @@ class Walk:
 
 
 def offending_operand(culprit: Step) -> Link | None:
-    """None if no single number is to blame, as for the mean of nothing."""
+    """The operand to blame. None if no single number is, as for the mean of nothing."""
     if not culprit.arguments.elementwise:
         return _offending_among_many(culprit)
     operands = {terms.name: terms.operand() for terms in culprit.terms}
@@ -73,13 +73,14 @@ def _offending_among_many(culprit: Step) -> Link | None:
     peaks = [peak_of(t) for t in culprit.arguments.tensors.values() if t.dtype in REAL]
     # A sum of a few thousand products can overflow from here on.
     can_overflow = math.sqrt(torch.finfo(culprit.result.dtype).max) / 64
-    if not peaks or not math.isfinite(sum(peaks)) or max(peaks) < can_overflow:
+    is_large_but_finite = peaks and math.isfinite(sum(peaks)) and max(peaks) >= can_overflow
+    if not is_large_but_finite:
         return None
     return _large(culprit) or _largest_anywhere(culprit)
 
 
 def _largest_anywhere(step: Step) -> Link | None:
-    """For an op whose slopes are unknown, or are NaN themselves."""
+    """The largest element of any operand, for an op whose slopes are unknown or NaN."""
     tensors = {n: t for n, t in step.arguments.tensors.items() if t.dtype in REAL and t.numel()}
     name = max(tensors, key=lambda name: peak_of(tensors[name]))
     tensor = tensors[name]
@@ -88,7 +89,7 @@ def _largest_anywhere(step: Step) -> Link | None:
 
 
 def running_variance(step: Step) -> Operand | None:
-    """That of the element's channel, if the op normalises by running statistics."""
+    """The running variance of the element's channel, if the op normalises by it."""
     given = step.arguments
     if given.get("running_var") is None or given.get("training", "no_training" not in step.name):
         return None
@@ -99,11 +100,12 @@ def _tiny_divisor(step: Step) -> Operand | None:
     """The divisor, if its smallness does more for the result than the dividend's size."""
     given = step.arguments
     top, bottom = _QUOTIENTS.get(step.name, (None, "self"))
-    is_inverse = step.name in ("reciprocal", "rsqrt") or (
-        step.name == "pow" and given.at("exponent") < 0
-    )
+    is_negative_power = step.name == "pow" and given.at("exponent") < 0
+    divides = top or is_negative_power or step.name in ("reciprocal", "rsqrt")
     divisor = next((terms.operand() for terms in step.terms if terms.name == bottom), None)
-    if divisor is None or not (top or is_inverse) or (not top and divisor.value < 0):
+    if divisor is None or not divides:
+        return None
+    if not top and divisor.value < 0:
         return None
     dividend = max(abs(given.at(top)), 1) if top else 1
     return divisor if abs(divisor.value) < min(TINY, 1 / dividend) else None
@@ -184,14 +186,14 @@ def _out_of_range(step: Step, trouble: Trouble) -> Link | None:
         return Link(step.terms[0].operand(), "beyond_one")  # In 1 - x, x is meant as a fraction.
     for terms in step.terms:
         bad = is_out_of_range(terms.values, trouble)
-        if not bad.any() or (trouble == "negative" and step.name in ("neg", "rsub")):
-            continue
-        if trouble == "negative" and (step.name, terms.name) == ("sub", "other"):
+        is_negated = step.name in ("neg", "rsub") or (step.name, terms.name) == ("sub", "other")
+        if not bad.any() or (trouble == "negative" and is_negated):
             continue
         # A weight or a difference has either sign in any run. One of a few has gone astray.
         is_rare = is_out_of_range(terms.tensor, trouble).float().mean() <= _RARE
         is_alone = len(step.terms) == 1 and step.arguments.elementwise
-        if only_moves(step) or is_rare or is_alone or terms.tensor.numel() == 1:
+        is_to_blame = only_moves(step) or is_rare or is_alone or terms.tensor.numel() == 1
+        if is_to_blame:
             worst = (terms.shares.abs().nan_to_num(0) + 1).where(bad, 0).argmax()
             return Link(terms.operand(worst), trouble)
     return None
