@@ -94,7 +94,7 @@ def is_plain(value: Any, depth: int = 0) -> bool:
 
 
 class Inventory:
-    """Every tensor in `content` is in one of `weights`, `optimizers`, `others` and `cached`."""
+    """Sorts every tensor in `content` into `weights`, `optimizers`, `others` or `cached`."""
 
     def __init__(self, content: Any) -> None:
         self.weights: list[Weights] = []

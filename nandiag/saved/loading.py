@@ -47,11 +47,11 @@ def _pair_models(
     if not sources:
         raise UsageError(f"{saved.path} holds no weights to load. {' '.join(saved.notes)}".strip())
     trained = _trained(models, optimizers)
-    options = {
-        live.model: sorted((m for found in sources for m in live.matches(found)), key=_preference)
-        for live in map(LiveModel, sorted(models, key=lambda model: model not in trained))
-        if live.state
-    }
+    options: dict[nn.Module, list[Match]] = {}
+    for live in map(LiveModel, sorted(models, key=lambda model: model not in trained)):
+        if live.state:
+            matches = [match for found in sources for match in live.matches(found)]
+            options[live.model] = sorted(matches, key=_preference)
     chosen: dict[nn.Module, Match] = {}
     used: set[int] = set()  # The ids of saved tensors.
     for model, matches in options.items():
@@ -102,7 +102,7 @@ def _trained(models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> li
 
 
 def _preference(match: Match) -> tuple[bool, bool, int]:
-    """The weights proper before a moving average, and `critic` for the class Critic."""
+    """A sort key: the weights proper before a moving average, and `critic` for the class Critic."""
     named_alike = _name(match.model).lower() in match.label.lower()
     return is_copy(match.label), not named_alike, -len(match.keys)
 
@@ -140,7 +140,7 @@ def _spare(weights: list[Weights], used: set[int]) -> list[str]:
 def _pair_optimizers(
     states: Sequence[OptimizerState], optimizers: Sequence[Optimizer], notes: list[str]
 ) -> list[tuple[OptimizerState, Optimizer]]:
-    """Another optimizer is a fix that people try, so state that does not fit is only a note."""
+    """Pair saved states with optimizers. A misfit is only a note: a fix may be a new optimizer."""
     pairs, left = [], list(states)
     for optimizer in optimizers:
         name = type(optimizer).__name__

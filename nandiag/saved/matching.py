@@ -125,7 +125,7 @@ class LiveModel:
 
 
 def _by_plain_name(keys: Iterable[str]) -> dict[str, str]:
-    """From the name without wrappers to the key, unless that would merge two keys."""
+    """Map each name without wrappers to its key, unless that would merge two keys."""
     counts = Counter(map(unwrapped, keys))
     return {unwrapped(key) if counts[unwrapped(key)] == 1 else key: key for key in keys}
 
@@ -154,7 +154,7 @@ def _wrapper_prefixes(saved: dict[str, str], own: dict[str, str]) -> list[str]:
 
 
 def _transformers_names(model: nn.Module) -> dict[str, str]:
-    """Transformers 5 saves some models under the names that they had in earlier versions."""
+    """Map keys to the older names under which Transformers 5 saves some models."""
     loading = sys.modules.get("transformers.core_model_loading")
     inner = next((module for module in model.modules() if hasattr(module, "save_pretrained")), None)
     if loading is None or inner is None:

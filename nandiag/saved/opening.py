@@ -33,7 +33,7 @@ class Saved:
     stats: dict[Path, os.stat_result] = field(default_factory=dict)  # Of the mapped files.
 
     def check_unchanged(self) -> None:
-        """Reading the tensors of a file that was cut short would kill the process."""
+        """Refuse a file that was overwritten. Reading one cut short would kill the process."""
         for path, then in self.stats.items():
             now = path.stat() if path.exists() else then
             in_place = now.st_ino == then.st_ino  # A file that was replaced stays mapped.
@@ -53,7 +53,8 @@ class Saved:
         weights = self.inventory.weights
         if any(found.from_module for found in weights):
             return "pickled model"
-        if len(weights) == 1 and not weights[0].path and not self.inventory.optimizers:
+        is_flat = len(weights) == 1 and not weights[0].path
+        if is_flat and not self.inventory.optimizers:
             return "state dict"
         return "nested dict" if isinstance(self.content, dict) else "torch.save file"
 

@@ -35,17 +35,20 @@ def parameter_names(
     for slot in optimizer.slots:
         if (shape := _shape(slot)) is not None:
             slots[shape].append(slot)
-    owners = [
-        keys
-        for keys in (_keys_by_shape(found) for found in weights if not is_copy(found.label))
-        if all(len(keys[shape]) >= len(alike) for shape, alike in slots.items())
-    ]
+    owners = []
+    for found in weights:
+        if is_copy(found.label):
+            continue
+        by_shape = _keys_by_shape(found)
+        if all(len(by_shape[shape]) >= len(alike) for shape, alike in slots.items()):
+            owners.append(by_shape)
     if names or len(owners) != 1:
         return names
     for shape, alike in slots.items():
         keys = owners[0][shape]
         in_order = ordered and len({slot.group for slot in alike}) == 1
-        if len(keys) == len(alike) and (len(keys) == 1 or in_order):
+        can_be_paired = len(keys) == len(alike) and (len(keys) == 1 or in_order)
+        if can_be_paired:
             names.update((slot.index, key) for slot, key in zip(alike, keys))
     return names
 
@@ -62,7 +65,7 @@ def _keys_by_shape(weights: Weights) -> defaultdict[tuple[int, ...], list[str]]:
 
 
 def memory_of(tensor: Tensor) -> object:
-    """Equal for tensors that are tied."""
+    """A key that is equal for tensors that are tied."""
     try:
         return (tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride())
     except (RuntimeError, ValueError):  # Sparse and uninitialised tensors have no address.
@@ -70,7 +73,7 @@ def memory_of(tensor: Tensor) -> object:
 
 
 def _algorithm(group: dict[str, Any]) -> tuple[object, ...]:
-    """Equal for parameter groups that keep the same state."""
+    """A key that is equal for parameter groups that keep the same state."""
     options = _OPTIONS & group.keys()
     rmsprop_momentum = "centered" in group and group.get("momentum") != 0
     return options, group.get("amsgrad") is True, group.get("centered") is True, rmsprop_momentum

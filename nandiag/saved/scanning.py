@@ -6,19 +6,47 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from nandiag import harm
 from nandiag.diagnosis import Diagnosis, Reached, Scan, TensorSummary
 from nandiag.saved import roles
 from nandiag.saved.inventory import Inventory, is_copy
-from nandiag.saved.measuring import Measured, measure
 from nandiag.saved.opening import Saved
 from nandiag.saved.optimizer_state import parameter_names
 from nandiag.saved.wording import listed
+from nandiag.tensors.counting import tally
 from nandiag.verdict.scan import Owner, of_scan
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Measured:
+    nan: int = 0
+    inf: int = 0
+    largest: float | None = None  # The largest finite magnitude.
+    is_mask: bool = False  # Zeros, and otherwise only -inf or the dtype's lowest value.
+    near_overflow: bool = False
+
+
+def measure(tensor: Tensor) -> Measured:
+    """Count a tensor's bad values. Raises for one whose values cannot be read."""
+    values = _scales(tensor) if tensor.is_quantized else tensor
+    if not (values.is_floating_point() or values.is_complex()):
+        return Measured()
+    nan, inf, largest = tally(values)
+    near_overflow = harm.is_near_overflow(largest or 0.0, values.dtype.to_real(), stored=True)
+    is_mask = bool(inf or near_overflow) and not nan and harm.is_saved_mask(values)
+    return Measured(nan, inf, largest, is_mask, near_overflow)
+
+
+def _scales(quantized: Tensor) -> Tensor:
+    """The scales of a quantized tensor, which are its only floating-point numbers."""
+    if quantized.qscheme() == torch.per_tensor_affine:
+        return torch.tensor(quantized.q_scale())
+    return quantized.q_per_channel_scales()
 
 
 @dataclass(frozen=True)
@@ -65,7 +93,7 @@ def scan(saved: Saved) -> Diagnosis:
 
 
 def _entries(saved: Saved) -> Iterator[_Entry]:
-    """The model first, so that its first bad tensor is the one reported."""
+    """Every tensor in the file. The model's come first, so that its bad one is reported."""
     inventory = saved.inventory
     models = [found for found in inventory.weights if found.is_state_dict]
     for found in sorted(inventory.weights, key=lambda w: (not w.is_state_dict, is_copy(w.label))):
@@ -101,7 +129,7 @@ def _optimizer_entries(saved: Saved) -> Iterator[_Entry]:
 
 
 def _tensors_in(state: object) -> Iterator[tuple[str, Tensor]]:
-    """A slot may nest: L-BFGS keeps lists of tensors."""
+    """The tensors of one parameter's state, which may nest: L-BFGS keeps lists of them."""
     inside = Inventory(state)
     for found in inside.weights:
         yield from ((".".join((*found.path, k)), tensor) for k, tensor in found.tensors.items())

@@ -58,7 +58,7 @@ def _whole(key: str, size: tuple[int, ...], chunks: list[Chunk]) -> Tensor:
 
 
 def _with_lists(value: Any) -> Any:
-    """The index spells a list, such as an optimizer's groups, as keys that count from 0."""
+    """Turn dicts whose keys count from 0 back into lists, such as an optimizer's groups."""
     if not isinstance(value, dict):
         return value
     items = {key: _with_lists(item) for key, item in value.items()}

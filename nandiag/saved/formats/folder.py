@@ -52,7 +52,8 @@ def checkpoints_below(folder: Path) -> list[Path]:
     found = set()
     for path in folder.rglob("*"):
         is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
-        if path.suffix in _TENSOR_SUFFIXES and not (is_hidden or path.name.startswith(_NO_WEIGHTS)):
+        may_hold_weights = path.suffix in _TENSOR_SUFFIXES and not path.name.startswith(_NO_WEIGHTS)
+        if may_hold_weights and not is_hidden:
             found.add(path.parent if path.suffix == ".distcp" else path)
     return sorted(found)
 

@@ -48,7 +48,7 @@ class StandIn:
 
 
 def _numpy_scalar(dtype: StandIn, raw: Any) -> Any:
-    """A step counter is often a NumPy number."""
+    """Read a NumPy number, which a step counter often is."""
     code = _NUMPY_CODES.get(dtype.parts[0])
     return struct.unpack(f"<{code}", raw)[0] if code else dtype
 
@@ -103,7 +103,8 @@ def pickle_length(stream: Any) -> int:
     start = stream.tell()
     for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
         slot = argument if opcode.name.endswith("PUT") else None
-        if (slot and slot > count) or opcode.name.startswith("EXT"):
+        is_slot_too_far = slot and slot > count
+        if is_slot_too_far or opcode.name.startswith("EXT"):
             raise ValueError("its pickle is malformed")
     return int(stream.tell() - start)
 
