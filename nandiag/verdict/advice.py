@@ -32,7 +32,7 @@ _PLUMBING = ("_tensor.py", "overrides.py", "_device.py")
 
 
 def for_uninitialised(fault: Fault, names: Container[str]) -> Fault:
-    """`names` are those of the weights that nothing had written by the first step."""
+    """Blame torch.empty for a bad weight in `names`, which nothing wrote by the first step."""
 
     def explained(event: Event | None) -> Event | None:
         if event is None or event.phase != "state" or (event.tensor or "") not in names:
@@ -51,7 +51,7 @@ def initialise(name: str | None) -> str:
 
 
 def fitted(event: Event) -> Event:
-    """The user can't edit an op inside torch or another library, only what it is given."""
+    """Reword the remedy for an op inside a library: the user can only edit what it is given."""
     need, frame = _NEEDS.get(event.cause), _library_frame(event)
     if need is None or frame is None or _is_about_the_call(event, frame):
         return event
@@ -90,7 +90,8 @@ def _library_frame(event: Event) -> Frame | None:
 def for_leaked_gradients(fault: Fault, harmed: Harmed | None) -> Fault:
     """Blame the line that put bad gradients into an optimizer's state before they were tested."""
     write, origin = harmed and harmed.written_at, fault.origin
-    if not (write and origin and fault.reached == "optimizer_state" and origin.phase == "backward"):
+    is_from_gradients = origin and origin.phase == "backward"
+    if not (write and is_from_gradients and fault.reached == "optimizer_state"):
         return fault
     suspect = Suspect(
         "state",

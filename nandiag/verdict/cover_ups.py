@@ -16,7 +16,7 @@ _HIDES = "The fix may only hide the fault:"
 
 
 def warnings(script: ScriptReplay, history: History | None) -> list[str]:
-    """`history` is that of the replay."""
+    """Warn of each sign that the fix only hides the fault. `history` is that of the replay."""
     found = [
         f"{_HIDES} {guard.op} at {guard.place} changed {guard.changed:,} of {guard.size:,} values."
         for guard in script.guards
@@ -35,7 +35,7 @@ def _replayed(script: ScriptReplay, history: History, curve: trend.Curve) -> lis
 
 
 def _absurd(script: ScriptReplay, history: History, recorded: History, turn: int) -> list[str]:
-    """`turn`: the step up to which the recorded run was healthy."""
+    """Warn of a huge loss or gradient norm. The recorded run was healthy up to the step `turn`."""
     for name, curve, before in (
         ("loss", history.loss, recorded.loss),
         ("gradient norm", history.gradient_norm, recorded.gradient_norm),
@@ -58,7 +58,7 @@ def _absurd(script: ScriptReplay, history: History, recorded: History, turn: int
 
 
 def _stopped(script: ScriptReplay, history: History, recorded: History) -> list[str]:
-    """Layers that had a gradient in each of the steps before, and get none now."""
+    """Warn of layers that had a gradient in each of the steps before, and get none now."""
 
     def was_learning(curve: trend.Curve) -> bool:
         earlier = [v for s, v in zip(recorded.steps, curve) if s < script.first_step][-5:]

@@ -30,7 +30,7 @@ _TRIAL_NOTES = {
 
 
 def confirmed(fault: Fault, doubted: bool) -> Fault:
-    """A fault is confirmed if a tape did the harm again, and proved that this origin does it."""
+    """Mark a fault that a tape did again as confirmed, unless its origin was not proved."""
     return replace(fault, confirmed=not doubted)
 
 
@@ -72,7 +72,7 @@ def from_the_tracer(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
 
 
 def date_endless_skips(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
-    """A run of skips is dated at its first, but shown at its last, which no scale can explain."""
+    """Date a run of skips at its first. The values are from its last, which no scale explains."""
     fault, first = diagnosis.fault, evidence.skipping_since
     assert fault and fault.origin
     if first is None:
@@ -96,7 +96,7 @@ def date_endless_skips(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
 
 
 def prefer_the_tape(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
-    """The tracer's answer stands unless the tape, which follows single elements, has its own."""
+    """Take the tape's fault over the tracer's, if it has one: it follows single elements."""
     assert evidence.traced and diagnosis.fault
     trial = evidence.traced.trial
     if trial is None:
@@ -117,7 +117,7 @@ def prefer_the_tape(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
 
 
 def name_the_harm(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
-    """A tape follows only part of what was harmed. The loop's check knows all of it."""
+    """Name what was harmed as the loop's check saw it, since a tape follows only a part."""
     assert evidence.traced and diagnosis.fault
     fault, harmed, error = diagnosis.fault, evidence.traced.harmed, evidence.error
     if harmed:
@@ -129,7 +129,7 @@ def name_the_harm(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
 
 
 def validate_second_run(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
-    """`watch` runs one step again. Its culprit is kept only if no earlier step can be to blame."""
+    """Drop the culprit of `watch` if a step before the one that it ran again may be to blame."""
     fault, second = diagnosis.fault, evidence.second_run
     assert fault and fault.origin
     if second is None:
@@ -152,10 +152,11 @@ def validate_second_run(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
 
 
 def doubt_a_late_start(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
-    """What seems to have arrived in the first step may have been computed before we looked."""
+    """Drop an origin that seems to arrive in the first step, if we began to look too late."""
     fault = diagnosis.fault
     assert fault
-    if not evidence.started_late or fault.step or fault.origin is None or fault.origin.op:
+    arrived_in_first_step = not fault.step and fault.origin is not None and not fault.origin.op
+    if not (evidence.started_late and arrived_in_first_step):
         return diagnosis
     note = "This process was followed only after its first backward pass, which made the value."
     return with_notes(replace(diagnosis, fault=_without_origin(fault)), note)
@@ -172,6 +173,7 @@ def _from_an_earlier_step(origin: Event, second: SecondRun) -> Event | None:
     if second.is_between_ranks:
         return None
     copied_in = second.is_data and not second.is_state  # By this step, from a file or from NumPy.
-    if origin.phase == "state" and (copied_in or origin.tensor in second.came_nonfinite):
+    came_from_outside = copied_in or origin.tensor in second.came_nonfinite
+    if origin.phase == "state" and came_from_outside:
         return None
     return None if origin.phase == "input" and second.is_data else origin

@@ -18,7 +18,7 @@ def is_pinned(fault: Fault) -> bool:
 
 
 def origin_key(fault: Fault) -> tuple[object, ...] | None:
-    """The same for faults of one origin, whatever their steps and ranks. None if it is unknown."""
+    """A key that faults of one origin share, whatever their steps and ranks. None if unknown."""
     origin = fault.origin
     if origin is None or not is_pinned(fault):
         return None
@@ -31,7 +31,7 @@ def faults_of(diagnosis: Diagnosis) -> tuple[Fault, ...]:
 
 
 def with_later(diagnosis: Diagnosis, later: Iterable[Fault]) -> Diagnosis:
-    """Each of these faults raises the count of its origin, or else is added to the list."""
+    """Add later faults. Each raises the count of its origin, or else joins the list."""
     groups = {origin_key(fault): fault for fault in faults_of(diagnosis)}
     for fault in later:
         key = origin_key(fault)
@@ -46,14 +46,14 @@ def with_later(diagnosis: Diagnosis, later: Iterable[Fault]) -> Diagnosis:
 
 
 def takes_the_lead(new: Diagnosis, first: Diagnosis | None) -> bool:
-    """A rank's first fault may be another rank's doing. Then its own comes first in its answer."""
+    """Whether `new` comes first in a rank's answer. Its first fault may be another rank's doing."""
     if new.fault is None or first is None or first.fault is None:
         return new.fault is not None
     return new.checked.ranks > 1 and is_pinned(new.fault) and not is_pinned(first.fault)
 
 
 def of_all_ranks(speaker: Diagnosis, others: Iterable[Diagnosis]) -> Diagnosis:
-    """A fault whose origin one rank could not name is left out if other ranks account for it."""
+    """Merge all ranks' faults. One without an origin is left out if other ranks account for it."""
     theirs = [fault for other in others for fault in faults_of(other) if is_pinned(fault)]
     explained = sum(fault.count for fault in theirs)
     own = [
@@ -66,7 +66,7 @@ def of_all_ranks(speaker: Diagnosis, others: Iterable[Diagnosis]) -> Diagnosis:
 
 
 def at_the_end(so_far: Diagnosis, last: Diagnosis, why_stopped: str | None) -> Diagnosis:
-    """`last` is what the run would be called if its earlier faults had not been."""
+    """Add how the run ended. `last` is what it would be called without its earlier faults."""
     message = why_stopped
     if last.verdict == "script_error":
         message = f"Training went on after the fault, and the script then failed: {last.message}"

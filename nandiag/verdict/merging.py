@@ -60,11 +60,12 @@ def merge(outcome: Outcome, who: str, is_rank: bool = False) -> tuple[Diagnosis,
         assert speaker
         prefix = f"Rank {speaker.rank}: " if ranks > 1 else ""
         return replace(diagnosis, message=f"{prefix}{diagnosis.message}"), speaker
-    if outcome.status and not (speaker and speaker.explains_exit):
-        return replace(
-            diagnosis, verdict="script_error", message=_death(who, outcome.status, outcome)
-        ), speaker
-    if outcome.silent or (outcome.status is None and not answers):
+    is_exit_explained = speaker and speaker.explains_exit
+    if outcome.status and not is_exit_explained:
+        message = _death(who, outcome.status, outcome)
+        return replace(diagnosis, verdict="script_error", message=message), speaker
+    ended_before_any_answer = outcome.status is None and not answers
+    if outcome.silent or ended_before_any_answer:
         message = (
             "A process of the script ended without an answer, so its last steps are unchecked."
         )
@@ -88,7 +89,7 @@ def while_going_on(answer: Answer, on_fault: OnFault) -> Diagnosis:
 
 
 def _with_ending(diagnosis: Diagnosis, speaker: Answer, outcome: Outcome, who: str) -> Diagnosis:
-    """A script that went on after its fault may have been killed before it could answer again."""
+    """Say how a script ended that went on after its fault, and died before it answered again."""
     if not speaker.is_interim:
         return diagnosis
     death = _death(who, outcome.status, outcome) if outcome.status else ""
@@ -98,7 +99,7 @@ def _with_ending(diagnosis: Diagnosis, speaker: Answer, outcome: Outcome, who: s
 
 
 def script_exit_code(outcome: Outcome) -> int | None:
-    """As a shell would give it. None if nandiag stopped the script."""
+    """The script's exit code as a shell would give it. None if nandiag stopped the script."""
     deaths = [death.status for reply in outcome.replies for death in reply.deaths]
     own = [answer.exit_status for answer in _answers(outcome) if answer.exit_status]
     status = outcome.status
@@ -172,7 +173,7 @@ def _acquitted(answer: Answer) -> Answer:
 
 
 def _with_exit(answer: Answer) -> Answer:
-    """A rank's own status is never seen if another rank ends the run first."""
+    """Make a rank's failing exit status its verdict. We never see it if another rank ends first."""
     if not answer.exit_status or answer.explains_exit:
         return answer
     message = f"It exited with status {answer.exit_status}."
@@ -181,7 +182,7 @@ def _with_exit(answer: Answer) -> Answer:
 
 
 def _is_agreed_failure(outcome: Outcome) -> bool:
-    """All ranks have heard of one's failure, so the launcher's SIGTERM is only its consequence."""
+    """Whether all ranks heard of one's failure, so the launcher's SIGTERM only follows from it."""
     answers = [_with_exit(answer) for answer in _answers(outcome)]
     failed = any(answer.diagnosis.verdict == "script_error" for answer in answers)
     return failed and len({a.rank for a in answers}) == answers[0].diagnosis.checked.ranks > 1
@@ -223,7 +224,7 @@ def _where(outcome: Outcome) -> str:
 
 
 def is_our_turn(outcome: Outcome, speaker: Answer | None, rank: str) -> bool:
-    """Under a launcher every rank reaches the same verdict, and one of them reports it."""
+    """Whether this rank reports. Under a launcher, every rank reaches the same verdict."""
     settled = (speaker and speaker.diagnosis.fault) or _is_agreed_failure(outcome)
     if outcome.interrupted and not settled:
         # The launcher signals every rank, also when one has died and reported its own death.

@@ -41,14 +41,17 @@ def of_search(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
 def name_the_edit(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     """The pass for a run that was fed an edit. A fault of a later step is not the edit's."""
     fed, fault = evidence.fed_edit, diagnosis.fault
-    if not (fed and fed.was_fed and fault and fault.origin and fault.origin.step == fed.step):
+    if fed is None or fault is None:
+        return diagnosis
+    is_from_the_edit = fed.was_fed and fault.origin and fault.origin.step == fed.step
+    if not is_from_the_edit:
         return diagnosis
     diagnosis = replace(diagnosis, fault=replace(fault, edit=fed.edit, trend=None))
     return with_notes(diagnosis, _BYPASSED) if evidence.replay else diagnosis
 
 
 def with_findings(searched: Diagnosis, found: Sequence[Diagnosis]) -> Diagnosis:
-    """The first finding leads the report. Each further origin is one of its later faults."""
+    """Lead the report with the first finding, and list each further origin as a later fault."""
     later = [replace(own.fault, checkpoint=own.checkpoint) for own in found[1:] if own.fault]
     notes = (note for note in (*found[0].notes, *searched.notes) if note != _OUT_OF_TIME)
     return replace(

@@ -34,7 +34,7 @@ _STAND_INS = (
 
 
 def compare(recorded: Event | None, found: Event | None, same_source: bool) -> Match:
-    """An edited script's lines have moved, so there the line's text stands for its number."""
+    """Whether `found` is the recorded event. In an edited script, lines are compared by text."""
 
     def identity(event: Event) -> tuple[object, ...]:
         text = next((line.text.strip() for line in event.source if line.number == event.line), None)
@@ -83,21 +83,17 @@ def of_tape(tape: TapeReplay) -> Diagnosis:
     diagnosis = replace(diagnosis, steps_run=1, step_rule=recorded.step_rule, checked=checked)
     if tape.fault is None:
         if tape.redrawn:
-            return replace(
-                diagnosis, message="It stayed finite here, but with other random numbers."
-            )
+            message = "It stayed finite here, but with other random numbers."
+            return replace(diagnosis, message=message)
         if tape.has_stand_ins:
             return replace(diagnosis, message=_STAND_INS)
         if not tape.worked_when_recorded:
-            return replace(
-                diagnosis, message="The tape did not reproduce it when it was recorded either."
-            )
+            message = "The tape did not reproduce it when it was recorded either."
+            return replace(diagnosis, message=message)
         return replace(diagnosis, verdict="clean", replay=replace(replay, outcome="not_reproduced"))
     if tape.is_small:
-        fault, replay = (
-            replace(recorded.fault, confirmed=False),
-            replace(replay, outcome="reproduced"),
-        )
+        fault = replace(recorded.fault, confirmed=False)
+        replay = replace(replay, outcome="reproduced")
         return replace(
             diagnosis, verdict="nonfinite", fault=fault, history=recorded.history, replay=replay
         )
@@ -162,7 +158,8 @@ def _why_untried(script: ScriptReplay, diagnosis: Diagnosis) -> str | None:
 
 def _why_unedited(evidence: Evidence) -> str | None:
     skipped_ahead = evidence.replay is not None and evidence.replay.skipped_ahead
-    if evidence.fed_edit is None or evidence.fed_edit.was_fed or skipped_ahead:
+    missed_the_edit = evidence.fed_edit is not None and not evidence.fed_edit.was_fed
+    if skipped_ahead or not missed_the_edit:
         return None
     return (
         "The script did not come to the batch that was edited, so the fix was not tested. "
@@ -188,7 +185,8 @@ def _why_another_batch(script: ScriptReplay) -> str | None:
             "so the recorded step was not found. If it resumes, have it start where that run did, "
             "or feed it the recorded batch with --skip-ahead."
         )
-    if script.batch == "other" or (script.batch == "in_its_place" and script.is_unchanged):
+    differs_without_a_fix = script.batch == "in_its_place" and script.is_unchanged
+    if script.batch == "other" or differs_without_a_fix:
         return (
             "The script did not meet the recorded batch at that step, so the fix was not tested. "
             "Feed it that batch with --skip-ahead. If the fix leaves it out, use `nandiag run`."
@@ -197,7 +195,7 @@ def _why_another_batch(script: ScriptReplay) -> str | None:
 
 
 def _why_by_chance(script: ScriptReplay, loss: float | None) -> str | None:
-    """The step may have stayed finite for another reason than a fix."""
+    """Why the step may have stayed finite without a fix, or None."""
     instead = "Drop --skip-ahead." if script.skipped_ahead else "Test the fix with `nandiag run`."
     if script.has_other_draws:
         return (
@@ -220,7 +218,7 @@ def _why_by_chance(script: ScriptReplay, loss: float | None) -> str | None:
 
 
 def _compare_script(script: ScriptReplay, found: Event | None) -> tuple[Match, list[str]]:
-    """With a note on the fixes that the restoring may have undone."""
+    """Compare with the recorded fault, and note the fixes that the restoring may have undone."""
     recorded = script.recorded
     both_in_data = recorded and found and recorded.phase == found.phase == "input"
     if script.skipped_ahead and both_in_data:

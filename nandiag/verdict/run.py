@@ -100,9 +100,8 @@ def _without_fault(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     progress, by_scaler, by_script = evidence.progress, evidence.by_scaler, evidence.by_script
     notes, warnings = list(progress.notes), list(progress.warnings)
     # A replay's curves are in part the script's own, and in part those of the restored state.
-    if not evidence.replay and (
-        text := progress.divergence or suspects.divergence_warning(progress)
-    ):
+    text = None if evidence.replay else progress.divergence or suspects.divergence_warning(progress)
+    if text:
         warnings.insert(0, text)
     if by_scaler.count:
         notes.append(f"GradScaler skipped {_share(by_scaler)}.{_ending(by_scaler)}")
@@ -132,7 +131,7 @@ def _ending(skipped: Skipped) -> str:
 
 
 def _doubt_clean(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
-    """Clean means that we looked at what the user asked about."""
+    """Turn clean into inconclusive unless we looked at what the user asked about."""
     devices, wanted = evidence.progress.devices, evidence.wanted_device
     if what := next(iter(evidence.progress.unobserved), None):
         message = f"{what} could not be observed, so harm may have gone unseen."
@@ -150,7 +149,7 @@ def _doubt_clean(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
 
 
 def _is_same_device(one: str, other: str) -> bool:
-    """A name without an index stands for any device of that type."""
+    """Whether two names can mean one device. One without an index stands for any of its type."""
     (kind, _, index), (other_kind, _, other_index) = one.partition(":"), other.partition(":")
     return kind == other_kind and (index == other_index or "" in (index, other_index))
 
@@ -162,10 +161,11 @@ def _note_ignored(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
 
 
 def _blame_the_script(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
-    """An error that no fault explains is the script's own. What it only sent explains nothing."""
+    """Blame the script for an error that no fault explains. What it only sent explains nothing."""
     error = evidence.error
     only_sent = evidence.traced is not None and evidence.traced.only_sent
-    if error is None or (diagnosis.fault and not only_sent):
+    is_explained = diagnosis.fault and not only_sent
+    if error is None or is_explained:
         return diagnosis
     if error.is_interrupt:
         return replace(diagnosis, verdict="interrupted", message="Ctrl-C.")
@@ -180,7 +180,7 @@ def _blame_the_script(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
 
 
 def _excuse_the_script(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
-    """A script that fails because `--device` could not move it has no error of its own."""
+    """Make it inconclusive if the script failed only because `--device` could not move it."""
     obstacle = evidence.error and evidence.error.obstacle
     if obstacle and diagnosis.verdict == "script_error":
         return replace(diagnosis, verdict="inconclusive", message=obstacle)
@@ -200,7 +200,7 @@ def _note_saving(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
 
 
 def _name_the_unobserved(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
-    """What was not checked comes before every other note."""
+    """Put what was not checked before every other note."""
     unobserved = tuple(evidence.progress.unobserved.values())
     return replace(diagnosis, unobserved=unobserved, notes=(*unobserved, *diagnosis.notes))
 

@@ -25,7 +25,7 @@ class Owner(NamedTuple):
 def of_scan(
     path: str, scan: Scan, first: Owner | None, step: int, notes: Sequence[str]
 ) -> Diagnosis:
-    """`first` is the owner of the first non-finite tensor, if there is one."""
+    """Make the diagnosis of a scan. `first` owns the first non-finite tensor, if there is one."""
     verdict: Verdict = "nonfinite" if first else "clean" if scan.tensors else "inconclusive"
     return Diagnosis(
         verdict,

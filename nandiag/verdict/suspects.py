@@ -39,7 +39,7 @@ class _Worsening:
 
 
 def rank(fault: Fault, progress: Progress, upstream: Upstream | None) -> tuple[Suspect, ...]:
-    """The likeliest first. There is none without evidence."""
+    """The fault's suspects, the likeliest first. There is none without evidence."""
     origin = fault.origin
     if origin and origin.cause == advice.UNINITIALISED and origin.why and origin.remedy:
         return (Suspect("state", origin.why, origin.remedy, None, origin.layer, origin.tensor),)
@@ -53,8 +53,9 @@ def rank(fault: Fault, progress: Progress, upstream: Upstream | None) -> tuple[S
         return upstream.faults_of_setup
     on_the_tape = list(upstream.suspects)
     weights_stayed = worsening is not None and worsening.weights_moved is False
-    if earlier or (has_diverged and not weights_stayed):
-        on_the_tape = [s for s in on_the_tape if s.kind == "data"]  # Everything is large by now.
+    is_everything_large = earlier or (has_diverged and not weights_stayed)
+    if is_everything_large:
+        on_the_tape = [s for s in on_the_tape if s.kind == "data"]
     if any(s.kind == "data" for s in earlier):
         on_the_tape = []
     return (*earlier, *on_the_tape)[:_MOST_SUSPECTS]
@@ -80,7 +81,7 @@ def _worsening(history: History | None, step: int, upstream: Upstream) -> _Worse
 
 
 def _from_the_history(progress: Progress, worsening: _Worsening) -> list[Suspect]:
-    """The change that came last before the turn is the likeliest to have caused it."""
+    """Suspect the changes before the turn. The last one is the likeliest to have caused it."""
     fitting = [change for change in progress.changes if _can_explain(change, worsening)]
     fitting.sort(
         key=lambda change: (not _is_a_mistake(change), _may_be_an_effect(change), -change.step)
@@ -101,7 +102,7 @@ def _is_a_mistake(change: Change) -> bool:
 
 
 def _may_be_an_effect(change: Change) -> bool:
-    """A whole input can be large because a model made it, as a carried hidden state is."""
+    """Whether a whole input is large, so a model may have made it, as a carried hidden state."""
     return isinstance(change, OddBatch) and len(change.rows) == change.batch_size > 1
 
 
@@ -117,9 +118,8 @@ def _can_explain(change: Change, worsening: _Worsening) -> bool:
     if change.step == worsening.last_step:  # Its update came after that step's loss.
         return False
     if isinstance(change, LoadedState):
-        return (
-            delay <= 20 if change.damaged else worsening.is_clear and change.step > 0 and delay <= 2
-        )
+        is_just_resumed = change.step > 0 and delay <= 2
+        return delay <= 20 if change.damaged else worsening.is_clear and is_just_resumed
     return worsening.is_clear and (change.after < 0 or delay <= 30)
 
 
@@ -193,7 +193,7 @@ def _of_batch(change: OddBatch) -> Suspect:
 
 
 def _rate_too_high(progress: Progress, worsening: _Worsening) -> Suspect | None:
-    """For a run that diverged before it had learnt anything, or as its rate was still rising."""
+    """Suspect the learning rate, if the run diverged before it had learnt, or as the rate rose."""
     history, step = progress.history, worsening.step
     if history is None or step == 0:
         return None
@@ -204,7 +204,8 @@ def _rate_too_high(progress: Progress, worsening: _Worsening) -> Suspect | None:
     has_exploded = worsening.rise is not None and worsening.rise >= 100
     if worsening.weights_moved is False:  # Then the updates are not what made anything large.
         return None
-    if not (has_exploded or (worsening.weights_moved and (is_early or worsening.rise))):
+    has_weights_to_blame = worsening.weights_moved and (is_early or worsening.rise)
+    if not (has_exploded or has_weights_to_blame):
         return None
     first, level = first_loss(history), trend.level_before(history.steps, history.loss, step)
     has_learnt = first is None or level is None or level < abs(first) / 2
@@ -225,17 +226,14 @@ def _rate_too_high(progress: Progress, worsening: _Worsening) -> Suspect | None:
 
 
 def divergence_warning(progress: Progress) -> str | None:
-    """For a run whose loss or gradients have exploded, although nothing has overflowed.
+    """Warn of a run whose loss or gradients have exploded, although nothing has overflowed.
 
     In reinforcement learning both can grow a hundredfold with the returns. So a lesser rise counts
     only if the optimizer or a layer's mode changed just before it.
     """
     history = progress.history
-    turns = (
-        [t for t in trend.turns(history, history.steps[-1]) if t.steps_since >= 5]
-        if history
-        else []
-    )
+    turns = trend.turns(history, history.steps[-1]) if history else []
+    turns = [turn for turn in turns if turn.steps_since >= 5]
     if not turns:
         return None
     worsening = _Worsening.of(turns)
