@@ -67,11 +67,11 @@ def heat_map(title: str, steps: Sequence[int], layers: Mapping[str, Sequence[flo
             name += f" to {printable(names[row][-1])} ({others + 1} layers)"
         parts.append(f'<g class="row"><title>{escape(name)}</title>')
         parts.append(_text(left - 6, top + height / 2 + 4, label, "end"))
-        parts += [
-            f'<rect class="{shade}" x="{left + start * unit:.1f}" y="{top}" '
-            f'width="{length * unit:.1f}" height="{height - 1}"/>'
-            for shade, start, length in _runs([_shade(cell, scale) for cell in cells])
-        ]
+        for shade, start, length in _runs([_shade(cell, scale) for cell in cells]):
+            parts.append(
+                f'<rect class="{shade}" x="{left + start * unit:.1f}" y="{top}" '
+                f'width="{length * unit:.1f}" height="{height - 1}"/>'
+            )
         parts.append("</g>")
 
     # Older steps are thinned out, so the ticks are evenly spaced but their numbers are not.

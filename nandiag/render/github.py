@@ -30,13 +30,11 @@ def annotation(diagnosis: Diagnosis, workspace: Path) -> str:
         texts = f"Origin: {wording.happening(origin, diagnosis)}", origin.why, remedy
         lines = [printable(text) for text in texts if text]
         commands.append(_command("error", lines, origin, workspace))
-    for finding in (fault for fault in diagnosis.later_faults if fault.edit and fault.origin):
-        assert finding.origin
-        texts = (
-            wording.further_finding(finding, diagnosis),
-            finding.origin.why,
-            wording.remedy(finding),
-        )
+    for finding in diagnosis.later_faults:
+        if not (finding.edit and finding.origin):
+            continue
+        heading = wording.further_finding(finding, diagnosis)
+        texts = heading, finding.origin.why, wording.remedy(finding)
         lines = [printable(text) for text in texts if text]
         commands.append(_command("error", lines, finding.origin, workspace))
     commands += [_command("warning", [printable(w)], None, workspace) for w in diagnosis.warnings]
@@ -44,7 +42,7 @@ def annotation(diagnosis: Diagnosis, workspace: Path) -> str:
 
 
 def summary(diagnosis: Diagnosis) -> str:
-    """Markdown. The details go in a code block, the one place where no markup is read."""
+    """The report as Markdown. The details go in a code block, where no markup is read."""
     details = terminal.text(diagnosis).partition("\n")[2]
     # GitHub also makes links, mentions and emoji of escaped text, but not of a code span.
     headline = outline(diagnosis).headline

@@ -10,7 +10,7 @@ from nandiag.render.wording import printable
 
 
 def document(diagnosis: Diagnosis) -> str:
-    """A fault is a failure. Any other verdict but clean is an error, since a skip looks green."""
+    """The XML. A fault is a failure, any other unclean verdict an error: a skip looks green."""
     failed = diagnosis.verdict == "nonfinite"
     errored = not failed and diagnosis.verdict != "clean"
     counts = {"tests": "1", "failures": str(int(failed)), "errors": str(int(errored))}

@@ -34,11 +34,9 @@ class Excerpt:
 
     def numbered(self, reach: int | None = None) -> list[str]:
         """The lines with a gutter, and ">" before the event's own."""
-        near = [
-            line
-            for line in self.source
-            if reach is None or self.line is None or abs(line.number - self.line) <= reach
-        ]
+        near = list(self.source)
+        if reach is not None and self.line is not None:
+            near = [line for line in near if abs(line.number - self.line) <= reach]
         width = max((len(str(line.number)) for line in near), default=0)
         margin = min((len(s.text) - len(s.text.lstrip()) for s in near if s.text), default=0)
         return [
@@ -49,7 +47,7 @@ class Excerpt:
 
 @dataclass(frozen=True)
 class Outline:
-    """Every string in it is one line of printable characters, not yet escaped for any markup."""
+    """A report's content. Each string is one printable line, not yet escaped for any markup."""
 
     headline: str
     excerpt: Excerpt | None
@@ -58,11 +56,10 @@ class Outline:
 
 def outline(diagnosis: Diagnosis, *, verbose: bool = False) -> Outline:
     event = wording.culprit(diagnosis)
-    sections = (
-        replace(section, lines=tuple(printable(line) for line in section.lines if line))
-        for section in _sections(diagnosis, verbose)
-        if any(section.lines)
-    )
+    sections = []
+    for section in _sections(diagnosis, verbose):
+        if lines := tuple(printable(line) for line in section.lines if line):
+            sections.append(replace(section, lines=lines))
     headline = printable(wording.headline(diagnosis))
     return Outline(headline, excerpt(event) if event else None, tuple(sections))
 
@@ -103,25 +100,25 @@ def _sections(diagnosis: Diagnosis, verbose: bool) -> Iterator[Section]:
         later = diagnosis.later_faults
         yield some("Later", [wording.later_fault(f, diagnosis) for f in later if not f.edit], 5)
         yield some("Also", [wording.further_finding(f, diagnosis) for f in later if f.edit], 5)
-    if fault and diagnosis.skipped_updates and diagnosis.steps_run > fault.step + 1:
+    went_on = fault and diagnosis.steps_run > fault.step + 1
+    if went_on and diagnosis.skipped_updates:
         skipped = words.count(diagnosis.skipped_updates, "update")
         yield Section("Skipped", (f"{skipped} in {words.count(diagnosis.steps_run, 'step')}.",))
     if scan := diagnosis.scan:
         yield Section("Layout", (scan.layout,))
         yield some("Bad", [wording.tensor(t) for t in scan.nonfinite], 10)
-        yield some(
-            "At risk", [f"{wording.values(t)}, near overflow" for t in scan.near_overflow], 5
-        )
-    if diagnosis.probe and (verbose or not fault):
+        at_risk = [f"{wording.values(t)}, near overflow" for t in scan.near_overflow]
+        yield some("At risk", at_risk, 5)
+    shows_coverage = verbose or not fault
+    if diagnosis.probe and shows_coverage:
         yield Section("Tried", tuple(wording.tried(diagnosis.probe)))
         yield some("Closest", [wording.margin(entry) for entry in diagnosis.probe.closest], 3)
-    if verbose or not fault:
+    if shows_coverage:
         yield Section("Checked", (wording.coverage(diagnosis),))
         yield some("Absorbed", [wording.absorbed(entry) for entry in diagnosis.absorbed], 2)
     yield some("Warning", diagnosis.warnings, 1 if fault else 4)
-    yield some(
-        "Note", [n for n in diagnosis.notes if n not in diagnosis.unobserved], 2 if fault else 6
-    )
+    notes = [note for note in diagnosis.notes if note not in diagnosis.unobserved]
+    yield some("Note", notes, 2 if fault else 6)
     yield some("Replaced", diagnosis.substitutions, 1 if fault else 4)
     yield Section("Saved", (diagnosis.checkpoint or "",), verbatim=True)
     yield Section("Next", (diagnosis.next_command or "",), verbatim=True)

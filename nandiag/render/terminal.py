@@ -27,7 +27,8 @@ def show(diagnosis: Diagnosis, stream: TextIO, *, verbose: bool = False) -> None
     on_terminal = stream.isatty()
     lines = _lines(diagnosis, verbose, _columns(stream) if on_terminal else None)
     encoding = getattr(stream, "encoding", None) or "utf-8"
-    if on_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
+    allows_colour = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    if on_terminal and allows_colour:
         console = Console(file=stream, force_terminal=True, force_jupyter=False, soft_wrap=True)
         for line in lines:
             pieces = ((_encodable(inert(piece), encoding), style) for piece, style in line)
@@ -88,7 +89,8 @@ def _sparklines(diagnosis: Diagnosis, verbose: bool) -> list[str]:
         climb = 0 if since is None else sum(step >= since for step in curve.steps)
         length = max(_SPARKLINE_WIDTH, climb + 5)
         steps, values = curve.steps[-length:], curve.values[-length:]
-        if len(values) > 2 and (verbose or len(set(values)) > 1):
+        is_worth_showing = len(values) > 2 and (verbose or len(set(values)) > 1)
+        if is_worth_showing:
             ends = f"{values[0]:.3g} at step {steps[0]}, {values[-1]:.3g} at step {steps[-1]}"
             rows.append((curve.name, sparkline(values, _SPARKLINE_WIDTH), ends))
     if not verbose:

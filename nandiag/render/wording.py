@@ -30,13 +30,13 @@ def printable(text: str) -> str:
 
 
 def inert(line: str) -> str:
-    """CI runners obey log lines that start with "::" or hold "##[", so break those up."""
+    """Break up a leading "::" and any "##[", since CI runners obey log lines with those."""
     line = re.sub(r"^(\s*):(?=:)", r"\1:\\", line)
     return re.sub(r"##(vso)?\[", r"##\1\\[", line)
 
 
 def for_a_log(text: str) -> str:
-    """As one line that no terminal or CI runner obeys."""
+    """The text as one line that no terminal or CI runner obeys."""
     return inert(printable(text))
 
 
@@ -86,7 +86,7 @@ def _outcome(diagnosis: Diagnosis) -> str:
 
 
 def happening(event: Event, diagnosis: Diagnosis) -> str:
-    """Such as "NaN at step 7 in layer distance, function PowBackward0 (backward)"."""
+    """What happened where: "NaN at step 7 in layer distance, function PowBackward0 (backward)"."""
     text = f"{kind(event.kind)} at step {event.step}"
     if event.framework_step not in (None, event.step):
         step = f"global step {event.framework_step} (step {event.step} of this run)"
@@ -95,7 +95,8 @@ def happening(event: Event, diagnosis: Diagnosis) -> str:
         text += f" on rank {event.rank}"
     if event.layer is not None:
         text += f" in {layer(event.layer)}"
-        if event.model and (not event.layer or len(diagnosis.models) > 1):
+        needs_the_model = not event.layer or len(diagnosis.models) > 1
+        if event.model and needs_the_model:
             text += f" of {event.model}"
     elif event.phase in ("forward", "backward"):
         text += " outside any layer"
@@ -183,7 +184,7 @@ def node(event: Event) -> str:
 
 
 def call(event: Event) -> str:
-    """Such as "aten.log.default(float32[4]) -> float32[4], 1 NaN of 4"."""
+    """The op with its tensors: "aten.log.default(float32[4]) -> float32[4], 1 NaN of 4"."""
     if event.op is None:
         return tensor(event.output) if event.output else ""
     if event.output is None:  # Its operands were not seen.
