@@ -1,6 +1,5 @@
 """Run a script on the device that `--device` names, whatever the script itself says."""
 
-from nandiag.devices.available import resolve
-from nandiag.devices.placement import Placement, place
+from nandiag.devices.placement import Placement, place, resolve
 
 __all__ = ["Placement", "place", "resolve"]

@@ -24,7 +24,7 @@ _LEGACY = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char"
 
 
 def hide_accelerators(undo: ExitStack) -> None:
-    """CUDA is not among them: only the environment hides it from C++ too."""
+    """Make MPS and XPU look absent. Only the environment can hide CUDA, from C++ too."""
     for module in (torch.backends.mps, torch.mps, torch.xpu):
         if module.is_available():
             replace(undo, module, "is_available", lambda: False)
@@ -120,7 +120,7 @@ def _conversions(target: Target, undo: ExitStack) -> None:
 
 
 def _legacy_types(target: Target, undo: ExitStack) -> None:
-    """`torch.cuda.FloatTensor` and its kin, as constructors and as arguments."""
+    """Redirect `torch.cuda.FloatTensor` and its kin, as constructors and as arguments."""
     if target.type == "cuda":
         return
     on_cpu: dict[Any, Any] = {}

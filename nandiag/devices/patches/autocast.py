@@ -30,7 +30,7 @@ def install(target: Target, undo: ExitStack) -> None:
 
 
 class _Autocast:
-    """Once a script enables autocast for a device type, that type and the target switch together.
+    """Switches the target's autocast together with that of a device type that the script enables.
 
     Both are needed: the target's state casts the ops, and the named type's answers
     `torch.is_autocast_enabled()`. Until then nothing is linked, so a library's
@@ -44,7 +44,7 @@ class _Autocast:
         self._rules = undo.enter_context(ExitStack())
 
     def _meant(self, named: str) -> str:
-        """In `autocast(x.device.type)`, a script gets the target but means its own choice."""
+        """The device type that the script means. In `x.device.type` it only gets the target."""
         kind = named.partition(":")[0]
         return (self._target.believed or kind) if kind == self._target.type else kind
 

@@ -91,7 +91,7 @@ def _cast_and_run(rule: Any, op: Any, keys: Any, /, *args: Any, **kwargs: Any) -
 
 
 def _run_as_given(op: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """An op that only the CPU casts, often for want of a half-precision kernel."""
+    """Run an op that only the CPU casts without that cast, or in float32 if it lacks a kernel."""
     try:
         return op.redispatch(keys.remove(_C.DispatchKey.AutocastCPU), *args, **kwargs)
     except RuntimeError:

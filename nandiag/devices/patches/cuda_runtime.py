@@ -90,9 +90,9 @@ def _called_by_user() -> bool:
 
 def install(target: Target, undo: ExitStack) -> None:
     def emulated(name: str) -> bool:
-        """A library that probes for a GPU hears the truth, until the script has asked for one."""
+        """Whether to fake this call. A library hears the truth until the script asks for a GPU."""
         if name == "set_device":
-            target.note_belief("cuda")
+            target.believed = "cuda"
         if _called_by_user():
             target.note(f"torch.cuda.{name}() was emulated")
             return True

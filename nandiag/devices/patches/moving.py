@@ -86,8 +86,7 @@ class _Mover(FunctionMode):
         self._target = target
         self._process = os.getpid()
         self._thread = threading.local()
-        self._as_given = frozenset(_AS_GIVEN.split())
-        self._inspecting = frozenset(_INSPECTING.split())
+        self._left_alone = frozenset(_AS_GIVEN.split() + _INSPECTING.split())
         self._need_host_lengths = frozenset(_NEED_HOST_LENGTHS.split())
         self._anchored = frozenset(_ANCHORED.split())
 
@@ -182,11 +181,12 @@ class _Mover(FunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        if name in self._as_given or name in self._inspecting or self._idle():
+        if name in self._left_alone or self._idle():
             return func(*args, **kwargs)
         tensors = list(tensors_in((args, kwargs)))
         anchored = name in self._anchored or (name.endswith("_") and not name.endswith("__"))
-        if torch.is_grad_enabled() and (not anchored or name == "__getitem__"):
+        is_write = anchored and name != "__getitem__"
+        if torch.is_grad_enabled() and not is_write:
             for tensor in tensors:  # Weights that belong to no module and no optimizer.
                 if tensor.requires_grad:
                     self._settle(tensor)
@@ -226,7 +226,7 @@ class _Mover(FunctionMode):
 
 
 def _sets_data_of_cpu_tensor(name: str, args: Any) -> bool:
-    """That is how `Module.to` moves a parameter."""
+    """Whether the call is `cpu_tensor.data = ...`, which is how `Module.to` moves a parameter."""
     return name == "__set__" and bool(args[0].is_cpu)
 
 

@@ -38,19 +38,16 @@ class Target:
 
     @property
     def _count(self) -> int:
-        """Asked late, because a script may set CUDA_VISIBLE_DEVICES after it imports torch."""
+        """The number of devices now. A script may set CUDA_VISIBLE_DEVICES after the import."""
         return device_count(self.type)
 
     @property
     def device(self) -> torch.device:
-        """Without an index, each rank has its own. The rank may be set after torch loads."""
+        """The device to use. Without an index it goes by the rank, which may be set late."""
         rank = os.environ.get("LOCAL_RANK", "")
         if self.index is None and rank.isdigit() and (count := self._count):
             return torch.device(self.type, int(rank) % count)
         return self._asked
-
-    def note_belief(self, kind: str) -> None:
-        self.believed = kind
 
     def overrules(self, named: Any) -> bool:
         """Whether `named` is an accelerator other than the target. Anything else is left alone."""
@@ -76,7 +73,7 @@ class Target:
             return named
         kind = "cuda" if isinstance(named, int) else torch.device(named).type
         if kind != self.type:
-            self.note_belief(kind)
+            self.believed = kind
         verb = "stayed on" if self.type == "cpu" else "went to"
         self.note(f"{spelling.format(kind)} {verb} {self}")
         return self.device
