@@ -72,7 +72,7 @@ def _check_stop_wait() -> None:
 
 
 def _can_import(module: str) -> bool:
-    """Without importing the packages on the way, which may import torch."""
+    """Whether the module exists. Its packages are not imported, since they may import torch."""
     top, *parts = module.split(".")
     if not top:
         return False
@@ -104,7 +104,7 @@ def check_outputs(options: Options, *inputs: Path | None) -> None:
 
 
 def remove_stale_reports(options: Options) -> None:
-    """If this command is killed, an earlier run's "clean" must not pass for its verdict."""
+    """Delete an earlier run's reports, which must not pass for this one's if it is killed."""
     for path in _reports(options).values():
         if not files.is_stream(path):
             with contextlib.suppress(OSError):
@@ -117,7 +117,7 @@ def _reports(options: Options) -> dict[str, Path]:
 
 
 def _check_folder(folder: Path, what: str) -> None:
-    """It is made only when there is something to put in it, so try the nearest one that exists."""
+    """Check that the folder can be written. If it does not exist yet, try its nearest parent."""
     try:
         nearest = next(
             p for p in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(p)

@@ -17,7 +17,10 @@ _LARGEST_CONFIG = 1 << 20
 
 
 def read(path: Path) -> dict[str, Any]:
-    """Values are read as they were typed: to YAML, `1e-3` is text, `010` is 8 and `no` is False."""
+    """Read the config's options.
+
+    Values are read as they were typed: to YAML, `1e-3` is text, `010` is 8 and `no` is False.
+    """
     root = _parse(path)
     if root is None or _is_null(root):
         return {}
@@ -112,14 +115,15 @@ def _words(node: yaml.Node) -> tuple[str, ...]:
         return tuple(shlex.split(_joined(_word(node), getattr(node, "style", None))))
     for item in node.value:
         word = _word(item)
-        if not item.style and word.startswith("-") and " " in word.partition("=")[0]:
+        is_option_with_space = word.startswith("-") and " " in word.partition("=")[0]
+        if is_option_with_space and not item.style:
             listed = ", ".join(word.split())
             raise UsageError(f"{word!r} would be one argument. Write [{listed}], or quote it.")
     return tuple(map(_word, node.value))
 
 
 def _joined(text: str, style: str | None) -> str:
-    """Without a shell's line continuations, and in a `|` block without its comments."""
+    """The text without a shell's line continuations, and in a `|` block without its comments."""
     unwanted = _CONTINUATION_OR_COMMENT if style == "|" else _FOLDED_CONTINUATION
     return re.sub(f"{unwanted}|({_QUOTED})", lambda found: found[1] or "", text)
 
@@ -127,21 +131,10 @@ def _joined(text: str, style: str | None) -> str:
 _QUOTED = r"""'[^']*'|"(?:\\[\s\S]|[^"\\])*"|\\."""
 _CONTINUATION_OR_COMMENT = r"\\(?:[ \t]+(?:#.*)?)?(?:\n|$)|(?<!\S)#.*"
 _FOLDED_CONTINUATION = r"(?<=\s)\\(?=\s|$)"  # YAML has turned its line break into a space.
-_TEXTS = (
-    "script",
-    "module",
-    "device",
-    "out",
-    "json",
-    "html",
-    "junit",
-    "dtype",
-    "on_fault",
-    "capture",
-)
+_TEXTS = "script module device out json html junit dtype on_fault capture"
 # For each field of `Options`: what its value must be, and how to read it.
 _READERS: dict[str, tuple[str, Callable[[yaml.Node], object]]] = {
-    **dict.fromkeys(_TEXTS, ("text", _text)),
+    **dict.fromkeys(_TEXTS.split(), ("text", _text)),
     **dict.fromkeys(("steps", "nproc", "budget"), ("a whole number from 1 up", _count)),
     **dict.fromkeys(
         ("verbose", "debug", "pdb", "skip_ahead", "keep_exit_code", "bold"),

@@ -29,13 +29,13 @@ class Reports:
         self._shown: Diagnosis | None = None
 
     def deliver(self, diagnosis: Diagnosis, staged: str | None = None) -> int:
-        """Returns the exit code."""
+        """Write the files and show the report. Returns the exit code."""
         diagnosis = self.write(diagnosis, staged)
         _show(diagnosis, self._options.verbose)
         return diagnosis.exit_code
 
     def deliver_interim(self, diagnosis: Diagnosis, staged: str | None) -> None:
-        """The first fault is shown in full, and each later origin in a line."""
+        """Report while the script goes on: the first fault in full, each later one in a line."""
         diagnosis = self.write(diagnosis, staged, streams_too=False)
         shown, self._shown = self._shown, diagnosis
         with _printing():
@@ -45,7 +45,7 @@ class Reports:
                 print(f"nandiag: {wording.printable(wording.later_fault(fault, diagnosis))}")
 
     def deliver_stop(self, diagnosis: Diagnosis, staged: str | None) -> None:
-        """A later fault that has stopped the job gets a report and a checkpoint of its own."""
+        """Give a later fault that has stopped the job a report and a checkpoint of its own."""
         without_files = replace(self._options, html=None, junit=None, json=None)
         Reports(without_files, self._out).deliver(diagnosis, staged)
 
@@ -75,7 +75,7 @@ class Reports:
         return diagnosis
 
     def _publish(self, diagnosis: Diagnosis, staged: str | None) -> Diagnosis:
-        """A report that has been published is brought up to date, wherever it lies by now."""
+        """Put the fault's files in `out`, or update a published report wherever it now lies."""
         text, was_staged = self._published or ("", "")
         if found := was_staged == staged and files.find_report(self._out, text):
             report, checkpoint = found
@@ -127,13 +127,13 @@ def _tell_github(diagnosis: Diagnosis) -> None:
 
 
 def stay_quiet(diagnosis: Diagnosis) -> None:
-    """Another rank reports. Let it go first: the launcher ends all ranks at the first failure."""
+    """Wait for the rank that reports, since the launcher ends all ranks at the first failure."""
     if diagnosis.exit_code:
         time.sleep(1)
 
 
 def with_next_command(diagnosis: Diagnosis, words: list[object]) -> Diagnosis:
-    """The last line of a report is the command to run next."""
+    """Add the command to run next, which is the last line of a report."""
     if not words:
         return diagnosis
     return replace(diagnosis, next_command=f"{own_name()} {shlex.join(map(str, words))}")

@@ -127,7 +127,7 @@ def _how_to_recover(folder: Path) -> str:
 
 
 def _describe(journal: Journal, result: Restoration) -> str:
-    """One note for all, since a short report shows only two."""
+    """Say what was put back, all in one note, since a short report shows only two."""
     sentences = []
     if result.failed:
         reason = next(iter(result.failed.values())).strerror
@@ -161,12 +161,7 @@ def _caches() -> Iterator[Path]:
     folders += [Path(os.getenv("TORCH_HOME") or cache / "torch", "hub"), Path("~/.triton")]
     with contextlib.suppress(KeyError, OSError):  # A container's user may have no name.
         folders.append(Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}"))
-    variables = (
-        "HF_HUB_CACHE",
-        "TORCHINDUCTOR_CACHE_DIR",
-        "TRITON_CACHE_DIR",
-        "PYTHONPYCACHEPREFIX",
-    )
-    folders += [Path(os.environ[name]) for name in variables if os.getenv(name)]
+    variables = "HF_HUB_CACHE TORCHINDUCTOR_CACHE_DIR TRITON_CACHE_DIR PYTHONPYCACHEPREFIX"
+    folders += [Path(os.environ[name]) for name in variables.split() if os.getenv(name)]
     for folder in folders:
         yield Path(os.path.realpath(os.path.expanduser(folder)))

@@ -16,7 +16,6 @@ from nandiag import processes, redaction
 from nandiag.cli.mailbox import Mailbox
 from nandiag.cli.progress import StatusLine
 from nandiag.cli.signals import Signals, Witness
-from nandiag.cli.unreached import UnreachedProcesses
 from nandiag.errors import OwnBug, UsageError
 from nandiag.protocol import (
     DEBUG_VARIABLE,
@@ -37,6 +36,8 @@ log = logging.getLogger(__name__)
 _PACKAGE = Path(__file__).parent.parent
 _POLL = 0.05
 _LONGEST_DEATH = 1.0  # Seconds that killed processes get to let go of their memory.
+_LOOK_INTERVAL = 0.2  # Seconds between looks for unreached processes. Importing torch takes longer.
+_SHARE_OF_A_CORE = 0.01
 
 
 def launch_script(
@@ -44,7 +45,7 @@ def launch_script(
     signals: Signals,
     on_reply: Callable[[Reply], None] = lambda reply: None,
 ) -> Outcome:
-    """`on_reply` gets each reply as it comes, while the script may still be running."""
+    """Run the script to its end. `on_reply` gets each reply as it comes."""
     launch, is_logging = request.launch, log.isEnabledFor(logging.DEBUG)
 
     def start(scratch: Scratch) -> subprocess.Popen[bytes]:
@@ -82,7 +83,7 @@ def _words(launch: Launch) -> list[str]:
 
 
 def launch_worker(request: CheckRequest | ReplayRequest, signals: Signals) -> Outcome:
-    """For what needs torch but no script."""
+    """Run a request that needs torch but no script, in a process of its own."""
 
     def start(scratch: Scratch) -> subprocess.Popen[bytes]:
         # Not `-m`, which would let a file in the current folder stand in for a module.
@@ -101,7 +102,7 @@ _WORKER = (
 
 
 def _python() -> list[str]:
-    """torchrun starts us with -u, and means the script."""
+    """The interpreter's command. It passes on our -u, which torchrun means for the script."""
     return [sys.executable, *(["-u"] if getattr(sys.stdout, "write_through", False) else [])]
 
 
@@ -195,7 +196,10 @@ class _Job:
         return [pid for pid in others if processes.is_running(pid)]
 
     def is_running(self) -> bool:
-        """Ranks may outlive a script that ends well, and a script the shell that a signal ended."""
+        """Whether the child or a followed process still runs.
+
+        Ranks may outlive a script that ends well, and a script the shell that a signal ended.
+        """
         status = self.child.poll()
         if status is None:
             return True
@@ -215,8 +219,9 @@ class _Job:
                 self.child.send_signal(number)
             else:
                 processes.send(self._scripts(), number)
-        if self._launch.nproc and self._signals.interruption and not self._mailbox.followed:
-            self.end()  # No rank has started, and torchrun hears no signal.
+        is_before_first_rank = self._launch.nproc and not self._mailbox.followed
+        if self._signals.interruption and is_before_first_rank:
+            self.end()  # torchrun hears no signal.
 
     def _scripts(self) -> list[int]:
         return processes.outermost(processes.ours(self._followed()))
@@ -245,3 +250,40 @@ def _raise_errors(replies: Iterable[Reply]) -> None:
             raise UsageError(reply.usage_error)
         if reply.bug:
             raise OwnBug(reply.bug)
+
+
+class UnreachedProcesses:
+    """Notices the job's processes that import torch without nandiag, as after `python -I`.
+
+    It looks at what each has in memory, which only Linux shows.
+    """
+
+    def __init__(self, scratch: Scratch) -> None:
+        self.commands: dict[str, None] = {}
+        self._mark = os.fsencode(f"{scratch.folder.name}/{scratch.job.name}")
+        self._reached: set[tuple[int, bytes]] = set()  # By id and command line.
+        self._suspects: set[tuple[int, bytes]] = set()
+        self._due = 0.0
+
+    def look(self) -> None:
+        """Check the processes if it is time. One counts if seen twice: exiting drops the mark."""
+        began = time.monotonic()
+        if began < self._due or sys.platform != "linux":
+            return
+        reached, suspects, used = set(), set(), time.process_time()
+        for pid in processes.descendants():
+            with contextlib.suppress(OSError):
+                process = pid, Path(f"/proc/{pid}/cmdline").read_bytes()
+                maps = b"" if process in self._reached else Path(f"/proc/{pid}/maps").read_bytes()
+                if process in self._reached or self._mark in maps:
+                    reached.add(process)
+                elif b"/libtorch_python" in maps:
+                    suspects.add(process)
+        self.commands.update((_shown(words), None) for _, words in suspects & self._suspects)
+        self._reached, self._suspects = reached, suspects
+        self._due = began + max(_LOOK_INTERVAL, (time.process_time() - used) / _SHARE_OF_A_CORE)
+
+
+def _shown(command_line: bytes) -> str:
+    program, *args = os.fsdecode(command_line).rstrip("\0").split("\0")
+    return redaction.name_of([redaction.program_of(program), *args])

@@ -56,7 +56,7 @@ class Mailbox:
         self._undo.close()
 
     def repair(self) -> None:
-        """In a week, something may well empty the temporary folder."""
+        """Make any missing files anew: in a week, something may empty the temporary folder."""
         with contextlib.suppress(OSError):
             self._fill()
 
@@ -89,7 +89,7 @@ class Mailbox:
         return list(self._counters)
 
     def steps(self) -> dict[int, int]:
-        """How many each of those has done."""
+        """How many steps each followed process has done, by its id."""
         return {pid: _number_at(0, own) for pid, own in self._counters.items()}
 
     def percent_searched(self) -> int:

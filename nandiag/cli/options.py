@@ -52,7 +52,7 @@ class Options:
 
 
 def combine(file: Path | None, **flags: Any) -> Options:
-    """Flags win. A flag that was not given is None."""
+    """Merge the config file and the flags, which win. A flag that was not given is None."""
     options = Options(**config.read(file)) if file else Options()
     given = {name: value for name, value in flags.items() if value is not None}
     if given.keys() & {"script", "module", "exec"}:

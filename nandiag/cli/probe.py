@@ -54,7 +54,8 @@ def _report(outcome: Outcome, request: ScriptRequest, options: Options, config: 
         delivery.stay_quiet(diagnosis)
         return diagnosis.exit_code
     staged = speaker.staged if speaker and diagnosis.fault else None
-    if speaker and speaker.findings and diagnosis.verdict not in ("nonfinite", "interrupted"):
+    is_settled = diagnosis.verdict in ("nonfinite", "interrupted")
+    if speaker and speaker.findings and not is_settled:
         first, *later = speaker.findings
         found, without_files = [first.diagnosis], replace(options, html=None, junit=None, json=None)
         for number, finding in enumerate(later, 2):

@@ -19,7 +19,8 @@ class StatusLine:
 
     def __init__(self, stream: TextIO | None, command: str, total: int | None, shown: bool) -> None:
         plain = os.getenv("NO_COLOR") or os.getenv("TERM", "dumb") == "dumb"
-        self._stream = stream if shown and not plain and stream and stream.isatty() else None
+        can_draw = shown and not plain and stream and stream.isatty()
+        self._stream = stream if can_draw else None
         self._command, self._total = command, total
         self._rows = 0
         self._began = self._drawn = time.monotonic()
@@ -31,7 +32,7 @@ class StatusLine:
         return self
 
     def update(self, steps: Callable[[], int], percent: Callable[[], int] | None = None) -> None:
-        """With `percent`, the line has a bar."""
+        """Draw the line again if that is due. With `percent`, it has a bar."""
         now = time.monotonic()
         if self._stream is None or now - self._drawn < _INTERVAL:
             return
@@ -55,12 +56,12 @@ class StatusLine:
         self._erase()
 
     def _suspend(self, *_: object) -> None:
-        """Ctrl-Z gives the shell its whole screen back."""
+        """Handle Ctrl-Z: give the shell its whole screen back, and stop."""
         self._erase()
         os.kill(os.getpid(), signal.SIGSTOP)
 
     def _resized(self, *_: object) -> None:
-        """The fence is gone, and the old line lies below the cursor, in the script's way."""
+        """Erase the old line, which a resize leaves below the cursor, in the script's way."""
         if self._rows:
             with contextlib.suppress(OSError):
                 self._write(f"{_SAVE}\x1b[r{_RESTORE}\x1b[J")
@@ -73,6 +74,6 @@ class StatusLine:
         self._rows = 0
 
     def _write(self, text: str) -> None:
-        """In one piece, so that the script's output can't land in the middle of it."""
+        """Write in one piece, so that the script's output can't land in the middle."""
         assert self._stream
         os.write(self._stream.fileno(), text.encode())

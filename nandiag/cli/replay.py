@@ -26,7 +26,8 @@ Args = tuple[str, ...] | None
 def replay(checkpoint: str, options: Options, trust_pickle: bool) -> int:
     if not Path(checkpoint).exists():
         raise UsageError(f"No such checkpoint: {checkpoint}")
-    command = _under_script if options.script or options.module or options.exec else _alone
+    has_script = options.script or options.module or options.exec
+    command = _under_script if has_script else _alone
     return command(checkpoint, options, trust_pickle)
 
 
@@ -114,7 +115,7 @@ def _say(notes: Notes) -> None:
 
 
 def _prepare_outputs(checkpoint: Path, options: Options) -> Path:
-    """Returns the folder for a new fault. The one being replayed keeps its place and its name."""
+    """Check the outputs. Returns a folder for a new fault that leaves the replayed one in place."""
     checks.check_outputs(options, checkpoint)
     checks.remove_stale_reports(options)
     out = Path(options.out)

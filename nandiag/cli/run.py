@@ -35,7 +35,10 @@ def run(command: Literal["run", "watch"], options: Options, config: Path | None)
 
 
 def script_request(command: Command, options: Options) -> ScriptRequest:
-    """Some schedulers set RANK for each node, and leave it to the command to start the ranks."""
+    """Make the request, and tell whether this command is one rank of a launcher.
+
+    Some schedulers set RANK for each node, and leave it to the command to start the ranks.
+    """
     launch = options.launch
     if launch.nproc and "TORCHELASTIC_RUN_ID" in os.environ:
         raise UsageError("Under torchrun, leave out --nproc: the launcher has started the ranks.")
@@ -60,7 +63,7 @@ def follow_script(
     config: Path | None = None,
     afterwards: Callable[[Notes], Notes] = lambda notes: notes,
 ) -> int:
-    """Returns the exit code. `afterwards` runs once the script has ended, and may add notes."""
+    """Run the script, report and return the exit code. At its end, `afterwards` may add notes."""
     staging, launch = files.staging_prefix(out), request.launch
     rank = os.environ["RANK"] if launch.is_rank else None
     reports = Reports(options, out)
@@ -107,7 +110,7 @@ def completed(
     staged: str | None,
     config: Path | None,
 ) -> Diagnosis:
-    """With what only the command knows: how it was called, and where the checkpoint goes."""
+    """Add what only the command knows: how it was called, and where the checkpoint goes."""
     launch = request.launch
     target = launch.script or launch.module or redaction.name_of(launch.command)
     diagnosis = redaction.scrub_diagnosis(diagnosis, launch.words)

@@ -23,7 +23,7 @@ for number in map(int, sys.stdin):
 
 
 class Signals:
-    """Those that the command receives from now on.
+    """Collects the signals that the command receives from now on.
 
     They are noted, not raised, so that a verdict already reached is still delivered.
     """
@@ -60,7 +60,7 @@ class Witness:
     """
 
     def __init__(self, own_session: bool) -> None:
-        """`own_session`: the script has one too, as each of torchrun's ranks does."""
+        """Start it, in a session of its own if the script has one, as torchrun's ranks do."""
         before = signal.pthread_sigmask(signal.SIG_BLOCK, processes.relayed_signals())
         try:
             self._process = subprocess.Popen(
