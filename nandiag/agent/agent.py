@@ -21,7 +21,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nandiag import devices, words
 from nandiag.agent import cleanup, tracebacks
-from nandiag.agent.exits import Exit
 from nandiag.agent.in_flight import WorkInFlight, park
 from nandiag.agent.interim import InterimReplies
 from nandiag.agent.lifeline import hold_lifeline, leave
@@ -29,11 +28,13 @@ from nandiag.agent.peers import Peers
 from nandiag.agent.saving import hold_if_ruined
 from nandiag.compat import ranks
 from nandiag.compat.hooks import training
+from nandiag.compat.patching import wrap
 from nandiag.diagnosis import with_notes
 from nandiag.engine.answers import Ending
 from nandiag.engine.policies import Owner
 from nandiag.engine.session import Session
 from nandiag.errors import UsageError
+from nandiag.frames import Stack, capture
 from nandiag.protocol import OWNER_VARIABLE, WAIT_VARIABLE, Answer, Reply, Scratch, ScriptRequest
 from nandiag.render.wording import say_at_once
 from nandiag.restore.choosing import restorer_for
@@ -63,7 +64,7 @@ class Agent:
         self._thread_errors: list[BaseException] = []
 
     def attach(self, follow_now: bool) -> None:
-        """Unless `follow_now`, the process is followed once it shows that it trains."""
+        """Install the hooks. Unless `follow_now`, the session starts once the process trains."""
         with self._answering_for_errors():
             if self._request.device:  # The command has checked it, in another process.
                 self._placement = devices.place(torch.device(self._request.device), self._undo)
@@ -89,7 +90,7 @@ class Agent:
             self._session.answers.started_late = True
 
     def _begin(self, may_be_a_helper: bool = False) -> None:
-        """A helper that only calls models, such as an actor, may be ended without an answer."""
+        """Start the session. A helper that only calls models may be ended without an answer."""
         self._until_training.close()
         if self._session is not None or not self._scratch.job.exists():  # It outlived the command.
             return
@@ -100,7 +101,7 @@ class Agent:
             steps = self._scratch.register()
 
             def progress(count: int) -> None:
-                self._exit.forget()
+                self._exit.status, self._exit.frames = 0, ()  # It trains on: any exit was caught.
                 self._interim.catch_up()
                 assert self._session
                 if may_be_a_helper and self._session.job.counter.rule == "model calls":
@@ -123,7 +124,7 @@ class Agent:
             tracebacks.on_thread_error(self._session_undo, self._thread_errors)
 
     def _forked(self) -> None:
-        """The child inherits the hooks and the mode. It gets its own if it goes on to train."""
+        """Drop the session that a forked child inherits. It gets its own if it trains."""
         self._until_training.close()
         if self._session is not None:
             self._session.retire()
@@ -138,7 +139,7 @@ class Agent:
         if self._session is None:
             return
         self._peers = Peers(self._on_alarm)
-        self._interim.join_ranks(self._peers.is_first_to_report)
+        self._interim.is_first_to_report = self._peers.is_first_to_report
         self._session.answers.rank, self._session.answers.ranks = self._peers.rank, self._peers.size
 
     def _run_spawned(self, run: Callable[[], Any]) -> Any:
@@ -168,7 +169,7 @@ class Agent:
         leave(self._scratch)
 
     def _guard_save(self, content: Any, to_a_file: bool) -> None:
-        """No thread may save what a fault has ruined, even while work in flight finishes."""
+        """Keep any thread from saving what a fault has ruined, even as work in flight ends."""
         session, thread = self._session, threading.current_thread()
         if session is None or self._request.on_fault == "continue" or thread is self._stopper:
             return
@@ -184,7 +185,7 @@ class Agent:
         self._finish(getattr(sys, "last_value", None) or next(iter(self._thread_errors), None))
 
     def _on_alarm(self) -> None:
-        """Another rank has ended the run, and this one may be waiting for it in a collective."""
+        """Stop and answer after another rank's alarm. This one may be stuck in a collective."""
         session = self._session
         assert session
         deadline, activity = time.monotonic() + _LONGEST_RERUN, None
@@ -234,11 +235,13 @@ class Agent:
             answer = session.conclude(Ending(error, self._is_bystander, final))
             answer = replace(answer, exit_status=self._status(error) if peers else 0)
             self._scratch.send(Reply((answer,)))
-            if stopped or (peers and urgent):  # Then this process is going to be killed.
+            will_be_killed = stopped or (peers and urgent)
+            if will_be_killed:
                 answer = self._after_work_in_flight(answer)
             if peers:
                 peers.post(answer)
-            if peers and (urgent or self._request.launch.is_rank):
+            must_collect = urgent or self._request.launch.is_rank
+            if peers and must_collect:
                 self._scratch.send(peers.collect(answer))
                 if session.has_harm:
                     leave(self._scratch)
@@ -250,7 +253,7 @@ class Agent:
         )
 
     def _halt_training(self) -> None:
-        """Other threads go on for a while, but none of them makes another update."""
+        """Keep other threads, which go on for a while, from making another update."""
         self._stopper = stopper = threading.current_thread()
         self._in_flight.hold_signals()
         register_optimizer_step_pre_hook(
@@ -278,3 +281,30 @@ class Agent:
         except Exception:
             self._scratch.send(Reply(bug=traceback.format_exc()))
             leave(self._scratch)
+
+
+class Exit:
+    """Remembers the status and the place of the script's call to exit, which `atexit` can't see."""
+
+    def __init__(self) -> None:
+        self.status = 0
+        self.frames: Stack = ()  # Those that asked for a failing status.
+
+    def install(self, undo: ExitStack, finish: Callable[[BaseException | None], None]) -> None:
+        """Wrap both ways to exit. `finish` is called before `os._exit`, which runs no handler."""
+
+        def by_unwinding(original: Any, *status: Any) -> None:
+            self._note(status[0] if status else None)
+            original(*status)
+
+        def at_once(original: Any, status: int) -> None:
+            self._note(status)
+            finish(sys.exc_info()[1] if status else None)
+            original(status)
+
+        wrap(undo, sys, "exit", by_unwinding)
+        wrap(undo, os, "_exit", at_once)
+
+    def _note(self, status: object) -> None:
+        self.status = status % 256 if isinstance(status, int) else int(status is not None)
+        self.frames = capture(sys._getframe(1)) if self.status else ()

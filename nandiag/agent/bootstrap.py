@@ -5,17 +5,21 @@ from __future__ import annotations
 import atexit
 import os
 import signal
+import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, NoReturn
 
 from nandiag import frames, processes
-from nandiag.agent import environment, journaling
+from nandiag.agent import journaling
 from nandiag.agent.lifeline import connect, hold_lifeline, leave
 from nandiag.compat import required
 from nandiag.compat.importing import after_import
+from nandiag.compat.patching import wrap
 from nandiag.protocol import (
+    DEBUG_VARIABLE,
     JOB_VARIABLE,
     OWNER_VARIABLE,
     Answer,
@@ -27,6 +31,8 @@ from nandiag.protocol import (
 from nandiag.verdict.run import died_before_torch
 
 _FOR_GOOD = ExitStack()  # Never closed.
+_BOOT = str(Path(__file__).with_name("boot"))
+_PATH = "PYTHONPATH"
 
 
 def start() -> None:
@@ -38,7 +44,7 @@ def start() -> None:
     assert isinstance(request, ScriptRequest)
     launch, pid = request.launch, str(os.getpid())
     _FOR_GOOD.enter_context(scratch.mark_this_process())
-    environment.keep_for_children(_FOR_GOOD)
+    _follow_children(_FOR_GOOD)
     if launch.nproc and "TORCHELASTIC_RUN_ID" not in os.environ:
         hold_lifeline(scratch, request.staging)
         _hear_no_signals()
@@ -52,12 +58,14 @@ def start() -> None:
         hold_lifeline(scratch, request.staging)
         os.close(scratch.register())
 
-    if launch.is_seeded and (is_script or (launch.command and OWNER_VARIABLE not in os.environ)):
+    may_be_the_script = is_script or (launch.command and OWNER_VARIABLE not in os.environ)
+    if launch.is_seeded and may_be_the_script:
         _seed_generators()
 
     def end_without_torch() -> None:
         error = getattr(sys, "last_value", None)
-        if is_script and isinstance(error, Exception) and pid == str(os.getpid()):
+        is_fork = pid != str(os.getpid())
+        if is_script and not is_fork and isinstance(error, Exception):
             diagnosis = died_before_torch(frames.describe(error))
             scratch.send(Reply((Answer(diagnosis, explains_exit=True, time=time.time()),)))
 
@@ -74,7 +82,7 @@ def start() -> None:
 
 
 def _seed_generators() -> None:
-    """Each as its module is imported, so that a seed of the script's own comes later, and wins."""
+    """Seed each generator as its module is imported, so that the script's own seed wins."""
     after_import("random", lambda: sys.modules["random"].seed(0))
     after_import("numpy.random", lambda: sys.modules["numpy.random"].seed(0))
     after_import("torch", lambda: sys.modules["torch"].manual_seed(0))
@@ -99,7 +107,7 @@ def start_worker(folder: str) -> None:
 
 
 def _torch_is_usable(scratch: Scratch, must_be: bool) -> bool:
-    """Asked before any import of ours binds one of torch's private names."""
+    """Whether this torch is supported. Ask before any import of ours binds a private name."""
     reason = required.unsupported()
     if reason and must_be:
         _refuse(scratch, reason)
@@ -112,7 +120,7 @@ def _refuse(scratch: Scratch, reason: str) -> NoReturn:
 
 
 def _hear_no_signals() -> None:
-    """The command passes them to the ranks. torchrun would die of some, and hurry the ranks."""
+    """Keep signals from torchrun, which would die of some. The command passes them to the ranks."""
     relayed, set_handler = processes.relayed_signals(), signal.signal
     for number in relayed:
         if signal.getsignal(number) is not signal.SIG_IGN:
@@ -125,7 +133,7 @@ def _hear_no_signals() -> None:
 
 
 def _report_deaths(scratch: Scratch) -> None:
-    """Only torchrun knows how a rank died. Our report says it, in place of torchrun's traceback."""
+    """Send the command how each rank died, which only torchrun knows, in place of its traceback."""
     original = sys.excepthook
 
     def hook(kind: Any, error: BaseException, traceback: Any) -> None:
@@ -136,3 +144,37 @@ def _report_deaths(scratch: Scratch) -> None:
             original(kind, error, traceback)
 
     sys.excepthook = hook
+
+
+def _follow_children(undo: ExitStack) -> None:
+    """Keep our variables in any environment that the script gives its child processes.
+
+    `os.environ` goes on showing the script what it has set.
+    """
+
+    def popen(original: Any, *args: Any, **kwargs: Any) -> None:
+        if (given := kwargs.get("env")) is not None:
+            own = (JOB_VARIABLE, OWNER_VARIABLE, DEBUG_VARIABLE)
+            ours = {name: os.environ[name] for name in own if name in os.environ}
+            theirs = {os.fsdecode(name): value for name, value in given.items()}
+            kwargs["env"] = {**ours, **theirs, _PATH: _with_boot(theirs.get(_PATH, ""))}
+        original(*args, **kwargs)
+
+    def putenv(original: Any, name: Any, value: Any) -> None:
+        original(name, _with_boot(value) if os.fsdecode(name) == _PATH else value)
+
+    def unsetenv(original: Any, name: Any) -> None:
+        if os.fsdecode(name) == _PATH:
+            os.putenv(name, "")
+        else:
+            original(name)
+
+    wrap(undo, subprocess.Popen, "__init__", popen)
+    wrap(undo, os, "putenv", putenv)
+    wrap(undo, os, "unsetenv", unsetenv)
+
+
+def _with_boot(value: Any) -> str:
+    path = os.fsdecode(value)
+    others = [entry for entry in path.split(os.pathsep) if entry != _BOOT] if path else []
+    return os.pathsep.join([_BOOT, *others])

@@ -27,7 +27,7 @@ _OUTLIVE_US = ("SemLock._cleanup", "_remove_temp_dir")
 
 
 def flush_files() -> None:
-    """What the script has written to its logs must not die with it in a buffer."""
+    """Flush the script's open files, so that its logs do not die with it in a buffer."""
     flusher = threading.Thread(target=_flush_all, daemon=True)
     try:
         flusher.start()  # A thread that is stuck may hold a file's lock.

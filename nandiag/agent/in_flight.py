@@ -56,7 +56,7 @@ class WorkInFlight:
         self._is_cut_short = False
 
     def install(self, undo: ExitStack) -> None:
-        """Libraries start services that never end, so only the script's own helpers count."""
+        """Track the script's own helper processes. Libraries start services that never end."""
 
         def popen(original: Any, process: Any, *args: Any, **kwargs: Any) -> None:
             original(process, *args, **kwargs)
@@ -77,7 +77,7 @@ class WorkInFlight:
             self._helpers[pid] = name
 
     def hold_signals(self) -> None:
-        """The script's handlers must not run any more: they would save the state as it is now."""
+        """Replace the script's signal handlers, which would save the state as it is now."""
         self._handlers = frames.signal_handlers()
         if threading.current_thread() is threading.main_thread():
             for number in processes.relayed_signals():
@@ -89,7 +89,7 @@ class WorkInFlight:
         self._is_cut_short |= number == signal.SIGINT
 
     def wait(self) -> list[str]:
-        """Returns the names of the work that had not ended when its time was up."""
+        """Wait for the work in flight. Returns the names of what had not ended in time."""
         longest = float(os.environ.get(WAIT_VARIABLE) or LONGEST_WAIT)
         began, idle_polls, announced = time.monotonic(), 0, False
         futures = [weakref.ref(f) for f in gc.get_objects() if type(f) is concurrent.futures.Future]
@@ -133,7 +133,7 @@ class WorkInFlight:
                 yield _Work(name, _DAEMON_WAIT)
 
     def _is_saving(self, frame: FrameType) -> bool:
-        """A signal handler counts: on pre-emption, that is where a job saves."""
+        """Whether the frame saves. A signal handler counts: a pre-empted job saves there."""
         return _is_in(frame, _SAVING) or frame.f_code in self._handlers
 
 
@@ -146,7 +146,7 @@ def _is_in(frame: FrameType, packages: tuple[str, ...]) -> bool:
 
 
 def _is_waiting(innermost: FrameType) -> bool:
-    """A thread's `run` is innermost while it calls a target that is written in C."""
+    """Whether a thread is idle. One whose innermost frame is `run` is busy in a C function."""
     return _is_in(innermost, _WAITING) and innermost.f_code.co_name != "run"
 
 

@@ -17,14 +17,11 @@ class InterimReplies:
 
     def __init__(self, scratch: Scratch) -> None:
         self._scratch = scratch
-        self._is_first_to_report: Callable[[], bool] | None = None  # Only with several ranks.
+        self.is_first_to_report: Callable[[], bool] | None = None  # Only with several ranks.
         self._is_speaker: bool | None = None
         self._unsent: Answer | None = None
         self._sent: tuple[object, ...] = ()
         self._due = 0.0
-
-    def join_ranks(self, is_first_to_report: Callable[[], bool]) -> None:
-        self._is_first_to_report = is_first_to_report
 
     def send(self, answer: Answer) -> None:
         self._unsent = answer
@@ -34,14 +31,15 @@ class InterimReplies:
         self.catch_up()
 
     def catch_up(self) -> None:
-        """Call this after each step."""
+        """Send the latest answer if it is due. Call this after each step."""
         answer = self._unsent
         if answer is None or time.time() < self._due:
             return
         assert answer.diagnosis.fault
-        ask = self._is_first_to_report
+        ask = self.is_first_to_report
         may_speak = is_pinned(answer.diagnosis.fault) or time.time() > answer.time + _PATIENCE
-        if self._is_speaker is None and (may_speak or ask is None):
+        can_decide = may_speak or ask is None
+        if self._is_speaker is None and can_decide:
             self._is_speaker = ask is None or ask()
         self._scratch.send(Reply((answer,), is_news=bool(self._is_speaker)))
         if self._is_speaker is None:

@@ -75,7 +75,7 @@ class _FileWatch:
             self._handlers[event](*args)
 
     def around_open(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        """The audit event of `os.open` lacks the folder that the name is relative to."""
+        """Remember the `dir_fd` of an `os.open`, which its audit event lacks."""
         self._thread.dir_fd = kwargs.get("dir_fd")
         try:
             return original(*args, **kwargs)

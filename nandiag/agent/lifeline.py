@@ -26,7 +26,7 @@ def connect(folder: str) -> tuple[Request, Scratch]:
 
 
 def hold_lifeline(scratch: Scratch, staging: str | None = None) -> None:
-    """If the command is killed, nothing that it followed is left running or lying about."""
+    """Start a thread that kills this process and removes its files if the command dies."""
 
     def wait() -> None:
         with contextlib.suppress(FileNotFoundError), scratch.lifeline.open() as lifeline:
@@ -41,7 +41,7 @@ def hold_lifeline(scratch: Scratch, staging: str | None = None) -> None:
 
 
 def leave(scratch: Scratch) -> NoReturn:
-    """The command ends all processes at once, so that none reacts to this one's end."""
+    """Flush, and ask the command to end all processes at once, so none reacts to this one's end."""
     cleanup.flush_files()
     cleanup.release_worker_files()
     for _ in range(100):  # More than once, in case the folder is being made anew.

@@ -78,7 +78,8 @@ class Peers:
         with contextlib.suppress(RuntimeError):
             while waiting:
                 alarm_at = alarm_at or (time.monotonic() if self._has("alarm") else None)
-                if not (alarm_at or self._hosts_store) and time.monotonic() - began > _LINGER:
+                must_stay = alarm_at or self._hosts_store
+                if not must_stay and time.monotonic() - began > _LINGER:
                     self._say(f"left/{self.rank}")
                     return Reply((own,), left=(self.rank,))
                 waited = time.monotonic() - alarm_at if alarm_at else 0.0

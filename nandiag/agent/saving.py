@@ -20,7 +20,7 @@ _HEAD_START = 5.0  # Seconds by which a save may see bad weights before the trai
 
 
 def hold_if_ruined(content: Any, monitor: LoopMonitor, is_stopping: Callable[[], bool]) -> None:
-    """Returns once the content may be saved, which is never if the run stops with it ruined."""
+    """Block until the content may be saved, which is never if the run stops with it ruined."""
     if isinstance(content, nn.Module):
         content = [*content.parameters(), *content.buffers()]
     deadline = time.monotonic() + _HEAD_START
@@ -43,7 +43,8 @@ def hold_if_ruined(content: Any, monitor: LoopMonitor, is_stopping: Callable[[],
             # While an alarm is examined, the state may be that of a step being run again.
             is_open = monitor.alarms.incident.seen or not monitor.job.active
             is_early = time.monotonic() < deadline and any(map(stats.kind_of, live))
-            if not (live and (is_open or is_early)):
+            must_wait = live and (is_open or is_early)
+            if not must_wait:
                 return
             time.sleep(0.01)
         if any(map(stats.kind_of, live)) or any(map(harm.spoils_a_save, tensors)):

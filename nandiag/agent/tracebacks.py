@@ -44,10 +44,11 @@ def is_our_bug(error: BaseException) -> bool:
     pass calls on as `original(*args)`, and that tells them from our own work.
     """
     code, offset = frames.of_traceback(error.__traceback__)[:2] or (None, 0)
-    if code is None or not isinstance(error, Exception) or not frames.is_own_file(code.co_filename):
+    if code is None or not frames.is_own_file(code.co_filename):
         return False
     passed_on = code.co_filename.startswith(_STAND_INS) or frames.is_star_call(code, offset)
-    return not passed_on and not isinstance(error, _NOBODYS_BUG)
+    can_be_a_bug = isinstance(error, Exception) and not isinstance(error, _NOBODYS_BUG)
+    return can_be_a_bug and not passed_on
 
 
 def install(undo: ExitStack) -> None:
@@ -56,12 +57,13 @@ def install(undo: ExitStack) -> None:
             error.__traceback__ = traceback = without_own_frames(traceback)
         original(kind, error, traceback)
 
+    def is_ours_or_warnings(filename: str) -> bool:
+        return frames.is_own_file(filename) or "warnings" in filename
+
     def format_warning(original: Any, message: Any, category: Any, *place: Any) -> Any:
         frame: FrameType | None = sys._getframe()
         if frames.is_own_file(place[0]):
-            while frame and (
-                frames.is_own_file(name := frame.f_code.co_filename) or "warnings" in name
-            ):
+            while frame and is_ours_or_warnings(frame.f_code.co_filename):
                 frame = frame.f_back
             place = (frame.f_code.co_filename, frame.f_lineno, None) if frame else place
         return original(message, category, *place)

@@ -70,7 +70,7 @@ def _refuse_flags(path: Path, flags: dict[str, object]) -> None:
 
 
 def _cap_memory(stored: Checkpoint, device: str | None) -> None:
-    """An op may ask for far more than the tape declares. Then it fails, and not the machine."""
+    """Limit this process's memory, so that an op that asks for too much fails, not the machine."""
     if stored.tape is None or sys.platform != "linux":
         return
     if replaying.choose_device(stored.tape, device)[0].type == "cpu":
