@@ -221,7 +221,7 @@ class Journal:
         return copy
 
     def _is_in_new_folder(self, path: Path) -> bool:
-        """Such a folder is moved aside as a whole, so what happens in it needs no record."""
+        """Whether it lies in a new folder. That is moved aside whole, so it needs no record."""
         recorded = (self.entries[parent] for parent in path.parents if parent in self.entries)
         return any(not stat.S_ISDIR(entry.mode) for entry in recorded)
 
