@@ -12,7 +12,7 @@ __all__ = ["NonFiniteError", "diagnose", "operands"]
 
 
 def __getattr__(name: str) -> Any:
-    """The command line imports this package too, and must not wait for torch."""
+    """Import the Python interface on first use: the command line must not wait for torch."""
     if name not in __all__:
         raise AttributeError(f"module 'nandiag' has no attribute {name!r}")
     if reason := required.unsupported():

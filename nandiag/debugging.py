@@ -35,7 +35,7 @@ def swallowing(log: logging.Logger, what: str, *, expected: bool = True) -> Iter
 
 @contextlib.contextmanager
 def without_warnings() -> Iterator[None]:
-    """For work that runs a second time. A change of the filters would show old warnings again."""
+    """Hide the warnings of work that runs again. Changing the filters would repeat old ones."""
     shown, warnings.showwarning = warnings.showwarning, lambda *args, **kwargs: None
     try:
         yield
@@ -44,7 +44,7 @@ def without_warnings() -> Iterator[None]:
 
 
 def version_of(package: str) -> str:
-    """Found without importing the package."""
+    """A package's version, found without importing it."""
     return next((found.version for found in metadata.distributions(name=package)), "unknown")
 
 

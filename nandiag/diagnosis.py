@@ -280,7 +280,7 @@ def redated(event: Event, old_step: int, new_step: int) -> Event:
 
 
 def with_framework_steps(fault: Fault, leads: Sequence[tuple[int, int | None]]) -> Fault:
-    """`leads`: from which of our steps on the framework's count is ahead by how much."""
+    """Add the framework's step. `leads`: from which of our steps on it is ahead by how much."""
 
     def dated(event: Event | None) -> Event | None:
         if event is None:
@@ -292,11 +292,11 @@ def with_framework_steps(fault: Fault, leads: Sequence[tuple[int, int | None]]) 
 
 
 def framework_lead(event: Event | None) -> int | None:
-    return (
-        None if event is None or event.framework_step is None else event.framework_step - event.step
-    )
+    if event is None or event.framework_step is None:
+        return None
+    return event.framework_step - event.step
 
 
 def first_loss(history: History | None) -> float | None:
-    """That of step 0."""
+    """The loss of step 0, if the history has it."""
     return history.loss[0] if history and history.steps[:1] == (0,) else None

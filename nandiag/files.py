@@ -26,7 +26,7 @@ def as_json(value: Any) -> str:
 
 
 def is_stream(path: Path) -> bool:
-    """A pipe or a device. /dev/stdout is one even while it leads to a file."""
+    """Whether it is a pipe or a device. /dev/stdout is one even while it leads to a file."""
     named = str(path).startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/"))
     return named or (path.exists() and not path.is_file())
 
@@ -58,7 +58,7 @@ def remove_staged(prefix: str) -> None:
 
 
 def _remove_abandoned(out: Path) -> None:
-    """What a command left when it and its script were both killed in the middle of a write."""
+    """Delete what a command left when it and its script were killed in the middle of a write."""
     for path in out.glob(".*.partial"):
         with contextlib.suppress(OSError):
             if time.time() - path.stat().st_mtime > 24 * 3600:

@@ -48,7 +48,7 @@ def of_traceback(traceback: TracebackType | None) -> Stack:
 
 
 def calls(stack: Stack) -> Iterator[tuple[CodeType, int]]:
-    """Outermost call first."""
+    """Each call's code and offset, outermost first."""
     return zip(stack[-2::-2], stack[::-2])
 
 
@@ -88,7 +88,7 @@ def is_user_file(filename: str) -> bool:
 
 
 def is_user_class(kind: type) -> bool:
-    """A class from a notebook or from `exec` has no file, and is the user's too."""
+    """Whether the user wrote this class. One from a notebook or `exec` has no file, and counts."""
     return _is_user_module(kind.__module__)
 
 
@@ -157,7 +157,7 @@ def is_star_call(code: CodeType, offset: int) -> bool:
 
 
 def readable(stack: Stack) -> tuple[Frame, ...]:
-    """Outermost call first, without nandiag's own frames and Python's launcher."""
+    """The stack as `Frame`s, outermost first, without nandiag's own and Python's launcher."""
     return tuple(
         _frame(code.co_filename, code, offset)
         for code, offset in calls(stack)
@@ -178,7 +178,7 @@ def called_by_user(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
 
 
 def summary_of(error: BaseException) -> str:
-    """Its type and the first line of its message."""
+    """The error's type and the first line of its message."""
     text = error.msg if isinstance(error, SyntaxError) else str(error)
     return ": ".join(
         [type(error).__name__, *(line[:300] for line in (text or "").strip().splitlines()[:1])]
@@ -193,7 +193,7 @@ def signal_handlers() -> set[CodeType]:
 
 
 def came_from_signal_handler(error: BaseException) -> bool:
-    """A handler raises in whichever code happens to be running, which may be ours."""
+    """Whether a signal handler raised it. That happens in any running code, which may be ours."""
     return not signal_handlers().isdisjoint(of_traceback(error.__traceback__)[::2])
 
 
@@ -202,7 +202,7 @@ def same_error(one: BaseException | None, other: BaseException | None) -> bool:
 
 
 def place_of(error: BaseException) -> str | None:
-    """Such as "train.py:12"."""
+    """Where the error was raised, such as "train.py:12"."""
     if isinstance(error, SyntaxError) and error.filename:
         return f"{os.path.basename(error.filename)}:{error.lineno}"
     return place(of_traceback(error.__traceback__))

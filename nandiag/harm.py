@@ -66,13 +66,13 @@ class Ignore:
         self.used: set[str] = set()
 
     def matches(self, name: str | None) -> bool:
-        """For a non-finite value. The pattern that excuses it counts as used."""
+        """Whether a pattern excuses a non-finite value here. That pattern counts as used."""
         pattern = None if name is None else self.covers(name)
         self.used.update(filter(None, [pattern]))
         return pattern is not None
 
     def covers(self, name: str) -> str | None:
-        """The first pattern that does. One for a layer also covers everything inside that layer."""
+        """The first pattern for this name. One for a layer also covers everything inside it."""
         paths = [name.split("."), words.without_module(name).split(".")]
         names = [".".join(parts[: count + 1]) for parts in paths for count in range(len(parts))]
         for pattern in self._patterns:
@@ -82,7 +82,7 @@ class Ignore:
         return None
 
     def covers_line(self, file: str | None, line: int | None) -> bool:
-        """For a finding of `probe`, whose origin may lie outside any layer."""
+        """Whether a pattern names this line. A finding of `probe` may lie outside any layer."""
         return any(fnmatchcase(f"{file}:{line}", pattern) for pattern in self._patterns)
 
 
@@ -94,7 +94,8 @@ def only_kind(reached: Reached, *, scalar: bool = False) -> Kind | None:
 
     An Inf is no harm in an output or in an unreduced loss: masked logits hold them.
     """
-    return "nan" if reached in ("output", "saved") or (reached == "loss" and not scalar) else None
+    is_unreduced_loss = reached == "loss" and not scalar
+    return "nan" if reached in ("output", "saved") or is_unreduced_loss else None
 
 
 def is_in_training(reached: Reached, phase: Phase) -> bool:
@@ -110,12 +111,12 @@ def are_weights(shapes: Sequence[torch.Size], of_a_model: Sequence[torch.Size]) 
 
 
 def must_be_finite(role: Role, name: str) -> bool:
-    """Other buffers and optimizer state may hold NaN as a sentinel or in unused memory."""
+    """Whether it is a weight or a running statistic. Other state may hold NaN as a sentinel."""
     return role == "parameter" or name.endswith(("running_mean", "running_var"))
 
 
 def is_worse(before: Kind | None, now: Kind) -> bool:
-    """State that was already non-finite is harmed only when its Inf turns into NaN."""
+    """Whether state is newly harmed. If it was non-finite, that takes an Inf turning into NaN."""
     return before is None or (before == "inf" and now == "nan")
 
 
@@ -125,12 +126,12 @@ def can_be_ignored_by_origin(reached: Reached, phase: Phase) -> bool:
 
 
 def scale_collapses(scale: float, backoff: float) -> bool:
-    """An update that GradScaler skips is no harm, until the skip takes its scale below 1."""
+    """Whether GradScaler's next skip takes its scale below 1. Until then, a skip is no harm."""
     return scale * backoff < 1
 
 
 def skips_are_harm(in_a_row: int, scales: Sequence[float]) -> bool:
-    """For updates that the script drops. `scales` are the latest factors of its loss, if any.
+    """Whether the script's dropped updates are harm. `scales` are its loss's latest factors.
 
     A scale that falls is a dynamic one. Like GradScaler's, it may skip until it is down to 1.
     """
@@ -157,17 +158,17 @@ def nature_of(kind: Kind, *, from_constant: bool, fills: bool, in_optimizer: boo
 
 
 def is_intended(nature: Nature, *, became_nan: bool) -> bool:
-    """An Inf that the user wrote is intended for as long as it stays an Inf."""
+    """Whether it is an Inf that the user wrote, and that has stayed an Inf."""
     return nature == "written" and not became_nan
 
 
 def is_intended_in_a_save(nature: Nature) -> bool:
-    """Only a NaN that the run computed spoils the weights that it saves."""
+    """Whether saved weights may hold this NaN. Only one that the run computed spoils them."""
     return nature in ("written", "blank")
 
 
 def is_intended_in_state(nature: Nature, role: Role, name: str, *, became_nan: bool) -> bool:
-    """Sentinels and unused memory are no harm. A NaN written into weights or statistics is."""
+    """Whether it is a sentinel or unused memory. A NaN put into weights or statistics is not."""
     if is_intended(nature, became_nan=became_nan):
         return True
     return nature in ("written", "blank") and not must_be_finite(role, name)
@@ -187,17 +188,18 @@ def looks_written(tensor: Tensor, kind: Kind | None) -> bool:
 def looks_intended_in_state(
     tensor: Tensor, kind: Kind, role: Role, name: str, *, origin_known: bool
 ) -> bool:
-    """A mask of 0 and -inf is intended however it was made, as by the log of a triangle of ones.
+    """Whether a buffer is a mask of 0 and -inf, however it was made, as by the log of a triangle.
 
     Any other buffer that looks written passes only if nobody can tell what made it.
     """
-    if role != "buffer" or must_be_finite(role, name) or not looks_written(tensor, kind):
+    may_be_a_mask = role == "buffer" and not must_be_finite(role, name)
+    if not (may_be_a_mask and looks_written(tensor, kind)):
         return False
     return not origin_known or (tensor.dim() > 1 and bool((stats.real(tensor) == 0).any()))
 
 
 def is_starting_value(tensor: Tensor, kind: Kind | None) -> bool:
-    """An Inf in new optimizer state, made from calm gradients, is where a minimum starts."""
+    """Whether an Inf in new optimizer state, from calm gradients, is where a minimum starts."""
     return kind == "inf" and tensor.dtype in stats.WIDE
 
 
@@ -211,7 +213,7 @@ def spoils_a_save(tensor: Tensor) -> bool:
 
 
 def is_saved_mask(tensor: Tensor) -> bool:
-    """Zeros, and otherwise only -inf or the dtype's lowest value."""
+    """Whether it holds zeros, and otherwise only -inf or the dtype's lowest value."""
     lowest = torch.finfo(tensor.dtype).min
     only_ends = all(((piece == 0) | (piece.real <= lowest)).all() for piece in pieces(tensor))
     return only_ends and any((piece == 0).any() for piece in pieces(tensor))
@@ -219,15 +221,16 @@ def is_saved_mask(tensor: Tensor) -> bool:
 
 def is_intended_in_file(key: str, tensor: Tensor, *, has_nan: bool, is_mask: bool) -> bool:
     """Whether its infinite or extreme values are a mask or a sentinel. A NaN never is."""
-    if has_nan or (isinstance(tensor, nn.Parameter) and tensor.requires_grad):
+    is_trained = isinstance(tensor, nn.Parameter) and tensor.requires_grad
+    if has_nan or is_trained:
         return False
     own = _own_words(key)
     if own & _LEARNED and not own & _SENTINELS:
         # GPT-2 calls its causal mask `bias`. A real bias has one dimension.
         return is_mask and "bias" in own and tensor.dim() > 1
-    return (
-        is_mask or bool(own & _SENTINELS) or (not own & _OFTEN_LEARNED and _is_one_infinity(tensor))
-    )
+    if is_mask or own & _SENTINELS:
+        return True
+    return not own & _OFTEN_LEARNED and _is_one_infinity(tensor)
 
 
 def _is_one_infinity(tensor: Tensor) -> bool:
@@ -235,7 +238,7 @@ def _is_one_infinity(tensor: Tensor) -> bool:
 
 
 def is_bookkeeping(path: Sequence[str], key: str, tensor: Tensor, *, in_state_dict: bool) -> bool:
-    """A logged loss, a best score or a callback's state: no model computes with it."""
+    """Whether it is a logged loss, a best score or a callback's state, which no model uses."""
     own = _own_words(".".join((*path, key)))
     if own & _LEARNED or isinstance(tensor, nn.Parameter):
         return False

@@ -15,7 +15,7 @@ _hints = functools.cache(typing.get_type_hints)
 
 
 def dump(value: Any) -> Any:
-    """Non-finite numbers become the strings "nan", "inf" and "-inf"."""
+    """Turn a value into JSON data. Non-finite numbers become "nan", "inf" and "-inf"."""
     if dataclasses.is_dataclass(value):
         return {f.name: dump(getattr(value, f.name)) for f in dataclasses.fields(value)}
     if isinstance(value, dict):

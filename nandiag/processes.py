@@ -22,7 +22,7 @@ class _Process(NamedTuple):
 
 
 def adopt_orphans() -> None:
-    """On Linux, ranks whose parent has died stay our descendants, where we can find them."""
+    """On Linux, keep ranks whose parent has died as our descendants, where we can find them."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
@@ -117,13 +117,13 @@ def send(pids: Iterable[int], number: int) -> None:
 
 
 def kill(pids: list[int]) -> None:
-    """All are frozen first, so that none lives to complain of another's death."""
+    """Kill them, but freeze all first, so that none lives to complain of another's death."""
     send(pids, signal.SIGSTOP)
     send(pids, signal.SIGKILL)
 
 
 def relayed_signals() -> set[int]:
-    """All that can be caught, but for those that concern the process which gets them."""
+    """The signals to pass on: all that can be caught, but for those about the process itself."""
     own = "KILL STOP CHLD PIPE SEGV BUS FPE ILL ABRT TRAP SYS XFSZ TSTP TTIN TTOU WINCH"
     return set(map(int, signal.valid_signals())) - {
         getattr(signal, f"SIG{name}") for name in own.split()

@@ -173,7 +173,7 @@ class Scratch:
 
     @property
     def lifeline(self) -> Path:
-        """Locked for as long as the command lives."""
+        """The file that is locked for as long as the command lives."""
         return self.folder / "lifeline"
 
     @property
@@ -182,7 +182,7 @@ class Scratch:
 
     @property
     def done(self) -> Path:
-        """Exists once the verdict is in and every process may be ended."""
+        """The file that exists once the verdict is in and every process may be ended."""
         return self.folder / "done"
 
     def of(self, pid: int | str, what: Literal["steps", "crash"]) -> Path:
@@ -207,7 +207,7 @@ class Scratch:
         return request
 
     def send(self, reply: Reply) -> None:
-        """If the folder has been deleted, the command makes it anew, unless it is gone itself."""
+        """Send the command a reply. It tries again while a deleted folder is being made anew."""
         line = json.dumps([os.getpid(), plain.dump(reply)])
         for _ in range(_TRIES):
             with contextlib.suppress(OSError), self.job.open() as turn:

@@ -63,7 +63,7 @@ def _is_secret(name: str, value: str) -> bool:
 
 
 def _secrets_within(text: str) -> list[str]:
-    """Those in a URL, a shell command, a header or JSON."""
+    """The secrets inside a URL, a shell command, a header or JSON."""
     pairs = _NAMED_VALUE.findall(text) + _SPACED_OPTION.findall(text)
     found = [value for name, value in pairs if _is_secret(name, value)]
     for groups in _BY_ITS_LOOK.findall(text):

@@ -44,7 +44,7 @@ class Turn:
 
     @property
     def factor(self) -> float:
-        """Small numbers overflow nothing, so a rise counts from 1 at least."""
+        """How many times it rose, counted from 1 at least: small numbers overflow nothing."""
         return abs(self.end) / max(self.level, _FLOOR)
 
     def __str__(self) -> str:
@@ -64,7 +64,7 @@ class Rate:
 
 
 def highest_rate(steps: Sequence[int], rates: Mapping[str, Curve], step: int) -> Rate | None:
-    """Of all groups, in the last update before `step`."""
+    """The highest learning rate of all groups, in the last update before `step`."""
     latest = [
         Rate(earlier[-1], group)
         for group, curve in rates.items()
@@ -74,7 +74,7 @@ def highest_rate(steps: Sequence[int], rates: Mapping[str, Curve], step: int) ->
 
 
 def turns(history: History, step: int) -> list[Turn]:
-    """That of the loss, then that of the gradient norm, as far as there are any up to `step`."""
+    """The turn of the loss, then that of the gradient norm, if they have one up to `step`."""
     steps = [s for s in history.steps if s <= step]
     found = (
         _Series(steps, history.loss).turn("loss", 10),
@@ -114,11 +114,8 @@ def judge(history: History, step: int, rates: Mapping[str, Curve] | None = None)
         summary = f"Growth since step {climb.since}: the gradient norm rose {climb}."
         return Trend("growth", summary, climb.since)
 
-    known = [
-        name
-        for name, series in (("the loss", loss), ("the gradient norm", norm))
-        if sum(s < step for s in series.steps) >= _ENOUGH_STEPS
-    ]
+    named = {"the loss": loss, "the gradient norm": norm}
+    known = [name for name, series in named.items() if len(series.before(step)) >= _ENOUGH_STEPS]
     if not known:
         return Trend("unknown", "Too few steps came before it to show a trend.")
     return Trend("sudden", f"Sudden: no steady climb in {' or '.join(known)} led up to it.")
@@ -132,7 +129,8 @@ def _divergence(loss: _Series, norm: _Series) -> tuple[str, _Climb | None]:
     # keeps improving and the learning rate is not to blame.
     if climb := norm.climb(30):
         direction = loss.direction(climb.since)
-        if direction > 0 or (direction == 0 and norm.climb(1000)):
+        is_blowing_up = direction > 0 or (direction == 0 and norm.climb(1000))
+        if is_blowing_up:
             return "gradient norm", climb
     return "", None
 
@@ -171,7 +169,9 @@ class _Series:
         climb = self.climb(factor)
         for index in range(1, len(sizes)):
             level = _usual(sizes[max(0, index - 20) : index])
-            if not (sizes[index] > 3 * level > 0 or (climb and climb.since == self.steps[index])):
+            is_jump = sizes[index] > 3 * level > 0
+            is_start_of_climb = climb and climb.since == self.steps[index]
+            if not (is_jump or is_start_of_climb):
                 continue
             tail = self.values[index:]
             end = sorted(tail[-3:], key=abs)[-1 if len(tail) < 5 else 1]

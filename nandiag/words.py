@@ -15,7 +15,7 @@ def count(number: int, noun: str, plural: str | None = None) -> str:
 
 
 def listing(items: Sequence[object], limit: int | None = None) -> str:
-    """Such as "a, b and 3 more"."""
+    """Join up to `limit` items, as in "a, b and 3 more"."""
     shown = ", ".join(map(str, items[:limit]))
     hidden = len(items) - len(items[:limit])
     return f"{shown} and {hidden:,} more" if hidden else shown
