@@ -1,4 +1,4 @@
-"""Device-side asserts. After one, the device answers nothing, and does not say which op it was."""
+"""Name the ops that may have failed a device-side assert, since the device will not say."""
 
 from __future__ import annotations
 

@@ -36,7 +36,7 @@ class ConstantOps:
         self._makers: dict[Key, LiveOp] = {}
 
     def note(self, op: LiveOp, args: Sequence[Any], kwargs: dict[str, Any], value: Any) -> None:
-        """`op` has just run before the first step, and is on no tape."""
+        """Keep an op that has just run before the first step, if it computed a constant."""
         if len(self._makers) >= _MOST_OPS or not _is_repeatable(op.traits, value):
             return
         if not all(_key(ref) in self._makers for ref in op.reads):
@@ -57,11 +57,10 @@ class ConstantOps:
         living = [op for op in computed if op.outputs[0].storage.is_alive()]
         for op in living[:_MOST_SEARCHED]:
             result = op.outputs[0]
-            storage, is_unchanged = (
-                result.storage.untyped(),
-                result.generation == result.storage.generation,
-            )
-            if storage is not None and is_unchanged and (result.on(storage) == value).any():
+            storage = result.storage.untyped()
+            if storage is None or result.generation != result.storage.generation:
+                continue
+            if (result.on(storage) == value).any():
                 return self._tape(op, events)
         return None
 
@@ -84,6 +83,7 @@ class ConstantOps:
 
 
 def _is_repeatable(traits: OpTraits, value: Any) -> bool:
-    if not traits.replayable or traits.writes or traits.random or traits.blank:
+    is_pure = not (traits.writes or traits.random or traits.blank)
+    if not (traits.replayable and is_pure):
         return False
     return type(value) is Tensor and value.layout is torch.strided and value.numel() <= _LARGEST

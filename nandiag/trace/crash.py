@@ -45,14 +45,16 @@ class CrashAttributor:
         self._read: tuple[LiveCheck, list[Segment]] | None = None
 
     def number_was_read(self, number: object) -> None:
-        """The latest op has handed this number to Python."""
+        """Note it if the number that the latest op handed to Python tests a non-finite value."""
         job, entries = self._job, self._op_buffer.current.entries
-        is_finite_number = isinstance(number, float) and math.isfinite(number)
-        if is_finite_number or not entries or entries[-1].site.phase == "optimizer":
+        if isinstance(number, float) and math.isfinite(number):
+            return
+        if not entries or entries[-1].site.phase == "optimizer":
             return
         site = entries[-1].site
         guard = guards.of_reading(site.stack)
-        if not (guard or (job.is_computing_a_loss and not job.position.thread.layers)):
+        may_test_a_loss = guard or (job.is_computing_a_loss and not job.position.thread.layers)
+        if not may_test_a_loss:
             return
         ops = [entry for entry in entries[-_TEST_OPS:] if isinstance(entry, Op)]
         tests = [op for op in _sources_of_last(ops) if guard or _may_test_for_nan(op)]
@@ -84,8 +86,7 @@ class CrashAttributor:
         if check := self._cause_of_death(error, exit_frames, by_anomaly_mode):
             self._op_buffer.add_check(check)
         elif gave_up and self._read:
-            check, segments = self._read
-            self._op_buffer.return_to(segments)
+            check, self._op_buffer.segments = self._read  # The record goes back to that read.
         return check
 
     def _cause_of_death(
@@ -111,7 +112,8 @@ class CrashAttributor:
 
         for op in filter(_is_test, reversed(ops)):
             was_tested = tested_for_nan or guards.ended_under_test_of(stack, op.site.stack)
-            if (was_tested or was_refused(op)) and (check := self._check(op, op.reads)):
+            is_suspect = was_tested or was_refused(op)
+            if is_suspect and (check := self._check(op, op.reads)):
                 return check
         if check := self._last_reading(stack, ops) or self._replaced(stack, ops):
             return check
@@ -119,7 +121,8 @@ class CrashAttributor:
         # torch and the script's own `raise` mostly refuse shapes.
         by_a_library = not (_is_torchs(stack) or guards.ended_at_raise(stack))
         for op in reversed(ops):
-            if tested_for_nan or (by_a_library and was_refused(op)):
+            is_suspect = tested_for_nan or (by_a_library and was_refused(op))
+            if is_suspect:
                 alive = [ref for ref in op.outputs if ref.storage.untyped() is not None]
                 if check := self._check(op, alive):
                     return check
@@ -130,18 +133,19 @@ class CrashAttributor:
         return sorted([*self._recorder.preparation, *taped], key=lambda op: op.serial)
 
     def _last_reading(self, ending: frames.Stack, ops: list[LiveOp]) -> LiveCheck | None:
-        """The script raised right after it read a number or a truth value from non-finite data."""
+        """The non-finite data from which the script read a number just before it raised."""
         # What the failing statement itself reads goes into the error's message.
         place = frames.place(ending)
         before = list(dropwhile(lambda op: frames.place(op.site.stack) == place, reversed(ops)))
         ops = before or ops[::-1]
-        if not ops or ops[0].outputs or not guards.raised_over_reading(ending, ops[0].site.stack):
+        is_a_reading = ops and not ops[0].outputs
+        if not is_a_reading or not guards.raised_over_reading(ending, ops[0].site.stack):
             return None
         checks = (self._check(op, op.reads) for op in _sources_of_last(ops[::-1]))
         return next(filter(None, checks), None)
 
     def _replaced(self, ending: frames.Stack, ops: list[LiveOp]) -> LiveCheck | None:
-        """The script ended over the value that it had put in the place of a non-finite one."""
+        """The non-finite value that the script replaced, if it ended over the replacement."""
         guard = guards.of_replacement(ending)
         if guard is None:
             return None
@@ -174,7 +178,7 @@ class CrashAttributor:
         return Check("crash", [("the value", ref) for ref in found], op.site, None, provenances)
 
     def _failed_op(self, op: LiveOp, args: Any, kwargs: Any) -> LiveCheck | None:
-        """The values are to blame if the same call goes through with finite ones."""
+        """The op's non-finite operands, if the same call goes through with finite ones."""
         check = self._check(op, op.reads, meant=True)
         if check is None:
             return None
@@ -224,7 +228,7 @@ def _is_torchs(stack: frames.Stack) -> bool:
 
 
 def _past_loading(check: LiveCheck | None) -> list[LiveProvenance]:
-    """A loop may end at the NaN that pads its data. That is no giving up."""
+    """Its provenances, but for data that is only loaded: a loop may end at its NaN padding."""
     return [p for p in check.provenances if p.entered or not p.origin.is_data] if check else []
 
 

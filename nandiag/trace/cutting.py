@@ -52,7 +52,8 @@ class Exports:
 
     def tensor(self, tensor: Tensor) -> Tensor:
         storage = tensor.untyped_storage()
-        if tensor.nbytes != storage.nbytes() or tensor.is_conj() or not tensor.numel():
+        fills_its_storage = tensor.numel() and tensor.nbytes == storage.nbytes()
+        if not fills_its_storage or tensor.is_conj():
             return tensor.detach().to("cpu", copy=True).resolve_conj()
         flat = self.elements(storage, tensor.dtype, 0, tensor.numel())
         return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
@@ -78,7 +79,8 @@ def _needed(segments: Sequence[Segment], checks: Sequence[LiveCheck]) -> list[Li
                 kept.append(entry)
             continue
         feeds = any(_key(ref) in wanted for ref in entry.outputs)
-        if feeds or entry.serial in suspects or entry.site in forward_sites:
+        is_needed = feeds or entry.serial in suspects or entry.site in forward_sites
+        if is_needed:
             wanted.update(map(_key, entry.reads))
             forward_sites.add(entry.site.forward)
             kept.append(entry)
@@ -199,13 +201,13 @@ def _entries(
 
 
 def _nothing(_: Any) -> None:
-    """The state that a generator had is stored with the op."""
+    """Stands in for a generator, whose state is stored with the op."""
 
 
 def _pieces(
     storage: UntypedStorage, refs: list[LiveRef], written: bool, exports: Exports
 ) -> list[tuple[Tensor, dict[LiveRef, TensorRef]]]:
-    """Only what was read: the span that the views share, or each on its own if that is less."""
+    """Export only what was read: the span that the views share, or each view if that is less."""
     dtype = max((ref.dtype for ref in refs), key=lambda candidate: candidate.itemsize)
     width = dtype.itemsize
     spans = [ref.span for ref in refs if ref.numel] or [(0, 0)]
@@ -236,7 +238,7 @@ def _unexpanded(ref: LiveRef) -> tuple[int, ...]:
 
 
 def _overlapping(ref: LiveRef, taints: Sequence[Taint]) -> list[LiveProvenance]:
-    """If some writes were to just this view, they alone speak for it."""
+    """The provenances of a view's values. Writes to just this view, if any, alone count."""
     low, high = ref.span
     near = [taint for taint in taints if taint.ref.span[0] < high and low < taint.ref.span[1]]
     same = [taint for taint in near if taint.ref.window == ref.window]

@@ -99,7 +99,7 @@ class Dispatcher(DispatchMode):
             traits = self._traits[id(op)] = traits_of(op)
             self._seen.add(traits.base)
             if traits.base == "_neg_view":
-                self._storages.expect_negated_views()
+                self._storages.negations = True
         if kwargs is None:
             kwargs = {}
         foreign = types and types != _ONLY_TENSOR and any(map(intercepts, types))
@@ -128,7 +128,7 @@ class Dispatcher(DispatchMode):
         return value
 
     def _capture(self, traits: OpTraits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """An op that goes into a CUDA graph computes nothing yet."""
+        """Note the tensors of an op that goes into a CUDA graph, and so computes nothing yet."""
         value = traits.run(*args, **kwargs)
         outputs = [*traits.written(args, kwargs), *operators.results(value)]
         self._kernels.captured(operators.results([args, list(kwargs.values())]), outputs)
@@ -146,7 +146,7 @@ class Dispatcher(DispatchMode):
         if traits.base == "lift_fresh":
             if is_dense(args[0]) and not recorder.loading:
                 info = self._storages.ref(args[0]).storage
-                info.note_source("given" if args[0].dim() else "literal")
+                info.nature = "given" if args[0].dim() else "literal"
             return traits.run(*args)
         tensors = [value for value in operators.results(args) if isinstance(value, Tensor)]
         if traits.composite and all(is_dense(t) and not t.is_conj() for t in tensors):
@@ -180,7 +180,7 @@ class Dispatcher(DispatchMode):
         frame: FrameType,
         tensors: list[Tensor],
     ) -> None:
-        """A device-side assert would take the evidence with it, so raise the CPU's error first."""
+        """Raise the CPU's error first, since a device-side assert would destroy the evidence."""
         self._kernels.check_written(tensors)
         self._checker.flush()
         if any(self._tracker.provenances(ref) for ref, _ in self._storages.parts(tensors)):
@@ -195,7 +195,7 @@ class Dispatcher(DispatchMode):
     def _collective(
         self, traits: OpTraits, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType
     ) -> Any:
-        """The result may still be on its way, so it is marked and not read."""
+        """Run a collective. Its result may still be on its way, so it is marked and not read."""
         if faking():
             return traits.run(*args, **kwargs)
         if "wait" not in traits.name:
@@ -223,11 +223,8 @@ class Dispatcher(DispatchMode):
 
     def _note_sent(self, check: LiveCheck) -> None:
         provenances = [p for _, ref in check.tensors for p in self._tracker.provenances(ref)]
-        own = [
-            c
-            for c in provenances
-            if not c.intended and c.origin.nature not in ("received", "blank")
-        ]
+        unintended = (p for p in provenances if not p.intended)
+        own = [p for p in unintended if p.origin.nature not in ("received", "blank")]
         if own:
             check.provenances.extend(earliest(own))
             self.sent.append(check)
@@ -248,9 +245,9 @@ class Dispatcher(DispatchMode):
 
 def _shares(traits: OpTraits, args: Sequence[Any], kwargs: dict[str, Any]) -> list[slice]:
     """Split an op on a whole model's tensors, to keep the copies of what it overwrites small."""
-    if any(isinstance(a, Tensor) and a.dim() for a in args) or any(
-        isinstance(value, list) for value in kwargs.values()
-    ):
+    if any(isinstance(a, Tensor) and a.dim() for a in args):
+        return []
+    if any(isinstance(value, list) for value in kwargs.values()):
         return []
     lists = [args[index] for index, _ in traits.writes if index < len(args) and args[index]]
     shares, first, size = [], 0, 0

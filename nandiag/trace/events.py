@@ -61,7 +61,7 @@ class EventBuilder:
         )
 
     def arrival(self, info: StorageInfo | None, site: Site, kind: Kind = "nan") -> Event:
-        """A value that no op made: state if it lies in a model or an optimizer, or else data."""
+        """The event of a value that no op made: state if a model or optimizer has it, or data."""
         tracked = self._state.get(info) if info else None
         if tracked:
             event = self.at(Site(site.moment, "state", tracked.layer, ()), kind)
@@ -74,7 +74,8 @@ class EventBuilder:
         else:
             event = replace(self.at(origin.site, origin.kind), op=origin.op, **origin.details)
         is_custom = event.op and not event.op.startswith("aten.")
-        return explained(event) if not event.op or (is_custom and not event.why) else event
+        lacks_a_reason = not event.op or (is_custom and not event.why)
+        return explained(event) if lacks_a_reason else event
 
     def is_state(self, info: StorageInfo) -> bool:
         return info in self._state

@@ -17,12 +17,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from nandiag.checks.update import Update
 from nandiag.compat import names
 from nandiag.compat.hooks import training
 from nandiag.compat.hooks.custom_kernels import address_of
 from nandiag.compat.tensors import PLAIN_TYPES, is_dense, unobserved
 from nandiag.job.position import Site
 from nandiag.models.registry import parameters_of
+from nandiag.tensors.scalars import ScalarQueue
 from nandiag.trace.op_buffer import COPY_BUDGET, OpBuffer, Segment
 from nandiag.trace.op_checker import is_whole
 from nandiag.trace.record import StorageInfo
@@ -42,9 +44,16 @@ class _Backup:
     copies: list[Tensor] = field(default_factory=list)
     lent_to: Callable[[], Segment | None] = lambda: None
 
+    def is_of(self, addresses: list[int]) -> bool:
+        """Whether its storages still live, and at these addresses."""
+        return self.addresses == addresses and all(map(StorageInfo.is_alive, self.storages))
+
 
 def is_repeatable(optimizer: Optimizer) -> bool:
-    """L-BFGS calls back into the script, and Nesterov and fused unscaling write the gradients."""
+    """Whether its update can be undone and made again.
+
+    L-BFGS calls back into the script, and Nesterov and fused unscaling write the gradients.
+    """
     return (
         type(optimizer).__module__.startswith("torch.optim.")
         and not isinstance(optimizer, torch.optim.LBFGS)
@@ -78,8 +87,8 @@ def _is_stateless(optimizer: Optimizer) -> bool:
 class OptimizerFastPath:
     """Decides how each update runs, and keeps the copies from which one can be undone."""
 
-    def __init__(self, storages: StorageTable, op_buffer: OpBuffer) -> None:
-        self._storages, self._op_buffer = storages, op_buffer
+    def __init__(self, storages: StorageTable, op_buffer: OpBuffer, queue: ScalarQueue) -> None:
+        self._storages, self._op_buffer, self._queue = storages, op_buffer, queue
         self._backups: weakref.WeakKeyDictionary[Optimizer, _Backup] = weakref.WeakKeyDictionary()
         self._taken: tuple[list[Tensor], _Backup] | None = None
 
@@ -116,11 +125,7 @@ class OptimizerFastPath:
     def _backup(self, optimizer: Optimizer, tensors: list[Tensor]) -> _Backup | None:
         addresses = list(map(address_of, tensors))
         backup = self._backups.get(optimizer)
-        if (
-            backup
-            and backup.addresses == addresses
-            and all(map(StorageInfo.is_alive, backup.storages))
-        ):
+        if backup and backup.is_of(addresses):
             return backup
         if not all(map(is_dense, tensors)):
             return None
@@ -130,6 +135,13 @@ class OptimizerFastPath:
         size = sum(tensor.nbytes for tensor in tensors)
         backup = self._backups[optimizer] = _Backup(addresses, [ref.storage for ref in refs], size)
         return backup
+
+    def went_wrong(self, update: Update) -> bool:
+        """Whether an update that ran unseen has left a non-finite weight or state."""
+        with unobserved():
+            reading = self._queue.norms([tensor for _, tensor in update.written_state()])
+            self._queue.read()
+        return not reading.finite
 
     def undo(self) -> None:
         assert self._taken

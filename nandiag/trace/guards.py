@@ -36,9 +36,11 @@ class GuardCounter:
         self.found: dict[str, Guard] = {}  # By place, the call that changed the largest share.
 
     def count(self, op: LiveOp, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        """The op is about to run."""
+        """If this op, which is about to run, is a new guard, count the values that it changes."""
         name = _GUARDS.get(op.traits.base)
-        if name is None or op.site.phase != "forward" or type(args[0]) is list or "out" in kwargs:
+        if name is None or op.site.phase != "forward":
+            return
+        if type(args[0]) is list or "out" in kwargs:
             return
         given: Tensor = args[0]
         frame = frames.blamed(frames.readable(op.site.stack))

@@ -51,7 +51,7 @@ class HarmRecorder:
         self._tracker, self._op_buffer, self._job = tracker, op_buffer, job
 
     def found_in_state(self, tracked: StateTensor, tensor: Tensor, kind: Kind, site: Site) -> None:
-        """Values that were loaded or set into a model are its state's, no longer data."""
+        """Put values that were loaded or set into a model down to its state, and not to data."""
         self._checker.flush()
         ref = self._storages.ref(tensor)
         provenances = self._tracker.provenances(ref)
@@ -131,7 +131,9 @@ def _as_state(
 ) -> LiveProvenance:
     origin = provenance.origin
     unnamed = origin.site.phase == "state" and "tensor" not in origin.details
-    if provenance.intended or provenance.entered is not None or not (unnamed or origin.is_data):
+    is_settled = provenance.intended or provenance.entered is not None
+    may_be_state = unnamed or origin.is_data
+    if is_settled or not may_be_state:
         return provenance
     stack = origin.site.stack if origin.op else ()
     found = {

@@ -103,14 +103,14 @@ class Kernels:
         return value
 
     def op_ended(self, traits: operators.OpTraits, outputs: list[tuple[LiveRef, Tensor]]) -> None:
-        """Inside a custom Function, a kernel may write an op's results at any moment."""
+        """Inside a custom Function, measure an op's results now, as a kernel may write them."""
         if function := self._running_function():
             self._checker.measure()
             for ref, _ in outputs if traits.blank else ():
-                ref.storage.expose_to(function.kernel)
+                ref.storage.writer = function.kernel
 
     def memory_handed_out(self, tensor: Tensor, frame: FrameType) -> None:
-        """Code outside torch is about to get at this tensor's memory."""
+        """Note that code outside torch is about to get at this tensor's memory."""
         if self._stands_aside() or self._position.preparing:
             return
         with unobserved():
@@ -119,8 +119,7 @@ class Kernels:
         if self._position.thread.loading:  # Memory that a Dataset fills holds data.
             for info in (ref.storage for ref in refs if ref.storage.nature == "blank"):
                 self._op_buffer.disown(info, changes=False)
-                info.note_source(None)
-                info.note_write(None)
+                info.nature = info.site = None
             return
         function = self._running_function()
         reads = function.kernel.reads if function else self._operands_of_launch()
@@ -129,12 +128,12 @@ class Kernels:
             if function:
                 function.handed_out.add(info)
                 if info.nature == "blank" or info.written_by > function.began:
-                    info.expose_to(function.kernel)
+                    info.writer = function.kernel
             elif info.nature == "blank":
-                info.expose_to(Kernel(_UNNAMED, self._site(frame), reads))
+                info.writer = Kernel(_UNNAMED, self._site(frame), reads)
 
     def _operands_of_launch(self) -> list[LiveRef]:
-        """Outside any Function, the pointers that are taken between two ops are one kernel's."""
+        """The pointers taken since the last op, which outside a Function are one kernel's."""
         serial, reads = self._thread.launch
         if serial != self._op_buffer.serial or len(reads) > _MOST_OPERANDS:
             self._thread.launch = self._op_buffer.serial, []
@@ -144,7 +143,7 @@ class Kernels:
         return self._position.site(frame, lambda: False)
 
     def captured(self, operands: Sequence[Any], outputs: Sequence[Any]) -> None:
-        """An op went into a CUDA graph. It will read and write these at each replay."""
+        """Note what an op that went into a CUDA graph will read and write at each replay."""
         reads, written = self._captured
         for ref, _ in self._storages.parts(operands):
             if ref.storage not in written:
@@ -156,25 +155,25 @@ class Kernels:
         self._graphs[graph] = list(reads.values()), [info for info in written if info.is_alive()]
 
     def graph_replays(self, graph: object, frame: FrameType) -> None:
-        """Call this just before the replay."""
+        """Mark what a CUDA graph writes, just before it is replayed."""
         reads, written = self._graphs.get(graph, ([], []))
         self._checker.measure()
         kernel = Kernel(causes.GRAPH_REPLAY, self._site(frame), reads)
         for info in written:
             self._op_buffer.disown(info)
-            info.expose_to(kernel)
+            info.writer = kernel
 
     # Checking it.
 
     def before_op(
         self, traits: operators.OpTraits, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> None:
-        """An op is about to use memory that a kernel may have written."""
+        """Check the operands that a kernel may have written, before an op uses them."""
         if traits.shape_only:
             return
         if traits.unread:  # It is the op that fills this memory.
             for ref, _ in self._storages.parts(traits.written(args, kwargs)):
-                ref.storage.expose_to(None)
+                ref.storage.writer = None
         self.check_written(operators.results([args, list(kwargs.values())]))
 
     def check_written(self, values: Iterable[Any]) -> list[tuple[LiveRef, Tensor]]:
@@ -188,15 +187,14 @@ class Kernels:
     def _check(self, kernel: Kernel, ref: LiveRef, tensor: Tensor) -> None:
         info, storage = ref.storage, tensor.untyped_storage()
         if storage.nbytes() < ref.span[1]:  # The script has freed its memory.
-            info.expose_to(None)
+            info.writer = None
             return
         if not is_whole(ref, storage.nbytes()):  # Its other views won't be checked by themselves.
             tensor = tensor.new_empty(0).set_(storage)
         self._op_buffer.disown(info, changes=False)
         op = self._as_op(kernel, self._storages.ref(tensor))
-        info.expose_to(None)
-        info.note_source(None)
-        info.note_write(kernel.site, op.serial)
+        info.writer = info.nature = None
+        info.site, info.written_by = kernel.site, op.serial
         self._checker.check(op, [(op.written[0], tensor)])
 
     def _as_op(self, kernel: Kernel, written: LiveRef) -> LiveOp:

@@ -32,11 +32,9 @@ class LayerHooks:
 
     _calls: ModelCalls  # Once it is installed.
 
-    def __init__(
-        self, job: Job, dispatcher: Dispatcher, entering_model: Callable[[], None]
-    ) -> None:
+    def __init__(self, job: Job, dispatcher: Dispatcher, resume: Callable[[], None]) -> None:
         self._position, self._registry = job.position, job.registry
-        self._dispatcher, self._entering_model = dispatcher, entering_model
+        self._dispatcher, self._resume = dispatcher, resume
         self._thread = _Thread()
         self._hooks = ExitStack()
         self._keywords = Keywords()
@@ -55,7 +53,7 @@ class LayerHooks:
 
     @contextmanager
     def removed(self) -> Iterator[None]:
-        """A strict export fails if there is any global hook."""
+        """Take the hooks off for a block, since a strict export fails under any global hook."""
         self._hooks.close()
         try:
             yield
@@ -74,12 +72,14 @@ class LayerHooks:
             self._dispatcher.join_thread()
             layers.append(self._registry.layer_of_replica(module))
             return
-        if not layers and (self._thread.calls_beside or self._begins_beside_training()):
+        is_beside = not layers and (self._thread.calls_beside or self._begins_beside_training())
+        if is_beside:
             self._thread.calls_beside += 1
             return
         found = self._registry.find(module, not layers)
         if not layers and found and self._is_the_scripts_call():
-            self._entering_model()
+            self._dispatcher.join_thread()
+            self._resume()  # In case a `step` raised.
             self._calls.begin(module, found[1], args or self._keywords.latest)
         layers.append(found[0] if found else layers[-1])
 
@@ -99,13 +99,16 @@ class LayerHooks:
             self._thread.calls_beside = max(0, self._thread.calls_beside - 1)
             return
         layers.pop()
-        if layers or output is None or names.is_replica(module):
+        ends_a_model_call = not (layers or output is None or names.is_replica(module))
+        if not ends_a_model_call:
             return
         if self._is_the_scripts_call() and (found := self._registry.find(module, True)):
             self._calls.end(module, found[1], output)
 
     def _buffer_replaced(self, module: nn.Module, name: str, new: Tensor | None) -> None:
         old = getattr(module, name, None)
-        if isinstance(old, Tensor) and new is not old and not self._position.preparing:
+        if not isinstance(old, Tensor) or new is old:
+            return
+        if not self._position.preparing:
             replaced = self._position.context.replaced
             replaced[id(new)] = replaced.pop(id(old), old)

@@ -45,15 +45,20 @@ class NodeHooks:
             return run()
 
     def _must_walk_graph(self, dispatcher: Dispatcher) -> bool:
-        """On the CPU a node is hooked when it makes a bad value. An accelerator tells too late."""
+        """Whether to hook the nodes in advance.
+
+        On the CPU a node is hooked when it makes a bad value. An accelerator tells too late.
+        """
         is_first, self._has_walked = not self._has_walked, True  # Its ops may have gone unseen.
         is_sensitive = dispatcher.has_seen(graph.OBSERVER_SENSITIVE_OPS)
         return is_first or is_sensitive or self._job.queue.waits > 0
 
     def hook_running_node(self) -> None:
-        """An op has just made a bad value, perhaps inside a node."""
+        """Hook the node, if any, in which an op has just made a bad value."""
         node = current_node()
-        if node is not None and self._hooks and len(node.next_functions) > 1:
+        if node is None or not self._hooks:
+            return
+        if len(node.next_functions) > 1:
             self._hooks.callback(node.register_hook(self._node_ended).remove)
 
     @uncompiled

@@ -76,10 +76,6 @@ class OpBuffer:
         self.serial += 2
         return self.serial
 
-    def continue_after(self, earlier: OpBuffer) -> None:
-        """Number the ops from where an earlier buffer stopped."""
-        self.serial = earlier.serial
-
     def has_room(self, device: torch.device, size: int) -> bool:
         """Whether we may keep `size` bytes of the script's tensors alive on this device."""
         if size <= _LEAST_ROOM:
@@ -103,7 +99,7 @@ class OpBuffer:
         kept = [
             s for s, end in zip(self.segments, ends) if keep_from is not None and end > keep_from
         ]
-        while kept and (len(kept) >= _MOST_SEGMENTS or sum(s.copied for s in kept) > COPY_BUDGET):
+        while len(kept) >= _MOST_SEGMENTS or sum(s.copied for s in kept) > COPY_BUDGET:
             del kept[0]
         if context is not self.current.context:
             self._context_began = serial
@@ -114,7 +110,7 @@ class OpBuffer:
         self.segments = [*kept, self.current]
 
     def touch(self, info: StorageInfo) -> None:
-        """The current segment is about to use a storage that it has not seen."""
+        """Make a leaf of a storage that the current segment is about to use for the first time."""
         segment = self.current
         leaf = info.enter_segment(segment.number)
         segment.leaves[info, info.generation] = leaf
@@ -156,11 +152,9 @@ class OpBuffer:
 
     def add_check(self, check: LiveCheck) -> None:
         for _, ref in check.tensors:
-            if (
-                ref.storage.segment != self.current.number
-                and ref.generation == ref.storage.generation
-            ):
-                self.touch(ref.storage)
+            info = ref.storage
+            if info.segment != self.current.number and ref.generation == info.generation:
+                self.touch(info)
         self.current.entries.append(check)
 
     def freeze(self, undo: ExitStack) -> None:
@@ -169,19 +163,12 @@ class OpBuffer:
             self.frozen = True
             undo.callback(setattr, self, "frozen", False)
 
-    def return_to(self, segments: list[Segment]) -> None:
-        """Make these earlier segments the record again."""
-        self.segments = segments
-
     def begin_after_update(self, context: StepContext) -> None:
-        """The current segment belongs to this context, whose weights have since taken an update."""
+        """Give the current segment to this context, whose weights have since taken an update."""
         self.current.context, self.current.midway = context, True
 
-    def note_hidden_write(self) -> None:
-        self.current.has_hidden_write = True
-
     def preserve(self, info: StorageInfo) -> None:
-        """A storage is about to change: give the leaf that shares it a copy."""
+        """Give the leaf that shares this storage a copy, before the storage changes."""
         leaf = info.detach_leaf()
         if leaf is None or leaf.storage is None:
             return
@@ -207,11 +194,11 @@ class OpBuffer:
         for index, info in enumerate(infos):
             if leaf := info.detach_leaf():
                 leaf.hold(copies[index].untyped_storage() if copies else None, ())
-            info.note_write(site)
+            info.site = site
             info.next_generation()
 
     def disown(self, info: StorageInfo, changes: bool = True) -> None:
-        """From here on the storage is a new leaf: an op that is on no tape writes it."""
+        """Make the storage a new leaf from here on, since an op that is on no tape writes it."""
         if changes:
             self.preserve(info)
         info.next_generation()

@@ -64,7 +64,7 @@ class OpChecker:
         self._source_bytes = 0
 
     def check(self, op: LiveOp, outputs: Outputs) -> LiveOrigin | None:
-        """Returns an origin only if it is known at once, while the op's operands are at hand."""
+        """Check an op's outputs. Returns an origin only if known while the operands are at hand."""
         if not outputs:
             return None
         first, tensor = outputs[0]
@@ -72,17 +72,20 @@ class OpChecker:
             self._defer(op, outputs)
             return None
         traits = op.traits
-        if traits.moves and not self._unread and _from_finite_values(op):
+        is_known_finite = traits.moves and not self._unread and _from_finite_values(op)
+        if is_known_finite:
             kinds: Kinds = [(ref, None) for ref, _ in outputs]
         else:
             site = op.site
-            if site.layer is not None and site.phase == "forward" and first.dtype in _RANGED:
+            layer = site.layer if site.phase == "forward" else None
+            if layer is not None and first.dtype in _RANGED:
                 peak = stats.peak_of(tensor)
-                self._history.note_output(site.layer, first.dtype, peak)
+                self._history.note_output(layer, first.dtype, peak)
                 kind = stats.kind_of_number(peak)
             else:
                 kind = stats.kind_of(tensor)
-            if len(outputs) == 1 and not (kind or op.written):  # By far the commonest case.
+            is_one_new_tensor = len(outputs) == 1 and not op.written
+            if is_one_new_tensor and not kind:  # By far the commonest case.
                 first.storage.note_finite()
                 return None
             kinds = [(first, kind), *((ref, stats.kind_of(other)) for ref, other in outputs[1:])]
@@ -91,11 +94,11 @@ class OpChecker:
         return self._account(op, kinds, True)
 
     def check_again(self, op: LiveOp, ref: LiveRef, tensor: Tensor) -> None:
-        """Blame `call` if a tensor that was found finite is so no longer."""
+        """Blame `op` if a tensor that was found finite is so no longer."""
 
         def account(kind: Kind | None) -> None:
             if kind and ref.storage.clean:
-                self._op_buffer.note_hidden_write()
+                self._op_buffer.current.has_hidden_write = True
                 self._account(op, [(ref, kind)], False)
 
         def account_once_read(batch: _Batch, index: int) -> None:
@@ -110,7 +113,7 @@ class OpChecker:
                 self._unread.append(functools.partial(account_once_read, *place))
 
     def _is_deferred(self, tensor: Tensor) -> bool:
-        """No tape holds data preparation, so an origin there must be described on the spot."""
+        """Whether its check can wait. In data preparation it can't, since no tape holds that."""
         return self._queue.is_remote(tensor) and not self._position.preparing
 
     def _defer(self, op: LiveOp, outputs: Outputs) -> None:
@@ -128,7 +131,7 @@ class OpChecker:
                 self.flush()
 
     def _add_to_batch(self, outputs: Outputs) -> tuple[_Batch, int]:
-        """Returns the batch, and the first output's place in it."""
+        """Keep the outputs for measuring. Returns their batch, and the first one's place in it."""
         device, batch = outputs[0][0].storage.device, self._batch
         stream_id = accelerators.stream_id(device)
         if batch is None or batch.stream_id != stream_id:
@@ -143,17 +146,18 @@ class OpChecker:
         return batch, index
 
     def keep_operands(self, op: LiveOp) -> None:
-        """What no op made and no tape holds may have to be looked at, once `call` is read."""
+        """Keep alive the operands that no op made and no tape holds, until `op`'s check is read."""
         for ref in op.reads if self._unread else ():
             info = ref.storage
-            if info.site is None and info.leaf is None and (storage := info.untyped()) is not None:
+            is_unrecorded = info.site is None and info.leaf is None
+            if is_unrecorded and (storage := info.untyped()) is not None:
                 self._sources.append(storage)
                 self._source_bytes += 0 if op.traits.gathers else storage.nbytes()
         if self._source_bytes > COPY_BUDGET:
             self.flush()
 
     def before_write(self, refs: list[LiveRef]) -> None:
-        """These are about to change, so they must be measured first."""
+        """Measure any of these that still wait for it, since they are about to change."""
         batch = self._batch
         if batch is not None and any(ref.storage in batch.storages for ref in refs):
             self.measure()
@@ -191,7 +195,7 @@ class OpChecker:
                 self._catch_up()
 
     def abandon(self) -> None:
-        """The device can't be read any more. What it has not told us is lost."""
+        """Drop the unread checks, since the device can't be read any more."""
         self._unread, self._batch = [], None
 
     def _catch_up(self) -> None:
@@ -228,7 +232,8 @@ class OpChecker:
             elif not info.clean and not info.taints:
                 storage = info.untyped()
                 # A new tensor is all of its storage; a written one may be only a part.
-                if not op.written or storage is None or is_whole(ref, storage.nbytes()):
+                fills_it = not op.written or storage is None or is_whole(ref, storage.nbytes())
+                if fills_it:
                     info.note_finite()
         return origin
 

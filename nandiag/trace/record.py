@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -49,7 +48,7 @@ class StorageInfo:
         self.written_by = -1  # The serial of that write.
         self.writer: Kernel | None = None  # One that may have written it since it was checked.
         self.clean = False  # Every value in it is known to be finite.
-        self.nature: Source | None = None
+        self.nature: Source | None = None  # Of values that no op computed.
         self.taints: tuple[Taint, ...] = ()
 
     def is_alive(self) -> bool:
@@ -61,19 +60,6 @@ class StorageInfo:
 
     # Its content.
 
-    def note_write(self, site: Site | None, serial: int | None = None) -> None:
-        self.site = site
-        if serial is not None:
-            self.written_by = serial
-
-    def note_made(self, segment: int) -> None:
-        """An op of this segment made it, so a tape needs nothing that it held before."""
-        self.made_in = self.segment = segment
-
-    def note_source(self, nature: Source | None) -> None:
-        """Its values came from this source, and not from an op that computed them."""
-        self.nature = nature
-
     def note_received(self) -> None:
         self.nature, self.clean = "received", False
 
@@ -83,16 +69,8 @@ class StorageInfo:
     def note_finite(self) -> None:
         self.clean, self.nature = True, None
 
-    def set_taints(self, taints: Sequence[Taint]) -> None:
-        self.taints = tuple(taints)
-        self.clean = self.clean and not taints
-
     def forget_values(self) -> None:
         self.clean, self.taints = False, ()
-
-    def expose_to(self, kernel: Kernel | None) -> None:
-        """From now on this kernel may write it unseen. None ends that."""
-        self.writer = kernel
 
     # Its place in the record.
 
@@ -101,7 +79,7 @@ class StorageInfo:
         return self.leaf() if self.leaf else None
 
     def enter_segment(self, segment: int) -> LiveLeaf:
-        """Returns the leaf from which that segment reads it."""
+        """Note that this segment reads it, and return the leaf that it is read from."""
         leaf = self.shared_leaf()
         if leaf is None:
             leaf = LiveLeaf(self.untyped())
@@ -110,12 +88,12 @@ class StorageInfo:
         return leaf
 
     def detach_leaf(self) -> LiveLeaf | None:
-        """Returns the leaf that shared its memory until now."""
+        """Stop sharing its memory with a leaf, and return that leaf."""
         leaf, self.leaf = self.shared_leaf(), None
         return leaf
 
     def next_generation(self) -> None:
-        """Something that is on no tape writes it, so to the ops that follow it is a new leaf."""
+        """Make it a new leaf to the ops that follow, since a write to it is on no tape."""
         self.generation += 1
         self.made_in = self.segment = -1
 

@@ -2,33 +2,38 @@
 
 from __future__ import annotations
 
+import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from nandiag.compat import names
+from nandiag import causes, frames
+from nandiag.compat import names, schemas
 from nandiag.compat.modes import faking
-from nandiag.compat.tensors import is_dense
+from nandiag.compat.tensors import is_dense, unobserved
+from nandiag.job.notes import Notes
 from nandiag.job.position import Position, Site
 from nandiag.tape import operators
 from nandiag.tape.operators import OpTraits
 from nandiag.tape.ops import Op
+from nandiag.tensors import stats
 from nandiag.tensors.rng import rng_state
-from nandiag.tensors.stats import INEXACT
+from nandiag.tensors.stats import INEXACT, bad_elements, first_true
 from nandiag.trace.asserts import AssertingOps
 from nandiag.trace.constants import ConstantOps
 from nandiag.trace.guards import GuardCounter
 from nandiag.trace.kernels import Kernels
 from nandiag.trace.op_buffer import COPY_BUDGET, OpBuffer
 from nandiag.trace.op_checker import OpChecker, is_whole
-from nandiag.trace.origins import describe_on_the_spot
 from nandiag.trace.record import LiveOp, LiveOrigin, LiveRef
 from nandiag.trace.storages import OddTensor, StorageTable
+
+log = logging.getLogger(__name__)
 
 _LARGE = 16 << 20  # Bytes. Writing into a larger storage must not cost a copy of it every step.
 _LARGEST_DESCRIBED = 1 << 20  # Elements, for an origin that may well be harmless.
@@ -51,7 +56,7 @@ class Recorder:
         rotate: Callable[[bool], None],
         make_room: Callable[[], None],
         on_origin: Callable[[], None],
-        complain: Callable[[str, Exception], None],
+        notes: Notes,
     ) -> None:
         self.failure: tuple[LiveOp, Exception, Sequence[Any], dict[str, Any]] | None = None
         # The latest ops of data preparation, which no tape holds, and what a test among them read.
@@ -62,14 +67,10 @@ class Recorder:
         self._position, self._storages = position, storages
         self._op_buffer, self._checker = op_buffer, checker
         self._kernels, self._asserting = kernels, asserting
-        self._rotate, self._make_room, self._complain = rotate, make_room, complain
+        self._rotate, self._make_room, self._notes = rotate, make_room, notes
         self._on_origin = on_origin
         self._described: dict[object, int] = {}
-        self._guards: GuardCounter | None = None
-
-    def count_guards(self, counter: GuardCounter | None) -> None:
-        """Show it each op from now on."""
-        self._guards = counter
+        self.guards: GuardCounter | None = None  # It is shown each op.
 
     def run(self, traits: OpTraits, args: Sequence[Any], kwargs: dict[str, Any], frame: Any) -> Any:
         op_buffer = self._op_buffer
@@ -91,14 +92,12 @@ class Recorder:
                 return self.run(traits, args, kwargs, frame)
         site = self.site(frame, reads, args)
         written = traits.written(refs, named) if traits.writes else []
-        if self._position.preparing or traits.gathers or written:
+        may_stay_off_tape = self._position.preparing or traits.gathers or written
+        if may_stay_off_tape:
             if not self._belongs_on_tape(traits, site, args, reads, written):
                 return self.run_untaped(traits, args, kwargs, frame, site)
-            if (
-                written
-                and site.phase == "optimizer"
-                and self._op_buffer.current.copied > COPY_BUDGET
-            ):
+            is_updating = written and site.phase == "optimizer"
+            if is_updating and op_buffer.current.copied > COPY_BUDGET:
                 self._rotate(True)
         if len(op_buffer.current.entries) > _LONGEST_SEGMENT:
             self._rotate(False)
@@ -118,8 +117,8 @@ class Recorder:
         op = Op(traits, refs, named, reads, written, results, site, rng, serial)
         if traits.can_assert:
             self._asserting.note(op)
-        if self._guards:
-            self._guards.count(op, args, kwargs)
+        if self.guards:
+            self.guards.count(op, args, kwargs)
         try:
             value = traits.run(*args, **kwargs)
         except Exception as error:
@@ -128,8 +127,10 @@ class Recorder:
         try:
             outputs = self._outputs(op, value, args, kwargs, number)
             segment.entries.append(op)
-            if traits.blank or (traits.base == "_to_copy" and _is_unwritten(reads[0], args[0])):
-                outputs[0][0].storage.note_source("blank")
+            is_copy = traits.base == "_to_copy"
+            is_blank = traits.blank or (is_copy and _is_unwritten(reads[0], args[0]))
+            if is_blank:
+                outputs[0][0].storage.nature = "blank"
             elif origin := self._checker.check(op, outputs):
                 self._on_origin()
                 if not written:
@@ -145,16 +146,29 @@ class Recorder:
     def site(self, frame: FrameType, reads: list[LiveRef], args: Sequence[Any]) -> Site:
         # Autograd makes an op's node just before the op. One site for both ties them together.
         made, self._node_site = self._node_site, None
-        if made is not None and made[0] is frame and made[1] == frame.f_lasti:
-            return made[2]
+        if made is not None:
+            node_frame, offset, site = made
+            if node_frame is frame and offset == frame.f_lasti:
+                return site
         return self._position.site(frame, lambda: _is_update(reads, args))
 
-    def site_of_new_node(self, frame: FrameType) -> Site:
-        """Autograd is making a node in this frame. One op makes one for each new leaf too."""
-        made = self._node_site
+    def locate_node(self, frame: FrameType) -> tuple[Site, str]:
+        """The site of the node that autograd is making in this frame, and a line for torch."""
+        position = self._position
+        is_outside_steps = position.preparing and not position.thread.loading
+        if is_outside_steps and not frames.is_constructing(frame):
+            position.on_new_step()
+        made = self._node_site  # One op also makes a node for each new leaf.
         if made is None or made[0] is not frame or made[1] != frame.f_lasti:
-            made = self._node_site = (frame, frame.f_lasti, self._position.site(frame, _never))
-        return made[2]
+            made = self._node_site = (frame, frame.f_lasti, position.site(frame, _never))
+        site = made[2]
+        return site, _line_for_torch(site.stack) or "  (no line of the script's own)\n"
+
+    def _complain(self, op: str, error: Exception) -> None:
+        """Note that a check failed, which must never be the script's crash."""
+        if not faking():
+            log.debug("%s could not be checked", op, exc_info=error)
+            self._notes.note(f"{op} could not be checked ({type(error).__name__})")
 
     def note_failure(
         self, op: LiveOp, error: Exception, args: Sequence[Any], kwargs: dict[str, Any]
@@ -173,14 +187,15 @@ class Recorder:
                 op.written[:] = map(self._storages.ref, tensors)
             outputs += zip(op.written, tensors)
             for target in op.written:
-                target.storage.note_write(site, op.serial)
+                target.storage.site, target.storage.written_by = site, op.serial
             if value is None or value is tensors[0]:
                 return outputs
         for item in (value,) if type(value) is Tensor else operators.results(value):
             ref = self._storages.ref(item) if isinstance(item, Tensor) else None
             if ref is not None and ref.storage.segment != number:
-                ref.storage.note_made(number)
-                ref.storage.note_write(site, op.serial)
+                info = ref.storage
+                info.made_in = info.segment = number
+                info.site, info.written_by = site, op.serial
                 outputs.append((ref, item))
                 results.append(ref)
             else:
@@ -198,7 +213,7 @@ class Recorder:
         reads: list[LiveRef],
         written: list[LiveRef],
     ) -> bool:
-        """A tape holds the batch, never the dataset or what it took to build it."""
+        """Whether to tape the op. A tape holds the batch, never the dataset or its making."""
         if site.phase in ("backward", "optimizer"):
             return True
         position = self._position
@@ -224,7 +239,7 @@ class Recorder:
         frame: FrameType,
         site: Site | None = None,
     ) -> Any:
-        """For an op that can't be run again. Its outputs are leaves to the ops that read them."""
+        """Run an op that can't be run again. Its outputs are leaves to the ops that read them."""
         if faking():
             return traits.run(*args, **kwargs)
         try:
@@ -281,21 +296,18 @@ class Recorder:
         before: Sequence[Any] | None = None,
         describe: bool = True,
     ) -> None:
-        """`before` is `args`, with a copy of what the op has since overwritten."""
+        """Check an untaped op's outputs. `before` is `args` with a copy of what it overwrote."""
         try:
             read = {ref.storage for ref in op.reads}
-            made = [
-                o
-                for o in self._storages.parts(operators.results(value))
-                if o[0].storage not in read
-            ]
+            results = self._storages.parts(operators.results(value))
+            made = [result for result in results if result[0].storage not in read]
             outputs = self._storages.parts(op.traits.written(args, kwargs)) + made
             is_copy = op.traits.base == "_to_copy" and len(op.reads) == 1
             is_blank = op.traits.blank or (is_copy and _is_unwritten(op.reads[0], args[0]))
             for ref, _ in outputs:
-                ref.storage.note_write(op.site, op.serial)
+                ref.storage.site, ref.storage.written_by = op.site, op.serial
                 if is_blank:
-                    ref.storage.note_source("blank")
+                    ref.storage.nature = "blank"
             origin = None if is_blank else self._checker.check(op, outputs)
             self._note_preparation(op, [ref for ref, _ in made])
             if self._position.preparing:
@@ -304,9 +316,10 @@ class Recorder:
             self._kernels.op_ended(op.traits, outputs)
             if origin:
                 self._on_origin()
-            # A NaN that is only filled in needs no operand's old values to be explained.
-            if origin and describe and (before or not op.written or origin.nature == "written"):
-                self._describe(origin, op, before or args, kwargs, outputs, True)
+                # A NaN that is only filled in needs no operand's old values to be explained.
+                has_operands = before or not op.written or origin.nature == "written"
+                if describe and has_operands:
+                    self._describe(origin, op, before or args, kwargs, outputs, True)
         except Exception as error:
             self._complain(op.traits.name, error)
 
@@ -317,9 +330,6 @@ class Recorder:
         if not any(ref.dtype in INEXACT for ref in results):
             tainted = [ref.storage.untyped() for ref in op.reads if ref.storage.taints]
             self._tested = tainted or self._tested
-
-    def inherit(self, earlier: Recorder) -> None:
-        self.constants = earlier.constants
 
     def end_preparation(self) -> None:
         self.preparation.clear()
@@ -343,16 +353,16 @@ class Recorder:
         count = self._described.get(key, 0)
         if count < (64 if untaped else 4) and len(self._described) < 1000:  # Some come every step.
             self._described[key] = count + 1
-            describe_on_the_spot(origin, op.traits, args, kwargs, [t for _, t in outputs])
+            _describe_on_the_spot(origin, op.traits, args, kwargs, [t for _, t in outputs])
 
     def spare_copy_of_gradient(self, tensor: Tensor) -> None:
-        """`tensor` is about to be zeroed. If it is a gradient, the tape starts it from nothing."""
+        """Have the tape start a gradient that is about to be zeroed from nothing, not a copy."""
         for ref, part in self._storages.parts([tensor]):
             info, number = ref.storage, self._op_buffer.current.number
             stale = info.segment != number and _is_update([ref], ()) and not part.requires_grad
             if stale and is_whole(ref, part.untyped_storage().nbytes()):
                 self._op_buffer.preserve(info)
-                info.note_made(number)
+                info.made_in = info.segment = number
 
     @property
     def ops(self) -> int:
@@ -364,19 +374,19 @@ class Recorder:
 
 
 def _is_unwritten(ref: LiveRef, tensor: Tensor) -> bool:
-    """A cast or a move of such memory is as unwritten."""
+    """Whether it is as `torch.empty` left it. Then so is a cast or a move of it."""
     info = ref.storage
     return info.nature == "blank" and info.writer is None and names.version(tensor) <= 0
 
 
 def _before_writing(traits: OpTraits, args: Sequence[Any]) -> list[Any] | None:
-    """No tape holds data preparation, so the operand of its `x /= y` is copied for a moment."""
-    if not (traits.pointwise and traits.writes == ((0, "self"),)) or traits.unread:
+    """`args` with a copy of the `x` in an `x /= y` of data preparation, which no tape holds."""
+    is_in_place = traits.pointwise and traits.writes == ((0, "self"),)
+    if not is_in_place or traits.unread:
         return None
     target = args[0]
-    if not (is_dense(target) and target.is_cpu and target.nbytes <= _LARGEST_COPIED):
-        return None
-    return [target.clone(), *args[1:]]
+    is_cheap_to_copy = is_dense(target) and target.is_cpu and target.nbytes <= _LARGEST_COPIED
+    return [target.clone(), *args[1:]] if is_cheap_to_copy else None
 
 
 def _is_update(reads: list[LiveRef], args: Sequence[Any]) -> bool:
@@ -408,3 +418,30 @@ def _rng_state(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
 
 def _never() -> bool:
     return False
+
+
+def _describe_on_the_spot(
+    origin: LiveOrigin,
+    traits: OpTraits,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    outputs: list[Tensor],
+) -> None:
+    """Add to the origin's details what the op's real operands show."""
+    site = origin.site
+    with unobserved():
+        index = next(i for i, output in enumerate(outputs) if stats.kind_of(output) == origin.kind)
+        arguments = schemas.by_name(traits.op, args, kwargs)
+        operation = causes.Operation(
+            traits.name, arguments, tuple(outputs), site.phase, site.grad_fn
+        )
+        element = first_true(bad_elements(outputs[index], origin.kind))
+        scene = causes.Scene(operation, index, element, origin.kind, optimizer=site.optimizer)
+        origin.details.update(causes.describe(scene))
+
+
+@frames.by_user_line
+def _line_for_torch(code: CodeType, offset: int) -> str:
+    """What torch prints as the forward call if a node raises."""
+    (frame,) = frames.readable((code, offset))
+    return f'  File "{frame.file}", line {frame.line}, in {frame.function}\n    {frame.code}\n'

@@ -1,6 +1,9 @@
-"""Decide how much of the record to keep, as steps begin and as memory runs short."""
+"""Decide how much of the record to keep, and keep it from setting off the garbage collector."""
 
 from __future__ import annotations
+
+import gc
+from contextlib import ExitStack
 
 from torch import UntypedStorage
 
@@ -10,6 +13,8 @@ from nandiag.trace.op_buffer import OpBuffer
 from nandiag.trace.op_checker import OpChecker
 from nandiag.trace.storages import StorageTable
 from nandiag.trace.taint import TaintTracker
+
+_ALLOWANCE = 50_000  # Objects that a step may add before the collector runs.
 
 
 class SegmentKeeper:
@@ -52,3 +57,37 @@ class SegmentKeeper:
                     self.make_room()
                 self._op_buffer.disown(info)
             info.note_resized(self._op_buffer.next_serial())
+
+
+class Collector:
+    """Holds Python's garbage collector back during a step, and lets it catch up between steps.
+
+    The record is some thirty small objects for each op, all freed as the next step begins. Python
+    takes them for growth, and its searches of the whole heap can be a quarter of the time.
+    """
+
+    def __init__(self) -> None:
+        self._raised: tuple[int, ...] | None = None  # The thresholds as we set them.
+
+    def install(self, undo: ExitStack) -> None:
+        self._raise()
+        undo.callback(self._lower)
+
+    def catch_up(self) -> None:
+        """Let it run if it is due. Drop the record first, so only the script's objects count."""
+        if self._raised is not None:
+            self._lower()
+            _ = {self}  # Python decides whether to collect when a container is made.
+            self._raise()
+
+    def _raise(self) -> None:
+        first, *rest = gc.get_threshold()
+        self._raised = (first and first + _ALLOWANCE, *rest)  # 0 switches the collector off.
+        gc.set_threshold(*self._raised)
+
+    def _lower(self) -> None:
+        raised, self._raised = self._raised, None
+        if raised is None or gc.get_threshold() != raised:  # The script has set its own.
+            return
+        if raised[0]:
+            gc.set_threshold(raised[0] - _ALLOWANCE, *raised[1:])

@@ -36,11 +36,8 @@ class StorageTable:
     def find(self, storage: UntypedStorage) -> StorageInfo | None:
         return self._storages.get(_weak(storage))
 
-    def expect_negated_views(self) -> None:
-        self.negations = True
-
     def ref(self, tensor: Tensor) -> LiveRef:
-        """This runs for every operand of every op, so it leaves the odd cases to exceptions."""
+        """A reference to the tensor. This runs for each operand, so odd cases go by exceptions."""
         try:
             storage = tensor.untyped_storage()
             info = self._storages.get(_weak(storage))
@@ -74,7 +71,7 @@ class StorageTable:
         return replaced
 
     def refs_of(self, tensor: Tensor | None) -> list[LiveRef]:
-        """Those of its dense parts. Unlike `parts`, this may be called under the modes."""
+        """References to its dense parts. Unlike `parts`, this may be called under the modes."""
         if type(tensor) is Tensor and not has_function_modes():
             with suppress(OddTensor):
                 return [self.ref(tensor)]

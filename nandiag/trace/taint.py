@@ -108,11 +108,12 @@ class TaintTracker:
         provenances = self.provenances(ref)
         if sight in ("inf", "mask"):
             provenances = [p for p in provenances if not p.first_nan] or provenances
-        if provenances or sight == "unknown" or ref.storage.nature == "literal":
+        is_arrival = not (provenances or sight == "unknown" or ref.storage.nature == "literal")
+        if not is_arrival:
             return provenances
         if any(target.storage.nature == "received" for target in op.written):
             # A backend's own buffer, copied out as the wait ends.
-            ref.storage.note_source("received")
+            ref.storage.nature = "received"
         return [self.arrive(ref, sight, op.site, op.serial - 1)]
 
     def arrive(
@@ -127,7 +128,8 @@ class TaintTracker:
         elif info.nature == "received":
             nature = "received"
         origin = Origin(serial, site, "nan" if sight == "nan" else "inf", nature, op, ref)
-        if counts and sight == "nan" and nature == "arrived":
+        is_nan_from_outside = sight == "nan" and nature == "arrived"
+        if counts and is_nan_from_outside:
             self._count(origin)
         self.mark(ref, (start(origin),))
         return start(origin)
@@ -136,26 +138,26 @@ class TaintTracker:
         if not ref.storage.taints:
             return []
         low, high = ref.span
-        spans = ((taint.ref.span, taint.provenances) for taint in ref.storage.taints)
-        return [
-            c
-            for (first, last), provenances in spans
-            if first < high and low < last
-            for c in provenances
-        ]
+        found: list[LiveProvenance] = []
+        for taint in ref.storage.taints:
+            first, last = taint.ref.span
+            if first < high and low < last:
+                found += taint.provenances
+        return found
 
     def mark(self, ref: LiveRef, provenances: tuple[LiveProvenance, ...]) -> None:
-        """`ref` was written; these provenances, maybe none, are all that it now holds."""
+        """Note that `ref` was written, and now holds only these provenances, maybe none."""
         info = ref.storage
         kept = [taint for taint in info.taints if not _covers(ref, taint.ref)]
         if provenances:
             kept.append(Taint(ref, provenances))
             self._tainted.add(info)
             self.dirty = self.dirty or not all(p.intended for p in provenances)
-        info.set_taints(kept[-_MOST_REGIONS:])
+        info.taints = tuple(kept[-_MOST_REGIONS:])
+        info.clean = info.clean and not kept
 
     def taints(self) -> Iterable[Taint]:
-        """Those of the storages that are still in memory."""
+        """The taints of the storages that are still in memory."""
         for info in list(self._tainted):
             if info.taints and info.untyped() is not None:
                 yield from info.taints

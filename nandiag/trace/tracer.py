@@ -6,18 +6,15 @@ import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from types import CodeType, FrameType
 from typing import Any
 
 from torch import Tensor
 
-from nandiag import frames
 from nandiag.checks.harm_checker import HarmChecker
 from nandiag.checks.incident import Alarm, Incident
 from nandiag.checks.update import Update
 from nandiag.compat import compiling, names
 from nandiag.compat.hooks import anomaly, conversions, custom_kernels
-from nandiag.compat.modes import faking
 from nandiag.compat.tensors import before_resizing, unobserved
 from nandiag.diagnosis import Kind
 from nandiag.history.curves import HistoryRecorder
@@ -33,15 +30,14 @@ from nandiag.trace.asserts import AssertingOps
 from nandiag.trace.crash import CrashAttributor
 from nandiag.trace.dispatch import Dispatcher
 from nandiag.trace.fast_path import OptimizerFastPath, Passage
-from nandiag.trace.garbage import Collector
 from nandiag.trace.harms import HarmRecorder
 from nandiag.trace.kernels import Kernels
 from nandiag.trace.layers import LayerHooks
 from nandiag.trace.nodes import NodeHooks
-from nandiag.trace.op_buffer import OpBuffer, value_before
+from nandiag.trace.op_buffer import OpBuffer
 from nandiag.trace.op_checker import OpChecker
 from nandiag.trace.recorder import Recorder
-from nandiag.trace.segments import SegmentKeeper
+from nandiag.trace.segments import Collector, SegmentKeeper
 from nandiag.trace.storages import StorageTable
 from nandiag.trace.taint import TaintTracker
 
@@ -65,16 +61,15 @@ class Tracer(Backend):
         parts = self.storages, self.checker, self.tracker, self.op_buffer
         self._segments = SegmentKeeper(*parts)
         self._node_hooks = NodeHooks(job, self.storages, self.checker, self.tracker)
-        on_origin, complain = self._node_hooks.hook_running_node, self._complain
-        callbacks = self._rotate, self._segments.make_room, on_origin, complain
-        self.recorder = Recorder(*core, self._kernels, self.asserting, *callbacks)
+        callbacks = self._rotate, self._segments.make_room, self._node_hooks.hook_running_node
+        self.recorder = Recorder(*core, self._kernels, self.asserting, *callbacks, job.notes)
         self.crashes = CrashAttributor(
             job, self.recorder, self.checker, self.tracker, self.op_buffer
         )
         self.dispatcher = Dispatcher(self.recorder, *parts, self.crashes, self._kernels, job)
         self.harms = HarmRecorder(self._kernels, *parts, job)
-        self._fast_path = OptimizerFastPath(self.storages, self.op_buffer)
-        self._layer_hooks = LayerHooks(job, self.dispatcher, self._entering_model)
+        self._fast_path = OptimizerFastPath(self.storages, self.op_buffer, queue)
+        self._layer_hooks = LayerHooks(job, self.dispatcher, self.resume)
         self._collector = Collector()
         self._passage: Passage = "seen"  # Of the running update.
         self._forces_eager = False
@@ -82,7 +77,7 @@ class Tracer(Backend):
     def install(self, undo: ExitStack, calls: ModelCalls) -> None:
         """Trace from now on, and tell `calls` of each model call."""
         self.listen(calls)
-        anomaly.hold_on(undo, self._locate)
+        anomaly.hold_on(undo, self.recorder.locate_node)
         self._layer_hooks.install(undo, calls)
         before_resizing(undo, self._segments.before_resizing)
         self._collector.install(undo)
@@ -107,31 +102,15 @@ class Tracer(Backend):
 
     def inherit(self, earlier: Tracer) -> None:
         """Take over the origins whose values an earlier tracer left in memory."""
-        self.op_buffer.continue_after(earlier.op_buffer)
-        self.recorder.inherit(earlier.recorder)
+        self.op_buffer.serial = earlier.op_buffer.serial
+        self.recorder.constants = earlier.recorder.constants
         with unobserved():
             for taint in earlier.tracker.taints():
                 storage = taint.ref.storage.untyped()
-                known = tuple(p for p in taint.provenances if p.origin.op)
-                if known and storage is not None and storage.nbytes() >= taint.ref.span[1]:
+                if storage is None or storage.nbytes() < taint.ref.span[1]:  # It has been freed.
+                    continue
+                if known := tuple(p for p in taint.provenances if p.origin.op):
                     self.tracker.mark(self.storages.ref(taint.ref.on(storage)), known)
-
-    def _entering_model(self) -> None:
-        self.dispatcher.join_thread()
-        self.resume()  # In case a `step` raised.
-
-    def _locate(self, frame: FrameType) -> tuple[Site, str]:
-        position = self._position
-        if position.preparing and not position.thread.loading and not frames.is_constructing(frame):
-            position.on_new_step()
-        site = self.recorder.site_of_new_node(frame)
-        return site, _line_for_torch(site.stack) or "  (no line of the script's own)\n"
-
-    def _complain(self, op: str, error: Exception) -> None:
-        """A check that fails must never be the script's crash."""
-        if not faking():
-            log.debug("%s could not be checked", op, exc_info=error)
-            self._job.notes.note(f"{op} could not be checked ({type(error).__name__})")
 
     def _rotate(self, midway: bool) -> None:
         """Begin a new segment, because this one has grown too long or holds too many copies."""
@@ -151,7 +130,7 @@ class Tracer(Backend):
         return self._node_hooks.run_backward(run, roots, self.dispatcher)
 
     def fetched(self, batch: Any) -> None:
-        """The tape starts from the batch, unless loading it made the non-finite values."""
+        """Start the tape from the batch, unless loading it made the non-finite values."""
         for ref, part in self.storages.parts(tensors_in(batch)):
             if not self.was_made(part):
                 self.op_buffer.disown(ref.storage, changes=False)
@@ -212,7 +191,7 @@ class Tracer(Backend):
     def check_update(self, update: Update) -> Alarm | None:
         passage = self._passage
         self.resume()
-        if passage == "unseen" and self._went_wrong(update):
+        if passage == "unseen" and self._fast_path.went_wrong(update):
             log.debug("the update went wrong, and is made again op by op")
             with unobserved():
                 self._fast_path.undo()
@@ -220,13 +199,6 @@ class Tracer(Backend):
         elif passage != "seen":
             return None
         return self._check_written_state()
-
-    def _went_wrong(self, update: Update) -> bool:
-        queue = self._job.queue
-        with unobserved():
-            reading = queue.norms([tensor for _, tensor in update.written_state()])
-            queue.read()
-        return not reading.finite
 
     def measure_state(
         self, state: Sequence[tuple[StateTensor, Tensor]], site: Site, everything: bool
@@ -262,9 +234,6 @@ class Tracer(Backend):
             self.op_buffer.disown(ref.storage, changes=False)
             ref.storage.forget_values()
 
-    def value_before_step(self, tensor: Tensor) -> Tensor | None:
-        return value_before(self.storages.ref(tensor), [self.op_buffer.current])
-
     def is_unwritten(self, tensor: Tensor) -> bool:
         with unobserved():
             infos = [ref.storage for ref, _ in self.storages.parts([tensor])]
@@ -280,8 +249,9 @@ class Tracer(Backend):
             for ref in op.reads if isinstance(op, Op) and op.site.phase == "forward" else ():
                 leaf = segment.leaves.get((ref.storage, ref.generation))
                 storage = ref.storage.untyped()  # A leaf that was overwritten holds a copy.
-                is_as_read = leaf is not None and leaf.storage is storage
-                if is_as_read and storage is not None and storage.nbytes() >= ref.span[1]:
+                if leaf is None or leaf.storage is not storage:
+                    continue
+                if storage is not None and storage.nbytes() >= ref.span[1]:
                     yield op.site, ref.on(storage)
 
     def has_overflowed(self, output: Tensor) -> bool:
@@ -295,10 +265,3 @@ class Tracer(Backend):
 
     def found_in_state(self, tracked: StateTensor, tensor: Tensor, kind: Kind, site: Site) -> None:
         self.harms.found_in_state(tracked, tensor, kind, site)
-
-
-@frames.by_user_line
-def _line_for_torch(code: CodeType, offset: int) -> str:
-    """What torch prints as the forward call if a node raises."""
-    (frame,) = frames.readable((code, offset))
-    return f'  File "{frame.file}", line {frame.line}, in {frame.function}\n    {frame.code}\n'

@@ -92,7 +92,7 @@ class Examiner:
                 site = Site(job.counter.now, "optimizer", None, ())
                 trained = (p for o in job.registry.optimizers for p in parameters_of(o))
                 for ref, _ in tracer.storages.parts(trained):
-                    ref.storage.note_write(site)
+                    ref.storage.site = site
 
     def before_dropout(self, state: Tensor) -> None:
         """Record the state from which cuDNN draws a mask, or in a second run put it back."""
