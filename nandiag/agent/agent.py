@@ -36,7 +36,7 @@ from nandiag.engine.session import Session
 from nandiag.errors import UsageError
 from nandiag.protocol import OWNER_VARIABLE, WAIT_VARIABLE, Answer, Reply, Scratch, ScriptRequest
 from nandiag.render.wording import say_at_once
-from nandiag.restore.choosing import restorer_for
+from nandiag.restore.resume import restorer_for
 
 _GRACE = 2.0  # Seconds that a rank has, after another's alarm, to find its own harm.
 _LONGEST_RERUN = 120.0

@@ -20,7 +20,7 @@ from nandiag.tensors.containers import tensors_in
 
 
 class WitnessFeeder:
-    """A DataLoader's batch is known by its number, and any other tensor by its values."""
+    """Replaces the witness's tensors: a DataLoader's batch by number, any other by its values."""
 
     def __init__(self, witness: Witness, job: Job) -> None:
         self._witness, self._job = witness, job
@@ -31,7 +31,7 @@ class WitnessFeeder:
 
     @property
     def has_fed_witness(self) -> bool:
-        """A script that skips the batch may have looked at only one of its tensors."""
+        """Whether the script got the edit. One that skips the batch may see just one tensor."""
         has_met_none = 0 < len(self._pending) == len(self._witness.replaced)
         return not (self._awaits_batch or self._awaits_draw or has_met_none)
 
@@ -42,7 +42,7 @@ class WitnessFeeder:
             undo.callback(mode.leave)
 
     def _before_call(self, name: str, arguments: Any) -> None:
-        """A tensor is replaced as the script first hands it to torch, or asks for its size."""
+        """Replace a tensor as the script first hands it to torch, or asks for its size."""
         position, is_done = self._job.position, not (self._pending or self._awaits_draw)
         if is_done or position.thread.loading or not self._is_due():
             return
@@ -87,7 +87,7 @@ class WitnessFeeder:
             pairs = [(tensor, new) for tensor, new in zip(live, stored) if new is not None]
             if len(live) == len(stored) and all(_is_alike(*pair) for pair in pairs):
                 self._awaits_batch = False
-                fetch.override_indices(None)
+                fetch.indices = None  # The rows are no longer the dataset's.
                 for tensor, new in pairs:
                     _replace(tensor, new)
         return batch
@@ -114,5 +114,5 @@ def _is_alike(tensor: Tensor, other: Tensor) -> bool:
 
 
 def _replace(tensor: Tensor, values: Tensor) -> None:
-    """The tensor gets other memory. What it is a view of, such as the dataset, stays as it is."""
+    """Give the tensor other memory. What it is a view of, such as the dataset, stays as it is."""
     tensor.data = values.to(tensor.device, copy=True)

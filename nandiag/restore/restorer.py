@@ -15,7 +15,7 @@ from nandiag.verdict.evidence import ScriptReplay
 
 
 class Restorer(StateRestorer):
-    """Is given the parts of the run that it may need. This one leaves the script as it is."""
+    """A restorer that leaves the script as it is, and holds the parts that subclasses need."""
 
     witness: Witness | None = None  # The edited batch that it gives the script.
 
@@ -32,7 +32,7 @@ class Restorer(StateRestorer):
         history: RunHistory,
         tracer: Tracer | None,
     ) -> None:
-        """Called before the script's first op."""
+        """Take the parts of the run, before the script's first op."""
         self._job, self._steps, self._checks = job, steps, checks
         self._history, self._tracer = history, tracer
 
