@@ -49,14 +49,11 @@ class BatchFinder:
         self._tensors: dict[Key, Tensor] = dict(results.items())
         self._given = [list(self._keys_given(call)) for call in self._calls]
         self._uses: dict[Key, list[int]] = {}  # By the calls that lead to a model or to the loss.
-        needed = {
-            own.call
-            for call in call_log.calls[len(self._calls) :][:1]
-            for own in call.given()
-            if not isinstance(own, Tensor)
-        }
+        needed: set[int] = set()
+        for backward in call_log.calls[len(self._calls) :][:1]:
+            needed |= {own.call for own in backward.given() if not isinstance(own, Tensor)}
         for index, call in reversed(list(enumerate(self._calls))):
-            if index in needed or call.tables or call.compiled or function_traits(call.name).writes:
+            if index in needed or _has_effects(call):
                 needed |= {own.call for own in call.given() if not isinstance(own, Tensor)}
                 for key in self._given[index]:
                     self._uses.setdefault(key, []).insert(0, index)
@@ -81,21 +78,23 @@ class BatchFinder:
     def _is_plain(self, key: Key) -> bool:
         """Whether it may be data: it is no weight, and no model has computed it."""
         tensor = self._tensors[key]
-        if self._is_weight(key) or isinstance(tensor, nn.Parameter) or not is_dense(tensor):
+        is_state = self._is_weight(key) or isinstance(tensor, nn.Parameter)
+        if is_state or not is_dense(tensor):
             return False
         return tensor.dim() > 0 and tensor.numel() > 0 and tensor.grad_fn is None
 
     def _batch_size(self) -> int | None:
         """The length of the first tensor that meets the weights."""
         for call, keys in zip(self._calls, self._given):
-            if call.modes[0] and (call.has_state or any(map(self._is_weight, keys))):
+            meets_weights = call.modes[0] and (call.has_state or any(map(self._is_weight, keys)))
+            if meets_weights:
                 for key in keys:
                     if not self._is_weight(key) and self._tensors[key].dim():
                         return len(self._tensors[key])
         return None
 
     def from_loaders(self, fetched: Sequence[tuple[int, Batch]]) -> list[StepBatch]:
-        """`fetched` has the latest batches, each with its number."""
+        """The DataLoaders' batches that the step used, of the latest ones with their numbers."""
         found = []
         for number, batch in fetched:
             named = list(named_tensors(batch.content, "batch", opens=lambda kind: True))
@@ -122,7 +121,7 @@ class BatchFinder:
         return sizes.isdisjoint(batch.size for batch in batches)
 
     def from_tensors(self, read_before: Callable[[Tensor], bool]) -> StepBatch | None:
-        """For a script that keeps its data in memory, or makes it up."""
+        """The batch of a script that keeps its data in memory, or makes it up."""
         size = self._batch_size()
         if size is None:
             return None
@@ -168,15 +167,19 @@ class BatchFinder:
                 continue
             traits, sources = function_traits(call.name), {upstream[own] for own in parents}
             source: Source | None = None
-            if "stored" in sources or (traits.moves and not parents):
+            wraps_data = traits.moves and not parents
+            if "stored" in sources or wraps_data:
                 source = "stored"
             elif "random" in sources or traits.random:
                 source = "random"
-            if source and self._is_plain(made) and len(tensor) == size and not self._is_index(made):
+            if source and self._holds_samples(made, size):
                 found[made] = source
             else:
                 upstream[made] = source
         return found
+
+    def _holds_samples(self, key: Key, size: int) -> bool:
+        return self._is_plain(key) and len(self._tensors[key]) == size and not self._is_index(key)
 
     def _is_dataset(self, key: Key, size: int) -> bool:
         """Whether the step only takes parts out of it."""
@@ -232,6 +235,11 @@ class BatchFinder:
         place = frames.place(self._calls[index].site.stack)
         where = f" at {place}" if place else ""
         return f"the tensor {'made' if isinstance(key, Output) else 'read'}{where}"
+
+
+def _has_effects(call: LoggedCall) -> bool:
+    """Whether it may matter even if its results are not used: it runs a model, or writes."""
+    return bool(call.tables or call.compiled or function_traits(call.name).writes)
 
 
 def _names_in_the_script() -> dict[int, str]:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import itertools
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from nandiag.probe.dataset import unusual_samples
 from nandiag.probe.edit import Edit, Field, Kind, StepBatch
 from nandiag.probe.observed import Observed
 from nandiag.tensors import stats
@@ -20,6 +19,7 @@ _MOST_CLASSES = 3
 _RAREST = 1e-6  # Of an edit's batches, among those that a long run may draw.
 _DRAWS, _DRAWS_OF_DROPOUT = 100, 2
 _DROPOUT = ("bernoulli", "dropout", "attention", "rnn")
+_MOST_ELEMENTS = 1 << 25  # That are read of each tensor, which may be mapped from a huge file.
 
 
 class Edits:
@@ -61,7 +61,7 @@ class Edits:
         return where
 
     def _with_rows(self, rows: Sequence[int]) -> dict[Field, Tensor]:
-        """Whole samples are moved, so all ties between their fields hold."""
+        """The batch made of these rows. Whole samples move, so all ties between fields hold."""
         return {own.field: own.field.values[list(rows)] for own in self._observed}
 
     def _constant_rows(self) -> Kind:
@@ -76,7 +76,7 @@ class Edits:
                     yield Edit("constant row", f"row {row} of {own.field.name} {words}", changed)
 
     def _silent_ends(self) -> Kind:
-        """As in a short clip, or at a pause."""
+        """Silence the second half of a waveform, as in a short clip or at a pause."""
         for own in (own for own in self._observed if own.is_waveform):
             row, length = self._rows[0], own.field.values.shape[-1]
             where = self._row(own, row) & (torch.arange(length) >= length // 2)
@@ -94,7 +94,7 @@ class Edits:
                 )
 
     def _copies_between_fields(self) -> Kind:
-        """As a pair of two equal images."""
+        """Make a row of one field equal to that of another, as in a pair of equal images."""
         for one, other in itertools.combinations(self._observed, 2):
             first, second = one.field.values, other.field.values
             if first.dim() < 2 or (first.shape, first.dtype) != (second.shape, second.dtype):
@@ -133,9 +133,7 @@ class Edits:
         for own in filter(_is_label, self._observed):
             labels = own.field.values.flatten()
             classes, counts = labels[own.is_ordinary.flatten()].unique(return_counts=True)
-            is_balanced = (
-                len(counts.unique()) == 1
-            )  # A sampler sees to that, or there are no classes.
+            is_balanced = len(counts.unique()) == 1  # By a sampler, or there are no classes.
             for place in () if is_balanced else counts.argsort(stable=True)[:_MOST_CLASSES]:
                 label, count = classes[place].item(), int(counts[place])
                 members = (labels == label).nonzero().flatten().tolist()
@@ -152,7 +150,7 @@ class Edits:
                     yield Edit("rare class", words, self._with_rows(rows))
 
     def bold(self) -> list[Kind]:
-        """These go beyond what the data has shown."""
+        """The kinds of edit that go beyond what the data has shown."""
         kinds = (
             self._blank_rows(),
             self._negated_rows(),
@@ -201,7 +199,7 @@ def _labelled_bold(kind: Kind) -> Kind:
 
 
 def other_draws(random_ops: set[str]) -> Kind:
-    """A long run meets many more of them: in its noise, its masks and its choice of samples."""
+    """Draw the step's random numbers anew, as a long run does for noise, masks and samples."""
     is_dropout = all(any(word in op for word in _DROPOUT) for op in random_ops)
     for number in range(1, 1 + (_DRAWS_OF_DROPOUT if is_dropout else _DRAWS) * bool(random_ops)):
         words = "the step's random numbers drawn anew"
@@ -212,3 +210,57 @@ def _is_label(own: Observed) -> bool:
     values = own.field.values
     is_discrete = own.is_binary or not (values.is_floating_point() or own.is_continuous)
     return values[0].numel() == 1 and is_discrete and not values.is_complex()
+
+
+def unusual_samples(batch: StepBatch, row: int) -> Kind:
+    """Put the dataset's most unusual samples in place of `row`, if the batch is a slice of it.
+
+    The run is going to meet these by itself.
+    """
+    fields = [own for own in batch.fields if batch.has_rows(own)]
+    found = {own: rest for own in fields if (rest := _rest_of_dataset(own))}
+    starts = {start for start, _ in found.values()}
+    if len(found) < len(batch.fields) or len(starts) != 1:
+        return
+    length = min(len(samples) for _, samples in found.values())
+    tables = {own: samples[:length].to("cpu") for own, (_, samples) in found.items()}
+    tried: set[int] = set()
+    for own, samples in tables.items():
+        for what, scores in _scores(samples.reshape(length, -1)):
+            index = int(scores.argmax())
+            if index < batch.size or index in tried:
+                continue
+            tried.add(index)
+            values = {other: other.values.clone() for other in tables}
+            for other, new in values.items():
+                new[row] = tables[other][index]
+            sample = f"sample {min(starts) + index:,} of the data"
+            words = f"row {row} replaced by {sample}, whose {own.name} has {what}"
+            yield Edit("unusual sample", words, values)
+
+
+def _rest_of_dataset(own: Field) -> tuple[int, Tensor] | None:
+    """The number of its first row in the tensor that it is a view of, and all rows from there."""
+    view = own.view
+    if view is None or view.is_complex() or not view.stride(0):
+        return None
+    shape, strides = view.shape[1:], view.stride()
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides[1:]))
+    left = view.untyped_storage().nbytes() // view.element_size() - int(view.storage_offset())
+    rows = min((left - extent) // strides[0] + 1, _MOST_ELEMENTS // shape.numel())
+    if extent > strides[0] or rows <= len(view):  # Its rows are not the dataset's, or are the last.
+        return None
+    return int(view.storage_offset()) // strides[0], view.as_strided((rows, *shape), strides)
+
+
+def _scores(samples: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Each sample's scores. One with a NaN or Inf has none: the script may well list those."""
+    values = samples.float()
+    is_finite = values.isfinite().all(1)
+    high, low = values.amax(1), values.amin(1)
+    scores = {"the highest value": high, "the lowest value": -low}
+    if values.shape[1] > 1:
+        scores["the least spread"] = low - high
+        scores["the most zeros"] = (values == 0).sum(1).float()
+    for what, score in scores.items():
+        yield what, torch.where(is_finite, score, -torch.inf)

@@ -51,12 +51,14 @@ class EditFeeder:
             elif draws_anew:
                 rng.skip_draws(edit.skipped_draws, self._device)
         uses_a_size = any(flow.reaches(call.site.stack) for flow in self._sizes_read)
-        if edit.sizes and uses_a_size and call.name not in _SIZES:
+        needs_new_size = uses_a_size and call.name not in _SIZES
+        if edit.sizes and needs_new_size:
             make = _with_sizes(make, *edit.sizes)
         if call.name in ("backward", "grad"):
             make = _retaining(make, 2 if call.is_backward else 3)
         value = self._beneath(call, make)
-        if edit.sizes and (call.name in _SIZES or type(value) is torch.Size):
+        reads_a_size = call.name in _SIZES or type(value) is torch.Size
+        if edit.sizes and reads_a_size:
             self._sizes_read.append(flow_from(call.site.stack))
         if draws_anew:
             with unobserved():

@@ -48,10 +48,12 @@ def of_operand(name: str, args: Sequence[Any]) -> tuple[Edge, Tensor] | None:
     For an overflow, the distance is the share of the range that is still free. Elements that are
     past the edge already are left out: in a healthy step, the script has dealt with them.
     """
-    if name in _EXPONENTIALS and _is_measurable(args[0]) and args[0].dtype in stats.REAL:
+    can_overflow = name in _EXPONENTIALS and _is_measurable(args[0]) and args[0].dtype in stats.REAL
+    if can_overflow:
         limit = math.log(torch.finfo(args[0].dtype).max)
         return "overflow", _least(1 - args[0].float() / limit)
-    if name not in _DOMAINS or (name == "pow" and not _has_an_edge(args[1])):
+    is_safe_power = name == "pow" and not _has_an_edge(args[1])
+    if name not in _DOMAINS or is_safe_power:
         return None
     position, edge, distances = _DOMAINS[name]
     if not _is_measurable(args[position]):
@@ -61,7 +63,8 @@ def of_operand(name: str, args: Sequence[Any]) -> tuple[Edge, Tensor] | None:
 
 def of_result(name: str, result: Any) -> Tensor | None:
     """The share of float16's range that an op's result leaves free."""
-    if name not in _GROWING or not _is_measurable(result) or result.dtype != torch.float16:
+    can_overflow = name in _GROWING and _is_measurable(result) and result.dtype == torch.float16
+    if not can_overflow:
         return None
     return _least(1 - result.float().abs() / torch.finfo(torch.float16).max)
 

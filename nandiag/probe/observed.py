@@ -48,8 +48,9 @@ class Observed:
         self.low, self.high = _ranges(pool, seen, by_column)
         is_flag = self.is_binary and own is not batch.fields[0]  # A mask, unless it is the input.
         self.is_frozen |= is_flag or not len(self.values) or self._has_structure(is_number)
-        if self.is_continuous and pool.dim() == 2 and len(pool) >= _ENOUGH_ROWS:
-            self.editable &= ~((pool == 0) | (pool == 1)).all(0)  # One-hot columns in a table.
+        is_table = self.is_continuous and pool.dim() == 2
+        if is_table and len(pool) >= _ENOUGH_ROWS:
+            self.editable &= ~((pool == 0) | (pool == 1)).all(0)  # Its one-hot columns.
 
     @property
     def is_waveform(self) -> bool:
@@ -76,9 +77,7 @@ class Observed:
         values, pool = self.field.values, self._pool
         if any(_padding_by(values, other.values).any() for other in self._others):
             return True
-        if (
-            pool.shape[-1] >= _ENOUGH_ROWS and (pool.diff() >= 0).all()
-        ):  # Offsets, positions, times.
+        if pool.shape[-1] >= _ENOUGH_ROWS and (pool.diff() >= 0).all():  # Offsets, or times.
             return True
         if not is_number:
             return values.dim() == 1 and len(values.unique()) == len(values)
@@ -92,7 +91,7 @@ class Observed:
         return any(t.numel() > 1 and t.std() <= 1e-3 * t.abs().mean() + 1e-6 for t in totals)
 
     def _likely_range(self) -> tuple[Tensor, Tensor]:
-        """A few rows don't show a column's whole range. They show its sign, and a bound of 1."""
+        """Each column's seen range, widened: a few rows show only its sign, and a bound of 1."""
         width = (self.high - self.low) / 2
         low = torch.where(self.low >= 0, (self.low - width).clamp(min=0), self.low - width)
         high = torch.where(self.high <= 0, (self.high + width).clamp(max=0), self.high + width)
@@ -129,20 +128,23 @@ class Observed:
         values = torch.where(where & self.editable, torch.as_tensor(new).to(old.dtype), old)
         twins = [other for other in self._others if _is_copy(other.values, old)]
         has_blank_row = old.dim() > 1 and (_blank_rows(values) & ~_blank_rows(old)).any()
-        if stats.same_values(values, old) or has_blank_row or not self._keeps_order(values, twins):
+        if stats.same_values(values, old):
+            return None
+        if has_blank_row or not self._keeps_order(values, twins):
             return None
         copies = {own: torch.where(own.values == old, values, own.values) for own in twins}
         return {self.field: values, **copies}
 
     def _keeps_order(self, values: Tensor, twins: list[Field]) -> bool:
-        """Such as that a start is never after its end."""
+        """Whether the values keep the data's orders, such as that no start is after its end."""
         old, pool = self.field.values, self._pool
         for other in (other.values for other in self._others if other not in twins):
             if (other.shape, other.dtype) == (old.shape, old.dtype) and old.numel() >= _ENOUGH_ROWS:
                 for compare in (torch.le, torch.ge):
                     if compare(old, other).all() and not compare(values, other).all():
                         return False
-        if pool.dim() == 1 or pool.shape[-1] > _FEW_VALUES or not self.has_rows:
+        has_few_columns = pool.dim() != 1 and pool.shape[-1] <= _FEW_VALUES
+        if not (has_few_columns and self.has_rows):
             return True
         return bool((_column_order(values) | ~_column_order(pool)).all())
 
@@ -152,14 +154,14 @@ def _wide(values: Tensor) -> Tensor:
 
 
 def _sample(values: Tensor) -> Tensor:
-    """Evenly spread over a flat tensor, and with both extremes."""
+    """A sample that is evenly spread over a flat tensor, and has both extremes."""
     if len(values) <= _SAMPLE:
         return values
     return torch.cat([values[:: len(values) // _SAMPLE | 1], torch.stack(values.aminmax())])
 
 
 def _is_copy(other: Tensor, values: Tensor) -> bool:
-    """A language model's labels are its input, but for a negative id where there is no loss."""
+    """Whether the two are equal, but for negative ids, as a language model's input and labels."""
     if (other.shape, other.dtype) != (values.shape, values.dtype):
         return False
     if values.is_floating_point() or values.is_complex():
@@ -199,10 +201,12 @@ def _padding_ids(values: Tensor) -> list[float]:
 def _padding_by(marks: Tensor, values: Tensor) -> Tensor:
     """The elements of `values` that are all alike where a mask or a list of lengths says so."""
     nothing = torch.zeros((), dtype=torch.bool)
-    if marks.is_complex() or values.is_complex() or len(marks) != len(values):
+    are_real = not (marks.is_complex() or values.is_complex())
+    if not are_real or len(marks) != len(values):
         return nothing
     choices = []
-    if marks.dim() == 1 and not marks.is_floating_point() and marks.dtype != torch.bool:
+    is_integer = not marks.is_floating_point() and marks.dtype != torch.bool
+    if marks.dim() == 1 and is_integer:  # It may be a list of lengths.
         for axis in (axis for axis in range(1, values.dim()) if values.shape[axis] >= marks.max()):
             beyond = torch.arange(values.shape[axis]) >= marks[:, None]
             shape = [size if own in (0, axis) else 1 for own, size in enumerate(values.shape)]

@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import logging
+import math
+import pickle
 import random
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from nandiag import frames
 from nandiag.compat.tensors import unobserved
-from nandiag.probe import decisions, edits
+from nandiag.probe import edits
 from nandiag.probe.edit import Distances, Edit, Kind, StepBatch
 from nandiag.probe.margins import RiskyOp
 from nandiag.probe.observed import Observed
 from nandiag.probe.steering import Steering
 from nandiag.probe.trial import Outcome, Trials
+from nandiag.rerun.call_log import CallLog, LoggedCall
+from nandiag.rerun.functions import function_traits
+from nandiag.source import guards
+from nandiag.source.flow import flow_from
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +56,7 @@ class Candidate(NamedTuple):
 
 @dataclass
 class Results:
-    """Of all steps so far."""
+    """What the trials of all steps so far have shown."""
 
     trials: Counter[str] = field(default_factory=Counter)
     distances: dict[RiskyOp, float] = field(default_factory=dict)
@@ -102,7 +110,7 @@ class StepSearch:
             tick()
 
     def _stages(self, batches: Sequence[StepBatch]) -> list[list[tuple[StepBatch, Kind]]]:
-        """The simplest edits come first, since they make the clearest findings."""
+        """The kinds of edit in stages, the simplest first: they make the clearest findings."""
         plausible, bold = [], []
         searching = [(batches[0], edits.other_draws(self._unedited.random_ops))]
         for batch in batches:
@@ -121,7 +129,7 @@ class StepSearch:
             earlier[:] = [*earlier[-3:], own.values]
 
     def _try(self, batch: StepBatch, edit: Edit) -> Distances | None:
-        """None if it seems to do harm."""
+        """Run one trial. Returns the risky ops' distances, or None if it seems to do harm."""
         unedited, outcome = self._unedited, self._trials.run(edit)
         harmed = outcome.nonfinite - unedited.nonfinite
         if harmed or outcome.error:
@@ -142,13 +150,10 @@ class StepSearch:
     def _keep(self, batch: StepBatch, edit: Edit, places: set[str], outcome: Outcome) -> None:
         log.debug("step %d, %s: non-finite values from %s", self._step, edit.words, sorted(places))
         origin = self._origin_of(places)
-        if (
-            origin.is_confirmed
-            or edit.kind in origin.kinds
-            or len(origin.kinds) >= _KINDS_PER_ORIGIN
-        ):
+        has_enough_edits = edit.kind in origin.kinds or len(origin.kinds) >= _KINDS_PER_ORIGIN
+        if origin.is_confirmed or has_enough_edits:
             return
-        if place := decisions.first_doubt(self._trials.call_log, self._unedited, outcome):
+        if place := _first_doubt(self._trials.call_log, self._unedited, outcome):
             origin.doubt = origin.doubt or (
                 f"One edit made a NaN or Inf in a trial ({edit.words}). It is no finding, since "
                 f"the script reads other values at {place}, and may deal with such a batch."
@@ -159,9 +164,10 @@ class StepSearch:
         self.candidates.append(Candidate(batch, edit, origin, in_training))
 
     def _origin_of(self, places: set[str]) -> Origin:
-        """An edit that trips a known origin says nothing sure about what comes after that."""
+        """The known origin among these places, or a new one. What follows a known one is unsure."""
         for origin in self._results.origins:
-            if origin.places == places or (origin.places and origin.places < places):
+            is_among_them = origin.places and origin.places < places
+            if origin.places == places or is_among_them:
                 return origin
         self._results.origins.append(Origin(places))
         return self._results.origins[-1]
@@ -172,3 +178,34 @@ def _then_until_empty(first: list[Turns], queues: list[Turns]) -> Iterator[Turns
     for turns in queues:
         while turns:
             yield turns
+
+
+def _first_doubt(call_log: CallLog, unedited: Outcome, edited: Outcome) -> str | None:
+    """The place at which the script may turn another way before the harm, if there is one.
+
+    A trial repeats the calls, but not the Python between them. That Python can only act otherwise
+    if it reads another value out of a tensor, and every such read is in the log.
+    """
+    calls = call_log.calls[: edited.harmed_at]
+    passes = [index for index, call in enumerate(call_log.calls) if call.is_backward]
+    last_pass = max(passes, default=len(calls))
+    for index, call in enumerate(calls):
+        if edited.reads.get(index) == unedited.reads.get(index) or index not in edited.reads:
+            continue
+        value = pickle.loads(edited.reads[index])
+        is_only_logged = index > last_pass and type(value) is float and math.isfinite(value)
+        if is_only_logged or guards.gives_up_at(call.site.stack):
+            continue
+        if _matters(call, value, call_log.calls[index + 1 : len(calls) + 1]):
+            return frames.place(call.site.stack) or "a line that is not the script's own"
+    return None
+
+
+def _matters(read: LoggedCall, value: Any, later: list[LoggedCall]) -> bool:
+    """Whether the script tests the value, or computes with it in a call that holds the old one."""
+    flow = flow_from(read.site.stack)
+    if read.name == "__bool__" or flow.is_tested:
+        return True
+    if type(value) is torch.Size or read.name in ("size", "__len__"):  # Trials replace those.
+        return False
+    return any(flow.reaches(c.site.stack) for c in later if not function_traits(c.name).reads)

@@ -59,7 +59,7 @@ class Steering:
         return self._start.get(risky, 0) / self._best[risky][0]
 
     def _move(self, start: _Attempt) -> Generator[Edit, Distances | None, bool]:
-        """Returns False if it did harm."""
+        """Try one random move from `start`. Returns False if it did harm."""
         own, old = start.observed, start.observed.field.values
         values = torch.where(self._places(start), self._donor(start).to(old.dtype), start.values)
         changed = own.changed(values != old, values)
@@ -96,7 +96,8 @@ class Steering:
     def _donor(self, start: _Attempt) -> Tensor:
         """Values that the data has had in such places. Ids stay in their column, or their list."""
         own, values = start.observed, start.observed.field.values
-        if (own.is_continuous or values.is_floating_point()) and self._chance.random() < 0.7:
+        is_number = own.is_continuous or values.is_floating_point()
+        if is_number and self._chance.random() < 0.7:
             return self._chance.choice((own.low, own.high))
         axis = -1 if start.row is None else 0
         place = self._chance.randrange(values.shape[axis])

@@ -72,7 +72,7 @@ class Trials:
         self.start.add(rewind.roots(call_log))
 
     def run(self, edit: Edit, thorough: bool = False) -> Outcome:
-        """`thorough`: also find the places that make non-finite values."""
+        """Run one trial. If `thorough`, also find the places that make non-finite values."""
         trial = _Trial(self, edit, thorough)
         with ExitStack() as scope:
             scope.callback(self.start.put_back)
@@ -82,7 +82,7 @@ class Trials:
             return trial.run()
 
     def _give_new_gradients(self) -> None:
-        """The script may clear its gradients in place, or read them."""
+        """Give the trial its own gradients, since the script may read or clear them in place."""
         with unobserved():
             for tensor in self.trained:
                 tensor.grad = torch.zeros_like(tensor) if id(tensor) in self._has_grad else None
@@ -145,7 +145,8 @@ class _Trial:
             outcome.reads[self._feeder.index] = pickle.dumps(value)
         for position, tensor in enumerate(tensors_in(value, any_object=True)):
             output = Output(self._feeder.index, position)
-            if output in self._trials.living and not call.tables and not tensor.requires_grad:
+            is_kept_by_the_script = output in self._trials.living and not call.tables
+            if is_kept_by_the_script and not tensor.requires_grad:
                 self._note(output, [tensor])
             if self._keeps_results and is_dense(tensor):
                 is_data = not (call.tables or call.compiled) and tensor.grad_fn is None
@@ -153,7 +154,7 @@ class _Trial:
         return value
 
     def _keep_result(self, output: Output, tensor: Tensor, is_data: bool) -> None:
-        """A view of older memory stays one: the writes to that are taken back."""
+        """Keep a call's result. A view of older memory stays one, as writes to that are undone."""
         with unobserved():
             kept = tensor.detach() if is_data else _shape_of(tensor)
             is_new = is_data and self._trials.start.writes.is_left_alone(tensor)
@@ -166,7 +167,7 @@ class _Trial:
             self._note("gradient", gradients)
 
     def _look_at_model(self, call: LoggedCall) -> None:
-        """Its buffers and attributes are put back as the trial ends."""
+        """Note non-finite buffers and attributes of a model, before the trial puts them back."""
         if not call.tables:
             return
         held = [value for table in call.tables for value in table.values() if _may_hold(value)]
@@ -187,7 +188,7 @@ class _Trial:
         return [tensor for tensor, norm in zip(tensors, reading.values) if not math.isfinite(norm)]
 
     def _kinds(self, values: Iterable[Any]) -> list[str]:
-        """Of those that are not finite."""
+        """The kinds of those values that are not finite."""
         suspicious = self._with_nonfinite_norms(values)
         with unobserved():
             return [kind for tensor in suspicious if (kind := stats.kind_of(tensor))]

@@ -56,7 +56,8 @@ class TrialMode(DispatchMode):
         written = _parts(traits.written(args, kwargs))
         if written:
             self._writes.keep(written)
-        if traits.asserts_on_nan or (traits.can_assert and self._has_other_indices):
+        may_assert = traits.asserts_on_nan or (traits.can_assert and self._has_other_indices)
+        if may_assert:
             _spare_the_device(op, args, kwargs)
         is_risky = traits.base in margins.RISKY and not traits.per_tensor
         if is_risky and (found := margins.of_operand(traits.base, args)):
@@ -104,13 +105,14 @@ class TrialMode(DispatchMode):
         if traits.base not in _COMPARING or len(self.predictions) >= _MOST_PREDICTIONS:
             return
         pair = [value for value in args[:2] if isinstance(value, Tensor) and is_dense(value)]
-        if len(pair) == 2 and pair[0].shape == pair[1].shape and current_node() is None:
+        are_alike = len(pair) == 2 and pair[0].shape == pair[1].shape
+        if are_alike and current_node() is None:
             target, prediction = sorted(pair, key=lambda tensor: tensor.requires_grad)
             if prediction.requires_grad and not target.requires_grad:
                 self.predictions.append((target.clone(), prediction.detach().clone()))
 
     def distances(self) -> dict[RiskyOp, float]:
-        """The least of each risky op, to its edge."""
+        """The least distance of each risky op to its edge."""
         known = self._distances.items()
         least = {risky: min(value.item() for value in values) for risky, values in known}
         return {risky: distance for risky, distance in least.items() if distance < math.inf}
@@ -126,6 +128,6 @@ def _kinds(value: Any) -> set[str]:
 
 
 def _spare_the_device(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    """A device-side assert would end the script's own run too."""
+    """Try the op on the CPU first, since a device-side assert would end the script's run too."""
     if any(not part.is_cpu for part in _parts(args)):
         try_on_the_cpu(op, args, kwargs)
