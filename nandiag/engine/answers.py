@@ -101,7 +101,8 @@ class Answers:
                 absorbed = () if capture else progress.absorbed_by(tracer, events)
             second_run = faults.second_run_of(job.counter, incident, examined.watcher, events)
             live_nan = events.of(examined.live_nan) if examined.live_nan else None
-        if not (capture or incident.seen or incident.reported):
+        has_met_harm = capture or incident.seen or incident.reported
+        if not has_met_harm:
             job.counter.training_never_came()
         ops = tracer.recorder.ops if tracer and not examined.watcher else 0
         skipped = self._policy.skipped_updates

@@ -67,5 +67,5 @@ class BadPasses:
 
 
 def _key(optimizer: Optimizer) -> int:
-    """The same for an optimizer and for a wrapper around it."""
+    """A key that is the same for an optimizer and for a wrapper around it."""
     return id(optimizer.param_groups)

@@ -43,7 +43,7 @@ class Block:
         return self
 
     def _stop(self) -> NoReturn:
-        """Answer first: the block's own clean-up must find all as it left it."""
+        """Answer, and then leave the block, whose own clean-up must find all as it left it."""
         self._has_stopped = True
         self.answer = self._session.conclude(Ending())
         raise _Stop

@@ -20,6 +20,9 @@ class _Copy(NamedTuple):
     values: Tensor
     version: tuple[int, int]  # The id and the version of the buffer when it was copied.
 
+    def may_be_stale(self, buffer: Tensor, version: tuple[int, int]) -> bool:
+        return buffer.numel() <= _SMALL or self.version != version
+
 
 class BufferCopies:
     """Holds one copy of each buffer. A large one is copied again only once it has been written."""
@@ -41,7 +44,7 @@ class BufferCopies:
             for tracked in self._buffers():
                 buffer, copy = tracked.tensor, self._copy_of(tracked)
                 version = id(buffer), names.version(buffer)
-                if copy and (buffer.numel() <= _SMALL or copy.version != version):
+                if copy and copy.may_be_stale(buffer, version):
                     targets.append(copy.values)
                     sources.append(buffer)
                 values = copy.values if copy else names.plain_copy(buffer)
@@ -51,7 +54,7 @@ class BufferCopies:
         self._copies = copies
 
     def put_back_ruined(self) -> list[StateTensor]:
-        """Returns the buffers that were put back.
+        """Put back the buffers that the step has ruined, and return them.
 
         A layer's buffers belong together, as a mean with its variance and count, so all go back.
         """

@@ -20,7 +20,7 @@ class FaultLog:
         self._trials = 0
 
     def note_stop(self) -> None:
-        """The next fault is one that stops the job, so it gets all that a first one does."""
+        """Treat the next fault like a first one, since it stops the job."""
         self._is_stopping = True
 
     def is_worth_a_trial(self, fault: Fault) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,12 +14,12 @@ from nandiag.compat.tensors import unobserved
 from nandiag.debugging import swallowing
 from nandiag.diagnosis import Fault
 from nandiag.engine.snapshots import SnapshotBuilder
-from nandiag.engine.weights import compare_with_the_start
 from nandiag.job.counter import StepCounter
 from nandiag.job.job import Job
 from nandiag.loop.monitor import LoopMonitor
-from nandiag.models.registry import StateTensor
+from nandiag.models.registry import StateTensor, floats_of
 from nandiag.protocol import RECEIVED
+from nandiag.suspects.leaves import StateFacts
 from nandiag.suspects.search import search
 from nandiag.tape.investigate import Findings, investigate_anywhere
 from nandiag.tape.ops import Tape
@@ -28,7 +29,7 @@ from nandiag.trace import cutting
 from nandiag.trace.events import EventBuilder
 from nandiag.trace.record import LiveCheck, LiveOrigin, StorageInfo
 from nandiag.trace.tracer import Tracer
-from nandiag.verdict.evidence import Harmed, SecondRun, TapeTrial, Traced, Upstream
+from nandiag.verdict.evidence import Growth, Harmed, SecondRun, TapeTrial, Traced, Upstream
 from nandiag.watch.watcher import Watcher
 
 log = logging.getLogger(__name__)
@@ -55,17 +56,21 @@ def events_of(job: Job, tracer: Tracer | None, folder: Path, rank: int) -> Event
 
 
 def is_past_limit(counter: StepCounter, incident: Incident, limit: int | None) -> bool:
-    """With several optimizers, only an update shows that its work was one step too many."""
+    """Whether the harm is to a loss past the last step.
+
+    With several optimizers, only an update shows that its work was one step too many.
+    """
     harm = next(iter(incident.harms), None)
-    if harm is None or limit is None or not (harm.reached == "loss" and harm.in_training):
+    if harm is None or limit is None:
         return False
-    return counter.step(harm.site.moment) >= limit
+    is_training_loss = harm.reached == "loss" and harm.in_training
+    return is_training_loss and counter.step(harm.site.moment) >= limit
 
 
 def checks_to_explain(
     checks: list[LiveCheck], sent: list[LiveCheck], cut_short: bool
 ) -> tuple[list[LiveCheck], bool]:
-    """A value that went through a collective is followed up to there.
+    """The checks to cut a tape for. A value that went through a collective is followed to there.
 
     Also returns whether the value was only sent, and did no harm on this rank.
     """
@@ -77,7 +82,8 @@ def checks_to_explain(
     came_back = checks[0].reached == "gradient" and any(
         provenance.origin in origins for check in sent for provenance in check.provenances
     )
-    return sent if sent and (received or came_back) else checks, False
+    went_through_a_collective = sent and (received or came_back)
+    return sent if went_through_a_collective else checks, False
 
 
 def trace(
@@ -153,7 +159,7 @@ class Capturer:
         history = self._monitor.history.curves.draw(lambda layer: layer.path)
         setup = functools.partial(self._constants.tape_of, events=self._events)
         with swallowing(log, "the search for suspects"):  # The device may have no memory for it.
-            facts, growth = compare_with_the_start(self._monitor)
+            facts, growth = _compare_with_the_start(self._monitor)
             found = search(tape, findings, facts, history, setup)
             return found and replace(found, growth=growth)
         return None
@@ -161,7 +167,7 @@ class Capturer:
     def _try_tape(
         self, fault: Fault, checks: list[LiveCheck]
     ) -> tuple[Tape | None, TapeTrial, Findings | None]:
-        """There are findings only if the tape did the harm again."""
+        """Cut the tape and run it. There are findings only if it did the harm again."""
         tape = None
         try:
             tape = self._cut(fault, checks)
@@ -238,9 +244,40 @@ def _is_data(origin: LiveOrigin, watcher: Watcher) -> bool:
 
 
 def _may_be_no_mask(origin: LiveOrigin, watcher: Watcher, events: EventBuilder) -> bool:
-    """A tensor of nothing but Inf was taken for a constant, but a kept result can be that too."""
-    if origin.op or _is_data(origin, watcher) or events.is_state(origin.found_in.storage):
+    """Whether a tensor of nothing but Inf, taken for a constant, may be a kept result."""
+    is_known = origin.op or _is_data(origin, watcher) or events.is_state(origin.found_in.storage)
+    if is_known:
         return False
     storage = origin.found_in.storage.untyped()
     with unobserved():
         return storage is not None and bool(origin.found_in.on(storage).isinf().all())
+
+
+def _compare_with_the_start(monitor: LoopMonitor) -> tuple[StateFacts, Growth | None]:
+    """Compare the weights and buffers with what they were at the first step.
+
+    There is no growth to tell if a weight is too large to measure, or is ruined.
+    """
+    registry = monitor.job.registry
+    with unobserved():
+        state = floats_of(registry.parameters() + registry.buffers())
+        reading = monitor.job.queue.norms([tensor for _, tensor in state])
+        monitor.job.queue.read()
+    never_initialised, constant, grown = set(), set(), []
+    for (tracked, tensor), now in zip(state, reading.values):
+        first = monitor.checks.harm_checker.first_norm(tracked)
+        if first is None:
+            continue
+        # One that has changed may have been loaded since. One that is ruined has no norm to go by.
+        is_as_it_came = math.isclose(first, now, rel_tol=0.01) or not math.isfinite(now)
+        if tracked.name in monitor.checks.came_unwritten and is_as_it_came:
+            never_initialised.add(tracked.name)
+        if tracked.role == "buffer" and first == now:
+            constant.add(tracked.name)
+        is_weight_matrix = tensor.requires_grad and tensor.dim() > 1
+        if is_weight_matrix and 0 < first < math.inf:
+            grown.append(Growth(registry.label(tracked), first, now))
+    facts = StateFacts(frozenset(never_initialised), frozenset(constant))
+    if not all(math.isfinite(growth.now) for growth in grown):
+        return facts, None
+    return facts, max(grown, key=lambda growth: growth.factor, default=None)

@@ -20,7 +20,8 @@ class PastSkippedUpdates(Restorer):
 
     def needs_another_step(self) -> bool:
         skips, steps = self._job.scaler_skips, self._steps
-        if not (steps.limit and skips.total) or skips.applied >= PROBED_STEPS:
+        has_too_few_updates = skips.total and skips.applied < PROBED_STEPS
+        if not (steps.limit and has_too_few_updates):
             return False
         steps.stop_after(steps.limit + 1)
         return True
@@ -35,7 +36,7 @@ class Findings:
         self._origins: set[object] = set()
 
     def confirm(self, watcher: Watcher, rerun: Rerun, witness: Witness) -> bool:
-        """Returns whether the edit did harm. The step must still be rewound."""
+        """Diagnose the edited step, which must still be rewound. Returns whether it did harm."""
         incident, ignore = rerun.incident, self._job.ignore
         with self._job.suspended(), unobserved(autograd=True):
             if rerun.error and not incident.harms:

@@ -54,7 +54,7 @@ class StopPolicy(Policy):
         self._job, self._owner = job, owner
 
     def install(self, undo: ExitStack) -> None:
-        """Called after the back end has been installed."""
+        """Add the policy's own patches, after the back end has been installed."""
 
     @property
     def skipped_updates(self) -> int:
@@ -128,7 +128,7 @@ class ContinuePolicy(StopPolicy):
 
     @property
     def _attempt(self) -> tuple[int, int]:
-        """A step has one fault. One that the script gives up and begins anew may have another."""
+        """The step and the try at it. Each has one fault, and a script may begin a step anew."""
         counter = self._job.counter
         return counter.step(counter.now), self._passes.clearings
 
@@ -151,7 +151,7 @@ class ContinuePolicy(StopPolicy):
         return self._ruined_role() == "parameter"
 
     def _follows_from_ruined_state(self, harms: list[Harm]) -> bool:
-        """Ruined weights spoil all that comes after. Running statistics spoil only evaluation."""
+        """Whether ruined state explains it: weights spoil everything, and buffers evaluation."""
         role = self._ruined_role()
         in_training = any(
             h.in_training or h.reached in ("parameter", "optimizer_state") for h in harms

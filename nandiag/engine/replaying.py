@@ -75,7 +75,8 @@ def _is_reconstructed(stored: Checkpoint) -> bool:
 def _limits(findings: Findings) -> list[str]:
     notes = []
     origin = findings.fault and findings.fault.origin
-    if origin and origin.op and not origin.reexecuted:
+    is_off_the_tape = origin and origin.op and not origin.reexecuted
+    if is_off_the_tape:
         notes.append(
             "The origin's op is not on the tape and was not run again; its stored value was."
         )

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nandiag import frames
+import torch
+
+from nandiag import frames, words
 from nandiag.checks.harm_checker import HarmChecker
 from nandiag.checks.state import StateChecks
 from nandiag.compat import accelerators, compiling, recursion
 from nandiag.compat.tensors import unobserved
 from nandiag.devices import Placement
-from nandiag.engine import device_failure, progress
+from nandiag.diagnosis import Event
+from nandiag.engine import progress
 from nandiag.engine.answers import Answers, Ending, Examined
 from nandiag.engine.findings import PROBED_STEPS, Findings, PastSkippedUpdates
 from nandiag.engine.policies import ContinuePolicy, Owner, SkipPolicy, StopPolicy, WatchStopPolicy
@@ -40,6 +44,7 @@ DEFER_VARIABLE = "NANDIAG_DEFER_CHECKS"
 _LONGEST_WAIT = 3.0  # Seconds, for a device that may be stuck in a collective.
 _NO_UPDATE = "Training read a non-finite value, and made no update after that"
 _EAGER = "torch.compile was switched off to check every op. `nandiag watch` keeps it on."
+_MOST_OPS = 12  # That a note on a failed device lists.
 
 
 class Session:
@@ -94,7 +99,7 @@ class Session:
 
     @property
     def tracer(self) -> Tracer | None:
-        """The one at work. `watch` has one only before the first step, and in a second run."""
+        """The tracer at work. `watch` has one only before the first step, and in a second run."""
         if isinstance(self._backend, Tracer):
             return self._backend
         if self._rerun:
@@ -162,7 +167,7 @@ class Session:
         return accelerators.error_of(self.job.accelerators())
 
     def look_once_more(self, error: BaseException | None, exit_frames: frames.Stack) -> None:
-        """The script has ended. Harm may lie in what it did last, or be what it died of."""
+        """Look for harm in what the script did last, or died of, now that it has ended."""
         self.monitor.steps.limit = None
         self.job.position.script_ended()
         if self.device_error():
@@ -201,7 +206,7 @@ class Session:
         if self.has_harm or not self.job.counter.now.updates:  # Otherwise all in use is known.
             self.job.search()
         if ending.by_another_rank:
-            answers = device_failure.answer_within(self.job.accelerators(), _LONGEST_WAIT)
+            answers = _devices_answer_within(self.job.accelerators(), _LONGEST_WAIT)
             ending = replace(ending, is_device_readable=answers)
         elif failure := self.device_error():
             ending = replace(ending, error=ending.error or failure, is_device_readable=False)
@@ -212,7 +217,8 @@ class Session:
         if faults.answer and self._request.on_fault == "stop":
             faults.note_stop()
         answer = faults.close(self.answers.of(self._examined(), ending), self._policy.why_stopped)
-        if not (ending.final or ending.by_another_rank) and ending.is_device_readable:
+        may_go_on = not (ending.final or ending.by_another_rank)
+        if may_go_on and ending.is_device_readable:
             self.monitor.alarms.incident.cleanup.close()
         return replace(answer, findings=tuple(self._findings.found))
 
@@ -254,5 +260,32 @@ class Session:
         else:
             suspects = self.tracer.asserting.since_last_wait() if self.tracer else []
         events = EventBuilder(self.job.counter, Path(self._request.folder), self.answers.rank, {})
-        for note in device_failure.notes([replace(events.at(s), op=op) for op, s in suspects]):
+        for note in _notes_on_failure([replace(events.at(s), op=op) for op, s in suspects]):
             self.job.notes.note(note)
+
+
+def _devices_answer_within(devices: Iterable[torch.device], seconds: float) -> bool:
+    """Whether the devices answer in time. One may have failed, or be stuck in a collective."""
+    errors: list[Exception | None] = []
+    waiter = threading.Thread(
+        target=lambda: errors.append(accelerators.error_of(devices, all_streams=True)), daemon=True
+    )
+    waiter.start()
+    waiter.join(seconds)
+    return errors == [None]
+
+
+def _notes_on_failure(suspects: Sequence[Event]) -> list[str]:
+    """The notes on a failed device. `suspects` can assert, and ran since it last answered."""
+    places = (f"{e.op} ({e.file}:{e.line})" if e.file else str(e.op) for e in suspects)
+    listed = words.listing(list(dict.fromkeys(places)), _MOST_OPS)
+    return [
+        "A device reports a failure late, so the line above may be innocent. "
+        + (
+            f"These ran since it last answered, and can assert: {listed}."
+            if suspects
+            else "No op that is known to assert ran since it last answered."
+        ),
+        "An assert usually means a label or an index out of range. For the exact line, run with "
+        "--device cpu, or with CUDA_LAUNCH_BLOCKING=1 in the environment.",
+    ]

@@ -53,14 +53,14 @@ class SnapshotBuilder:
         return value_before(self._storages.ref(parts[0]), segments)
 
     def _export(self, tensor: Tensor, segments: Sequence[Segment]) -> Tensor | None:
-        """As it was before the step, or as it is if the step made it."""
+        """The tensor for the file: as it was before the step, or as it is if the step made it."""
         found = self._before(tensor, segments)
         if found is None and is_dense(tensor):
             found = tensor
         return None if found is None else self._exports.tensor(found)
 
     def batches(self, segments: Sequence[Segment]) -> list[Batch]:
-        """Those that the step used, which are not always those that it fetched."""
+        """The batches that the step used, which are not always those that it fetched."""
         contexts = _contexts(segments)
         inputs = [tensor for context in contexts for _, tensor in context.inputs]
         read = {info for segment in segments for info, _ in segment.leaves}
@@ -71,27 +71,22 @@ class SnapshotBuilder:
                 return True
             return any(stats.same_values(tensor, other) for tensor in tensors for other in inputs)
 
-        return [
-            b
-            for b in dict.fromkeys(b for context in contexts for b in context.batches)
-            if was_used(b)
-        ]
+        fetched = dict.fromkeys(batch for context in contexts for batch in context.batches)
+        return [batch for batch in fetched if was_used(batch)]
 
     def batch_facts(self, step: int) -> dict[str, Any]:
         """What a tape needs to know to name rows of the batch."""
         segments = self._since(step)
         batches = self.batches(segments)
-        shapes = [
-            tuple(t.shape)
-            for context in _contexts(segments)
-            for _, t in context.inputs
-            if is_dense(t)
-        ]
+        inputs = (tensor for context in _contexts(segments) for _, tensor in context.inputs)
+        shapes = [tuple(tensor.shape) for tensor in inputs if is_dense(tensor)]
         firsts = {shape[0] for shape in shapes if shape}
         indices = batches[0].dataset_indices if len(batches) == 1 else ()
-        size = (
-            len(indices) if len(indices) in firsts else firsts.pop() if len(firsts) == 1 else None
-        )
+        size = None
+        if len(indices) in firsts:
+            size = len(indices)
+        elif len(firsts) == 1:
+            size = firsts.pop()
         return {
             "batch_size": size,
             "dataset_indices": indices if len(indices) == size else (),
@@ -101,15 +96,16 @@ class SnapshotBuilder:
     def sample_of(self, values: Tensor) -> Sample | None:
         """The field and rows of the batch that hold exactly these non-finite values."""
         contexts = _contexts(self._segments)[::-1]
-        fields = [
-            (name, tensor, batch.dataset_indices)
-            for context in contexts
-            for batch in reversed(context.batches)
-            for name, tensor in named_floats(batch.content, "batch")
-        ] + [(name, tensor, ()) for context in contexts for name, tensor in context.inputs]
+        fields: list[tuple[str, Tensor, Sequence[int]]] = []
+        for context in contexts:
+            for batch in reversed(context.batches):
+                named = named_floats(batch.content, "batch")
+                fields += [(name, tensor, batch.dataset_indices) for name, tensor in named]
+        fields += [(name, tensor, ()) for context in contexts for name, tensor in context.inputs]
         wanted = bad_elements(values).cpu().reshape(-1)
         for name, tensor, indices in fields:
-            if not is_dense(tensor) or tensor.numel() != len(wanted) or not tensor.dim():
+            may_hold_them = is_dense(tensor) and tensor.numel() == len(wanted) and tensor.dim()
+            if not may_hold_them:
                 continue
             bad = bad_elements(tensor).cpu()
             if wanted.any() and torch.equal(bad.reshape(-1), wanted):
