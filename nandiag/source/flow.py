@@ -35,7 +35,8 @@ def flow_from(stack: frames.Stack) -> Flow:
         variables &= _shared_variables(scope)
         is_stored = frame.user and (is_stored or any(map(_objects_changed_by, users)))
         is_returned = any(isinstance(node, ast.Return) for node in users)
-        if users and not (is_returned or is_stored or variables):
+        reaches_the_caller = is_returned or is_stored or variables
+        if users and not reaches_the_caller:
             break
     return Flow(is_tested, frozenset(lines))
 
@@ -50,7 +51,8 @@ def _users_in(
     users = []
     for node in syntax.work_of(scope):
         lines = syntax.lines(node)
-        if line in lines or (lines[0] > line and variables & syntax.variables_in(node)):
+        uses_it = line in lines or (lines[0] > line and variables & syntax.variables_in(node))
+        if uses_it:
             users.append(node)
             variables |= syntax.assigned_by(node) | _objects_changed_by(node)
             if line in lines and is_stored:
@@ -59,7 +61,7 @@ def _users_in(
 
 
 def _objects_changed_by(node: ast.stmt | ast.expr) -> set[str]:
-    """Those that it may store a value in, as `meter.add(x)` and `meter.last = x` do."""
+    """The objects that it may store a value in, as `meter.add(x)` and `meter.last = x` do."""
     match node:
         case ast.Expr(ast.Call(ast.Attribute(owner))):
             return {ast.unparse(owner)}
@@ -82,6 +84,6 @@ def _shared_variables(scope: ast.AST) -> set[str]:
 
 
 def _decides(node: ast.stmt | ast.expr) -> bool:
-    """`work_of` gives an expression only for the head of an `if`, a loop or a `with`."""
+    """Whether it makes a choice. A bare expression is the head of an `if`, a loop or a `with`."""
     choices = (ast.Assert, ast.IfExp, ast.BoolOp)
     return isinstance(node, ast.expr) or any(isinstance(part, choices) for part in ast.walk(node))

@@ -29,7 +29,7 @@ class Guard(NamedTuple):
     fires_on: frozenset[bool]  # The results of torch's own tests that can make it give up.
 
     def may_fire_on(self, read: object) -> bool:
-        """`read` came out of a tensor: the value itself, or the result of torch's own test."""
+        """Whether it may give up on `read`: the value itself, or the result of torch's test."""
         if isinstance(read, float):
             return not math.isfinite(read)
         return bool(read) in self.fires_on
@@ -85,7 +85,8 @@ def of_replacement(ending: frames.Stack) -> Guard | None:
             kinds = _true_of(node.test) or _EVERY_KIND
             replaced = syntax.assigned_by(node) & syntax.variables_in(node.test)
             is_before = syntax.lines(node)[-1] < failed.lineno
-            if is_before and "finite" not in kinds and replaced & syntax.variables_in(failed.test):
+            is_earlier_nan_test = is_before and "finite" not in kinds
+            if is_earlier_nan_test and replaced & syntax.variables_in(failed.test):
                 return Guard(frame.file, syntax.lines(node.test), kinds, _fires_on(node.test))
     return None
 
@@ -154,9 +155,9 @@ def _flows_into(user: ast.stmt | ast.expr, frame: Frame, source: frames.Stack) -
     variables: set[str] = set()
     for node, _ in syntax.statements(frame.file):
         lies_between = syntax.is_simple(node) and lines[-1] <= syntax.lines(node)[-1] < user.lineno
-        if lies_between and (
-            lines[-1] in syntax.lines(node) or variables & syntax.variables_in(node)
-        ):
+        if not lies_between:
+            continue
+        if lines[-1] in syntax.lines(node) or variables & syntax.variables_in(node):
             variables |= syntax.assigned_by(node)
     return bool(variables & syntax.variables_in(user))
 
@@ -231,7 +232,7 @@ def _is_under(frame: Frame, guard: ast.If | ast.Assert) -> bool:
 
 
 def _gives_up(guard: ast.If | ast.Assert, in_loop: bool) -> bool:
-    """Outside a loop, `return` only skips the batch."""
+    """Whether the guard ends training. Outside a loop, `return` only skips the batch."""
     last = _last_of_branch(guard)
     exits = isinstance(last, ast.Expr) and not syntax.called(last).isdisjoint(_EXITS)
     returns = in_loop and isinstance(last, ast.Return)

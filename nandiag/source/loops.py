@@ -16,7 +16,7 @@ Loop = ast.For | ast.While
 
 
 def _loops_around(frame: Frame) -> list[Loop]:
-    """Those of its own function whose bodies hold its line."""
+    """The loops of the frame's own function whose bodies hold its line."""
     scope = syntax.scope_at(frame.file, frame.line)
     loops = (node for node in ast.walk(scope) if isinstance(node, Loop))
     return [
@@ -28,16 +28,12 @@ def _loops_around(frame: Frame) -> list[Loop]:
 
 def are_in_one_loop(one: frames.Stack, other: frames.Stack) -> bool:
     """Whether the body of a loop in the user's own code holds both."""
-    mine, theirs = (
-        {
-            id(loop)
-            for frame in frames.readable(stack)
-            if frame.user
-            for loop in _loops_around(frame)
-        }
-        for stack in (one, other)
-    )
-    return not mine.isdisjoint(theirs)
+    return not _users_loops(one).isdisjoint(_users_loops(other))
+
+
+def _users_loops(stack: frames.Stack) -> set[int]:
+    calls = (frame for frame in frames.readable(stack) if frame.user)
+    return {id(loop) for frame in calls for loop in _loops_around(frame)}
 
 
 def may_leave_its_loop(stack: frames.Stack) -> bool:
@@ -76,7 +72,7 @@ def trains_later(stack: frames.Stack) -> bool:
 
 
 def _is_training_call(node: ast.AST) -> bool:
-    """A trainer's `train` is one, and a model's is not."""
+    """Whether it calls something that trains. A trainer's `train` does, and a model's does not."""
     if not isinstance(node, ast.Call):
         return False
     is_trainers = ast.unparse(node.func).lower().endswith("trainer.train")

@@ -20,15 +20,14 @@ def is_tested(stack: frames.Stack) -> bool:
 
 
 def _functions_that_test() -> set[str]:
-    """The names of the user's own helpers, such as a meter's `update`."""
-    return {
-        function.name
-        for file in frames.user_files()
-        for function in syntax.functions(file)
-        if _finds_test(
-            function, {argument.arg for argument in function.args.args} - {"self"}, _TESTS
-        )
-    }
+    """The names of the user's functions that test an argument, such as a meter's `update`."""
+    found = set()
+    for file in frames.user_files():
+        for function in syntax.functions(file):
+            arguments = {argument.arg for argument in function.args.args} - {"self"}
+            if _finds_test(function, arguments, _TESTS):
+                found.add(function.name)
+    return found
 
 
 def _is_tested_after(frame: Frame, tests: frozenset[str]) -> bool:

@@ -21,7 +21,7 @@ def _parsed(source: str) -> ast.Module:
 
 
 def statements(file: str) -> Iterator[tuple[ast.stmt, bool]]:
-    """In the order of the source, each with whether it stands in a loop of its own function."""
+    """A file's statements in order, each with whether it is in a loop of its own function."""
 
     def walk(parent: ast.AST, in_loop: bool) -> Iterator[tuple[ast.stmt, bool]]:
         for node in ast.iter_child_nodes(parent):
@@ -65,7 +65,7 @@ def variables_in(node: ast.AST) -> set[str]:
 
 
 def assigned_by(statement: ast.AST) -> set[str]:
-    """`scores.append(x)` and `scores[i] = x` count as assignments to `scores`."""
+    """The variables that it assigns. `scores.append(x)` and `scores[i] = x` assign `scores`."""
     match statement:
         case ast.Expr(ast.Call(ast.Attribute(owner, "append" | "extend"))):
             return {ast.unparse(owner)}
