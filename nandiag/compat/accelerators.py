@@ -25,7 +25,7 @@ def capturing() -> bool:
 
 @functools.cache
 def _backend(device: torch.device) -> Any:
-    """Such as `torch.cuda`. Asking a device for its type takes as long as a small op."""
+    """The device's module, such as `torch.cuda`. Asking for its type costs a small op's time."""
     return getattr(torch, device.type, None)
 
 
@@ -70,7 +70,7 @@ class GraphListener(Protocol):
 
 
 def tap_graphs(undo: ExitStack, listener: GraphListener) -> None:
-    """A graph's replay runs its kernels past every hook and mode."""
+    """Tell the listener of CUDA graphs, whose replays run kernels past every hook and mode."""
 
     def capture_end(original: Any, graph: object) -> None:
         original(graph)

@@ -35,7 +35,7 @@ def uncompiled(function: F) -> F:
 
 
 def transparent(function: F) -> F:
-    """The compiler starts at what this function calls, as it does for `Module.__call__`."""
+    """Have the compiler start at what this function calls, as it does for `Module.__call__`."""
     _skip_frames(function, False)
     return function
 
@@ -45,7 +45,7 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def _for_torch_itself() -> bool:
-    """`cond` and `flex_attention` call torch.compile to build their operator, and must go on."""
+    """Whether torch is the caller, as when `cond` or `flex_attention` builds its operator."""
     caller = sys._getframe(3).f_globals.get("__name__", "")
     return bool(caller.startswith("torch.") and caller != "torch.nn.modules.module")
 
@@ -116,7 +116,7 @@ def as_compiled(forced_eager: bool) -> AbstractContextManager[Any]:
 
 
 def around_export(undo: ExitStack, around: Callable[[Callable[[], Any]], Any]) -> None:
-    """An export would trace our hooks and modes into its graph, or refuse them."""
+    """Send each export through `around`: it would trace our hooks and modes, or refuse them."""
 
     def export(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return around(functools.partial(original, *args, **kwargs))

@@ -10,7 +10,7 @@ from typing import Any
 
 
 def after_import(name: str, action: Callable[[], None]) -> Callable[[], None]:
-    """At once if it has been imported, as by a .pth file. Returns a function to call it off."""
+    """Call `action` once the module is imported, or at once. Returns a function to cancel it."""
     finder = _AfterImport(name, action)
     if name in sys.modules:
         action()

@@ -36,7 +36,7 @@ class DispatchMode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Torch's guard costs microseconds per op; `compiling.uncompiled` does its job."""
+        """Drop torch's guard, which costs microseconds per op. `uncompiled` does its job."""
         return False
 
     def install(self, undo: ExitStack) -> None:
@@ -57,7 +57,7 @@ class DispatchMode(TorchDispatchMode):
             return
 
         def dispatch(original: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
-            """An older torch wants a rule for each pair of a higher-order op and a mode."""
+            """Give an older torch the rule that it wants for each higher-order op and mode."""
             op.python_key_table[type(self)] = lambda _, *a, **k: self.__torch_dispatch__(
                 op, (), a, k
             )
@@ -125,7 +125,7 @@ class FunctionMode(TorchFunctionMode):
         return self in torch.overrides._get_current_function_mode_stack()
 
     def leave(self) -> int:
-        """Returns the number of modes that were above it, or -1 if it was not on the stack."""
+        """Leave the stack. Returns how many modes were above it, or -1 if it was not there."""
         if _c._len_torch_function_stack() == 1 and _c._get_function_stack_at(0) is self:
             _c._pop_torch_function_stack()
             return 0
@@ -152,7 +152,7 @@ class FunctionMode(TorchFunctionMode):
 
 
 class AtThreadExit:
-    """Keep one in a thread-local. A mode left on a dying thread's stack can deadlock Python."""
+    """Acts as its thread ends, if kept in a thread-local. A mode left behind can deadlock."""
 
     def __init__(self, action: Callable[[], object]) -> None:
         self._action, self._ident, self._thread = action, threading.get_ident, threading.get_ident()

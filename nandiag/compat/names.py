@@ -37,7 +37,7 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 
 def entry(table: dict[str, Any], key: str) -> Any:
-    """TorchScript's tables have no `get`."""
+    """Like `table.get`, which TorchScript's tables lack."""
     return table[key] if key in table else None  # noqa: SIM401
 
 
@@ -66,18 +66,21 @@ def global_module_hooks() -> list[Any]:
 
 
 def module_tables(modules: list[nn.Module]) -> list[dict[str, Any]]:
-    """`functional_call` swaps parameters in the second kind. TorchScript's are no dicts."""
+    """The modules' tables of attributes, and of parameters, which `functional_call` swaps.
+
+    TorchScript's tables of parameters are no dicts, and are left out.
+    """
     attributes = list(map(vars, modules))
     return attributes + [t for own in attributes if type(t := own.get("_parameters")) is dict and t]
 
 
 def is_built(module: nn.Module) -> bool:
-    """False for a module whose `__init__` has not run, on which every method raises."""
+    """Whether the module's `__init__` has run. Until then every method raises."""
     return "_modules" in vars(module)
 
 
 def revive(thing: T) -> T:
-    """Older torches free a tensor or storage that came from a weak reference or from `gc`."""
+    """Make a tensor or storage from a weak reference or `gc` safe. Older torches free it."""
     if _NEEDS_REVIVAL and thing is not None:
         thing._fix_weakref()  # type: ignore[attr-defined]
     return thing
@@ -90,7 +93,7 @@ def free(storage: UntypedStorage) -> None:
 
 
 def is_base(tensor: Tensor) -> bool:
-    """Asking a view about its autograd node can raise, if its base has been written."""
+    """Whether it is no view. Asking a view for its node can raise, if its base was written."""
     return tensor._base is None
 
 
@@ -115,7 +118,7 @@ def factor_of(loss: Tensor) -> Any:
 
 
 def norms(tensors: list[Tensor], order: float, dtype: torch.dtype | None = None) -> list[Tensor]:
-    """On an accelerator that takes a few launches for each dtype, however long the list is."""
+    """Each tensor's norm, in a few launches for each dtype, however long the list is."""
     if tensors[0].is_cpu and tensors[-1].is_cpu:
         return list(torch._foreach_norm(tensors, order, dtype=dtype))
     found = list(tensors)
@@ -126,7 +129,7 @@ def norms(tensors: list[Tensor], order: float, dtype: torch.dtype | None = None)
 
 
 def plain_copy(tensor: Tensor) -> Tensor:
-    """One that can be written to later, even if it is made under inference mode."""
+    """A copy that can be written to later, even if it is made under inference mode."""
     with torch.inference_mode(False):
         return tensor.detach().clone()
 
@@ -145,7 +148,7 @@ def grouped(lists: Any) -> Iterable[tuple[Any, list[int]]]:
 
 
 def replica_key(module: nn.Module) -> int:
-    """The same for a module and for the replicas that DataParallel makes, which share its hooks."""
+    """A key that a module shares with its DataParallel replicas, as they share its hooks."""
     return id(module._forward_hooks)
 
 
@@ -154,13 +157,13 @@ def is_replica(module: nn.Module) -> bool:
 
 
 def scaler_tensors(scaler: torch.amp.GradScaler) -> dict[str, Tensor]:
-    """`get_scale` and `state_dict` would wait for the device. Empty before the first use."""
+    """The scaler's state, empty before its first use. `state_dict` would wait for the device."""
     scale, tracker = scaler._scale, scaler._growth_tracker
     return {} if scale is None or tracker is None else {"scale": scale, "growth_tracker": tracker}
 
 
 def restore_scaler(scaler: torch.amp.GradScaler, saved: dict[str, Tensor]) -> None:
-    """Unlike `load_state_dict`, this leaves the scaler's hyperparameters alone."""
+    """Load the scaler's state. Unlike `load_state_dict`, leave its hyperparameters alone."""
     state = {"scale": float(saved["scale"]), "_growth_tracker": int(saved["growth_tracker"])}
     scaler.load_state_dict({**scaler.state_dict(), **state})
 

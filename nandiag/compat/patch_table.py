@@ -206,6 +206,6 @@ PATCHES = (
 
 
 def reasons_for(target: str) -> str:
-    """Some targets are patched for several reasons, each at its own time."""
+    """Why a target is patched. Some have several reasons, each at its own time."""
     reasons = [f"{patch.reason} ({patch.when})" for patch in PATCHES if target in patch.targets]
     return "; ".join(reasons) or "not in the table of patches"

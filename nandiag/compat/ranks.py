@@ -19,7 +19,7 @@ from nandiag.compat.tensors import is_sharded
 
 
 def without_collectives(module: nn.Module) -> Callable[..., Any]:
-    """A rank runs a step again alone, so it must go around DDP, which would wait for the others."""
+    """What to call for this module when a rank runs alone. DDP would wait for the others."""
     if not isinstance(module, DistributedDataParallel):
         return module
     return module._run_ddp_forward if module.device_ids else module.module
@@ -80,7 +80,10 @@ def on_optimizer(undo: ExitStack, made: Callable[[], None]) -> None:
 
 
 def on_training(undo: ExitStack, begins: Callable[[bool], None]) -> None:
-    """`begins` must close `undo`. It is told whether a backward pass has already gone by."""
+    """Call `begins` at the first sign of training.
+
+    It must close `undo`. It is told whether a backward pass has already gone by.
+    """
 
     def is_loader_worker() -> bool:
         return torch.utils.data.get_worker_info() is not None
@@ -105,7 +108,10 @@ def on_training(undo: ExitStack, begins: Callable[[bool], None]) -> None:
 
 
 def around_spawned(undo: ExitStack, around: Callable[[Callable[[], Any]], Any]) -> None:
-    """`mp.spawn` catches its function's exception, and ends without running `atexit` if forked."""
+    """Send the function of each `mp.spawn` worker through `around`.
+
+    `mp.spawn` catches its function's exception, and ends without running `atexit` if forked.
+    """
 
     def run(original: Any, function: Any, *rest: Any) -> Any:
         return original(lambda *args: around(lambda: function(*args)), *rest)

@@ -13,7 +13,7 @@ _LARGEST = 2**31 - 1
 
 
 def make_room(undo: ExitStack) -> None:
-    """The script still sets and reads its own limit."""
+    """Raise the recursion limit, while the script still sets and reads its own."""
     own, set_limit = [sys.getrecursionlimit()], sys.setrecursionlimit
 
     def set_own(original: Any, limit: int) -> None:

@@ -85,7 +85,7 @@ def unsupported() -> str | None:
 
 
 def _find(path: str) -> Any:
-    """A module before an attribute: `torch.multiprocessing.spawn` is both."""
+    """What a path names, a module first: `torch.multiprocessing.spawn` is also a function."""
     try:
         return importlib.import_module(path)
     except ModuleNotFoundError:

@@ -29,7 +29,7 @@ class Argument:
 
 
 def arguments(op: Any) -> tuple[Argument, ...]:
-    """Empty for a higher-order operator, which has no schema."""
+    """The arguments in the op's schema. A higher-order operator has none."""
     if not isinstance(op, torch._ops.OpOverload):
         return ()
     return tuple(

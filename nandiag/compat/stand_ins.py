@@ -19,7 +19,7 @@ from nandiag.compat.patching import replace
 
 
 class _Builtin:
-    """Unlike a Python function, and like a builtin, it does not bind as a class attribute."""
+    """A stand-in for a builtin, which like one does not bind as a class attribute."""
 
     def __init__(self, original: Any) -> None:
         self.__wrapped__ = original

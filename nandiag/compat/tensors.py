@@ -109,7 +109,8 @@ def dense_parts(tensor: Tensor) -> list[Tensor]:
             [getattr(tensor, name) for name in flatten()[0]] if flatten else vars(tensor).values()
         )
         return [part for value in inner if isinstance(value, Tensor) for part in dense_parts(value)]
-    if tensor.is_meta or tensor.is_quantized or tensor._is_zerotensor() or tensor.is_mkldnn:
+    is_unreadable = tensor.is_meta or tensor.is_quantized or tensor._is_zerotensor()
+    if is_unreadable or tensor.is_mkldnn:
         return []
     if tensor.is_nested:
         empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
@@ -118,7 +119,7 @@ def dense_parts(tensor: Tensor) -> list[Tensor]:
 
 
 def before_resizing(undo: ExitStack, note: Callable[[torch.UntypedStorage], None]) -> None:
-    """FSDP frees a gathered weight by shrinking its storage, which no op shows."""
+    """Call `note` before a storage is resized, as FSDP does to free a weight. No op shows it."""
 
     def resize(original: Any, storage: torch.UntypedStorage, *size: int) -> Any:
         note(storage)

@@ -24,7 +24,7 @@ class _Trace(list[str]):
 
 
 def hold_on(undo: ExitStack, locate: Callable[[FrameType], tuple[Any, str]]) -> None:
-    """`locate` gives the place of a new node and one readable line for it."""
+    """Keep anomaly mode on. `locate` gives the place of a new node, and a readable line for it."""
     full_trace = torch.fx.traceback.format_stack
 
     @uncompiled

@@ -13,7 +13,7 @@ from nandiag.compat.stand_ins import replace_callable
 
 
 def tap(undo: ExitStack, before: Callable[[Any, Any, dict[str, Any]], None]) -> None:
-    """`before` gets the function and its arguments, of which the first is probabilities."""
+    """Call `before` with each such function and its arguments, the first being probabilities."""
 
     @uncompiled
     def look(original: Any, args: Any, kwargs: dict[str, Any]) -> None:

@@ -84,7 +84,7 @@ def _as_one_call(listener: Listener, function: Any, compiled: bool = False) -> A
 
 
 def _with_a_list(clip: Any) -> Any:
-    """A generator of parameters could not be given to the call a second time."""
+    """Have `clip` get a list, since a generator of parameters could not be given to it twice."""
 
     @functools.wraps(clip)
     def listed(parameters: Any, *args: Any, **kwargs: Any) -> Any:
@@ -95,7 +95,7 @@ def _with_a_list(clip: Any) -> Any:
 
 
 def _tap_modules(undo: ExitStack, listener: Listener) -> None:
-    """Not a global hook: that would slow every inner module, and break `fullgraph=True`."""
+    """Tap module calls. A global hook would slow each inner module, and break `fullgraph=True`."""
     original, thread = nn.Module.__call__, listener.thread
 
     @transparent

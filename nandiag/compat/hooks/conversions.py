@@ -19,13 +19,13 @@ _CONSTRUCTORS = ("tensor", "as_tensor")
 
 
 def tap(undo: ExitStack) -> None:
-    """Such a call is made in float64 and then cast, which gives the same values through an op."""
+    """Make an overflowing call in float64 and then cast it, so that an op makes the same Inf."""
     for name in _CONSTRUCTORS:
         replace_callable(undo, torch, name, _tapped(getattr(torch, name)))
 
 
 def as_tapped(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function that was noted down before the tap was there."""
+    """The tapped form of a function that was noted down before the tap was there."""
     name = getattr(function, "__name__", None)
     is_constructor = name in _CONSTRUCTORS and getattr(torch, name) == function
     return getattr(torch, str(name)) if is_constructor else function
@@ -49,7 +49,7 @@ def _tapped(original: Any) -> Any:
 
 
 def _may_overflow(data: Any, made: Tensor) -> bool:
-    """A single number is left alone: it is a constant, such as a mask's -1e9 in float16."""
+    """Whether the cast may hide an overflow. A single number is a constant, like a mask's -1e9."""
     if isinstance(data, Tensor) or building_graph() or inside_transform():
         return False
     return type(made) is Tensor and made.dtype in _NARROW and made.dim() > 0 and not made.is_meta

@@ -34,14 +34,14 @@ def _announcing(before_write: Listener) -> Callable[..., Any]:
 
 
 def _patch_safetensors(undo: ExitStack, before_write: Listener) -> None:
-    """Its modules for torch and NumPy take the function from here, or have done so."""
+    """Patch its writer, also in its modules for torch and NumPy, which may have taken it."""
     for name in ("safetensors", "safetensors.torch", "safetensors.numpy"):
         if hasattr(sys.modules.get(name), "serialize_file"):
             wrap(undo, sys.modules[name], "serialize_file", _announcing(before_write))
 
 
 def _patch_tokenizers(undo: ExitStack, before_write: Listener) -> None:
-    """Trainer saves a tokenizer with each checkpoint."""
+    """Patch `Tokenizer.save`, which Trainer calls for each checkpoint."""
     wrap(undo, sys.modules["tokenizers"].Tokenizer, "save", _announcing(before_write))
 
 

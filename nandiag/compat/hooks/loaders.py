@@ -28,10 +28,6 @@ class Fetch:
         self.indices: Any = None  # The sampler's keys for this batch, where they are known.
         self.again: Run | None = None  # Loads the same samples once more, in this process.
 
-    def override_indices(self, indices: Any) -> None:
-        """The script gets another batch than the one that was fetched."""
-        self.indices = indices
-
     def run(self) -> Any:
         try:
             return self._run()
@@ -39,7 +35,8 @@ class Fetch:
             iterator = self._iterator
             dataset = iterator._dataset
             ordered = getattr(iterator, "_in_order", True)
-            if self._indices and ordered and not isinstance(dataset, IterableDataset):
+            knows_indices = self._indices and ordered and not isinstance(dataset, IterableDataset)
+            if knows_indices:
                 self.indices = self._indices.popleft()
                 fetcher = getattr(iterator, "_dataset_fetcher", None)
                 self.again = fetcher and functools.partial(fetcher.fetch, self.indices)
@@ -61,7 +58,10 @@ def _is_last(batch_sampler: Any, batches_before: int) -> bool:
 
 
 def tap(undo: ExitStack, fetch: Callable[[Fetch], Any]) -> None:
-    """Workers are sent their indices ahead of time, and their batches come back in that order."""
+    """Send each `next()` on a DataLoader through `fetch`.
+
+    Workers are sent their indices ahead of time, and their batches come back in that order.
+    """
     queues: weakref.WeakKeyDictionary[Any, collections.deque[Any]] = weakref.WeakKeyDictionary()
 
     def queue(iterator: Any) -> collections.deque[Any]:

@@ -40,7 +40,8 @@ def before_dropout(
     @uncompiled
     def spotted(original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         has_dropout = any(type(value) is float and value > 0 for value in args)
-        if building_graph() or not (has_dropout and is_remote(args[0])):
+        draws_in_cudnn = not building_graph() and has_dropout and is_remote(args[0])
+        if not draws_in_cudnn:
             return original(*args, **kwargs)
         with spotter.again():
             return original(*args, **kwargs)

@@ -73,7 +73,7 @@ def _tap_backward(undo: ExitStack, listener: BackwardListener, engine: Any) -> N
 
 
 def _tap_clipping(undo: ExitStack, listener: UpdateListener) -> None:
-    """The function that `clip_grad_norm_` hands the norm to, however the script imported that."""
+    """Tap the function that `clip_grad_norm_` hands the norm to, however that was imported."""
     original = nn.utils.clip_grad._clip_grads_with_norm_
 
     @uncompiled
@@ -175,7 +175,7 @@ def _droppable(step: Any) -> Any:
 
 
 def on_clearing(undo: ExitStack, cleared: Callable[[Any], None]) -> None:
-    """`cleared` is given the optimizer or the model whose gradients the script clears."""
+    """Call `cleared` with each optimizer or model whose gradients the script clears."""
 
     @transparent
     def zero_grad(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -188,7 +188,7 @@ def on_clearing(undo: ExitStack, cleared: Callable[[Any], None]) -> None:
 
 
 def on_making(undo: ExitStack, made: Callable[[Any], None]) -> None:
-    """`made` is given each new model, optimizer and scaler, also one that is copied or loaded."""
+    """Call `made` with each new model, optimizer and scaler, also one that is copied or loaded."""
 
     @transparent
     def init(original: Any, thing: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -210,7 +210,7 @@ def before_freezing(undo: ExitStack, action: Callable[[], None]) -> None:
 
 
 def _tap_scaler(undo: ExitStack, passes: BackwardListener, listener: UpdateListener) -> None:
-    """No optimizer hook fires for an update that the scaler skips."""
+    """Tap GradScaler, since no optimizer hook fires for an update that it skips."""
 
     @uncompiled
     def scale(original: Any, scaler: GradScaler, outputs: Any) -> Any:
@@ -243,12 +243,12 @@ def has_own_hooks(optimizer: Optimizer) -> bool:
 
 
 def fused_scaling(optimizer: Optimizer) -> tuple[Tensor | None, Tensor | None]:
-    """A fused optimizer unscales and skips by itself: the scaler hands it these two tensors."""
+    """The skip flag and the scale that the scaler hands to a fused optimizer, which uses both."""
     return getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
 
 
 def before_saving(undo: ExitStack, saving: Callable[[Any, bool], None]) -> None:
-    """`saving` is given the content, and whether that goes to a file or only into a state dict."""
+    """Call `saving` with what is saved, and whether it goes to a file or only to a state dict."""
 
     def save(original: Any, *args: Any, **kwargs: Any) -> Any:
         saving(args[0] if args else kwargs.get("obj"), True)
