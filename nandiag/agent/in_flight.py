@@ -39,6 +39,7 @@ _SAVING = ("torch.serialization", "torch.distributed.checkpoint", "safetensors",
 class _Work(NamedTuple):
     name: str
     seconds: float  # How long it is worth waiting for.
+    is_worth_a_word: bool = True  # Unlike a daemon thread, which nobody expects to finish.
 
 
 def park() -> NoReturn:
@@ -103,8 +104,8 @@ class WorkInFlight:
             due = [own for own in work if own.seconds > waited]
             idle_polls = 0 if due else idle_polls + 1
             if waited > _QUIET and not announced:
-                announced = _announce([own for own in due if own.seconds > _DAEMON_WAIT])
-        return [own.name for own in work if own.seconds != _DAEMON_WAIT]
+                announced = _announce([own for own in due if own.is_worth_a_word])
+        return [own.name for own in work if own.is_worth_a_word]
 
     def _processes(self, longest: float) -> Iterator[_Work]:
         attached = processes.with_helpers([os.getpid()]) if self._helpers else []
@@ -130,7 +131,7 @@ class WorkInFlight:
             elif not thread.daemon or any(map(_holds_open_file, stack)):
                 yield _Work(name, longest)
             elif not isinstance(thread, threading.Timer):
-                yield _Work(name, _DAEMON_WAIT)
+                yield _Work(name, _DAEMON_WAIT, is_worth_a_word=False)
 
     def _is_saving(self, frame: FrameType) -> bool:
         """Whether the frame saves. A signal handler counts: a pre-empted job saves there."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from nandiag import frames, harm
 from nandiag.job.position import Site
 from nandiag.source import guards, loops
+from nandiag.source.flow import flow_from
 
 
 class BadReads:
@@ -35,7 +36,7 @@ class BadReads:
             return True
         ending = frames.of_traceback(error.__traceback__) if error else exit_frames
         has_crashed = error is not None and not isinstance(error, SystemExit)
-        if has_crashed and not guards.ended_at_raise(ending):
+        if has_crashed and not _was_raised_over(read, ending):
             return False
         if len(self._passes) >= harm.SKIPS_IN_A_ROW:
             return True
@@ -44,3 +45,8 @@ class BadReads:
         if loops.are_in_one_loop(read, ending):
             return True
         return error is None and not self._was_last_batch and loops.may_leave_its_loop(read)
+
+
+def _was_raised_over(read: frames.Stack, ending: frames.Stack) -> bool:
+    """Whether the script chose to raise, after it did more with the value than print it."""
+    return guards.ended_at_raise(ending) and flow_from(read).is_tested

@@ -35,7 +35,8 @@ def flow_from(stack: frames.Stack) -> Flow:
         variables &= _shared_variables(scope)
         is_stored = frame.user and (is_stored or any(map(_objects_changed_by, users)))
         is_returned = any(isinstance(node, ast.Return) for node in users)
-        if users and not (is_returned or is_stored or variables):
+        reaches_the_caller = is_returned or is_stored or variables
+        if users and not reaches_the_caller:
             break
     return Flow(is_tested, frozenset(lines))
 
@@ -69,7 +70,7 @@ def _may_read(node: ast.stmt | ast.expr) -> bool:
 
 
 def _objects_changed_by(node: ast.stmt | ast.expr) -> set[str]:
-    """Those that it may store a value in, as `meter.add(x)` and `meter.last = x` do."""
+    """The objects that it may store a value in, as `meter.add(x)` and `meter.last = x` do."""
     match node:
         case ast.Expr(ast.Call(ast.Attribute(owner))):
             return {ast.unparse(owner)}
