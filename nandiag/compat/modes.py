@@ -21,6 +21,7 @@ current_node: Callable[[], Any] = torch._C._current_autograd_node
 
 _c: Any = torch._C
 has_function_modes: Callable[[], int] = _c._len_torch_function_stack
+has_dispatch_modes: Callable[[], int] = _c._len_torch_dispatch_stack
 past_function_modes: Callable[[], AbstractContextManager[Any]] = _c.DisableTorchFunction
 _FAKE, _PROXY = _c._TorchDispatchModeKey.FAKE, _c._TorchDispatchModeKey.PROXY
 

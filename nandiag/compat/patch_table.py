@@ -129,6 +129,7 @@ PATCHES = (
         "they would record our checks, or fail under a mode",
     ),
     _patch("trace", "torch.tensor torch.as_tensor", "no op shows its cast of Python's numbers"),
+    _patch("trace", "Tensor.tolist Tensor.numpy", "the script may give up over what it reads"),
     _patch("trace", "HigherOrderOperator.dispatch", "an older torch wants a rule for each mode"),
     _patch(
         "watch",

@@ -29,7 +29,12 @@ class BadPasses:
 
     def note_backward(self, roots: Sequence[Any]) -> None:
         """With several optimizers, keep the pass's graph. It holds no tensors once it has run."""
-        if self._job.state_index.optimizer_count > 1 and len(self._graphs) < _MOST_GRAPHS:
+        if self._job.state_index.optimizer_count <= 1:
+            return
+        for optimizer in self._job.registry.optimizers:
+            if all(weight.grad is None for weight in parameters_of(optimizer)):  # Cleared by hand.
+                self._spent[_key(optimizer)] = self._job.counter.now.passes
+        if len(self._graphs) < _MOST_GRAPHS:
             self._graphs[self._job.counter.now.passes] = graph.first_nodes(roots)
 
     def note_bad(self, moment: Moment) -> None:

@@ -181,7 +181,7 @@ class Session:
     def _look_at_the_ending(self, error: BaseException | None, exit_frames: frames.Stack) -> None:
         incident, by_anomaly_mode, holds_nan = self.monitor.alarms.incident, False, True
         bad_reads = self.job.bad_reads
-        gave_up = bad_reads.ended_training(error, exit_frames)
+        gave_up = bad_reads.given_up_at(error)
         if isinstance(self._backend, Watcher):
             examiner = self._backend.examiner
             holds_nan = self.job.position.preparing or (error is not None and examiner.holds_nan())
@@ -197,8 +197,9 @@ class Session:
                     incident.checks.append(check)
                 elif error and holds_nan:
                     self._live_nan = self.tracer.crashes.possible_cause(alive=not self._rerun)
-        if bad_reads.first and not incident.checks:
-            self.job.notes.warn(bad_reads.first, _NO_UPDATE)
+        if bad_reads.by_place and not incident.checks:
+            *_, last = bad_reads.by_place.values()
+            self.job.notes.warn(last.site, _NO_UPDATE)
 
     def conclude(self, ending: Ending) -> Answer:
         """Gather the evidence, have the verdict made, and store a fault's checkpoint."""

@@ -2,51 +2,56 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
+
 from nandiag import frames, harm
 from nandiag.job.position import Site
-from nandiag.source import guards, loops
-from nandiag.source.flow import flow_from
+from nandiag.source import guards
+from nandiag.source.reactions import Reaction, reaction_to
+
+_MOST_PLACES = 16
+
+
+@dataclass
+class BadRead:
+    """A place at which the script has read a non-finite value, or the result of a test of one."""
+
+    site: Site  # Of the first time.
+    record: object  # What the back end needs to explain that one.
+    passes: set[int] = field(default_factory=set)  # The forward passes in which it did so.
+    was_last_batch: bool = False  # The latest time, of its DataLoader's epoch.
+
+    def has_ended_training(self, crash: BaseException | None) -> bool:
+        if guards.of_reading(self.site.stack):
+            return True
+        reaction = reaction_to(self.site.stack)
+        if crash:
+            was_raised = guards.ended_at_raise(frames.of_traceback(crash.__traceback__))
+            return was_raised and reaction >= Reaction.MAY_STOP
+        if reaction is Reaction.MAY_STOP and not self.was_last_batch:
+            return True
+        is_endless = bool(reaction) and len(self.passes) >= harm.SKIPS_IN_A_ROW
+        return is_endless or reaction is Reaction.STOPS
 
 
 class BadReads:
-    """The non-finite values that the script has read or tested since it last trained."""
+    """Those since the script last trained."""
 
     def __init__(self) -> None:
-        self.first: Site | None = None
-        self._was_last_batch = False  # Of its DataLoader's epoch.
-        self._passes: set[int] = set()  # The forward passes that had one.
-        self._survived: set[frames.Stack] = set()  # The places of those that training followed.
+        self.by_place: dict[str | None, BadRead] = {}
 
-    def note(self, site: Site, model_calls: int, is_last_batch: bool) -> None:
-        self.first = self.first or site
-        self._was_last_batch = is_last_batch
-        self._passes.add(model_calls)
+    def note(self, site: Site, record: object, model_calls: int, is_last_batch: bool) -> None:
+        place = frames.place(site.stack)
+        if place in self.by_place or len(self.by_place) < _MOST_PLACES:
+            read = self.by_place.setdefault(place, BadRead(site, record))
+            read.passes.add(model_calls)
+            read.was_last_batch = is_last_batch
 
     def training_goes_on(self) -> None:
-        if self.first:
-            self._survived.add(self.first.stack)
-            self.first, self._passes = None, set()
+        self.by_place.clear()
 
-    def ended_training(self, error: BaseException | None, exit_frames: frames.Stack) -> bool:
-        """Whether one of them is why the script has ended, with this error or call of `exit`."""
-        if self.first is None:
-            return False
-        read = self.first.stack
-        if guards.of_reading(read):
-            return True
-        ending = frames.of_traceback(error.__traceback__) if error else exit_frames
-        has_crashed = error is not None and not isinstance(error, SystemExit)
-        if has_crashed and not _was_raised_over(read, ending):
-            return False
-        if len(self._passes) >= harm.SKIPS_IN_A_ROW:
-            return True
-        if read in self._survived:  # Such as a metric that is only logged.
-            return False
-        if loops.are_in_one_loop(read, ending):
-            return True
-        return error is None and not self._was_last_batch and loops.may_leave_its_loop(read)
-
-
-def _was_raised_over(read: frames.Stack, ending: frames.Stack) -> bool:
-    """Whether the script chose to raise, after it did more with the value than print it."""
-    return guards.ended_at_raise(ending) and flow_from(read).is_tested
+    def given_up_at(self, error: BaseException | None) -> str | None:
+        """The place of the one over which the script has ended, perhaps with this error."""
+        crash = None if isinstance(error, SystemExit) else error
+        ended = (place for place, read in self.by_place.items() if read.has_ended_training(crash))
+        return next(ended, None)

@@ -86,10 +86,11 @@ class Job:
         has_no_models = not (self.registry.models or self.position.preparing)
         return self.forward_pass.trains or (has_no_models and self.position.trailing is None)
 
-    def note_bad_read(self, site: Site) -> None:
+    def note_bad_read(self, site: Site, record: object) -> None:
         """The script has read a non-finite value there, or the result of a test of one."""
         batches = self.position.context.batches
-        self.bad_reads.note(site, self.counter.calls, bool(batches) and batches[-1].is_last())
+        is_last_batch = bool(batches) and batches[-1].is_last()
+        self.bad_reads.note(site, record, self.counter.calls, is_last_batch)
 
     def latest_writer(self) -> Site:
         """The site to which a change of the weights or buffers is put down."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import sys
 from collections.abc import Iterator
@@ -26,6 +25,7 @@ from nandiag.models.registry import Model
 from nandiag.tensors import stats
 from nandiag.tensors.containers import Named, named_floats, named_tensors
 
+_MODULE_CALL = nn.Module.__call__.__code__
 _UNWRITTEN = (
     "A model was called on unwritten memory, as by a FLOP counter. That output was not checked."
 )
@@ -112,12 +112,14 @@ class ModelCalls:
         if not (job.observing and model.has_state):
             return
         counter = job.counter
-        counter.model_ended()
-        if not counter.has_optimizer and counter.rule == "model calls":
-            self._policy.on_progress(counter.completed)
         # A model that has never been in training mode may be trained as it is.
         forgot_no_grad = not module.training and (model.trained or not counter.has_optimizer)
-        if torch.is_grad_enabled() and not forgot_no_grad:
+        is_training = torch.is_grad_enabled() and not forgot_no_grad
+        is_a_part = not is_training and model.root() is not module
+        is_inside_forward = is_a_part and self.follow_forward(counts=True)
+        if not is_inside_forward:
+            self._count_end()
+        if is_training:
             return
         with unobserved():
             weight = next(module.parameters(), None)
@@ -128,17 +130,37 @@ class ModelCalls:
             if job.forward_pass.on_unwritten_memory:
                 job.notes.note(_UNWRITTEN)
                 return
-        later = job.queue.is_remote(weight) and not self._backend.checks_at_once
-        self._check_output(output, later)
-        # The script may call `model.forward(...)`, for which torch runs no hook.
-        frame = _running_forward(model.root()) if model.root() is not module else None
-        if frame and not returns.on_return(frame, self._forward_returned):
-            what = f"What {model.name}.forward(...) returns"
-            job.notes.not_observed(what, f"a debugger is in the way; call {model.name}(...)")
+        if not is_inside_forward:
+            later = job.queue.is_remote(weight) and not self._backend.checks_at_once
+            self._check_output(output, later)
 
-    def _forward_returned(self, output: Any) -> None:
-        if self._job.observing and output is not None:
-            self._check_output(output, later=False)
+    def _count_end(self) -> None:
+        counter = self._job.counter
+        counter.model_ended()
+        if not counter.has_optimizer and counter.rule == "model calls":
+            self._policy.on_progress(counter.completed)
+
+    def follow_forward(self, counts: bool = False) -> bool:
+        """If the script is inside a `model.forward(...)` of its own, check what that returns.
+
+        Torch runs no hook for such a call. Returns whether there is one, and it can be followed.
+        """
+        frame = _running_forward()
+        if frame is None or not self._job.observing:
+            return False
+        if frame.f_trace and not counts:
+            return True
+
+        def returned(output: Any) -> None:
+            if self._job.observing and output is not None:
+                if counts:
+                    self._count_end()
+                self._check_output(output, later=False)
+
+        if not (is_followed := returns.on_return(frame, returned)):
+            reason = "a debugger is in the way; call model(...) instead"
+            self._job.notes.not_observed("What model.forward(...) returns", reason)
+        return is_followed
 
     def _check_output(self, output: Any, later: bool) -> None:
         """Check what a model has returned in evaluation."""
@@ -193,12 +215,16 @@ def _floats_in(output: Any) -> list[Named]:
     return found or list(named_floats(output, "output", opens=lambda kind: True))
 
 
-def _running_forward(root: nn.Module | None) -> FrameType | None:
-    """The frame of its `forward`, if that is running."""
-    code = (
-        getattr(inspect.unwrap(type(root).forward), "__code__", None) if root is not None else None
-    )
+def _running_forward() -> FrameType | None:
+    """The outermost frame of a `forward` of a module with weights, unless torch has called it."""
+    found = None
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not code:
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "forward" and code.co_argcount:
+            owner = frame.f_locals.get(code.co_varnames[0])
+            found = frame if isinstance(owner, nn.Module) and _has_weights(owner) else found
+        elif code is _MODULE_CALL:
+            found = None
         frame = frame.f_back
-    return frame
+    return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from typing import cast
 
 from torch import Tensor
 
@@ -21,25 +22,38 @@ class IdleOptimizer:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._weights: list[tuple[Tensor, Tensor]] = []  # Each with a copy, after the latest pass.
+        # After the latest pass: a few weights, each with copies of itself and of its gradient.
+        self._weights: list[tuple[Tensor, Tensor, Tensor]] = []
 
     def backward_ended(self) -> None:
         job = self._job
         with unobserved():
             trained = (p for o in job.registry.optimizers for p in parameters_of(o) if is_dense(p))
-            small = [p for p in trained if p.grad is not None and 0 < p.numel() <= _LARGEST]
+            small = [
+                p
+                for p in trained
+                if p.grad is not None and is_dense(p.grad) and 0 < p.numel() <= _LARGEST
+            ]
             smallest = sorted(small, key=Tensor.numel)[:_COMPARED_WEIGHTS]
-            self._weights = [(weight, weight.detach().clone()) for weight in smallest]
+            self._weights = [
+                (p, p.detach().clone(), cast(Tensor, p.grad).clone()) for p in smallest
+            ]
 
     def backward_begins(self) -> None:
         """It is idle if the weights have moved without it, or if nothing could make it step."""
         weights, self._weights = self._weights, []
         with unobserved():
-            moved = sum(not stats.same_values(now, before) for now, before in weights)
+            moved = sum(_was_updated(*entry) for entry in weights)
         is_second_pass = self._job.counter.now.backwards == 1
         cannot_step = is_second_pass and _is_never_stepped()
         if cannot_step or 2 * moved > len(weights):
             self._job.counter.optimizer_is_idle()
+
+
+def _was_updated(weight: Tensor, before: Tensor, gradient: Tensor) -> bool:
+    """Whether it has moved and its gradient is cleared, unlike in a step's micro-batches."""
+    is_accumulating = weight.grad is not None and stats.same_values(weight.grad, gradient)
+    return not (is_accumulating or stats.same_values(weight, before))
 
 
 def _is_never_stepped() -> bool:

@@ -93,7 +93,8 @@ class Updates:
 
     def _leave(self, update: Update, applied: bool = True) -> None:
         job, optimizer, site = self._job, update.optimizer, update.site
-        job.bad_reads.training_goes_on()
+        if job.bad_reads.by_place and any(p.grad is not None for p in update.parameters):
+            job.bad_reads.training_goes_on()
         self._alarms.report_harm()
         self._policy.on_update(optimizer, applied)
         count = job.state_index.optimizer_count

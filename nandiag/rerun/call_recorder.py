@@ -23,6 +23,7 @@ from nandiag.compat.modes import AtThreadExit, FunctionMode, building_graph, cur
 from nandiag.compat.ranks import without_collectives
 from nandiag.compat.tensors import dense_parts, inside_transform, is_dense, unobserved
 from nandiag.job.job import Job
+from nandiag.job.position import Site
 from nandiag.loop.forward import ModelCalls
 from nandiag.models.registry import Model
 from nandiag.rerun.attributes import Table
@@ -33,6 +34,7 @@ from nandiag.rerun.reads import Reads
 from nandiag.rerun.regions import index_written
 from nandiag.rerun.script_data import ScriptData
 from nandiag.rerun.unwritten import UnwrittenTensors
+from nandiag.tensors import stats
 from nandiag.tensors.containers import rebuild, tensors_in
 from nandiag.tensors.rng import RngState
 
@@ -109,6 +111,8 @@ class CallRecorder(FunctionMode):
             value = function(*args, **kwargs)
             if self.reads.are_logged and traits.reads:
                 self.record(function, args, kwargs, sys._getframe(1), traits, lambda: value)
+            if traits.shows_values and self._job.is_computing_a_loss:
+                self._log_if_bad(args[0], sys._getframe(1))
         elif name == "__deepcopy__":  # Its memo holds all that has been copied so far.
             run = functools.partial(function, *args, **kwargs)
             value = self.record(function, (args[0], {}), {}, sys._getframe(1), traits, run)
@@ -119,6 +123,12 @@ class CallRecorder(FunctionMode):
         if traits.is_result and self._job.forward_pass.evaluating and self._job.active:
             self._note_result(function, args, value)
         return value
+
+    def _log_if_bad(self, tensor: Tensor, frame: FrameType) -> None:
+        """Log a read of these values as one of a number, which a tracer can see in a second run."""
+        if stats.is_few_and_bad(tensor):
+            total = self.record(Tensor.sum, (tensor,), {}, frame, function_traits("sum"))
+            self.record(Tensor.item, (total,), {}, frame, function_traits("item"))
 
     def _note_result(self, function: Any, args: Any, value: Any) -> None:
         if function is harm.LOSS_FUNCTIONS.get(function.__name__):
@@ -188,6 +198,8 @@ class CallRecorder(FunctionMode):
         traits: FunctionTraits,
     ) -> tuple[CallLog, LoggedCall]:
         site = self._position.site(frame)  # This may start a new step, and so a new call log.
+        if not (traits.has_effect or torch.is_grad_enabled()) and _is_in_forward(site):
+            self.calls.follow_forward()
         calls = len(self.call_log.calls)
         if calls >= self._next_weighing and self._is_too_large(calls):
             self.calls.record_is_full()
@@ -275,7 +287,8 @@ class CallRecorder(FunctionMode):
         return value
 
     def swapping(self, tensors: tuple[Tensor, Tensor]) -> None:
-        for call_log in filter(None, (self.call_log, self.reads.log_with_bad_value)):
+        earlier = (read.record for read in self._job.bad_reads.by_place.values())
+        for call_log in (self.call_log, *(own for own in earlier if isinstance(own, CallLog))):
             for tensor in tensors:
                 call_log.let_go_of(tensor)
 
@@ -453,6 +466,10 @@ class CallRecorder(FunctionMode):
         version = names.version(buffer)
         before, self._versions[name] = self._versions.get(name, version), version
         return before != version and buffer.numel() <= _LARGEST_BUFFER
+
+
+def _is_in_forward(site: Site) -> bool:
+    return any(code.co_name == "forward" for code in site.stack[::2])
 
 
 def _keep(call_log: CallLog, tensor: Tensor) -> bool:

@@ -16,6 +16,7 @@ class FunctionTraits(NamedTuple):
     random: bool = False
     moves: bool = False  # What it makes of the script's data is still that data.
     reads_number: bool = False
+    shows_values: bool = False  # It hands them to Python, and a tracer sees no op.
     tests: bool = False  # It may be how a script asks whether a value is finite.
     reads: bool = False  # It hands a tensor's values or its size to Python.
     can_assert: bool = False  # On an accelerator it may fail by a device-side assert.
@@ -51,6 +52,7 @@ _NAMES = {
         tensor as_tensor pin_memory __setitem__ copy_ set_
     """,
     "reads_number": "item __bool__ __float__",
+    "shows_values": "tolist numpy __format__",
     "tests": "is(nan|inf|finite) (__)?(eq|ne|lt|le|gt|ge)(__)?",
     "reads": """
         item __bool__ __float__ __int__ __index__ __contains__ equal allclose is_nonzero tolist

@@ -23,8 +23,6 @@ class Reads:
     def __init__(self, job: Job, are_logged: bool) -> None:
         self.are_logged = are_logged  # Even those of sizes, which change nothing.
         self.early: deque[frames.Stack] = deque(maxlen=64)  # Such reads before the first step.
-        # The log in which the script first read a bad value, if it has not trained since.
-        self.log_with_bad_value: CallLog | None = None
         self._job = job
         self._tested: Tensor | None = None  # By the latest test whose result is still unread.
 
@@ -48,6 +46,4 @@ class Reads:
             with unobserved():
                 is_bad = any(map(stats.kind_of, dense_parts(tested)))
         if is_bad:
-            if job.bad_reads.first is None:
-                self.log_with_bad_value = call_log
-            job.note_bad_read(site)
+            job.note_bad_read(site, call_log)

@@ -52,13 +52,13 @@ def gives_up_at(reading: frames.Stack) -> bool:
     """Whether the value that is read there goes into a test for NaN that ends the script."""
     last = frames.blamed(frames.readable(reading))
     statement = _simple_statement_at(last) if last else None
-    is_asserted = isinstance(statement, ast.Assert) and _true_of(statement.test) is not None
-    if _may_be_caught(reading):
+    is_asserted = isinstance(statement, ast.Assert) and kinds_that_pass(statement.test) is not None
+    if may_be_caught(reading):
         return False
     return is_asserted or of_reading(reading) is not None
 
 
-def _may_be_caught(stack: frames.Stack) -> bool:
+def may_be_caught(stack: frames.Stack) -> bool:
     """Whether a `try` inside one of the user's loops may let training go on after an error."""
     is_in_a_loop = False
     for frame in (frame for frame in frames.readable(stack) if frame.user):
@@ -82,7 +82,7 @@ def of_replacement(ending: frames.Stack) -> Guard | None:
         for node, _ in reversed(list(syntax.statements(frame.file))):
             if not isinstance(node, ast.If) or syntax.scope_at(frame.file, node.lineno) != scope:
                 continue
-            kinds = _true_of(node.test) or _EVERY_KIND
+            kinds = kinds_that_pass(node.test) or _EVERY_KIND
             replaced = syntax.assigned_by(node) & syntax.variables_in(node.test)
             is_before = syntax.lines(node)[-1] < failed.lineno
             is_earlier_nan_test = is_before and "finite" not in kinds
@@ -140,7 +140,7 @@ def _guards_above(ending: frames.Stack) -> Iterator[tuple[Frame, ast.If | ast.As
     for frame in frames.readable(ending)[-_INNERMOST:]:
         for node, in_loop in syntax.statements(frame.file):
             if isinstance(node, ast.If | ast.Assert) and _is_under(frame, node):
-                only_nonfinite = "finite" not in (_true_of(node.test) or _EVERY_KIND)
+                only_nonfinite = "finite" not in (kinds_that_pass(node.test) or _EVERY_KIND)
                 if only_nonfinite or _gives_up(node, in_loop):
                     yield frame, node
 
@@ -183,7 +183,7 @@ def of_reading(code: CodeType, offset: int) -> Guard | None:
         elif isinstance(node, ast.FunctionDef) and node.lineno > line:
             break
         elif isinstance(node, ast.If) and _gives_up(node, in_loop):
-            kinds = _true_of(node.test)
+            kinds = kinds_that_pass(node.test)
             if kinds and "finite" not in kinds:
                 if line in syntax.lines(node.test):
                     return Guard(file, syntax.lines(node.test), kinds, _fires_on(node.test))
@@ -200,16 +200,16 @@ def _fires_on(test: ast.expr) -> frozenset[bool]:
     return frozenset(result for result, fires in ((True, on_true), (False, on_false)) if fires)
 
 
-def _true_of(test: ast.expr) -> frozenset[str] | None:
+def kinds_that_pass(test: ast.expr) -> frozenset[str] | None:
     """The kinds of value that are sure to make it true. None if it is no test for them."""
     match test:
         case ast.UnaryOp(ast.Not() | ast.Invert(), operand):
-            inner = _true_of(operand)
+            inner = kinds_that_pass(operand)
             return None if inner is None else _EVERY_KIND - inner
         case ast.BoolOp(ast.Or(), values):
-            return frozenset().union(*filter(None, map(_true_of, values))) or None
+            return frozenset().union(*filter(None, map(kinds_that_pass, values))) or None
         case ast.BinOp(left, ast.BitOr(), right):
-            return _true_of(ast.BoolOp(ast.Or(), [left, right]))
+            return kinds_that_pass(ast.BoolOp(ast.Or(), [left, right]))
         case ast.Compare(left, [ast.NotEq()], [right]) if ast.dump(left) == ast.dump(right):
             return frozenset({"nan"})
         case ast.Call(ast.Attribute(attr=name) | ast.Name(id=name)) if name in _TRUE_OF:
@@ -217,9 +217,9 @@ def _true_of(test: ast.expr) -> frozenset[str] | None:
         case ast.Call(ast.Attribute(attr=name) | ast.Name(id=name), [first, *_]) if (
             name in _SAME_TRUTH
         ):
-            return _true_of(first)
+            return kinds_that_pass(first)
         case ast.Call(ast.Attribute(owner, name)) if name in _SAME_TRUTH:
-            return _true_of(owner)
+            return kinds_that_pass(owner)
     return None
 
 
@@ -232,8 +232,11 @@ def _is_under(frame: Frame, guard: ast.If | ast.Assert) -> bool:
 
 
 def _gives_up(guard: ast.If | ast.Assert, in_loop: bool) -> bool:
-    """Whether the guard ends training. Outside a loop, `return` only skips the batch."""
-    last = _last_of_branch(guard)
-    exits = isinstance(last, ast.Expr) and not syntax.called(last).isdisjoint(_EXITS)
-    returns = in_loop and isinstance(last, ast.Return)
-    return isinstance(last, ast.Assert | ast.Raise | ast.Break) or returns or exits
+    return leaves_the_loop(_last_of_branch(guard), in_loop)
+
+
+def leaves_the_loop(statement: ast.stmt, in_loop: bool) -> bool:
+    """Whether it may end training. Outside a loop, `return` only skips the batch."""
+    exits = isinstance(statement, ast.Expr) and not syntax.called(statement).isdisjoint(_EXITS)
+    returns = in_loop and isinstance(statement, ast.Return)
+    return isinstance(statement, ast.Assert | ast.Raise | ast.Break) or returns or exits

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ast
+import sys
 from collections.abc import Iterator
-from itertools import dropwhile
 
 from nandiag import frames
 from nandiag.diagnosis import Frame
@@ -36,30 +36,12 @@ def _users_loops(stack: frames.Stack) -> set[int]:
     return {id(loop) for frame in calls for loop in _loops_around(frame)}
 
 
-def may_leave_its_loop(stack: frames.Stack) -> bool:
-    """Whether what is read there can end the loop around it before its data runs out."""
-    calls = list(dropwhile(lambda frame: not frame.user, frames.readable(stack)))
-    for frame in reversed(calls):
-        if loops := _loops_around(frame):
-            exits = (ast.While, ast.Break, ast.Return, ast.Raise)
-            has_exit = any(isinstance(node, exits) for loop in loops for node in ast.walk(loop))
-            return has_exit and not _is_test_that_skips(frame)
-    return False
-
-
-def _is_test_that_skips(frame: Frame) -> bool:
-    """Whether the line is the test of an `if` that only goes on to the next batch."""
-    for node, _ in syntax.statements(frame.file):
-        if isinstance(node, ast.If) and frame.line in syntax.lines(node.test):
-            leaves = any(isinstance(n, ast.Break | ast.Return | ast.Raise) for n in ast.walk(node))
-            return isinstance(node.body[-1], ast.Continue) and not leaves
-    return False
-
-
 def trains_later(stack: frames.Stack) -> bool:
     """Whether the user's running functions go on to train, themselves or through their own."""
     calls = [frame for frame in frames.readable(stack) if frame.user]
-    functions = [f for file in {frame.file for frame in calls} for f in syntax.functions(file)]
+    files = {frame.file for frame in calls}
+    files.update(*map(_imported_by, list(files)))
+    functions = [function for file in files for function in syntax.functions(file)]
     todo = [node for f in calls for node in _still_to_run(syntax.scope_at(f.file, f.line), f.line)]
     while todo:
         node = todo.pop()
@@ -69,6 +51,18 @@ def trains_later(stack: frames.Stack) -> bool:
         todo += [function for function in functions if function.name in called]
         functions = [function for function in functions if function.name not in called]
     return False
+
+
+def _imported_by(file: str) -> set[str]:
+    """The files of the user's own modules that it imports."""
+    names = []
+    for node, _ in syntax.statements(file):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            names.append(node.module or "")
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in names)
+    return {own for own in files if isinstance(own, str) and frames.is_user_file(own)}
 
 
 def _is_training_call(node: ast.AST) -> bool:
@@ -95,9 +89,12 @@ def never_calls_step(stack: frames.Stack) -> bool:
     running = {frame.file for frame in frames.readable(stack) if frame.user}
     if not all(syntax.tree_of(file).body for file in running):
         return False
-    for tree in map(syntax.tree_of, (*running, *frames.user_files())):
-        if any("step" in name for name in syntax.called(tree)):
+    files = running | frames.user_files()
+    own = {function.name for file in files for function in syntax.functions(file)} - {"step"}
+    for tree in map(syntax.tree_of, files):
+        if any("step" in name for name in syntax.called(tree) - own):
             return False
-        if any(getattr(node, "attr", "") == "step" for node in ast.walk(tree)):
+        attributes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+        if any(node.attr == "step" and "opt" in ast.unparse(node) for node in attributes):
             return False
     return True

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from nandiag.compat.tensors import is_dense
+from nandiag.compat.tensors import is_dense, unobserved
 from nandiag.diagnosis import Kind
 
 WIDE = frozenset({torch.float32, torch.float64})
@@ -16,6 +16,7 @@ COMPLEX = frozenset({torch.complex32, torch.complex64, torch.complex128})
 _FLOAT8 = frozenset(getattr(torch, name) for name in dir(torch) if name.startswith("float8_"))
 INEXACT = WIDE | HALF | COMPLEX | _FLOAT8  # The types that can hold a NaN.
 REAL = WIDE | HALF
+_FEW = 16
 BENIGN = 0.37  # Stands in for a bad value: in every function's domain, and no root of a divisor.
 
 
@@ -38,6 +39,13 @@ def kind_of(tensor: Tensor) -> Kind | None:
     if dtype not in INEXACT or (dtype in WIDE and math.isfinite(tensor.sum().item())):
         return None
     return kind_of_number(peak_of(real(tensor)))
+
+
+def is_few_and_bad(tensor: Tensor) -> bool:
+    """Whether it holds a loss or a handful of them, and one is not finite."""
+    with unobserved():
+        is_few = tensor.dtype in REAL and is_dense(tensor) and tensor.numel() <= _FEW
+        return is_few and kind_of(tensor) is not None
 
 
 def peak_of(tensor: Tensor) -> float:

@@ -5,20 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from itertools import dropwhile, takewhile
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from nandiag import frames
+from nandiag.compat.modes import has_dispatch_modes
 from nandiag.compat.tensors import unobserved
 from nandiag.job.job import Job
 from nandiag.source import guards
 from nandiag.tape.operators import substitute
 from nandiag.tape.ops import Check, Op
 from nandiag.tape.provenance import earliest
-from nandiag.tensors.stats import BENIGN, INEXACT
-from nandiag.trace.op_buffer import OpBuffer, Segment
+from nandiag.tensors.stats import BENIGN, INEXACT, is_few_and_bad
+from nandiag.trace.op_buffer import OpBuffer
 from nandiag.trace.op_checker import OpChecker
 from nandiag.trace.record import LiveCheck, LiveOp, LiveOrigin, LiveProvenance, LiveRef
 from nandiag.trace.recorder import LOOK_BACK, Recorder
@@ -41,8 +42,6 @@ class CrashAttributor:
     ) -> None:
         self._job, self._recorder, self._checker = job, recorder, checker
         self._tracker, self._op_buffer = tracker, op_buffer
-        # The first bad value that the script has read since it last trained, with the record then.
-        self._read: tuple[LiveCheck, list[Segment]] | None = None
 
     def number_was_read(self, number: object) -> None:
         """Note it if the number that the latest op handed to Python tests a non-finite value."""
@@ -65,28 +64,31 @@ class CrashAttributor:
                 check = self._check(op, op.reads)
             kinds = {"nan" if own.first_nan else "inf" for own in _past_loading(check)}
             if check and (kinds & guard.kinds if guard else kinds):
-                if not (self._read and job.bad_reads.first):
-                    self._op_buffer.add_check(check)
-                    self._read = check, list(self._op_buffer.segments)
-                job.note_bad_read(site)
+                self._op_buffer.add_check(check)
+                job.note_bad_read(site, (check, list(self._op_buffer.segments)))
                 return
+
+    def values_are_read(self, tensor: Tensor) -> None:
+        """`tolist` or `numpy` reads a few values with no op. Make one, if they are bad."""
+        if self._job.is_computing_a_loss and has_dispatch_modes() and is_few_and_bad(tensor):
+            tensor.detach().sum().item()
 
     def examine(
         self,
         error: BaseException | None,
         exit_frames: frames.Stack,
         by_anomaly_mode: bool = False,
-        gave_up: bool = False,
+        gave_up_at: str | None = None,
     ) -> LiveCheck | None:
         """The harm that ended the script, put on the record.
 
-        `exit_frames` called `sys.exit`. `gave_up`: it ended over a bad value that it had read.
+        `exit_frames` called `sys.exit`. It `gave_up_at` a place where it read a bad value.
         """
         self._checker.flush()
         if check := self._cause_of_death(error, exit_frames, by_anomaly_mode):
             self._op_buffer.add_check(check)
-        elif gave_up and self._read:
-            check, self._op_buffer.segments = self._read  # The record goes back to that read.
+        elif gave_up_at and (read := self._job.bad_reads.by_place.get(gave_up_at)):
+            check, self._op_buffer.segments = cast(Any, read.record)  # It goes back to that read.
         return check
 
     def _cause_of_death(

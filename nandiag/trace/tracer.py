@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nandiag.checks.harm_checker import HarmChecker
@@ -61,7 +62,7 @@ class Tracer(Backend):
         parts = self.storages, self.checker, self.tracker, self.op_buffer
         self._segments = SegmentKeeper(*parts)
         self._node_hooks = NodeHooks(job, self.storages, self.checker, self.tracker)
-        callbacks = self._rotate, self._segments.make_room, self._node_hooks.hook_running_node
+        callbacks = self._rotate, self._segments.make_room, self._origin_was_made
         self.recorder = Recorder(*core, self._kernels, self.asserting, *callbacks, job.notes)
         self.crashes = CrashAttributor(
             job, self.recorder, self.checker, self.tracker, self.op_buffer
@@ -83,6 +84,7 @@ class Tracer(Backend):
         self._collector.install(undo)
         custom_kernels.tap(undo, self._kernels)
         conversions.tap(undo)
+        conversions.before_reading(undo, self.crashes.values_are_read)
         self.dispatcher.install(undo)
         undo.callback(self.retire)
         undo.callback(self.resume)
@@ -111,6 +113,12 @@ class Tracer(Backend):
                     continue
                 if known := tuple(p for p in taint.provenances if p.origin.op):
                     self.tracker.mark(self.storages.ref(taint.ref.on(storage)), known)
+
+    def _origin_was_made(self) -> None:
+        self._node_hooks.hook_running_node()
+        is_in_a_pass = torch.is_grad_enabled() or self._position.in_node()
+        if not (is_in_a_pass or self._position.thread.layers or self._position.preparing):
+            self._calls.follow_forward()
 
     def _rotate(self, midway: bool) -> None:
         """Begin a new segment, because this one has grown too long or holds too many copies."""

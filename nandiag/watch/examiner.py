@@ -15,6 +15,7 @@ from nandiag.job.context import StepContext
 from nandiag.job.job import Job
 from nandiag.job.position import Site
 from nandiag.models.registry import StateTensor, parameters_of
+from nandiag.rerun.call_log import CallLog
 from nandiag.rerun.call_recorder import CallRecorder
 from nandiag.rerun.functions import function_traits
 from nandiag.rerun.rewind import Rewind
@@ -104,14 +105,15 @@ class Examiner:
 
     # When the script has ended.
 
-    def examine_ending(self, failed: bool, gave_up: bool, incident: Incident) -> None:
+    def examine_ending(self, failed: bool, gave_up_at: str | None, incident: Incident) -> None:
         """Run the last step again if the script crashed or gave up, perhaps over a NaN."""
         recorder, context = self._recorder, self._job.position.context
         last = next(reversed(recorder.call_log.calls), None)
         # A test made in NumPy leaves only the call that handed the value over.
         is_unseen = last and not function_traits(last.name).reads_number
         ended_in_last = last and (failed or (is_unseen and guards.of_reading(last.site.stack)))
-        if gave_up and (read_in := recorder.reads.log_with_bad_value):
+        read_in = self._job.bad_reads.by_place[gave_up_at].record if gave_up_at else None
+        if isinstance(read_in, CallLog):
             recorder.call_log, context = read_in, read_in.context or context
         elif not ended_in_last:
             return

@@ -170,7 +170,7 @@ class Watcher(Backend):
 
     def backward(self, run: Callable[[], Any], roots: Sequence[Any]) -> Any:
         self.recorder.call_log.note_backward(roots)
-        self._shared = self.recorder.reads.log_with_bad_value = None
+        self._shared = None
         try:
             return run()
         except RuntimeError as error:
@@ -184,7 +184,7 @@ class Watcher(Backend):
         self._parts = self._parts + 1 if partner_follows else 1
         earlier = recorder.call_log if partner_follows else None
         recorder.new_log(earlier, after_update=True, new_step=True)
-        recorder.reads.log_with_bad_value, self._spans_contexts, self._suspect = None, True, None
+        self._spans_contexts, self._suspect = True, None
 
     def closure_ended(self) -> None:
         """Begin a new log: L-BFGS moves the weights between its closure's calls."""

@@ -33,6 +33,10 @@ GIVING_UP = [
     "callback(loss)\n    if state.stop: break",
     "state.stop = bool(out.isnan().any())\n    if state.stop: break",
     "if not loss < 100: break",
+    "print(out[:0].mean().item())\n    if diverged(loss): break",
+    "value = loss.tolist()\n    bad = not math.isfinite(value)\n    if bad: break",
+    "bad = not math.isfinite(loss.detach().numpy())\n    if bad: break",
+    "if f'{loss:.3f}' == 'nan': break",
 ]
 
 
@@ -53,6 +57,7 @@ def test_skipping_every_batch_from_some_step_on_is_a_fault(command):
     [
         ("if diverged(loss): continue", False),
         ("if diverged(loss): continue\n    if state.stop: break", False),
+        ("v = loss.item()\n    if math.isnan(v): continue\n    if state.stop: break", False),
         ("bad = diverged(loss)\n    if state.stop: break\n    if bad: continue", True),
     ],
 )
@@ -175,16 +180,27 @@ def test_a_trained_weight_that_starts_with_a_computed_inf(start, warns, command)
     assert ["bias" in text and "aten.log" in text for text in found.warnings] == [True] * warns
 
 
-def test_what_a_direct_call_of_forward_returns_is_checked(command):
-    source = """
-        class Net(nn.Sequential):
-            def forward(self, x):
-                return self[0](x) * x / x.sum()
-        with torch.no_grad():
-            Net(nn.Linear(4, 1)).eval().forward(torch.zeros(2, 4))
-    """
-    fault = diagnose(source, command).fault
+DIRECT = """
+    class Net(nn.Sequential):
+        def forward(self, x):
+            return {}
+    model = Net(nn.Linear(4, 4), nn.Linear(4, 4)).eval()
+    with torch.no_grad():
+        model(torch.ones(2, 4))
+        for step in range(1, 6):
+            model.forward(torch.ones(2, 4) * (step != 3))
+"""
+
+
+@pytest.mark.parametrize("result", ["self[1](self[0](x))", "(x @ self[0].weight)"])
+def test_what_a_direct_call_of_forward_returns_is_checked(result, command):
+    fault = diagnose(DIRECT.format(f"{result} * x / x.sum()"), command).fault
     assert (fault.reached, fault.origin.line) == ("output", line_of("x.sum()"))
+    assert fault.step == 3 or "self[1]" not in result
+
+
+def test_a_nan_that_a_direct_call_of_forward_repairs_is_no_fault(command):
+    assert diagnose(DIRECT.format("self[0](x / x.sum()).nan_to_num()"), command).verdict == "clean"
 
 
 def test_gradients_that_leak_into_momentum_before_their_test(command):

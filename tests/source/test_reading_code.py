@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from nandiag import frames
-from nandiag.source import flow, guards, loops, nan_tests
+from nandiag.source import flow, guards, loops, nan_tests, reactions
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -35,17 +35,20 @@ def stack_of(source):
 @pytest.mark.parametrize(
     ("source", "expected"),
     [
-        ("for _ in [0]:\n  x = here()\n  if flag: break", True),
-        ("while True:\n  x = here()", True),
-        ("def f(): return here()\nfor _ in [0]:\n  if f(): break", True),
-        ("def f():\n  for _ in [0]:\n    if here(): return\nf()", True),
-        ("for _ in [0]:\n  print(here())", False),
-        ("for _ in [0]:\n  if here(): continue\n  if late: break", False),
-        ("x = here()", False),
+        ("def f(): return here()\nfor _ in [0]:\n  if f(): break", "STOPS"),
+        ("def f():\n  for _ in [0]:\n    if here(): return\nf()", "STOPS"),
+        ("go = True\nwhile go:\n  go = here()", "STOPS"),
+        ("def f():\n  if here(): s.stop = True\nfor _ in [0]:\n  f()\n  if s.stop: break", "STOPS"),
+        ("for _ in [0]:\n  if here():\n    if n > 3: break", "MAY_STOP"),
+        ("for _ in [0]:\n  x = here()\n  if isnan(x): continue\n  if late: break", "SKIPS"),
+        ("for _ in [0]:\n  if not isnan(here()):\n    if late: break", "SKIPS"),
+        ("for _ in [0]:\n  try:\n    if here(): raise E\n  except OSError: pass", "SKIPS"),
+        ("for _ in [0]:\n  print(here())\n  break", "NONE"),
+        ("t = 0\nfor _ in [0]:\n  t += here()\n  if t > 9: break", "NONE"),
     ],
 )
-def test_may_leave_its_loop(source, expected):
-    assert loops.may_leave_its_loop(stack_of(source)) == expected
+def test_the_reaction_to_a_bad_value(source, expected):
+    assert reactions.reaction_to(stack_of(source)).name == expected
 
 
 @pytest.mark.parametrize(

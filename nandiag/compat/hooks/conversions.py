@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nandiag.compat.compiling import transparent
 from nandiag.compat.modes import building_graph
+from nandiag.compat.patching import wrap
 from nandiag.compat.stand_ins import replace_callable
 from nandiag.compat.tensors import inside_transform, unobserved
 
@@ -22,6 +23,19 @@ def tap(undo: ExitStack) -> None:
     """Make an overflowing call in float64 and then cast it, so that an op makes the same Inf."""
     for name in _CONSTRUCTORS:
         replace_callable(undo, torch, name, _tapped(getattr(torch, name)))
+
+
+def before_reading(undo: ExitStack, reads: Callable[[Tensor], None]) -> None:
+    """`reads` is given each tensor whose values go to Python or NumPy without an op."""
+
+    @transparent
+    def read(original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            reads(tensor)
+        return original(tensor, *args, **kwargs)
+
+    for name in ("tolist", "numpy"):
+        wrap(undo, Tensor, name, read)
 
 
 def as_tapped(function: Callable[..., Any]) -> Callable[..., Any]:
