@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import secrets
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,6 +26,11 @@ def as_json(value: Any) -> str:
     return json.dumps(plain.dump(value), indent=2, allow_nan=False) + "\n"
 
 
+def _new_name() -> str:
+    """Two machines or containers that share a folder often have the same process ids."""
+    return secrets.token_hex(6)
+
+
 def is_stream(path: Path) -> bool:
     """Whether it is a pipe or a device. /dev/stdout is one even while it leads to a file."""
     named = str(path).startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/"))
@@ -38,7 +44,7 @@ def write_whole(path: Path, text: str) -> None:
         return
     path = path.resolve()  # A link stays a link.
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name}.{_new_name()}.partial")
     try:
         partial.write_text(text, encoding="utf-8")
         partial.replace(path)
@@ -47,7 +53,7 @@ def write_whole(path: Path, text: str) -> None:
 
 
 def staging_prefix(out: Path) -> str:
-    return str(out.absolute() / f".{CHECKPOINT}.{os.getpid()}.")
+    return str(out.absolute() / f".{CHECKPOINT}.{_new_name()}.")
 
 
 def remove_staged(prefix: str) -> None:
@@ -88,7 +94,7 @@ def alone_in(folder: Path) -> Iterator[None]:
 def publish(out: Path, report: str, staged: Path | None) -> None:
     """Put a fault's files into `out`. Those of the fault before get the next free number."""
     out.mkdir(parents=True, exist_ok=True)
-    incoming = out / f".{REPORT}.{os.getpid()}.partial"
+    incoming = out / f".{REPORT}.{_new_name()}.partial"
     try:
         incoming.write_text(report, encoding="utf-8")
         with alone_in(out):

@@ -145,6 +145,8 @@ class Reply:
     recorded_launch: Launch | None = None  # None if a script can't be run on this checkpoint.
     left: tuple[int, ...] = ()  # Ranks that ended well, and did not wait for the verdict.
     deaths: tuple[Death, ...] = ()  # From the launcher of --nproc.
+    unfollowed: tuple[int, ...] = ()  # Ranks that run without nandiag.
+    has_other_commands: bool = False  # Some of its job's ranks answer to those.
     is_news: bool = False  # Its interim answer is the one to show to the user at once.
 
 

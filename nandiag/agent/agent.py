@@ -138,7 +138,7 @@ class Agent:
         self._begin()
         if self._session is None:
             return
-        self._peers = Peers(self._on_alarm)
+        self._peers = Peers(self._scratch.folder.name, self._on_alarm)
         self._interim.is_first_to_report = self._peers.is_first_to_report
         self._session.answers.rank, self._session.answers.ranks = self._peers.rank, self._peers.size
 
@@ -147,13 +147,8 @@ class Agent:
         try:
             result = run()
         except Exception as error:
-            if self._session is None:
-                raise
-            traceback.print_exception(
-                type(error), error, tracebacks.without_own_frames(error.__traceback__)
-            )
-            self._finish(error, stopped=True)
-            leave(self._scratch)
+            self._finish(error)
+            raise
         self._finish(None)
         return result
 
@@ -184,8 +179,8 @@ class Agent:
     def _at_exit(self) -> None:
         self._finish(getattr(sys, "last_value", None) or next(iter(self._thread_errors), None))
 
-    def _on_alarm(self) -> None:
-        """Stop and answer after another rank's alarm. This one may be stuck in a collective."""
+    def _on_alarm(self, must_stop: bool) -> None:
+        """Answer after another rank's alarm. This one may be stuck in a collective."""
         session = self._session
         assert session
         deadline, activity = time.monotonic() + _LONGEST_RERUN, None
@@ -193,14 +188,16 @@ class Agent:
             activity = session.activity
             time.sleep(_GRACE)
         self._is_bystander = True
-        session.request_stop()  # If it is running after all, it stops at its next move.
-        time.sleep(_GRACE / 8)
-        self._ending.acquire()
-        if not self._answered:
-            self._answer(None, stopped=True)
-            leave(self._scratch)
+        if must_stop:
+            session.request_stop()  # If it is running after all, it stops at its next move.
+            time.sleep(_GRACE / 8)
+        with self._ending:
+            if not self._answered:
+                self._answer(None, stopped=must_stop)
+                if must_stop:
+                    leave(self._scratch)
 
-    def _finish(self, error: BaseException | None, stopped: bool = False) -> None:
+    def _finish(self, error: BaseException | None) -> None:
         with self._ending:
             if self._session is None or self._answered:
                 return
@@ -218,33 +215,37 @@ class Agent:
             ):
                 warnings.simplefilter("ignore")  # A rerun would give them a second time.
                 self._session.look_once_more(error, self._exit.frames)
-            self._answer(error, stopped)
+            self._answer(error, stopped=False)
 
     def _answer(self, error: BaseException | None, stopped: bool) -> None:
         session, peers = self._session, self._peers
         assert session
         self._answered = True
         # Ranks that end well leave in their own time, unless only they can gather the answers.
-        urgent = bool(stopped or error or self._exit.frames or session.has_harm)
+        must_stop = stopped or session.has_harm
+        urgent = bool(must_stop or error or self._exit.frames or self._is_bystander)
         final = stopped and not self._is_bystander  # A bystander's script may yet be running.
         with self._answering_for_errors():
             if stopped:
                 self._halt_training()
             if peers and urgent:
-                peers.sound_alarm()
+                peers.sound_alarm(must_stop)
             answer = session.conclude(Ending(error, self._is_bystander, final))
             answer = replace(answer, exit_status=self._status(error) if peers else 0)
-            self._scratch.send(Reply((answer,)))
-            will_be_killed = stopped or (peers and urgent)
+            self._send(Reply((answer,)))
+            will_be_killed = stopped or (peers and must_stop)
             if will_be_killed:
                 answer = self._after_work_in_flight(answer)
             if peers:
                 peers.post(answer)
-            must_collect = urgent or self._request.launch.is_rank
-            if peers and must_collect:
-                self._scratch.send(peers.collect(answer))
+            if peers and (urgent or peers.has_other_commands):
+                self._send(peers.collect(answer))
                 if session.has_harm:
                     leave(self._scratch)
+
+    def _send(self, reply: Reply) -> None:
+        has_others = self._peers is not None and self._peers.has_other_commands
+        self._scratch.send(replace(reply, has_other_commands=has_others))
 
     def _status(self, error: BaseException | None) -> int:
         """What Python is going to exit with, if another rank lets it."""
@@ -267,7 +268,7 @@ class Agent:
                 f"To wait longer, set {WAIT_VARIABLE} to a number of seconds."
             )
             answer = replace(answer, diagnosis=with_notes(answer.diagnosis, note))
-            self._scratch.send(Reply((answer,)))
+            self._send(Reply((answer,)))
         if self._peers:  # Another rank may end the run before this one leaves.
             cleanup.flush_files()
         return answer

@@ -21,19 +21,43 @@ _POLL = 0.05
 _ALARM_POLL = 0.25
 _SILENCE = 8.0  # Seconds. A rank that has said nothing for this long after the alarm is dead.
 _LINGER = 10.0  # For a rank that ends well. The others may be waiting for it in a collective.
+_GRACE = 2.0  # For a rank that has only just joined the process group.
 _LONGEST_WAIT = 1800.0
 
 
 class Peers:
     """This rank's link to the others: it sounds and hears the alarm, and collects their answers."""
 
-    def __init__(self, on_alarm: Callable[[], None]) -> None:
+    def __init__(self, command: str, on_alarm: Callable[[bool], None]) -> None:
+        """`command` names the command above this rank. `on_alarm` is told whether to stop."""
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._store = ranks.default_store()  # Holding it also keeps rank 0's server up.
-        self._on_alarm = on_alarm
+        self._command, self._on_alarm = command, on_alarm
         self._hosts_store = self.rank == 0 and os.getenv("TORCHELASTIC_USE_AGENT_STORE") != "True"
         self._asking, self._posted = threading.Lock(), False
+        # A launcher that restarts the job keeps its store, with all that the last attempt said.
+        self._before = {key: self._count(key) for key in ("alarms", "stops")}
+        for key in ("answer", "alive", "read", "left"):
+            self._store.delete_key(f"nandiag/{key}/{self.rank}")
+        if self.rank == 0:
+            self._store.delete_key("nandiag/reported")
+        self._say(f"followed/{self.rank}")
+        is_new = self._count(f"rank {self.rank} of {command}", 1) == 1
+        self._own_ranks = self._count(f"ranks of {command}", is_new)
         _thread.start_new_thread(self._listen, ())  # Unlisted, like the lifeline.
+
+    def _count(self, key: str, more: int = 0) -> int:
+        return int(self._store.add(f"nandiag/{key}", more))
+
+    def _has_heard(self, key: str) -> bool:
+        return self._count(key) > self._before[key]
+
+    @property
+    def has_other_commands(self) -> bool:
+        """Whether some ranks answer to another command, as with one for each node or task."""
+        with self._asking, contextlib.suppress(RuntimeError):
+            self._own_ranks = self._count(f"ranks of {self._command}")
+        return self._own_ranks < self.size
 
     def _has(self, key: str) -> bool:
         return bool(self._store.check([f"nandiag/{key}"]))
@@ -48,20 +72,24 @@ class Peers:
                 with self._asking:  # Python aborts if it ends while a thread is in the store.
                     if self._posted:
                         return
-                    if self._has("alarm"):
+                    if self._has_heard("alarms"):
+                        must_stop = self._has_heard("stops")
                         break
                 time.sleep(_ALARM_POLL)
             self._say(f"alive/{self.rank}")
-            self._on_alarm()
+            self._on_alarm(must_stop)
 
-    def sound_alarm(self) -> None:
-        self._say("alarm")
+    def sound_alarm(self, must_stop: bool) -> None:
+        """Ask all ranks for their answers. After a mere error, their launcher decides the rest."""
+        with contextlib.suppress(RuntimeError):
+            self._count("stops", must_stop)
+            self._count("alarms", 1)
         self._say(f"alive/{self.rank}")
 
     def is_first_to_report(self) -> bool:
         """True for the one rank that asks first."""
         with self._asking, contextlib.suppress(RuntimeError):
-            return bool(self._store.add("nandiag/reported", 1) == 1)
+            return self._count("reported", 1) == 1
         return True
 
     def post(self, answer: Answer) -> None:
@@ -73,11 +101,11 @@ class Peers:
     def collect(self, own: Answer) -> Reply:
         """All ranks' answers. Without an alarm, only the last ranks to end get them."""
         waiting = set(range(self.size)) - {self.rank}
-        answers = [own]
+        answers, unfollowed = [own], []
         began, alarm_at = time.monotonic(), None
         with contextlib.suppress(RuntimeError):
             while waiting:
-                alarm_at = alarm_at or (time.monotonic() if self._has("alarm") else None)
+                alarm_at = alarm_at or (time.monotonic() if self._has_heard("alarms") else None)
                 must_stay = alarm_at or self._hosts_store
                 if not must_stay and time.monotonic() - began > _LINGER:
                     self._say(f"left/{self.rank}")
@@ -87,11 +115,14 @@ class Peers:
                     if self._has(f"answer/{rank}"):
                         text = self._store.get(f"nandiag/answer/{rank}")
                         answers.append(plain.load(Answer, json.loads(text)))
+                    elif time.monotonic() - began > _GRACE and not self._has(f"followed/{rank}"):
+                        unfollowed.append(rank)
                     elif waited < (_LONGEST_WAIT if self._has(f"alive/{rank}") else _SILENCE):
-                        continue
+                        break
                     waiting.remove(rank)
                 time.sleep(_POLL if waiting else 0)
-            return Reply(tuple(answers), left=self._part([a.rank for a in answers[1:]]))
+            left = self._part([answer.rank for answer in answers[1:]])
+            return Reply(tuple(answers), left=left, unfollowed=tuple(unfollowed))
         return Reply(tuple(answers))
 
     def _part(self, others: list[int]) -> tuple[int, ...]:

@@ -8,10 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from nandiag.compat.ranks import summed_over_ranks
 from nandiag.diagnosis import Kind, Reached
 from nandiag.harm import (
     Role,
@@ -74,7 +72,6 @@ class HarmChecker:
         self._evaluation_loss: Tensor | None = None  # The latest that has not been ruled on.
         self.is_tested = functools.lru_cache(maxsize=64)(is_tested)
         self._open: list[tuple[Reading, Callable[[], list[Harm]]]] = []
-        self._values: list[Reading] = []  # Those of the open readings that are not of state.
         self._seen: set[object] = set()
         self._first_norms: dict[object, float] = {}
         # State that is non-finite without having been harmed: it came so, or it is meant to be.
@@ -130,7 +127,6 @@ class HarmChecker:
             return [harm] if harm.bad_tensors else []
 
         self._open.append((reading, rule))
-        self._values.append(reading)
         return reading
 
     def evaluation_loss(self, loss: Tensor, site: Site) -> None:
@@ -264,19 +260,9 @@ class HarmChecker:
                 bad_tensors.append(BadTensor(self._registry.label(tracked), tensor, "nan", tracked))
         return [Harm(role, site, bad_tensors)] if bad_tensors else []
 
-    def rule_with_ranks(self, device: torch.device) -> tuple[list[Harm], bool]:
-        """Also says whether any rank found harm. On a healthy step that takes one collective."""
-        unread = [s.to(device, torch.float32) for reading in self._values for s in reading.scalars]
-        own = torch.stack(unread).sum() if unread else torch.zeros((), device=device)
-        total = self.queue.scalars([summed_over_ranks(own)])
-        harms = self.rule()
-        if total.finite:
-            return harms, bool(harms)
-        return harms, bool(summed_over_ranks(torch.tensor(len(harms), device=device)))
-
     def abandon(self) -> None:
         """The device can't be read any more, so there will be no ruling on what is open."""
-        self._open, self._values = [], []
+        self._open = []
 
     @property
     def has_open(self) -> bool:
@@ -284,7 +270,7 @@ class HarmChecker:
 
     def rule(self) -> list[Harm]:
         """The harms among everything measured so far, in order. This waits for the device."""
-        pending, self._open, self._values, self._evaluation_loss = self._open, [], [], None
+        pending, self._open, self._evaluation_loss = self._open, [], None
         if not pending:
             return []
         self.queue.read()

@@ -6,8 +6,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from nandiag.checks.harm_checker import Harm
 from nandiag.checks.update import Update
 from nandiag.job.position import Site
@@ -23,7 +21,6 @@ class Alarm:
     before: Update | None = None  # The update that was about to be made,
     after: Update | None = None  # or the one that has written them.
     skipping: Skipping | None = None  # If the harm is that no update is made any more.
-    shared_on: torch.device | None = None  # If all ranks raise it together: where they can talk.
 
     @staticmethod
     def of(harms: list[Harm]) -> Alarm | None:

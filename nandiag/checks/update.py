@@ -61,20 +61,34 @@ class Update:
         self._skipped = skipped
         self._row.note_gradients(layers, self._gradients, unscale)
 
-    def note_weights_if_it_may_skip(self) -> None:
-        """An optimizer that guards itself either repairs bad gradients or leaves them out."""
-        if self.traits.guards_itself and not self._gradients.finite:
+    @property
+    def has_gradients(self) -> bool:
+        return bool(self._gradients.values)
+
+    def note_weights_if_in_doubt(self) -> None:
+        """Copy a few weights, if only they can show whether the optimizer makes this update.
+
+        One that guards itself may leave out bad gradients, and another may keep its own.
+        """
+        may_skip = self.traits.guards_itself and not self._gradients.finite
+        if may_skip or not (self.traits.stock or self.has_gradients):
             with unobserved():
                 weights = [tensor for _, tensor in self._state_index.parameters(self.optimizer)]
-                smallest = sorted(weights, key=Tensor.numel)[:_COMPARED_WEIGHTS]
+                trained = [weight for weight in weights if weight.grad is not None] or weights
+                smallest = sorted(trained, key=Tensor.numel)[:_COMPARED_WEIGHTS]
                 self._weights = [(weight, weight.clone()) for weight in smallest]
 
     @property
-    def left_weights_alone(self) -> bool:
+    def has_moved_weights(self) -> bool:
+        """Whether any of those that were copied has changed."""
         if not self._weights:
             return False
         with unobserved():
-            return all(stats.same_values(now, before) for now, before in self._weights)
+            return not all(stats.same_values(now, before) for now, before in self._weights)
+
+    @property
+    def has_guarded_itself(self) -> bool:
+        return bool(self._weights) and self.has_gradients and not self.has_moved_weights
 
     @property
     def skipped_itself(self) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from nandiag.cli import checks, delivery
 from nandiag.cli.delivery import Reports
 from nandiag.cli.launching import launch_script, launch_worker
 from nandiag.cli.options import Options
-from nandiag.cli.run import completed, name_of_child, script_request
+from nandiag.cli.run import completed, is_first_rank, name_of_child, script_request
 from nandiag.cli.signals import Signals
 from nandiag.diagnosis import EXIT_CODES
 from nandiag.protocol import CheckRequest, Outcome, ScriptRequest, Search
@@ -47,10 +46,10 @@ def probe(options: Options, config: Path | None) -> int:
 
 def _report(outcome: Outcome, request: ScriptRequest, options: Options, config: Path | None) -> int:
     """Deliver the verdict. Each finding but the first gets a folder of its own."""
-    out, is_rank = Path(options.out), request.launch.is_rank
-    diagnosis, speaker = merging.merge(outcome, name_of_child(request), is_rank)
+    out = Path(options.out)
+    diagnosis, speaker = merging.merge(outcome, name_of_child(request))
     diagnosis = replace(diagnosis, script_exit_code=merging.script_exit_code(outcome))
-    if is_rank and not merging.is_our_turn(outcome, speaker, os.environ["RANK"]):
+    if not merging.is_our_turn(outcome, speaker, is_first_rank(request)):
         delivery.stay_quiet(diagnosis)
         return diagnosis.exit_code
     staged = speaker.staged if speaker and diagnosis.fault else None

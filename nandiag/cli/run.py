@@ -64,8 +64,7 @@ def follow_script(
     afterwards: Callable[[Notes], Notes] = lambda notes: notes,
 ) -> int:
     """Run the script, report and return the exit code. At its end, `afterwards` may add notes."""
-    staging, launch = files.staging_prefix(out), request.launch
-    rank = os.environ["RANK"] if launch.is_rank else None
+    staging = files.staging_prefix(out)
     reports = Reports(options, out)
 
     def complete(diagnosis: Diagnosis, staged: str | None) -> Diagnosis:
@@ -79,10 +78,10 @@ def follow_script(
 
     try:
         outcome = launch_script(replace(request, staging=staging), signals, on_reply)
-        diagnosis, speaker = merging.merge(outcome, name_of_child(request), launch.is_rank)
+        diagnosis, speaker = merging.merge(outcome, name_of_child(request))
         status = merging.script_exit_code(outcome)
         diagnosis = replace(diagnosis, notes=afterwards(diagnosis.notes), script_exit_code=status)
-        if rank is not None and not merging.is_our_turn(outcome, speaker, rank):
+        if not merging.is_our_turn(outcome, speaker, is_first_rank(request)):
             delivery.stay_quiet(diagnosis)
         else:
             staged = speaker.staged if speaker and diagnosis.fault else None
@@ -95,6 +94,11 @@ def follow_script(
         return status if options.keep_exit_code and status is not None else diagnosis.exit_code
     finally:
         files.remove_staged(staging)
+
+
+def is_first_rank(request: ScriptRequest) -> bool:
+    """By the environment. A script that is no rank counts as the first."""
+    return not request.launch.is_rank or os.environ["RANK"] == "0"
 
 
 def name_of_child(request: ScriptRequest) -> str:

@@ -11,9 +11,20 @@ from typing import Literal, NamedTuple
 # "always" includes `nandiag.diagnose`, and "command" does not. "trace" is `run`, `replay --script`,
 # `diagnose`, and `watch` while it runs a step again. "device" is `--device`, "go on" is
 # `--on-fault skip` or `continue`, and "test" is `replay --script`. "again" is while a step runs
-# a second time, which also has the patches of "test" but for `os.open`.
+# a second time, which also has the patches of "test" but for `os.open`. "ranks" is `watch`,
+# and `--on-fault skip`.
 When = Literal[
-    "command", "diagnose", "always", "again", "probe", "trace", "watch", "device", "go on", "test"
+    "command",
+    "diagnose",
+    "always",
+    "again",
+    "probe",
+    "trace",
+    "watch",
+    "device",
+    "go on",
+    "test",
+    "ranks",
 ]
 
 
@@ -89,6 +100,14 @@ PATCHES = (
     ),
     _patch("test", "os.open", "its audit event lacks dir_fd"),
     _patch("always", "torch.autograd._engine_run_backward", "every backward pass starts here"),
+    _patch("always", "Variable._execution_engine", "Megatron calls the engine itself"),
+    _patch(
+        "ranks",
+        """torch.distributed.init_process_group torch.distributed.device_mesh.init_process_group
+        torch.distributed.distributed_c10d.init_process_group
+        torch.distributed.distributed_c10d._canonicalize_group_rank""",
+        "the ranks open a channel of their own, and must know with whom they exchange tensors",
+    ),
     _patch("always", "GradScaler.scale GradScaler.step", "no hook fires for a skipped update"),
     _patch(
         "always",

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -15,7 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nandiag.compat.compiling import transparent
 from nandiag.compat.patching import replace, wrap
-from nandiag.compat.tensors import is_sharded
+
+_POINT_TO_POINT = ("isend", "irecv", "send", "recv", "__init__")  # The last is `P2POp`'s.
 
 
 def without_collectives(module: nn.Module) -> Callable[..., Any]:
@@ -29,26 +30,57 @@ def are_several() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def groups_that_train(weights: list[torch.Tensor], models: list[nn.Module]) -> list[Any]:
-    """The process groups all of whose ranks update these weights together, under DDP or FSDP.
+def collective_counts() -> dict[str, int]:
+    """How many collectives this rank has begun in each group. Torch counts them, also in C++."""
+    counts: dict[str, int] = {}
+    for group, members in list(dist.distributed_c10d._world.pg_group_ranks.items()):
+        if isinstance(group, dist.ProcessGroup) and len(members) > 1:
+            with suppress(RuntimeError):  # A back end that does not count.
+                backends: Any = map(group._get_backend, group._device_types)
+                counts[group.group_name] = sum(b._get_sequence_number_for_group() for b in backends)
+    return counts
 
-    There are none under DDP's `join`, where a rank that has run out of data makes no update.
-    """
-    for weight in weights:
-        if is_sharded(weight):
-            return list(weight.device_mesh.get_all_groups())  # type: ignore[attr-defined]
-    for model in models:
-        if isinstance(model, DistributedDataParallel) and not model._join_config.enable:
-            own = set(map(id, weights))
-            if any(id(weight) in own for weight in model.parameters()):
-                return [model.process_group]
+
+def members_of(name: str) -> list[int]:
+    """The ranks of the process group with this name. There are none if it has been destroyed."""
+    for group, members in list(dist.distributed_c10d._world.pg_group_ranks.items()):
+        if getattr(group, "group_name", None) == name:
+            return sorted(members)
     return []
 
 
-def summed_over_ranks(value: torch.Tensor, group: Any = None) -> torch.Tensor:
-    total = value.float().reshape(1).clone()
-    dist.all_reduce(total, group=group)
-    return total[0]
+def group_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
+    """The name of the process group that an op talks to. None if it only waits for a result."""
+    names = [argument.name for argument in op._schema.arguments]
+    given = dict(zip(names, args)) | kwargs
+    group: Any = given.get("process_group", given.get("group_name"))
+    if isinstance(group, torch.ScriptObject):
+        group = dist.ProcessGroup.unbox(group)
+    return group if group is None or isinstance(group, str) else str(group.group_name)
+
+
+def on_naming_a_rank(undo: ExitStack, named: Callable[[str, bool], None]) -> None:
+    """Tell `named` of each broadcast, gather, send and the like: its group, and if it is a send.
+
+    NCCL leaves sends and receives out of its count, and no count shows the calling thread.
+    """
+
+    @transparent
+    def canonical_rank(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(group, dist.ProcessGroup) and not torch.compiler.is_dynamo_compiling():
+            with suppress(RuntimeError):  # A group that was made by hand has no name.
+                named(group.group_name, sys._getframe(2).f_code.co_name in _POINT_TO_POINT)
+        return original(group, *args, **kwargs)
+
+    wrap(undo, dist.distributed_c10d, "_canonicalize_group_rank", canonical_rank)
+
+
+def store_host() -> str | None:
+    """The machine with the ranks' store, unless that is a file."""
+    store = default_store()
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return getattr(store, "host", None)
 
 
 def default_store() -> Any:

@@ -17,7 +17,7 @@ REQUIRED = {
     "torch": """_foreach_copy_ _foreach_norm _has_compatible_shallow_copy_type _neg_view _VF
         _make_per_channel_quantized_tensor _make_per_tensor_quantized_tensor""",
     "torch._C": """_AutoDispatchBelowAutograd _DisableAutocast _DisableFuncTorch
-        _ExcludeDispatchKeyGuard _TorchDispatchModeKey _current_autograd_node
+        _ExcludeDispatchKeyGuard _ImperativeEngine _TorchDispatchModeKey _current_autograd_node
         _dispatch_get_all_op_names _dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key
         _get_dispatch_mode _get_dispatch_stack_at _get_function_stack_at
         _get_privateuse1_backend_name _group_tensors_by_device_and_dtype _is_any_autocast_enabled
@@ -41,6 +41,7 @@ REQUIRED = {
     "torch.amp.autocast_mode": "_cast",
     "torch.amp.autocast_mode.autocast": "_enabled",
     "torch.autograd": "_engine_run_backward _get_sequence_nr",
+    "torch.autograd.Variable": "_execution_engine",
     "torch.autograd.function": "_SingleLevelFunction",
     "torch.autograd.function.BackwardCFunction": "_forward_cls",
     "torch.cuda": "_initialized",
@@ -49,7 +50,7 @@ REQUIRED = {
     "torch.multiprocessing.spawn": "_wrap",
     "torch.nn.Module": """_backward_hooks _buffers _compiled_call_impl _forward_hooks
         _forward_pre_hooks _is_replica _modules _non_persistent_buffers_set _parameters""",
-    "torch.nn.parallel.DistributedDataParallel": "_join_config _run_ddp_forward",
+    "torch.nn.parallel.DistributedDataParallel": "_run_ddp_forward",
     "torch.nn.utils.clip_grad": "_clip_grads_with_norm_",
     "torch.optim.Optimizer": """_optimizer_step_post_hooks _optimizer_step_pre_hooks
         profile_hook_step""",
@@ -62,7 +63,11 @@ REQUIRED = {
 # Only some builds of torch have these. The key is a test of the build.
 REQUIRED_WITH = {
     "torch.backends.cuda.is_built": {"torch._C": "_cuda_getCurrentRawStream"},
-    "torch.distributed.is_available": {"torch.distributed.distributed_c10d": "_get_default_store"},
+    "torch.distributed.is_available": {
+        "torch.distributed.distributed_c10d": "_canonicalize_group_rank _get_default_store _world",
+        "torch.distributed.ProcessGroup": "_device_types _get_backend",
+        "torch._C._distributed_c10d.Backend": "_get_sequence_number_for_group",
+    },
 }
 # Used where they exist, or only compared with. Their absence breaks nothing.
 OPTIONAL = """_FrameAction _FrameExecStrategy _checkpoint_wrapped_module _dataset_fetcher

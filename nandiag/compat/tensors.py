@@ -128,10 +128,6 @@ def before_resizing(undo: ExitStack, note: Callable[[torch.UntypedStorage], None
     wrap(undo, torch.UntypedStorage, "resize_", resize)
 
 
-def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "_local_tensor")
-
-
 def with_bits(tensor: Tensor, conjugate: bool, negative: bool) -> Tensor:
     """Set the flags by which a view is lazily conjugated or negated."""
     if conjugate:

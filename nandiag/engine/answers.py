@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-import os
+import secrets
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -71,7 +70,6 @@ class Answers:
         self.log = FaultLog()
         self._request, self._monitor, self._policy = request, monitor, policy
         self._restorer, self._placement = restorer, placement
-        self._numbers = itertools.count()  # Of the checkpoints.
 
     def of(self, examined: Examined, ending: Ending) -> Answer:
         evidence, capture = self._gather(examined, ending)
@@ -170,7 +168,7 @@ class Answers:
             snapshot = replace(snapshot, complete=False, models={}, optimizers=[])
         else:
             evidence = replace(evidence, saving=Saving(overwritten=not snapshot.complete))
-        path = Path(f"{request.staging}{os.getpid()}-{next(self._numbers)}.partial")
+        path = Path(f"{request.staging}{secrets.token_hex(6)}.partial")
         try:
             with unobserved():
                 checkpoint.write(path, request, decide(evidence), tape, snapshot, witness)

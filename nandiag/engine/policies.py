@@ -8,7 +8,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -17,15 +16,14 @@ from nandiag.checks.harm_checker import Harm
 from nandiag.checks.incident import Alarm, Incident
 from nandiag.checks.state import StateChecks
 from nandiag.checks.update import Update
-from nandiag.compat import ranks
 from nandiag.compat.hooks import training
 from nandiag.compat.tensors import unobserved
 from nandiag.engine.bad_passes import BadPasses
 from nandiag.engine.buffer_copies import BufferCopies
 from nandiag.harm import Role
 from nandiag.job.job import Job
-from nandiag.loop.policy import Policy
-from nandiag.models.registry import StateTensor, floats_of, parameters_of
+from nandiag.loop.policy import BAD_GRADIENT, BAD_LOSS, Policy
+from nandiag.models.registry import StateTensor, floats_of
 from nandiag.protocol import Answer
 from nandiag.tensors import stats
 
@@ -134,17 +132,16 @@ class ContinuePolicy(StopPolicy):
 
     def is_new(self, alarm: Alarm) -> bool:
         self._harms = alarm.harms
-        for harm in alarm.harms:
-            if harm.reached == "loss" and harm.in_training:
-                self._passes.note_bad(harm.site.moment)
+        self._note_bad_losses(alarm.harms)
         is_old = self._attempt == self._reported_in or self._follows_from_ruined_state(alarm.harms)
-        if alarm.shared_on:
-            with unobserved():
-                own = torch.tensor(float(is_old), device=alarm.shared_on)
-                is_old = bool(ranks.summed_over_ranks(own))
         if is_old:
             self.after_harm()
         return not is_old
+
+    def _note_bad_losses(self, harms: list[Harm]) -> None:
+        for harm in harms:
+            if harm.reached == "loss" and harm.in_training:
+                self._passes.note_bad(harm.site.moment)
 
     @property
     def has_let_weights_be_ruined(self) -> bool:
@@ -238,28 +235,23 @@ class SkipPolicy(ContinuePolicy):
         if put_back:
             self._checks.replaced(put_back)
 
-    def drops(self, update: Update, has_begun: bool) -> bool:
-        if not self._is_bad_on_any_rank(update):
+    def reasons_to_drop(self, update: Update, alarm: Alarm | None) -> frozenset[str]:
+        harms = alarm.harms if alarm else []
+        self._note_bad_losses(harms)
+        self._has_bad_gradients |= any(harm.reached == "gradient" for harm in harms)
+        reasons = [BAD_GRADIENT] if self._has_bad_gradients else []
+        return frozenset(
+            [*reasons, BAD_LOSS] if self._passes.is_used_by(update.optimizer) else reasons
+        )
+
+    def drops(self, update: Update, reasons: frozenset[str], has_begun: bool) -> bool:
+        if not reasons:
             return False
         if has_begun:
             kind = type(update.optimizer).__name__
             self._give_up(f"{kind} had moved the weights before its closure went wrong")
         self._is_dropping = True
         return True
-
-    def _is_bad_on_any_rank(self, update: Update) -> bool:
-        is_bad = self._has_bad_gradients or self._passes.is_used_by(update.optimizer)
-        if not ranks.are_several():
-            return is_bad
-        weights = parameters_of(update.optimizer)
-        groups = ranks.groups_that_train(weights, self._job.registry.roots())
-        if not groups:  # However the script shares its gradients, all ranks have the same by now.
-            return self._has_bad_gradients
-        with unobserved():
-            flag = torch.tensor(float(is_bad), device=weights[0].device)
-            for group in groups:
-                flag = ranks.summed_over_ranks(flag, group)
-            return bool(flag)
 
     def on_update(self, optimizer: Optimizer, applied: bool) -> None:
         was_bad = self._is_dropping or self._has_bad_gradients or self._passes.is_used_by(optimizer)

@@ -132,6 +132,8 @@ class Session:
             tracer.force_eager(undo)
         recursion.make_room(undo)
         monitor.install(undo)
+        if tracer is None or self._policy.may_drop_updates:
+            self.job.ranks.install(undo)
         compiling.around_export(undo, self._aside)
         if tracer or isinstance(backend, Prober):
             compiling.run_eagerly(undo, lambda: self.job.notes.note(_EAGER))
@@ -155,6 +157,7 @@ class Session:
     def retire(self) -> None:
         """Let everything pass from now on."""
         self.job.active = False
+        self.job.ranks.leave()
         if self.tracer:
             self.tracer.retire()
 

@@ -123,15 +123,18 @@ class StepCounter:
         backwards, grads = now.backwards + accumulates, now.grads + (not accumulates)
         self.now = Moment(now.round, now.updates, backwards, grads, now.calls)
 
-    def update_begins(self, optimizer: Hashable, is_new: bool, has_closure: bool) -> None:
+    def update_begins(
+        self, optimizer: Hashable, is_new: bool, has_closure: bool, has_other_weights: bool = False
+    ) -> None:
         """An optimizer that `is_new` was made since the last update, as for a new fold.
 
         It begins a new step, unless it uses the same gradients, as with one for each parameter.
+        One that `has_other_weights` than just now is making its update in parts, as under ZeRO.
         """
         self.has_optimizer, self._is_optimizer_idle = True, False
         latest = self._latest
         follows_at_once = latest and latest.work == self._work and not has_closure
-        if latest and follows_at_once and optimizer not in latest.optimizers:
+        if latest and follows_at_once and (has_other_weights or optimizer not in latest.optimizers):
             self.shares_passes = True
             self.now.round.step = latest.step
             self._updated = latest.optimizers

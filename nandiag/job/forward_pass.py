@@ -16,7 +16,7 @@ class ForwardPass:
     def begin_anew(self) -> None:
         self.trains = False
         self.evaluating = False  # What runs now works on the results of a model in evaluation.
-        self.on_unwritten_memory = False  # The latest model call was, as by a FLOP counter.
+        self.on_unwritten_memory = False  # The latest model call was, as to infer shapes.
         self._evaluates = self._has_rows = self._has_no_rows = False
 
     @property
@@ -29,8 +29,8 @@ class ForwardPass:
         """Whether models were called, and none to train it, as for a saliency map."""
         return self._evaluates and not self.trains
 
-    def training_call_begins(self, inputs: Sequence[Tensor]) -> None:
-        self.trains, self.evaluating, self.on_unwritten_memory = True, False, False
+    def training_call_begins(self, inputs: Sequence[Tensor], on_unwritten_memory: bool) -> None:
+        self.trains, self.evaluating, self.on_unwritten_memory = True, False, on_unwritten_memory
         if self._has_rows:
             return
         sizes = [tensor.numel() for tensor in inputs if tensor.dim()]

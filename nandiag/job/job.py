@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import torch
 
 from nandiag.compat.accelerators import capturing
+from nandiag.compat.tensors import unobserved
 from nandiag.diagnosis import Phase
 from nandiag.harm import Ignore
 from nandiag.job.bad_reads import BadReads
@@ -17,6 +18,7 @@ from nandiag.job.counter import StepCounter
 from nandiag.job.forward_pass import ForwardPass
 from nandiag.job.notes import Notes
 from nandiag.job.position import Position, Site
+from nandiag.job.ranks import Ranks
 from nandiag.job.skips import Skips
 from nandiag.job.threads import Threads
 from nandiag.models.registry import ModelRegistry
@@ -39,6 +41,7 @@ class Job:
         self.counter, self.registry = StepCounter(), ModelRegistry()
         self.position, self.forward_pass = Position(self.counter), ForwardPass()
         self.state_index, self.threads = StateIndex(self.registry), Threads()
+        self.ranks = Ranks(self.threads)
         self.scaler_skips, self.script_skips = Skips(), Skips()
         self.bad_reads, self.rng_reader = BadReads(), RngReader()
         self.ignore, self.queue = ignore, ScalarQueue(defer_on_cpu)
@@ -54,7 +57,7 @@ class Job:
         second.position, second.forward_pass = Position(second.counter), ForwardPass()
         second.position.preparing, second.active = False, True
         second.scaler_skips, second.script_skips = Skips(), Skips()
-        second.bad_reads = BadReads()
+        second.bad_reads, second.ranks = BadReads(), Ranks(self.threads)  # It makes no update.
         return second
 
     @property
@@ -91,6 +94,17 @@ class Job:
         batches = self.position.context.batches
         is_last_batch = bool(batches) and batches[-1].is_last()
         self.bad_reads.note(site, record, self.counter.calls, is_last_batch)
+
+    def has_finite_gradients(self, weights: list[torch.Tensor] | None = None) -> bool:
+        """Whether these weights have, or else all. This waits for the device."""
+        if weights is None:
+            weights = [tracked.tensor for tracked in self.registry.parameters()]
+        with unobserved():
+            named, _ = self.state_index.gradients(weights)
+            reading = self.queue.norms([tensor for _, tensor in named])
+            if reading.scalars:
+                self.queue.read()
+        return reading.finite
 
     def latest_writer(self) -> Site:
         """The site to which a change of the weights or buffers is put down."""

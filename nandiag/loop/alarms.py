@@ -8,6 +8,7 @@ import threading
 from nandiag.checks.harm_checker import HarmChecker
 from nandiag.checks.incident import Alarm, Incident
 from nandiag.job.job import Job
+from nandiag.loop.agreement import Agreement
 from nandiag.loop.backend import Backend
 from nandiag.loop.policy import Policy
 
@@ -20,7 +21,7 @@ class Alarms:
     def __init__(
         self, job: Job, harm_checker: HarmChecker, backend: Backend, policy: Policy
     ) -> None:
-        self.incident = Incident()
+        self.incident, self.agreement = Incident(), Agreement(job, backend, policy)
         self._job, self._harm_checker = job, harm_checker
         self._backend, self._policy = backend, policy
 
@@ -49,6 +50,10 @@ class Alarms:
             self._report()
         elif not incident.harms:
             self.drop_incident()
+
+    def handle_together(self, alarm: Alarm | None) -> None:
+        """For a step that ends with no update. All ranks of its model come here, alarm or not."""
+        self.handle(self.agreement.share(alarm))
 
     def report_harm(self) -> None:
         """Report the harm that was waiting for its step to end, if there is any."""

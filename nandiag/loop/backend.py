@@ -103,3 +103,7 @@ class Backend(StateRecord):
     def holds_too_much(self, context: StepContext) -> bool:
         """Whether to let go of the step's micro-batches so far."""
         return False
+
+    def groups_in_record(self) -> set[str]:
+        """The process groups whose ranks would all have to run the step again, to examine it."""
+        return set()

@@ -74,6 +74,7 @@ class BackwardPasses:
             if accumulates or last:
                 counter.backward_begins()
                 self._policy.on_backward(roots)
+                self._alarms.agreement.backward_begins()
         site = job.here("backward")
         if not outermost:
             return self._backend.backward(lambda: position.beneath(site.stack, run), roots)
@@ -179,6 +180,8 @@ class BackwardPasses:
         if value is not None:
             row.loss = value
             return None
+        if job.forward_pass.trains and job.forward_pass.on_unwritten_memory:
+            return None  # It infers shapes. Gradients that an update applies are still checked.
         if job.forward_pass.is_empty:
             self._warn_if_nan(losses, site)
             return None

@@ -92,7 +92,8 @@ class ModelCalls:
         is_training = trains and (module.training or job.counter.has_optimizer)
         if is_model and is_training:
             job.threads.note_training()
-            job.forward_pass.training_call_begins(tensors)
+            unwritten = bool(tensors) and all(map(self._backend.is_unwritten, tensors))
+            job.forward_pass.training_call_begins(tensors, unwritten)
         elif is_model:
             unwritten = any(map(self._backend.is_unwritten, tensors))
             job.forward_pass.evaluation_call_begins(unwritten)

@@ -13,6 +13,8 @@ from nandiag.checks.incident import Alarm, Incident
 from nandiag.checks.update import Update
 from nandiag.compat.hooks.loaders import Fetch
 
+BAD_GRADIENT, BAD_LOSS = "bad gradient", "bad loss"
+
 
 class Policy:
     """Decides whether training stops, goes on, or goes on without an update.
@@ -53,7 +55,11 @@ class Policy:
     def on_clearing(self, owner: Optimizer | nn.Module) -> None:
         """The script is about to clear the gradients of this optimizer or model."""
 
-    def drops(self, update: Update, has_begun: bool) -> bool:
+    def reasons_to_drop(self, update: Update, alarm: Alarm | None) -> frozenset[str]:
+        """This rank's own, before the alarm of the update's check is examined."""
+        return frozenset()
+
+    def drops(self, update: Update, reasons: frozenset[str], has_begun: bool) -> bool:
         """Whether to leave out this update. `has_begun`: it may have moved the weights already."""
         return False
 

@@ -8,15 +8,14 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nandiag import harm, libraries
 from nandiag.checks.incident import Alarm
 from nandiag.checks.state import StateChecks
-from nandiag.compat import names, ranks
-from nandiag.compat.tensors import dense_parts, is_sharded, unobserved
+from nandiag.compat import names
+from nandiag.compat.tensors import dense_parts, unobserved
 from nandiag.history.curves import HistoryRecorder
 from nandiag.job.counter import Moment
 from nandiag.job.job import Job
@@ -172,17 +171,16 @@ class ScriptSkips:
         if self._steps_with_discards > 1:
             self._cleared = []
             return
-        self._alarms.handle(self._checks.pending())  # The loss may still be unread.
+        self._alarms.handle_together(self._checks.pending())  # The loss may still be unread.
         has_bad_loss = not math.isfinite(self._curves.row.latest_loss)
         due = {o: g for o, g in self._unused.items() if not job.counter.has_updated(_key(o))}
         self._cleared = [
             o for o, own in due.items() if own and (self._are_bad(own) or has_bad_loss)
         ]
-        if self._cleared and not job.state_index.is_sharded:  # They may have leaked into state.
+        if self._cleared:  # They may have leaked into state.
             self._alarms.handle(self._checks.state(site=self._site))
 
     def _are_bad(self, gradients: Gradients) -> bool:
-        """With sharded weights, all ranks come to the same answer."""
         queue = self._job.queue
         with unobserved():
             parts = [part for _, gradient in gradients for part in dense_parts(gradient)]
@@ -191,10 +189,7 @@ class ScriptSkips:
             suspects = (
                 part for part, norm in zip(parts, reading.values) if not math.isfinite(norm)
             )
-            is_bad = any(map(stats.kind_of, suspects))
-            if device := _shared_on(gradients):
-                return bool(ranks.summed_over_ranks(torch.tensor(float(is_bad), device=device)))
-        return is_bad
+            return any(map(stats.kind_of, suspects))
 
     def _note_scale(self, roots: Sequence[Any]) -> None:
         scale = libraries.loss_scale(self._job.registry.roots)
@@ -233,10 +228,9 @@ class ScriptSkips:
             ]
             harm_checker.values("gradient", named, site)
             harms = harm_checker.rule()
-        shared_on = _shared_on(gradients)
-        if harms or shared_on:
+        if harms:
             skipping = since and Skipping(since, by_scaler=False)
-            self._alarms.handle(Alarm(harms, skipping=skipping, shared_on=shared_on))
+            self._alarms.handle(Alarm(harms, skipping=skipping))
             self._alarms.report_harm()
 
 
@@ -250,7 +244,3 @@ def _factor_of(loss: Any) -> float | None:
 
 def _key(optimizer: Optimizer) -> int:
     return id(optimizer.param_groups)
-
-
-def _shared_on(gradients: Gradients) -> torch.device | None:
-    return next((weight.device for weight, _ in gradients[:1] if is_sharded(weight)), None)

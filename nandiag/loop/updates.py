@@ -57,6 +57,7 @@ class Updates:
         self._closure_calls = 0  # In the running update.
         self._was_dropped = False
         self._latest: Callable[[], Optimizer | None] = lambda: None
+        self._latest_weights: set[int] = set()
         # The optimizers that there were at the last update, after the registry's generation then.
         self._partners: tuple[int, set[int]] = -1, set()
         self._captured: list[weakref.ref[Optimizer]] = []  # By the CUDA graph being captured.
@@ -74,7 +75,12 @@ class Updates:
                 job.registry.search_sparingly()
             job.registry.wake(optimizer)
             is_new = self._meet(optimizer)
-        job.counter.update_begins(id(optimizer.param_groups), is_new, has_closure)
+        has_other_weights = not job.counter.has_passes_for_an_update and self._has_swapped(
+            optimizer
+        )
+        job.counter.update_begins(
+            id(optimizer.param_groups), is_new, has_closure, has_other_weights
+        )
         if self._alarms.incident.harms and self._alarms.incident.has_nan:
             self._alarms.report_harm()  # It was only waiting to learn which step it belongs to.
         self._steps.start(model=False)
@@ -82,6 +88,10 @@ class Updates:
         self._row = self._history.curves.row
         self._history.update_begins(optimizer)
         return job.here("optimizer", type(optimizer).__name__)
+
+    def _has_swapped(self, optimizer: Optimizer) -> bool:
+        """Whether it has none of the weights of the latest update."""
+        return self._latest_weights.isdisjoint(map(id, parameters_of(optimizer)))
 
     def _meet(self, optimizer: Optimizer) -> bool:
         """Returns whether it was made since the last update."""
@@ -95,6 +105,7 @@ class Updates:
         job, optimizer, site = self._job, update.optimizer, update.site
         if job.bad_reads.by_place and any(p.grad is not None for p in update.parameters):
             job.bad_reads.training_goes_on()
+        self._latest_weights = set(map(id, update.parameters))
         self._alarms.report_harm()
         self._policy.on_update(optimizer, applied)
         count = job.state_index.optimizer_count
@@ -138,14 +149,15 @@ class Updates:
             alarm = self._backend.check_gradients(update)
         except Exception as error:
             job.notes.step_aside("An update's gradients", error)
-        else:
-            self._alarms.handle(alarm)
+            alarm = None
+        alarm, reasons = self._alarms.agreement.before_update(update, alarm)
+        self._alarms.handle(alarm)
         self._script_skips.update_begins()  # A closure has made its backward pass by now.
-        update.note_weights_if_it_may_skip()
+        update.note_weights_if_in_doubt()
         if update.skipped_itself or not self._policy.may_drop_updates:
             return
         self._alarms.report_harm()  # An Inf has no more time to turn into NaN.
-        if not self._policy.drops(update, self._closure_calls > 1):
+        if not self._policy.drops(update, reasons, self._closure_calls > 1):
             return
         self._running, self._was_dropped = None, True
         if self._scaled is None:
@@ -187,10 +199,20 @@ class Updates:
         self._job.position.update = None
         self._running = None
         if not update.skipped_itself:
-            self._script_skips.update_ended(optimizer, update.site, update.left_weights_alone)
+            self._script_skips.update_ended(optimizer, update.site, update.has_guarded_itself)
+        self._note_if_unseen(update)
         if self._scaled is None:
             self._leave(update)
         self._backend.resume()
+
+    def _note_if_unseen(self, update: Update) -> None:
+        """An update whose backward pass or gradients went unseen has not been checked."""
+        job = self._job
+        if not job.counter.now.passes:
+            if job.forward_pass.trains and update.has_gradients:
+                job.notes.not_observed("A backward pass", "the gradients came without autograd")
+        elif not update.has_gradients and update.has_moved_weights:
+            job.notes.not_observed("An update's gradients", "the optimizer has its own")
 
     def take_captured(self) -> list[weakref.ref[Optimizer]]:
         """The optimizers whose updates went into the CUDA graph that was just captured."""
@@ -247,7 +269,7 @@ class Updates:
     def _check_skipped(self, update: Update, scale: Reading, scaler: GradScaler) -> None:
         """The gradients of a skipped update count if the scale collapses, or the loss was bad."""
         job = self._job
-        self._alarms.handle(self._checks.pending())  # The loss may still be unread.
+        self._alarms.handle_together(self._checks.pending())  # The loss may still be unread.
         with unobserved():
             job.queue.read()
         if self._alarms.incident.harms:

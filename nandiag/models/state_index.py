@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from nandiag import harm
+from nandiag import harm, libraries
 from nandiag.compat import names
 from nandiag.compat.hooks import training
-from nandiag.compat.tensors import PLAIN_TYPES, dense_parts, is_sharded
+from nandiag.compat.tensors import PLAIN_TYPES, dense_parts
 from nandiag.models.registry import Layer, ModelRegistry, StateTensor, floats_of, parameters_of
 from nandiag.tensors.containers import Named
 from nandiag.tensors.stats import WIDE
@@ -29,7 +29,6 @@ _UNNAMED = ("parameter", "gradient of a parameter", None)
 @dataclass(frozen=True)
 class OptimizerTraits:
     stock: bool  # One of torch's own, on weights with at least float32's range.
-    sharded: bool
     guards_itself: bool  # Its `step` looks for non-finite values, so may not apply them.
 
 
@@ -76,11 +75,6 @@ class StateIndex:
         self._refresh()
         return self._has_buffers
 
-    @property
-    def is_sharded(self) -> bool:
-        """Whether any optimizer's weights are spread over several ranks."""
-        return any(self.traits(optimizer).sharded for optimizer in self._registry.optimizers)
-
     def traits(self, optimizer: Optimizer) -> OptimizerTraits:
         self._refresh()
         traits = self._traits.get(optimizer)
@@ -89,9 +83,7 @@ class StateIndex:
             torchs = type(optimizer).__module__.startswith("torch.optim.")
             stock = torchs and all(parameter.dtype in _ROOMY for parameter in own)
             guards = any(map(harm.guards_itself, _own_code(optimizer)))
-            traits = self._traits[optimizer] = OptimizerTraits(
-                stock, any(map(is_sharded, own)), guards
-            )
+            traits = self._traits[optimizer] = OptimizerTraits(stock, guards)
         return traits
 
     def new_parameters(self, optimizer: Optimizer, parameters: list[Tensor]) -> list[Tensor]:
@@ -108,7 +100,9 @@ class StateIndex:
         self._refresh()
         named, layers, known = [], [], self._names
         for parameter in parameters:
-            if (gradient := parameter.grad) is not None:
+            if (gradient := parameter.grad) is None:
+                gradient = libraries.moved_gradient(parameter)
+            if gradient is not None:
                 _, name, layer = known.get(id(parameter), _UNNAMED)
                 plain = type(gradient) is Tensor and gradient.layout is torch.strided
                 for part in (gradient,) if plain else dense_parts(gradient):
@@ -121,10 +115,10 @@ class StateIndex:
         return self._names.get(id(parameter), _UNNAMED)[1]
 
     def parameters(self, optimizer: Optimizer) -> list[tuple[StateTensor, Tensor]]:
-        """Those that it has just updated."""
-        found = []
+        """Those that it may have just updated. Torch's own go by `grad`, and others may not."""
+        found, needs_grad = [], self.traits(optimizer).stock
         for parameter in parameters_of(optimizer):
-            if parameter.grad is not None:
+            if parameter.grad is not None or (parameter.requires_grad and not needs_grad):
                 name, _, layer = self._names.get(id(parameter), _UNNAMED)
                 tracked = StateTensor("parameter", name, layer, parameter)
                 plain = type(parameter) in PLAIN_TYPES and parameter.layout is torch.strided

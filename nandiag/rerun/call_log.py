@@ -126,6 +126,8 @@ class CallLog:
         self.written: dict[object, Region] = {}  # What in-place calls wrote outside the step.
         self.computed: list[Tensor] = []  # Those of them that no longer hold the script's data.
         self.has_backward = False
+        self.groups: set[str] = set()  # The process groups that its calls use, backward aside.
+        self._received: list[weakref.ref[Any]] = []  # Storages that other ranks have written.
         # To compare a second run with: the latest `backward` call with its first autograd nodes,
         self.latest_backward: tuple[LoggedCall, list[Any]] | None = None
         self._latest_output: tuple[Output, Tensor] | None = None  # and a model's small output.
@@ -252,6 +254,17 @@ class CallLog:
             self.written[id(tensor)] = Region(tensor)
         self.undo_log.keep_data(tensor)
 
+    def note_received(self, value: Any) -> None:
+        """The script's own collective fills these tensors. It is not made again, so keep them."""
+        for tensor in tensors_in(value):
+            self._outputs.pop(id(tensor), None)
+            self._received += [weakref.ref(part.untyped_storage()) for part in dense_parts(tensor)]
+
+    def received_leaves(self) -> list[Tensor]:
+        storages = {id(known()) for known in self._received}
+        parts = (part for leaf in self.leaves for part in dense_parts(leaf)) if storages else ()
+        return [part for part in parts if id(part.untyped_storage()) in storages]
+
     def let_go_of(self, tensor: Tensor) -> None:
         """It is about to be swapped, which torch refuses while there is a weak reference to it."""
         if self._outputs.pop(id(tensor), None) or any(leaf is tensor for leaf in self.leaves):
@@ -369,6 +382,8 @@ class CallLog:
         self.undo_log.extend(later.undo_log)
         self.leaves += later.leaves
         self.written |= later.written
+        self.groups |= later.groups
+        self._received += later._received
         self.flaw = self.flaw or later.flaw
         self.context_before = self.context_before or (self.context if later.after_update else None)
 

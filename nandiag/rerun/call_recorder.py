@@ -22,6 +22,7 @@ from nandiag.compat.compiling import uncompiled
 from nandiag.compat.modes import AtThreadExit, FunctionMode, building_graph, current_node
 from nandiag.compat.ranks import without_collectives
 from nandiag.compat.tensors import dense_parts, inside_transform, is_dense, unobserved
+from nandiag.job.channel import Counts
 from nandiag.job.job import Job
 from nandiag.job.position import Site
 from nandiag.loop.forward import ModelCalls
@@ -56,6 +57,7 @@ class _Recorded(NamedTuple):
     python_state: list[Any]
     inputs: list[tuple[Tensor, int, bool]]  # Each with its version, and whether it was copied.
     first_hook: int  # The id that the next hook was to get.
+    collectives: Counts | None  # So far, if the call may make some when it runs again.
 
 
 # What `end_model` needs. The first is the mode's place. There is no model beside the training.
@@ -84,7 +86,7 @@ class CallRecorder(FunctionMode):
         self.unwritten = UnwrittenTensors()
         self._model_states = ModelStates()
         self._has_compiled = False  # A function that the script compiled has run inside a model.
-        self._job, self._position = job, job.position
+        self._job, self._position, self._ranks = job, job.position, job.ranks
         self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
         self._next_weighing = _WEIGH_EVERY
         self._versions: dict[str, int] = {}
@@ -163,6 +165,7 @@ class CallRecorder(FunctionMode):
                 self._lose_call(error)
                 return run() if run else function(*args, **kwargs)
             index = len(call_log.calls) - 1
+            counts = self._ranks.counts() if self._ranks.are_several else None
             call.has_raised = True
             value = run() if run else function(*args, **kwargs)
             call.has_raised = False
@@ -175,6 +178,8 @@ class CallRecorder(FunctionMode):
             useful = made or traits.writes or traits.has_effect or is_wanted_read
             if not useful and call_log.calls[-1] is call:
                 call_log.calls.pop()
+            if counts is not None:
+                self._note_collectives(call, traits, args, counts)
             if traits.tests:
                 self.reads.note_test(function.__name__, args)
             elif traits.reads_number:
@@ -184,6 +189,17 @@ class CallRecorder(FunctionMode):
             return value
         finally:
             thread.busy = False
+
+    def _note_collectives(
+        self, call: LoggedCall, traits: FunctionTraits, args: Any, before: Counts
+    ) -> None:
+        """A backward pass that only shares its gradients can find their origin without others."""
+        call_log = self.call_log
+        is_logged = bool(call_log.calls) and call_log.calls[-1] is call
+        if is_logged and not call.is_backward:
+            call_log.groups |= self._ranks.used_since(before)
+        elif traits.receives:
+            call_log.note_received(args[:1])
 
     def _lose_call(self, error: Exception) -> None:
         self._job.notes.step_aside("A call", error)
@@ -357,7 +373,7 @@ class CallRecorder(FunctionMode):
         self._keep_buffers()
         self.thread.busy = True
         is_on_unwritten_memory = self.unwritten and job.forward_pass.on_unwritten_memory
-        if is_on_unwritten_memory or inside_transform():
+        if (is_on_unwritten_memory and not job.forward_pass.trains) or inside_transform():
             return None
         self.unwritten.clear()
         call_log, call = self._note(without_collectives(module), args, kwargs, frame, OPAQUE)
@@ -384,7 +400,12 @@ class CallRecorder(FunctionMode):
             call.kept = call_log.python_state.before_call(python_state)
         self.thread.called, self._has_compiled = [], False
         index = len(call_log.calls) - 1
-        return _Recorded(call_log, index, tables, python_state, inputs, RemovableHandle.next_id)
+        counts = (
+            self._ranks.counts() if self._ranks.are_several and call.function is module else None
+        )
+        return _Recorded(
+            call_log, index, tables, python_state, inputs, RemovableHandle.next_id, counts
+        )
 
     @contextmanager
     def noting_inner_calls(self, called: list[nn.Module]) -> Iterator[None]:
@@ -425,7 +446,9 @@ class CallRecorder(FunctionMode):
 
     def _complete(self, recorded: _Recorded, model: Model, output: Any) -> None:
         """Add to a model's logged call what only its end shows."""
-        call_log, index, tables, python_state, inputs, first_hook = recorded
+        call_log, index, tables, python_state, inputs, first_hook, counts = recorded
+        if counts is not None:
+            call_log.groups |= self._ranks.used_since(counts)
         call, thread = call_log.calls[index], self.thread
         call.called, thread.called = thread.called, _NOWHERE
         call.hooks = range(first_hook, RemovableHandle.next_id)

@@ -23,6 +23,7 @@ class FunctionTraits(NamedTuple):
     blank: bool = False  # It leaves its result unwritten.
     casts: bool = False
     hands_out_memory: bool = False
+    receives: bool = False  # A collective that overwrites its first argument.
     is_result: bool = False  # In evaluation, it gives a loss or shows a number.
 
 
@@ -59,8 +60,9 @@ _NAMES = {
         numpy __array__ size numel __len__
     """,
     "blank": "(new_)?empty(_like|_strided)?",
-    "casts": "to cuda cpu float half bfloat16 double type type_as",
+    "casts": "to cuda cpu float half bfloat16 double type type_as detach requires_grad_",
     "hands_out_memory": "numpy data_ptr",
+    "receives": "i?recv broadcast all_gather.* all_to_all.* reduce_scatter.*",
     "is_result": " ".join(("item __float__ __format__", *harm.LOSS_FUNCTIONS)),
     "can_assert": """
         .*(cross_entropy|nll_loss|margin_loss|embedding|index|gather|scatter|take|unpool|assert).*

@@ -78,7 +78,8 @@ class Rewind:
             scope.enter_context(self._job.suspended())
             scope.callback(recorder.come_back, recorder.leave())
             scope.enter_context(recorder.noting_inner_calls([]))
-            before_resizing(scope, self.present.writes.leave_alone)
+            writes = self.present.writes
+            before_resizing(scope, writes.before_resizing if self.goes_on else writes.leave_alone)
             isolation.isolate(scope)
             if eagerly:
                 compiling.force_eager(scope)

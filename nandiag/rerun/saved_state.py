@@ -229,6 +229,7 @@ def _is_left_alone(value: Any) -> bool:
     if issubclass(kind, nn.Module | tuple) or kind is LoggedCall:
         return False
     is_internal = kind.__module__.startswith(("nandiag.", "torch.distributed.", "torch._"))
+    is_internal &= "fsdp" not in kind.__module__  # A second run may end in the middle of its work.
     is_standard_stream = any(value is own for own in (sys.stdout, sys.stderr))
     return is_internal or is_standard_stream or issubclass(kind, logging.Logger)
 

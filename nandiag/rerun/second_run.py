@@ -26,6 +26,7 @@ from nandiag.loop.monitor import LoopMonitor
 from nandiag.loop.policy import Policy, StateRestorer
 from nandiag.rerun.call_log import CallLog, LoggedCall
 from nandiag.rerun.call_recorder import CallRecorder
+from nandiag.rerun.collectives import CollectiveGuard, RanksAreMissing
 from nandiag.rerun.comparison import Comparison
 from nandiag.rerun.recurrent import DrawRepeater
 from nandiag.rerun.rewind import Rewind
@@ -36,6 +37,8 @@ from nandiag.tensors.containers import Named, named_floats
 from nandiag.trace.tracer import Tracer
 
 log = logging.getLogger(__name__)
+
+NEEDS_OTHER_RANKS = "would have left the other ranks waiting"
 
 # Is given a logged call and a function that makes it, and returns the call's result.
 MakeCall = Callable[[LoggedCall, "partial[Any]"], Any]
@@ -48,10 +51,10 @@ class _HarmFound(BaseException):
 class _KeepFirstHarm(Policy):
     """Ends a second run at its first harm, unless other ranks need it to go on."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_needed_by_others: Callable[[], bool]) -> None:
         self.incident: Incident | None = None
         self.has_examined = False
-        self.runs_to_the_end = False
+        self._is_needed_by_others = is_needed_by_others
 
     def is_new(self, alarm: Alarm) -> bool:
         self.has_examined = True
@@ -60,7 +63,7 @@ class _KeepFirstHarm(Policy):
     def on_harm(self, incident: Incident) -> None:
         self.incident = incident
         incident.cleanup.pop_all()  # The tracer keeps its record from now on.
-        if not self.runs_to_the_end:
+        if not self._is_needed_by_others():
             raise _HarmFound
 
 
@@ -86,8 +89,11 @@ class Rerun:
         own.position.context = context.for_second_run()
         harm_checker, history = harm_checker.for_second_run(own), RunHistory(own)
         self.tracer = Tracer(own, harm_checker, history.curves)
-        checks, self._policy = StateChecks(own, harm_checker, self.tracer), _KeepFirstHarm()
-        self._policy.runs_to_the_end = rewind.goes_on and alarm.shared_on is not None
+        checks = StateChecks(own, harm_checker, self.tracer)
+        # In a job that goes on, the ranks are in the same place only before an update.
+        self.collectives = CollectiveGuard(job.ranks, bool(alarm.before) or not rewind.goes_on)
+        self.tracer.dispatcher.before_collective = self.collectives.before_collective
+        self._policy = _KeepFirstHarm(lambda: rewind.goes_on and self.collectives.has_made_one)
         self._monitor = LoopMonitor(
             own, checks, history, self.tracer, self._policy, StateRestorer()
         )
@@ -122,6 +128,8 @@ class Rerun:
         """Why the second run can't speak for the first."""
         if self.declined:
             return self.declined
+        if isinstance(self.error, RanksAreMissing):
+            return NEEDS_OTHER_RANKS
         if isinstance(self.error, CannotBeCopied):
             return f"would have changed the job ({self.error})"
         if self.error:
@@ -174,6 +182,9 @@ class Rerun:
             if not is_from_the_start:
                 self._go_back_far_enough()
             ready(self.tracer)
+            with unobserved():
+                for ref, _ in self.tracer.storages.parts(self._call_log.received_leaves()):
+                    ref.storage.note_received()
             with self._traced(self._rewind.goes_on):
                 if not is_from_the_start:
                     self._reload_batches()
@@ -275,9 +286,10 @@ class Rerun:
     def _pass_origin_on(self, result: torch.Tensor) -> None:
         """Write a result into the harmed tensor that is its twin from the first run.
 
-        No logged call leads to a new `nn.Parameter`, or to what a direct `forward` returns.
+        No logged call leads to a new `nn.Parameter`, to what a direct `forward` returns, or to a
+        gradient that the script has moved to another attribute.
         """
-        harms = (harm for harm in self._alarm.harms if not harm.in_training)
+        harms = (h for h in self._alarm.harms if h.reached == "gradient" or not h.in_training)
         for bad in (bad for harm in harms for bad in harm.bad_tensors):
             with unobserved():
                 is_twin = bad.tensor.shape == result.shape and stats.same_values(bad.tensor, result)
@@ -428,7 +440,8 @@ class Rerun:
         """The step was finite when run eagerly. See whether it fails again as it was."""
         call_log = self._call_log
         compiled = next((call for call in call_log.calls if call.compiled), None)
-        if compiled is None or self.obstacle or self.reconstructed:
+        is_alone = not self.collectives.has_made_one  # Nothing guards those of compiled code.
+        if compiled is None or self.obstacle or self.reconstructed or not is_alone:
             return
         results: list[Any] = []
 

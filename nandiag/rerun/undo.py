@@ -74,10 +74,21 @@ class KeptWrites:
         self._views: set[object] = set()  # Those that have a copy.
         self._bytes: dict[UntypedStorage, int] = {}  # Of the copies of each.
         self._left_alone: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        # The storages that FSDP has resized, each with its bytes from before.
+        self._resized: weakref.WeakKeyDictionary[UntypedStorage, Tensor] = (
+            weakref.WeakKeyDictionary()
+        )
 
     def leave_alone(self, storage: UntypedStorage) -> None:
-        """It needs no copy: the second run has made it, or FSDP fills and frees it by itself."""
+        """It needs no copy: the second run has made it."""
         self._left_alone.add(storage)
+
+    def before_resizing(self, storage: UntypedStorage) -> None:
+        """FSDP is about to fill or free it. Between steps it is nearly always empty."""
+        if storage not in self._left_alone:
+            self._left_alone.add(storage)
+            with unobserved():
+                self._resized[storage] = as_bytes(storage).to("cpu", copy=True)
 
     def is_left_alone(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() in self._left_alone
@@ -104,6 +115,11 @@ class KeptWrites:
 
     def put_back(self) -> None:
         """Write all copies back, and let go of them."""
+        for storage, content in list(self._resized.items()):
+            storage.resize_(len(content))
+            as_bytes(storage).copy_(content)
+            self._left_alone.discard(storage)
+        self._resized.clear()
         while self._copies:
             write(*self._copies.pop())
         self._views.clear()

@@ -62,6 +62,7 @@ class Dispatcher(DispatchMode):
         self._kernels, self._forward_pass, self._queue = kernels, job.forward_pass, job.queue
         # In a second run, this is given the tensors from before it that an op is about to write.
         self.before_write: Callable[[list[Tensor]], None] | None = None
+        self.before_collective: Callable[[Any, Sequence[Any], dict[str, Any]], None] | None = None
         self._traits: dict[int, OpTraits] = {}  # By id: an operator's hash is computed in Python.
         self._seen: set[str] = set()
         self._retired, self._threads = False, threading.local()
@@ -198,6 +199,8 @@ class Dispatcher(DispatchMode):
         """Run a collective. Its result may still be on its way, so it is marked and not read."""
         if faking():
             return traits.run(*args, **kwargs)
+        if self.before_collective:  # In a second run.
+            self.before_collective(traits.op, args, kwargs)
         if "wait" not in traits.name:
             self._kernels.check_written(operators.results(args))
         parts = self._storages.parts(operators.results(args))

@@ -20,19 +20,39 @@ def _answers(outcome: Outcome) -> list[Answer]:
     return sorted(found.values(), key=lambda answer: (answer.rank, answer.time))
 
 
-def merge(outcome: Outcome, who: str, is_rank: bool = False) -> tuple[Diagnosis, Answer | None]:
-    """Returns the verdict, and the answer that it is based on.
-
-    `who` names the child in a message. `is_rank`: it is one rank of somebody's launcher.
-    """
+def merge(outcome: Outcome, who: str) -> tuple[Diagnosis, Answer | None]:
+    """Returns the verdict, and the answer that it is based on. `who` names the child."""
     answers = _answers(outcome)
+    replaced = [a for a in answers if _was_restarted(a, answers)] if outcome.status == 0 else []
+    diagnosis, speaker = _merge([a for a in answers if a not in replaced], outcome, who)
+    errors = (answer for answer in map(_with_exit, replaced) if _is_error(answer))
+    if first := min(errors, key=lambda answer: answer.time, default=None):
+        note = f"Rank {first.rank} failed, and the job was started again: {first.diagnosis.message}"
+        diagnosis = replace(diagnosis, notes=(*diagnosis.notes, note))
+    return diagnosis, speaker
+
+
+def _was_restarted(answer: Answer, answers: list[Answer]) -> bool:
+    """Whether a launcher has since run its rank again. That does not excuse a fault or a doubt."""
+    if answer.diagnosis.checked.ranks == 1 or not _is_error(_with_exit(answer)):
+        return False
+    return any(later.rank == answer.rank and later.time > answer.time for later in answers)
+
+
+def _is_error(answer: Answer) -> bool:
+    return answer.diagnosis.verdict == "script_error" and answer.diagnosis.fault is None
+
+
+def _merge(answers: list[Answer], outcome: Outcome, who: str) -> tuple[Diagnosis, Answer | None]:
     speaker = _to_blame(answers)
     if speaker:
         return _with_ending(_with_ranks(speaker, answers), speaker, outcome, who), speaker
     answers = [_with_exit(_acquitted(answer)) for answer in answers]
     ranks = max((answer.diagnosis.checked.ranks for answer in answers), default=1)
     present = {answer.rank for answer in answers if answer.diagnosis.checked.ranks > 1}
-    missing = sorted(set(range(ranks)) - present) if present and not _left_early(outcome) else []
+    unfollowed = {rank for reply in outcome.replies for rank in reply.unfollowed}
+    missing = sorted(set(range(ranks)) - present - unfollowed)
+    missing = missing if present and not _left_early(outcome) else []
     failed = [a for a in answers if a.diagnosis.message and a.diagnosis.verdict != "inconclusive"]
     observed = [answer for answer in answers if answer.diagnosis.steps_run] or answers
     if outcome.status == 0:  # A command may well try an import, and go on without it.
@@ -50,7 +70,7 @@ def merge(outcome: Outcome, who: str, is_rank: bool = False) -> tuple[Diagnosis,
     diagnosis = speaker.diagnosis if speaker else Diagnosis("inconclusive", message=never)
     if not diagnosis.steps_run:  # Those who ran the steps may not have lived to answer.
         diagnosis = replace(diagnosis, steps_run=outcome.steps)
-    if outcome.interrupted and not (is_rank and _is_agreed_failure(outcome)):
+    if outcome.interrupted and not (has_other_commands(outcome) and _is_agreed_failure(outcome)):
         by = "Ctrl-C" if outcome.interrupted == signal.SIGINT else _name(outcome.interrupted)
         return replace(diagnosis, verdict="interrupted", message=f"Stopped by {by}."), speaker
     # Where a rank vanished, the others' errors are only their collectives failing.
@@ -69,6 +89,9 @@ def merge(outcome: Outcome, who: str, is_rank: bool = False) -> tuple[Diagnosis,
         message = (
             "A process of the script ended without an answer, so its last steps are unchecked."
         )
+        return replace(diagnosis, verdict="inconclusive", message=message), speaker
+    if unfollowed:
+        message = f"Rank {min(unfollowed)} ran without nandiag. Start every rank under it."
         return replace(diagnosis, verdict="inconclusive", message=message), speaker
     if outcome.unreached:
         message = (
@@ -223,13 +246,27 @@ def _where(outcome: Outcome) -> str:
     return next((f" It was at {f}:{line}." for f, line in places if frames.is_user_file(f)), "")
 
 
-def is_our_turn(outcome: Outcome, speaker: Answer | None, rank: str) -> bool:
-    """Whether this rank reports. Under a launcher, every rank reaches the same verdict."""
+def has_other_commands(outcome: Outcome) -> bool:
+    """Whether some of the job's ranks run under another command."""
+    return any(reply.has_other_commands for reply in outcome.replies)
+
+
+def is_our_turn(outcome: Outcome, speaker: Answer | None, first_rank: bool) -> bool:
+    """Whether this command reports. If a job has several, all reach the same verdict.
+
+    `first_rank`: by its environment, it has rank 0 or is the only one. That counts only if its
+    script has joined no process group.
+    """
+    own = [reply.answers[0] for reply in outcome.replies if reply.answers]
+    ranks = {answer.rank for answer in own if answer.diagnosis.checked.ranks > 1}
+    if not has_other_commands(outcome) and (ranks or first_rank):
+        return True
     settled = (speaker and speaker.diagnosis.fault) or _is_agreed_failure(outcome)
     if outcome.interrupted and not settled:
         # The launcher signals every rank, also when one has died and reported its own death.
-        return rank == "0" and not (speaker and speaker.diagnosis.verdict == "script_error")
-    own = [reply.answers[0] for reply in outcome.replies if reply.answers]
+        if not ranks:
+            return first_rank
+        return 0 in ranks and not (speaker and speaker.diagnosis.verdict == "script_error")
     if speaker is None or (outcome.status and speaker.diagnosis.verdict == "clean"):
         return True  # Only we know how our script ended.
     if _left_early(outcome):

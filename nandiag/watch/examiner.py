@@ -19,7 +19,7 @@ from nandiag.rerun.call_log import CallLog
 from nandiag.rerun.call_recorder import CallRecorder
 from nandiag.rerun.functions import function_traits
 from nandiag.rerun.rewind import Rewind
-from nandiag.rerun.second_run import Rerun
+from nandiag.rerun.second_run import NEEDS_OTHER_RANKS, Rerun
 from nandiag.source import guards
 from nandiag.tensors import stats
 from nandiag.trace.tracer import Tracer
@@ -51,7 +51,7 @@ class Examiner:
         incident.cleanup.callback(self._recorder.new_log)
         if alarm.after:
             rerun.redo_update(self.tell_known_origins)
-        elif goes_on and (obstacle := self._why_no_rerun(alarm)):
+        elif goes_on and (obstacle := self._why_no_rerun(rerun)):
             rerun.declined = obstacle
         else:
             self._reruns += 1
@@ -63,12 +63,12 @@ class Examiner:
         rerun.try_compiled()
         return True
 
-    def _why_no_rerun(self, alarm: Alarm) -> str | None:
-        """What a job that goes on would lose by a second run. All ranks find the same answer."""
-        if self._job.state_index.is_sharded and not alarm.shared_on:
-            return "would have left the other ranks waiting"
+    def _why_no_rerun(self, rerun: Rerun) -> str | None:
+        """What a job that goes on would lose by a second run."""
         if self._reruns >= _FREE_RERUNS + self._job.counter.completed // _STEPS_PER_RERUN:
             return "would have taken too much of the job's time"
+        if not rerun.collectives.all_begin(self._recorder.call_log.groups):
+            return NEEDS_OTHER_RANKS
         return None
 
     def new_rerun(

@@ -26,23 +26,17 @@ class UpdateChecks:
 
         `written` is what the script wrote since the last update, such as averaged weights.
         """
-        harm_checker, device = self._harm_checker, None
         with unobserved():
             update.measure_gradients()
             try:
                 self._measure_state([*written, *map(Region, update.new_parameters)])
             except Exception as error:
                 self._job.notes.step_aside("What the script wrote beside its update", error)
-            if update.traits.sharded:  # Such a model only runs again on all its ranks together.
-                device = update.parameters[0].device
-                harms, anywhere = harm_checker.rule_with_ranks(device)
-            else:
-                harms = harm_checker.rule()
-                wrote_nonfinite = self._written is not None and not self._written.finite
-                if wrote_nonfinite and not harms:
-                    harms = self._harm_to(everything=True, update=update)
-                anywhere = bool(harms)
-        return Alarm(harms, before=update, shared_on=device) if anywhere else None
+            harms = self._harm_checker.rule()
+            wrote_nonfinite = self._written is not None and not self._written.finite
+            if wrote_nonfinite and not harms:
+                harms = self._harm_to(everything=True, update=update)
+        return Alarm(harms, before=update) if harms else None
 
     def _measure_state(self, written: Iterable[Region]) -> None:
         job, self._written = self._job, None

@@ -105,24 +105,17 @@ class Watcher(Backend):
 
     def _keep_if_others_will_fail(self, update: Update, call_log: CallLog) -> None:
         """Copy the weights if a later optimizer is going to meet bad gradients from this pass."""
-        if not call_log.has_backward or update.traits.sharded:
+        if not call_log.has_backward or call_log.groups:
             return
         own = set(map(id, parameters_of(update.optimizer)))
         with unobserved():
             weights = [t.tensor for t in self._job.registry.parameters()]
             weights = [weight for weight in weights if weight.grad is not None]
-            if self._has_finite_gradients([weight for weight in weights if id(weight) not in own]):
+            if self._job.has_finite_gradients([w for w in weights if id(w) not in own]):
                 return
             self._shared, call_log.undo_log.unlimited = call_log, True
             for part in (part for weight in weights for part in dense_parts(weight)):
                 call_log.undo_log.keep(part)
-
-    def _has_finite_gradients(self, weights: list[Tensor]) -> bool:
-        job = self._job
-        reading = job.queue.norms([tensor for _, tensor in job.state_index.gradients(weights)[0]])
-        if reading.scalars:
-            job.queue.read()
-        return reading.finite
 
     def check_update(self, update: Update) -> Alarm | None:
         is_needed = self._update_checks.needs_check_after(update)
@@ -138,7 +131,7 @@ class Watcher(Backend):
     def examine(self, alarm: Alarm, incident: Incident, goes_on: bool) -> bool:
         suspect, context = self._shared or self._suspect, self._job.position.context
         is_gradient = any(harm.reached == "gradient" for harm in alarm.harms[:1])
-        may_be_older = is_gradient and not alarm.shared_on  # Ranks must all run the same log.
+        may_be_older = is_gradient and not self.groups_in_record()  # Ranks must run the same log.
         if suspect and may_be_older:
             self.recorder.call_log, context = suspect, suspect.context or context
         return self.examiner.examine(alarm, incident, goes_on, context)
@@ -163,10 +156,7 @@ class Watcher(Backend):
 
     def _keep_if_it_did_harm(self, call_log: CallLog) -> None:
         """Of a step's micro-batches, keep the log of those that made its gradients non-finite."""
-        with unobserved():
-            weights = [tracked.tensor for tracked in self._job.registry.parameters()]
-            is_finite = self._has_finite_gradients(weights)
-        self._suspect = None if is_finite else self._suspect or call_log
+        self._suspect = None if self._job.has_finite_gradients() else self._suspect or call_log
 
     def backward(self, run: Callable[[], Any], roots: Sequence[Any]) -> Any:
         self.recorder.call_log.note_backward(roots)
@@ -217,7 +207,10 @@ class Watcher(Backend):
     def holds_too_much(self, context: StepContext) -> bool:
         is_large = context.passes >= _FEW_PASSES and context.bytes > _MICRO_BATCH_BYTES
         is_between_passes = self._job.position.trailing is not None
-        return is_large and is_between_passes and not self._job.state_index.is_sharded
+        return is_large and is_between_passes and not self.groups_in_record()
+
+    def groups_in_record(self) -> set[str]:
+        return self.recorder.call_log.groups
 
     def changed(self) -> bool:
         changed, self.recorder.changed = self.recorder.changed, False

@@ -18,6 +18,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.overrides import handle_torch_function, has_torch_function
 
 from nandiag.compat.compiling import transparent, uncompiled
 from nandiag.compat.importing import after_import
@@ -47,6 +48,7 @@ class UpdateListener(Protocol):
 
 def tap(undo: ExitStack, passes: BackwardListener, updates: UpdateListener) -> None:
     _tap_backward(undo, passes, torch.autograd._engine_run_backward)
+    _tap_engine(undo)
     _tap_optimizers(undo, updates)
     _tap_scaler(undo, passes, updates)
     _tap_clipping(undo, updates)
@@ -66,10 +68,39 @@ def _tap_backward(undo: ExitStack, listener: BackwardListener, engine: Any) -> N
     def run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         create_graph = args[2] if len(args) > 2 else kwargs.get("create_graph", False)
         run = functools.partial(engine, roots, *args, **kwargs)
-        return listener.backward(run, roots, kwargs.get("accumulate_grad", False), not create_graph)
+        accumulates = args[5] if len(args) > 5 else kwargs.get("accumulate_grad", False)
+        if args and any(map(_was_freed, roots, args[0])):
+            roots = [torch.autograd.graph.get_gradient_edge(root) for root in roots]
+        return listener.backward(run, roots, accumulates, not create_graph)
 
     vars(run_backward)["engine"] = engine
     replace(undo, torch.autograd, "_engine_run_backward", run_backward)
+
+
+def _was_freed(root: Any, gradient: Any) -> bool:
+    """Whether unwritten memory has taken the place of an output that a pipeline has sent on."""
+    return type(root) is Tensor and type(gradient) is Tensor and root.shape != gradient.shape
+
+
+def backward(tensors: Any, grad_tensors: Any, *options: Any, **named: Any) -> Any:
+    """A pass that the script asks of autograd's engine itself. Modes see it as one call."""
+    if has_torch_function(tensors):
+        return handle_torch_function(backward, tensors, tensors, grad_tensors, *options, **named)
+    return torch.autograd._engine_run_backward(tensors, grad_tensors, *options, **named)
+
+
+def _tap_engine(undo: ExitStack) -> None:
+    """Send a direct call of the engine, as Megatron makes, the way of all other passes."""
+    torchs_own = torch.autograd.graph._engine_run_backward.__code__
+
+    class Engine(torch._C._ImperativeEngine):
+        def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+            if sys._getframe(1).f_code is torchs_own:
+                return super().run_backward(*args, **kwargs)
+            named = ("tensors", "grad_tensors", "keep_graph", "create_graph")[len(args) :]
+            return backward(*args, *(kwargs.pop(name) for name in named), **kwargs)
+
+    replace(undo, torch.autograd.Variable, "_execution_engine", Engine())
 
 
 def _tap_clipping(undo: ExitStack, listener: UpdateListener) -> None:
