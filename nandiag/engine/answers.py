@@ -127,11 +127,15 @@ class Answers:
         self, incident: Incident, tracer: Tracer, events: EventBuilder, ending: Ending
     ) -> Capture | None:
         tracer.checker.flush()
-        cut_short = ending.by_another_rank or ending.error is not None
+        did_harm_elsewhere = incident.reported and not incident.seen
+        cut_short = did_harm_elsewhere or ending.by_another_rank or ending.error is not None
         sent = tracer.dispatcher.sent
+        if ending.by_another_rank and not (sent or incident.checks):
+            sent = tracer.dispatcher.sent_before
         checks, only_sent = faults.checks_to_explain(incident.checks, sent, cut_short)
         if not checks:
             return None
+        only_sent &= not did_harm_elsewhere
         traced = faults.trace(self._monitor.job.counter, incident, checks, only_sent, events)
         if not ending.is_device_readable:
             return Capture(replace(traced, trial=TapeTrial("no_device")))

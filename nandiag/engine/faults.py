@@ -100,7 +100,7 @@ def trace(
     origin, first_nan = events.of_provenance(provenance, step)
     if provenance.origin.nature == "received":
         origin = replace(origin, cause=RECEIVED, why="It came from another rank.", remedy=None)
-    names = tuple(name for name, _ in checks[0].tensors)
+    names = tuple(dict.fromkeys(name for name, _ in checks[0].tensors))
     harms, writer = incident.harms, next((ref.storage.site for _, ref in checks[0].tensors), None)
     written_at = events.at(writer) if writer and not writer.optimizer else None
     return Traced(

@@ -60,7 +60,7 @@ class Agreement:
             heard = self._vote(needed, reasons | ({_HARM} if alarm else set()))
         if _are_unequal(heard) and _OTHER_OPTIMIZER in heard:
             heard |= {BAD_GRADIENT}
-        if needed and _HARM in heard:
+        if _HARM in heard:
             alarm = alarm or Alarm([], before=update)
         # Ranks that average their gradients agree on those without a vote, but not on the loss.
         have_all_voted = bool(self._groups) and ABSENT not in heard

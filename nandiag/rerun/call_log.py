@@ -456,7 +456,7 @@ def _starts_with_tensor(values: list[Any]) -> bool:
 
 
 def _is_bad(tensor: Tensor) -> bool:
-    return any(map(stats.kind_of, dense_parts(tensor)))
+    return bool(stats.kinds_in(tensor))
 
 
 def modes_now(device_types: tuple[str, ...]) -> Modes:

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from nandiag.compat.tensors import is_dense, unobserved
+from nandiag.compat.tensors import dense_parts, is_dense, unobserved
 from nandiag.diagnosis import Kind
 
 WIDE = frozenset({torch.float32, torch.float64})
@@ -39,6 +39,12 @@ def kind_of(tensor: Tensor) -> Kind | None:
     if dtype not in INEXACT or (dtype in WIDE and math.isfinite(tensor.sum().item())):
         return None
     return kind_of_number(peak_of(real(tensor)))
+
+
+def kinds_in(tensor: Tensor) -> set[Kind]:
+    """For any tensor that the script has kept. FSDP may have freed its memory since."""
+    parts = (part.data for part in dense_parts(tensor) if part.untyped_storage().nbytes())
+    return set(filter(None, map(kind_of, parts)))
 
 
 def is_few_and_bad(tensor: Tensor) -> bool:

@@ -57,6 +57,7 @@ class Dispatcher(DispatchMode):
     ) -> None:
         super().__init__()
         self.sent: list[LiveCheck] = []  # Non-finite values that this step gave to other ranks.
+        self.sent_before: list[LiveCheck] = []  # Their receiver may be a step behind.
         self._recorder, self._storages, self._checker = recorder, storages, checker
         self._tracker, self._op_buffer, self._crashes = tracker, op_buffer, crashes
         self._kernels, self._forward_pass, self._queue = kernels, job.forward_pass, job.queue
@@ -82,6 +83,9 @@ class Dispatcher(DispatchMode):
     def leave_thread(self) -> None:
         self.pop_here()
         self._threads.joined = False
+
+    def begin_step(self) -> None:
+        self.sent_before, self.sent = self.sent, []
 
     def has_seen(self, names: frozenset[str]) -> bool:
         """Whether any op with one of these base names has run."""

@@ -128,7 +128,7 @@ class Tracer(Backend):
     # What the loop tells and asks of a back end.
 
     def begin(self, context: StepContext, same_step: bool) -> None:
-        self.dispatcher.sent.clear()
+        self.dispatcher.begin_step()
         self.recorder.end_preparation()
         self._segments.begin(context, same_step)
         self._collector.catch_up()
@@ -219,6 +219,8 @@ class Tracer(Backend):
             self._harm_checker.state(state, site, origin_known=True)
 
     def examine(self, alarm: Alarm, incident: Incident, goes_on: bool) -> bool:
+        if not alarm.harms:  # Another rank has found them, perhaps in what this one sent.
+            return bool(self.dispatcher.sent)
         with unobserved():
             for harm in alarm.harms:
                 self.harms.examine(harm, incident)

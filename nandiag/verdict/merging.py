@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import signal
 from dataclasses import replace
@@ -137,13 +138,18 @@ def _only_received(answer: Answer) -> bool:
     return fault is not None and (fault.origin is None or fault.origin.cause == RECEIVED)
 
 
+def _step_of(answer: Answer) -> int:
+    assert answer.diagnosis.fault
+    return answer.diagnosis.fault.step
+
+
 def _to_blame(answers: list[Answer]) -> Answer | None:
     """The rank where the value was made first. What a rank only sent counts if it did harm."""
     faulty = [answer for answer in answers if answer.diagnosis.fault]
     if all(answer.only_sent for answer in faulty):
         return None
-    if not any(map(_only_received, faulty)):
-        faulty = [answer for answer in faulty if not answer.only_sent]
+    received_at = min((_step_of(a) for a in faulty if _only_received(a)), default=math.inf)
+    faulty = [a for a in faulty if not a.only_sent or _step_of(a) >= received_at]
 
     def order(answer: Answer) -> tuple[bool, bool, bool, int, int]:
         fault = answer.diagnosis.fault

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from nandiag.checks.harm_checker import HarmChecker
 from nandiag.checks.incident import Alarm, Incident
-from nandiag.compat.tensors import dense_parts, unobserved
+from nandiag.compat.tensors import unobserved
 from nandiag.diagnosis import Kind
 from nandiag.job.context import StepContext
 from nandiag.job.job import Job
@@ -135,8 +135,7 @@ class Examiner:
         call_log = self._recorder.call_log
         tensors = [*call_log.leaves, *(tensor for _, tensor in call_log.living_outputs())]
         with unobserved():
-            parts = (part for tensor in tensors for part in dense_parts(tensor))
-            return any(stats.kind_of(part) == "nan" for part in parts)
+            return any("nan" in stats.kinds_in(tensor) for tensor in tensors)
 
     def calls_that_can_assert(self) -> list[tuple[str, Site]]:
         """The step's calls that may have failed on the device. A model stands for all its ops."""

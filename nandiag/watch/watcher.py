@@ -129,6 +129,10 @@ class Watcher(Backend):
             self._harm_checker.state(state, site, origin_known=False)
 
     def examine(self, alarm: Alarm, incident: Incident, goes_on: bool) -> bool:
+        if not (
+            alarm.harms or self.groups_in_record()
+        ):  # The other ranks need nothing of this one.
+            return False
         suspect, context = self._shared or self._suspect, self._job.position.context
         is_gradient = any(harm.reached == "gradient" for harm in alarm.harms[:1])
         may_be_older = is_gradient and not self.groups_in_record()  # Ranks must run the same log.

@@ -83,8 +83,8 @@ SHARDED = """
 
 @needs_fsdp
 @pytest.mark.parametrize("on_fault", ["stop", "skip"])
-def test_one_rank_makes_the_nan_and_only_another_ranks_shard_gets_it(on_fault):
-    result = nandiag("watch", write(SHARDED), "--on-fault", on_fault)
+def test_one_rank_makes_the_nan_and_only_another_ranks_shard_gets_it(on_fault, command):
+    result = nandiag(command, write(SHARDED), "--on-fault", on_fault)
     origin = result.report["fault"]["origin"]
     assert (origin["rank"], origin["step"], origin["line"]) == (1, 2, line_of(".sqrt()"))
     assert result.out.count("applied 4") == 2 * (on_fault == "skip")
