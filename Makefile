@@ -5,6 +5,7 @@ TORCH ?= 2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEVICE ?= cuda
+PART ?= tests
 
 .PHONY: demo test test-quick test-oldest test-gpu lint sweeps libraries benchmark
 
@@ -40,9 +41,9 @@ test-oldest: .venv-oldest/.installed
 		markdown-it-py safetensors --editable .
 	touch $@
 
-# This one installs nothing: it uses the torch that $(PYTHON) has.
+# This one installs nothing: it uses the torch that $(PYTHON) has. docs/gpu.md lists its parts.
 test-gpu:
-	$(PYTHON) -m sweeps.gpu --device $(DEVICE)
+	$(PYTHON) -m sweeps.gpu $(PART) --device $(DEVICE) $(if $(ONLY),--only '$(ONLY)')
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

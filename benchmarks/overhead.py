@@ -90,7 +90,7 @@ def cell(tool: str, launches: list[dict[str, list[float]]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--workloads", nargs="+", help="names from workloads.py")
+    parser.add_argument("--workloads", nargs="+", help="names from workloads.py or jobs.py")
     parser.add_argument("--tools", nargs="+", choices=TOOLS + PLACED, default=list(TOOLS))
     parser.add_argument("--launches", type=int, default=3, help="each lays out memory anew")
     parser.add_argument("--turns", type=int, default=20, help="per launch")

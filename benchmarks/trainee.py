@@ -11,6 +11,7 @@ import time
 
 import torch
 from counting import count
+from jobs import Job
 from torch import nn
 from workloads import WORKLOADS
 
@@ -42,7 +43,10 @@ DEBUGGERS = {"anomaly": anomaly, "recipe": recipe, "DebugUnderflowOverflow": und
 
 def main(name: str, device: str, debugger: str | None = None) -> None:
     torch.manual_seed(0)
-    workload = WORKLOADS[name](device)
+    if name in WORKLOADS:
+        workload = WORKLOADS[name](device)
+    else:
+        workload = Job(name, device, large=device != "cpu").workload()
     if debugger:
         DEBUGGERS[debugger](workload.model)
     wait = getattr(torch, torch.device(device).type).synchronize
