@@ -72,6 +72,7 @@ benchmark: $(VENV)/.tools
 	$(BIN)/python benchmarks/overhead.py
 	OMP_NUM_THREADS=1 NANDIAG_DEFER_CHECKS=1 $(BIN)/python benchmarks/overhead.py --workloads tiny_gpt2 --counts
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/votes.py
 
 $(VENV)/.package: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -136,7 +136,7 @@ class Agent:
 
     def _joined_group(self) -> None:
         self._begin()
-        if self._session is None:
+        if self._session is None or not ranks.are_several():
             return
         self._peers = Peers(self._scratch.folder.name, self._on_alarm)
         self._interim.is_first_to_report = self._peers.is_first_to_report

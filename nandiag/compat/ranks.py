@@ -27,7 +27,10 @@ def without_collectives(module: nn.Module) -> Callable[..., Any]:
 
 
 def are_several() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    """Whether this process has real peers. Torch's "fake" back end only pretends."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return False
+    return dist.get_world_size() > 1 and "fake" not in dist.get_backend()
 
 
 def collective_counts() -> dict[str, int]:
@@ -81,6 +84,12 @@ def store_host() -> str | None:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return getattr(store, "host", None)
+
+
+def own_store() -> Any:
+    """The ranks' store, by a connection that a wait of the script's can't block."""
+    store = default_store()
+    return store.clone() if store_host() and hasattr(store, "clone") else store
 
 
 def default_store() -> Any:

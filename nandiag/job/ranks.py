@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import ipaddress
 import json
@@ -11,7 +12,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -58,12 +59,11 @@ class Ranks:
         if not self.are_several:
             return
         with contextlib.suppress(OSError, RuntimeError):  # Then it is absent from each vote.
-            rank, (interface, host) = dist.get_rank(), _own_address()
-            ranks.default_store().delete_key(_key(rank))
-            self._channel = channel = Channel(rank, interface, _address_of, self._comparable_counts)
-            ranks.default_store().set(
-                _key(rank), json.dumps([host, channel.port, channel.password])
-            )
+            rank, store, (interface, host) = dist.get_rank(), ranks.own_store(), _own_address()
+            store.delete_key(_key(rank))  # From before a restart.
+            address_of = functools.partial(_address_of, store)
+            self._channel = channel = Channel(rank, interface, address_of, self._comparable_counts)
+            store.set(_key(rank), json.dumps([host, channel.port, channel.password]))
 
     def leave(self) -> None:
         """Let no other rank wait for this one any more."""
@@ -123,10 +123,10 @@ def _key(rank: int) -> str:
     return f"nandiag/address/{rank}"
 
 
-def _address_of(rank: int) -> Address | None:
+def _address_of(store: Any, rank: int) -> Address | None:
     """None for a rank that runs without nandiag."""
-    with contextlib.suppress(RuntimeError, ValueError):  # The store or the group is gone.
-        if (store := ranks.default_store()).check([_key(rank)]):
+    with contextlib.suppress(RuntimeError):  # The store went down with a rank.
+        if store.check([_key(rank)]):
             host, port, password = json.loads(store.get(_key(rank)))
             return host, port, password
     return None

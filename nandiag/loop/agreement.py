@@ -14,6 +14,7 @@ from nandiag.loop.policy import BAD_GRADIENT, BAD_LOSS, Policy
 
 _HARM = "harm"
 _OTHER_OPTIMIZER = "another optimizer has bad gradients"
+_ALONE = "An update was dropped while another rank was out of reach, or made no update."
 # Seconds to wait for a rank, beside two steps' time: in a healthy step, in one with harm, and
 # when the others are known to be examining that harm.
 _PATIENCE, _PATIENCE_AT_HARM, _PATIENCE_AFTER_HARM = 3.0, 15.0, 600.0
@@ -62,6 +63,8 @@ class Agreement:
             heard |= {BAD_GRADIENT}
         if _HARM in heard:
             alarm = alarm or Alarm([], before=update)
+        if ABSENT in heard and BAD_GRADIENT in heard:
+            self._job.notes.note(_ALONE)
         # Ranks that average their gradients agree on those without a vote, but not on the loss.
         have_all_voted = bool(self._groups) and ABSENT not in heard
         return alarm, heard & ({BAD_GRADIENT, BAD_LOSS} if have_all_voted else {BAD_GRADIENT})

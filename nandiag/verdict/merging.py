@@ -151,7 +151,7 @@ def _to_blame(answers: list[Answer]) -> Answer | None:
     received_at = min((_step_of(a) for a in faulty if _only_received(a)), default=math.inf)
     faulty = [a for a in faulty if not a.only_sent or _step_of(a) >= received_at]
 
-    def order(answer: Answer) -> tuple[bool, bool, bool, int, int]:
+    def order(answer: Answer) -> tuple[bool, bool, bool, int, bool, int]:
         fault = answer.diagnosis.fault
         assert fault
         # A rank that could not pin the origin is likelier than one that saw the value arrive.
@@ -159,7 +159,15 @@ def _to_blame(answers: list[Answer]) -> Answer | None:
         # Forked workers may share their weights, and then find in them what another has made.
         found = fault.origin is not None and fault.origin.phase == "state"
         found &= answer.diagnosis.checked.ranks == 1
-        return _only_received(answer), arrived, found, (fault.origin or fault).step, answer.rank
+        step, may_have_spread = (fault.origin or fault).step, fault.reached != "loss"
+        return (
+            _only_received(answer),
+            arrived,
+            found,
+            step,
+            may_have_spread and not arrived,
+            answer.rank,
+        )
 
     return min(faulty, key=order)
 
@@ -176,6 +184,7 @@ def _with_ranks(speaker: Answer, answers: list[Answer]) -> Diagnosis:
     fault = replace(diagnosis.fault, received_by=received)
     if fault.origin is None:  # Then any of the others may be where it was made.
         fault = replace(fault, received_by=())
+        notes = (f"It showed on rank {speaker.rank}.",) if diagnosis.checked.ranks > 1 else notes
     elif _only_received(speaker):
         fault = replace(fault, origin=None, first_nan=None, received_by=(speaker.rank, *received))
         notes = ("The value came through a collective, and no rank saw it being made.",)
