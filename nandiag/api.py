@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +15,17 @@ from nandiag.diagnosis import Diagnosis
 from nandiag.engine import replaying
 from nandiag.engine.block import Block
 from nandiag.protocol import ScriptRequest
-from nandiag.render import terminal, wording
+from nandiag.render import html, terminal, wording
+
+
+class _Shown(Diagnosis):
+    """A diagnosis that a notebook shows as the HTML page, and a prompt in one line."""
+
+    def __repr__(self) -> str:
+        return f"<Diagnosis: {wording.printable(wording.headline(self))}>"
+
+    def _repr_html_(self) -> str:
+        return html.embedded(self)
 
 
 class NonFiniteError(FloatingPointError):
@@ -26,6 +37,14 @@ class NonFiniteError(FloatingPointError):
 
     def __str__(self) -> str:
         return terminal.text(self.diagnosis)
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback. A notebook gets the page before it."""
+        ipython = importlib.import_module("IPython")
+        if not hasattr(ipython.get_ipython(), "kernel"):
+            return f"NonFiniteError: {self}".splitlines()
+        ipython.display.display(self.diagnosis)
+        return [f"NonFiniteError: {wording.printable(wording.headline(self.diagnosis))}"]
 
 
 class diagnose:
@@ -65,7 +84,7 @@ class diagnose:
     ) -> None:
         stopped = self._block.__exit__(kind, error, traceback)
         answer = self._block.answer
-        self.diagnosis = answer.diagnosis
+        self.diagnosis = _Shown(**vars(answer.diagnosis))
         if self.diagnosis.verdict != "nonfinite":
             return
         if self._out:

@@ -204,6 +204,15 @@ class Replay:
 
 
 @dataclass(frozen=True)
+class SavedCheckpoint:
+    """One of the checkpoints in a job's folder."""
+
+    path: str
+    step: int | None
+    finite: bool | None  # None if it could not be read.
+
+
+@dataclass(frozen=True)
 class Scan:
     """What is in a checkpoint that the user's own script saved."""
 
@@ -211,6 +220,11 @@ class Scan:
     tensors: int
     nonfinite: tuple[TensorSummary, ...] = ()
     near_overflow: tuple[TensorSummary, ...] = ()
+    checkpoints: tuple[SavedCheckpoint, ...] = ()  # Of a job's folder, in the order of their steps.
+    last_clean: str | None = None
+    first_bad: str | None = None
+    first_bad_logged_step: int | None = None
+    log: str | None = None  # The file that this step and the curves come from.
 
 
 @dataclass(frozen=True)

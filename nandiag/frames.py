@@ -87,6 +87,13 @@ def is_user_file(filename: str) -> bool:
     return _INSTALLED.isdisjoint(filename.split(os.sep))
 
 
+def cell_of(filename: str) -> str | None:
+    """The name of the notebook's cell that has this file name, such as "In[3]"."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    found = shell and shell.compile.format_code_name(filename)
+    return str(found[1]) if found else None
+
+
 def is_user_class(kind: type) -> bool:
     """Whether the user wrote this class. One from a notebook or `exec` has no file, and counts."""
     return _is_user_module(kind.__module__)

@@ -51,6 +51,9 @@ class Restore:
     checkpoint: str
     skip_ahead: bool = False
     trust_pickle: bool = False
+    step: int = 0  # Of one of the user's own.
+    runs_up: bool = False  # The script has to get to that step by itself.
+    is_far: bool = False  # Many steps may come before the fault, so they run as under `watch`.
 
 
 @dataclass(frozen=True)
@@ -143,6 +146,8 @@ class Reply:
     usage_error: str | None = None
     bug: str | None = None
     recorded_launch: Launch | None = None  # None if a script can't be run on this checkpoint.
+    restore: Restore | None = None  # For the user's own: the file to start from, with its step.
+    sample: tuple[str, ...] = ()  # Training data, so for the user's eyes only.
     left: tuple[int, ...] = ()  # Ranks that ended well, and did not wait for the verdict.
     deaths: tuple[Death, ...] = ()  # From the launcher of --nproc.
     unfollowed: tuple[int, ...] = ()  # Ranks that run without nandiag.

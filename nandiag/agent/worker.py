@@ -8,16 +8,21 @@ import pdb
 import resource
 import sys
 import traceback
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from rich.console import Console
+from rich.progress import track
 
 from nandiag import devices, saved
+from nandiag.diagnosis import Diagnosis
 from nandiag.engine import replaying
 from nandiag.errors import UsageError
 from nandiag.protocol import Answer, CheckRequest, Launch, ReplayRequest, Reply, Restore, Scratch
-from nandiag.tape import checkpoint
+from nandiag.tape import checkpoint, samples
 from nandiag.tape.checkpoint import Checkpoint
 from nandiag.tape.guard import peak_bytes
 
@@ -34,6 +39,8 @@ def _work(request: CheckRequest | ReplayRequest) -> Reply:
 
 def _check_checkpoint(restore: Restore) -> Reply:
     path = Path(restore.checkpoint)
+    if is_a_job := bool(saved.checkpoints_of(path)):
+        path = _last_clean(path, restore.trust_pickle)
     file = saved.open_saved(path, trust=restore.trust_pickle)
     if checkpoint.is_ours(file.content):
         stored = checkpoint.read(file.content, path)
@@ -43,12 +50,33 @@ def _check_checkpoint(restore: Restore) -> Reply:
                 "Test the fix with `nandiag run`."
             )
         return Reply(recorded_launch=stored.launch)
-    _refuse_flags(path, {"--skip-ahead": restore.skip_ahead})
-    return Reply()
+    step = saved.step_of(path, file.inventory.step) or 0
+    runs_up = step > 0 and not (restore.skip_ahead or file.resumed_by)
+    restore = replace(restore, checkpoint=str(path), step=step, runs_up=runs_up)
+    return Reply(restore=replace(restore, is_far=is_a_job or runs_up))
+
+
+def _scan_job(folder: Path, trust: bool) -> Diagnosis:
+    console = Console(stderr=True)
+    bar = partial(track, description="Scanning", console=console, transient=True)
+    return saved.scan_job(folder, trust, bar if console.is_terminal else iter)
+
+
+def _last_clean(folder: Path, trust: bool) -> Path:
+    scan = _scan_job(folder, trust).scan
+    if scan is None or scan.last_clean is None:
+        raise UsageError(
+            f"{folder} has no clean checkpoint from before the fault. "
+            "Run the script from its start under `nandiag watch`."
+        )
+    return Path(scan.last_clean)
 
 
 def _replay(request: ReplayRequest) -> Reply:
     path = Path(request.checkpoint)
+    if saved.checkpoints_of(path):
+        _refuse_flags(path, {"--dtype": request.dtype, "--pdb": request.pdb})
+        return Reply((Answer(_scan_job(path, request.trust_pickle)),), recorded_launch=Launch())
     file = saved.open_saved(path, trust=request.trust_pickle, whole=True)
     if not checkpoint.is_ours(file.content):
         _refuse_flags(path, {"--dtype": request.dtype, "--pdb": request.pdb})
@@ -58,7 +86,9 @@ def _replay(request: ReplayRequest) -> Reply:
     diagnosis = replaying.replay(stored, request.device, request.dtype)
     if request.pdb and diagnosis.fault and diagnosis.fault.origin:
         _debug(stored, request.device)
-    return Reply((Answer(diagnosis),), recorded_launch=None if stored.is_small else stored.launch)
+    launch = None if stored.is_small else stored.launch
+    sample = samples.describe(stored.snapshot, diagnosis.fault)
+    return Reply((Answer(diagnosis),), recorded_launch=launch, sample=sample)
 
 
 def _refuse_flags(path: Path, flags: dict[str, object]) -> None:

@@ -16,6 +16,8 @@ from nandiag.cli.options import Options
 from nandiag.diagnosis import Diagnosis
 from nandiag.render import github, html, junit, terminal, wording
 
+Lines = tuple[str, ...]
+
 
 class Reports:
     """Delivers one command's verdict: once, or also at the faults that the script goes on after.
@@ -28,10 +30,10 @@ class Reports:
         self._published: tuple[str, str | None] | None = None  # Its text, and what was staged.
         self._shown: Diagnosis | None = None
 
-    def deliver(self, diagnosis: Diagnosis, staged: str | None = None) -> int:
-        """Write the files and show the report. Returns the exit code."""
+    def deliver(self, diagnosis: Diagnosis, staged: str | None = None, sample: Lines = ()) -> int:
+        """Write the files and show the report. Returns the exit code. No file gets the `sample`."""
         diagnosis = self.write(diagnosis, staged)
-        _show(diagnosis, self._options.verbose)
+        _show(diagnosis, self._options.verbose, sample)
         return diagnosis.exit_code
 
     def deliver_interim(self, diagnosis: Diagnosis, staged: str | None) -> None:
@@ -80,8 +82,9 @@ class Reports:
         if found := was_staged == staged and files.find_report(self._out, text):
             report, checkpoint = found
             if diagnosis.checkpoint and diagnosis.checkpoint != str(checkpoint):
-                diagnosis = replace(diagnosis, checkpoint=str(checkpoint))
-                diagnosis = with_next_command(diagnosis, ["replay", checkpoint])
+                old, new = shlex.quote(diagnosis.checkpoint), shlex.quote(str(checkpoint))
+                command = diagnosis.next_command and diagnosis.next_command.replace(old, new, 1)
+                diagnosis = replace(diagnosis, checkpoint=str(checkpoint), next_command=command)
             files.write_whole(report, files.as_json(diagnosis))
         else:
             if staged and not os.path.exists(staged):  # Published before, and moved away since.
@@ -97,11 +100,11 @@ def _failed(diagnosis: Diagnosis, where: object, error: OSError) -> Diagnosis:
     )
 
 
-def _show(diagnosis: Diagnosis, verbose: bool) -> None:
+def _show(diagnosis: Diagnosis, verbose: bool, sample: Lines) -> None:
     with _printing():
         if os.getenv("GITHUB_ACTIONS") == "true":
             _tell_github(diagnosis)
-        terminal.show(diagnosis, sys.stdout, verbose=verbose)
+        terminal.show(diagnosis, sys.stdout, verbose=verbose, sample=sample)
 
 
 @contextlib.contextmanager

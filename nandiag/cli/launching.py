@@ -64,10 +64,17 @@ def launch_script(
     status_line = StatusLine(
         sys.stderr,
         request.command,
-        request.steps,
+        _steps_to_show(request),
         shown=not (launch.is_rank or is_logging),
     )
     return _launch(request, start, status_line, signals, on_reply)
+
+
+def _steps_to_show(request: ScriptRequest) -> int | None:
+    """How many steps the run is expected to take, at least."""
+    restore = request.restore
+    before = restore.step if restore and restore.runs_up else 0
+    return before + (request.steps or 0) or None
 
 
 def _words(launch: Launch) -> list[str]:

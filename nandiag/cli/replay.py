@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -12,13 +13,23 @@ from nandiag.cli.delivery import Reports
 from nandiag.cli.keeping import KeptFiles
 from nandiag.cli.launching import launch_worker
 from nandiag.cli.options import Options
-from nandiag.cli.run import Notes, follow_script, script_request
+from nandiag.cli.run import Notes, command_to_test, follow_script, script_request
 from nandiag.cli.signals import Signals
 from nandiag.diagnosis import Diagnosis, with_notes
 from nandiag.errors import UsageError
-from nandiag.protocol import CheckRequest, Launch, Outcome, ReplayRequest, Restore, ScriptRequest
+from nandiag.protocol import (
+    CheckRequest,
+    Launch,
+    Outcome,
+    ReplayRequest,
+    Reply,
+    Restore,
+    ScriptRequest,
+)
 from nandiag.render.wording import printable
 from nandiag.verdict import merging
+
+_TRAINS = re.compile(r"\.(backward|fit|train)\(")
 
 Args = tuple[str, ...] | None
 
@@ -43,7 +54,9 @@ def _alone(checkpoint: str, options: Options, trust_pickle: bool) -> int:
     if hidden:
         diagnosis = with_notes(diagnosis, _give_again(hidden, "With --script, give them again"))
     command = _next_command(diagnosis, options, recorded, trust_pickle)
-    return Reports(options, out).deliver(delivery.with_next_command(diagnosis, command))
+    sample = outcome.replies[0].sample if outcome.replies and options.verbose else ()
+    diagnosis = delivery.with_next_command(diagnosis, command)
+    return Reports(options, out).deliver(diagnosis, sample=sample)
 
 
 def _under_script(checkpoint: str, options: Options, trust_pickle: bool) -> int:
@@ -55,7 +68,8 @@ def _under_script(checkpoint: str, options: Options, trust_pickle: bool) -> int:
     outcome = launch_worker(CheckRequest(options.device, restore), signals)
     if outcome.interrupted:
         return Reports(options, out).deliver(_verdict(outcome, checkpoint))
-    recorded = outcome.replies[0].recorded_launch if outcome.replies else None
+    reply = next(iter(outcome.replies), Reply())
+    recorded, restore = reply.recorded_launch, reply.restore or restore
     args, missing = _arguments(options.args, recorded.args if recorded else None)
     options = replace(options, args=args)
     request = script_request("replay", options)
@@ -64,7 +78,9 @@ def _under_script(checkpoint: str, options: Options, trust_pickle: bool) -> int:
     reminders: Notes = ()
     if missing:
         reminders = (_give_again(missing, "The script runs without. Give them again"),)
-        _say(reminders)
+    if Path(restore.checkpoint) != Path(checkpoint):
+        reminders += (f"The last clean checkpoint is {restore.checkpoint}.",)
+    _say(reminders)
     return _test_with_files_kept(request, signals, options, out, reminders)
 
 
@@ -133,14 +149,27 @@ def _next_command(
 ) -> list[object]:
     if recorded is None or not (diagnosis.scan or diagnosis.fault):
         return []
-    command: list[object] = ["replay", diagnosis.target]
-    if recorded.command:
-        command += ["--exec"]
-    elif recorded.module:
-        command += ["-m", recorded.module]
-    else:
-        command += ["--script", recorded.script or "train.py"]
-    command += ["--device", options.device] if options.device else []
-    command += ["--trust-pickle"] if trust_pickle else []
-    command += ["--steps", 20] if diagnosis.scan else []
-    return [*command, "--", *redaction.outline(recorded.command)] if recorded.command else command
+    is_dead_end = diagnosis.scan and diagnosis.fault and not diagnosis.scan.last_clean
+    if diagnosis.scan:
+        recorded = Launch(_script_that_wrote(Path(diagnosis.target or "")))
+        if is_dead_end or not recorded.script:
+            return []
+    command = command_to_test(diagnosis.target, recorded, options.device)
+    more = ["--trust-pickle"] if trust_pickle else []
+    more += ["--steps", "20"] if diagnosis.scan and not diagnosis.scan.checkpoints else []
+    return [*command[:2], *more, *command[2:]] if recorded.command else [*command, *more]
+
+
+def _script_that_wrote(checkpoint: Path) -> str | None:
+    """The script in this folder that it must have come from, if there is no doubt."""
+    scripts = {
+        path.name: path.read_text(errors="replace")
+        for path in Path().glob("*.py")
+        if path.is_file()
+    }
+    training = [name for name, text in scripts.items() if _TRAINS.search(text)]
+    naming = [
+        name for name in training if checkpoint.parts and checkpoint.parts[0] in scripts[name]
+    ]
+    usual = [name for name in scripts if name == "train.py"]
+    return next((found[0] for found in (naming, usual, training) if len(found) == 1), None)

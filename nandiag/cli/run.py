@@ -128,7 +128,10 @@ def _next_command(
 ) -> list[object]:
     fault, launch = diagnosis.fault, request.launch
     if fault is None or fault.origin:
-        return ["replay", diagnosis.checkpoint] if diagnosis.checkpoint else []
+        if diagnosis.checkpoint and request.capture == "small":
+            return ["replay", diagnosis.checkpoint]
+        checkpoint = diagnosis.checkpoint
+        return command_to_test(checkpoint, launch, request.device) if checkpoint else []
     flags = {
         "--steps": fault.step + 1,
         "--device": request.device,
@@ -141,3 +144,12 @@ def _next_command(
     if launch.command:
         return [*words, "--", *redaction.outline(launch.command)]
     return [*words, "--", redaction.GAP] if launch.args else words
+
+
+def command_to_test(checkpoint: str | None, launch: Launch, device: str | None) -> list[object]:
+    """The words of the command that runs the script on a checkpoint, and so tests a fix."""
+    target = ["-m", launch.module] if launch.module else ["--script", launch.script]
+    words: list[object] = ["replay", checkpoint, *(["--exec"] if launch.command else target)]
+    words += ["--device", device] if device else []
+    words += ["--nproc", launch.nproc] if launch.nproc else []
+    return [*words, "--", *redaction.outline(launch.command)] if launch.command else words

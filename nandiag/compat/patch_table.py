@@ -98,6 +98,7 @@ PATCHES = (
         UntypedStorage.from_file safetensors.serialize_file Tokenizer.save""",
         "it writes a file with no audit event, and the file must be kept first",
     ),
+    _patch("test", "Trainer.train Trainer.fit", "it gets the checkpoint for its own resume"),
     _patch("test", "os.open", "its audit event lacks dir_fd"),
     _patch("always", "torch.autograd._engine_run_backward", "every backward pass starts here"),
     _patch("always", "Variable._execution_engine", "Megatron calls the engine itself"),

@@ -57,8 +57,9 @@ REQUIRED = {
     "torch.overrides": "_get_current_function_mode_stack",
     "torch.utils._device": "_device_constructors DeviceContext",
     "torch.utils._python_dispatch": "TorchDispatchMode",
-    "torch.utils.data.dataloader._BaseDataLoaderIter": """_dataset _index_sampler _next_index
-        _num_yielded _reset""",
+    "torch.utils.data.dataloader._BaseDataLoaderIter": """_auto_collation _collate_fn _dataset
+        _index_sampler _next_index _num_yielded _reset""",
+    "torch.utils.data._utils.fetch": "_MapDatasetFetcher",
 }
 # Only some builds of torch have these. The key is a test of the build.
 REQUIRED_WITH = {

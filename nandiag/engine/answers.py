@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nandiag import frames
@@ -51,6 +51,7 @@ class Examined:
     witness: Witness | None = None  # The edited batch that the step was to get,
     was_fed: bool = False  # and whether it did.
     searched: Searched | None = None
+    made_in_workers: dict[LiveOrigin, LiveOrigin] = field(default_factory=dict)
 
 
 class Answers:
@@ -94,6 +95,7 @@ class Answers:
         limit = None if request.search and witness else monitor.steps.wanted
         if not faults.is_past_limit(job.counter, incident, limit):
             events = faults.events_of(job, tracer, Path(request.folder), self.rank)
+            events.made_by.update(examined.made_in_workers)
             if tracer:
                 capture = self._capture(incident, tracer, events, ending)
                 absorbed = () if capture else progress.absorbed_by(tracer, events)

@@ -56,6 +56,7 @@ def progress_of(
         skipped_updates=skipped,
         framework_leads=tuple(history.framework_steps.leads),
         never_initialised=frozenset(monitor.checks.came_unwritten),
+        older_models=frozenset(job.registry.older_models()),
         changes=history.changes.changes(),
         rates=history.curves.rates(curves.steps),
     )

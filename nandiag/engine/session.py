@@ -24,6 +24,7 @@ from nandiag.engine import progress
 from nandiag.engine.answers import Answers, Ending, Examined
 from nandiag.engine.findings import PROBED_STEPS, Findings, PastSkippedUpdates
 from nandiag.engine.policies import ContinuePolicy, Owner, SkipPolicy, StopPolicy, WatchStopPolicy
+from nandiag.engine.workers import origins_in_workers
 from nandiag.harm import Ignore
 from nandiag.history.run_history import RunHistory
 from nandiag.job.job import Job
@@ -173,6 +174,7 @@ class Session:
         """Look for harm in what the script did last, or died of, now that it has ended."""
         self.monitor.steps.limit = None
         self.job.position.script_ended()
+        self._restorer.script_ended()
         if self.device_error():
             return
         self.monitor.script_ended()
@@ -220,7 +222,11 @@ class Session:
         faults = self.answers.log
         if faults.answer and self._request.on_fault == "stop":
             faults.note_stop()
-        answer = faults.close(self.answers.of(self._examined(), ending), self._policy.why_stopped)
+        examined = self._examined()
+        if examined.tracer and ending.is_device_readable and not ending.by_another_rank:
+            made = origins_in_workers(self.job, examined.tracer, examined.incident)
+            examined = replace(examined, made_in_workers=made)
+        answer = faults.close(self.answers.of(examined, ending), self._policy.why_stopped)
         may_go_on = not (ending.final or ending.by_another_rank)
         if may_go_on and ending.is_device_readable:
             self.monitor.alarms.incident.cleanup.close()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from nandiag import frames
 from nandiag.checks.incident import Incident
 from nandiag.compat import names
 from nandiag.compat.tensors import dense_parts, is_dense, unobserved
@@ -27,6 +28,8 @@ from nandiag.trace.cutting import Exports
 from nandiag.trace.op_buffer import Segment, value_before
 from nandiag.trace.taint import was_made_in_setup
 from nandiag.trace.tracer import Tracer
+
+_LARGEST_BATCH = 8192
 
 
 class SnapshotBuilder:
@@ -60,7 +63,10 @@ class SnapshotBuilder:
         return None if found is None else self._exports.tensor(found)
 
     def batches(self, segments: Sequence[Segment]) -> list[Batch]:
-        """The batches that the step used, which are not always those that it fetched."""
+        """The batches that the step used, which are not always those that it fetched.
+
+        Text that the script turns into tensors itself counts while one of its variables holds it.
+        """
         contexts = _contexts(segments)
         inputs = [tensor for context in contexts for _, tensor in context.inputs]
         read = {info for segment in segments for info, _ in segment.leaves}
@@ -72,7 +78,13 @@ class SnapshotBuilder:
             return any(stats.same_values(tensor, other) for tensor in tensors for other in inputs)
 
         fetched = dict.fromkeys(batch for context in contexts for batch in context.batches)
-        return [batch for batch in fetched if was_used(batch)]
+        used = [batch for batch in fetched if was_used(batch)]
+        is_one_pass = sum(context.passes for context in contexts) <= 1
+        if used or not is_one_pass:
+            return used
+        texts = _texts_in([value for _, value in frames.user_variables()], 3)
+        held = [batch for batch in fetched if any(t in texts for t in _texts_in(batch.content, 3))]
+        return held if len(held) == 1 else []
 
     def batch_facts(self, step: int) -> dict[str, Any]:
         """What a tape needs to know to name rows of the batch."""
@@ -193,3 +205,13 @@ class SnapshotBuilder:
 
 def _contexts(segments: Sequence[Segment]) -> list[StepContext]:
     return list(dict.fromkeys(segment.context for segment in segments))
+
+
+def _texts_in(value: Any, depth: int) -> list[list[str]]:
+    """Each list of strings in it, as a DataLoader makes for one field of text."""
+    if not depth or not isinstance(value, list | tuple | dict) or len(value) > _LARGEST_BATCH:
+        return []
+    items = list(value.values() if isinstance(value, dict) else value)
+    if items and all(isinstance(item, str) for item in items):
+        return [items]
+    return [texts for item in items for texts in _texts_in(item, depth - 1)]

@@ -22,6 +22,7 @@ class FrameworkSteps:
     def __init__(self) -> None:
         # Our step at which each lead began. A lead of None means that no framework was training.
         self.leads: deque[tuple[int, int | None]] = deque(maxlen=_REMEMBERED)
+        self._is_a_files = False
 
     @property
     def lead(self) -> int | None:
@@ -34,10 +35,15 @@ class FrameworkSteps:
                 counts.add(global_step(trainer))
         known = [count for count in counts if count is not None]
         lead = known[0] - step if len(known) == 1 else None
-        if lead != self.lead:
+        if lead != self.lead and not self._is_a_files:
             self.leads.append((step, lead))
 
     def jump(self, step: int, lead: int | None) -> None:
         """Our count goes on from a recorded step, which had this lead."""
         self.leads.clear()
         self.leads.append((step, lead))
+
+    def count_from(self, step: int, files_step: int) -> None:
+        """From this step of ours on, a checkpoint's count stands for the framework's."""
+        self.leads.append((step, files_step - step))
+        self._is_a_files = True

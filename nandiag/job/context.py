@@ -28,6 +28,7 @@ class Batch:
     # Whether the last batch of its loader's epoch can have a single row.
     may_end_in_one: Callable[[], bool] = lambda: False
     is_last: Callable[[], bool] = lambda: False  # Of its loader's epoch.
+    reload_workers: Callable[[], Any] | None = None  # Only for a job that has stopped.
 
     @property
     def dataset_indices(self) -> tuple[int, ...]:

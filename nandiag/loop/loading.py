@@ -41,6 +41,13 @@ class Loading:
                     return content
         finally:
             self._backend.resume()
-        batch = Batch(content, fetch.indices, fetch.again, fetch.may_end_in_one, fetch.is_last)
+        batch = Batch(
+            content,
+            fetch.indices,
+            fetch.again,
+            fetch.may_end_in_one,
+            fetch.is_last,
+            fetch.workers_again,
+        )
         position.context.note_batch(batch, size)
         return content

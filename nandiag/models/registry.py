@@ -100,6 +100,7 @@ class ModelRegistry:
         self._loose: dict[str, weakref.ref[Tensor]] = {}
         self._strangers = 0
         self._awake: weakref.WeakValueDictionary[int, Any] | None = None  # None if all are.
+        self._woken: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._frozen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def before_freezing(self) -> None:
@@ -113,12 +114,17 @@ class ModelRegistry:
     def wake(self, thing: object) -> None:
         """It has been used."""
         if thing is not None and self._is_dormant(id(thing)):
+            self._woken[id(thing)] = thing
             self.made(thing)
             self.generation += 1
 
     def made(self, thing: object) -> None:
         if self._awake is not None:
             self._awake[id(thing)] = thing
+
+    def older_models(self) -> set[str]:
+        """The names of the models that were made before `overlook_existing`."""
+        return {model.name for key, model in self.models.items() if key in self._woken}
 
     def _is_dormant(self, key: int) -> bool:
         return self._awake is not None and key not in self._awake

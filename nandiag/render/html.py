@@ -43,6 +43,13 @@ def page(diagnosis: Diagnosis) -> str:
     return html.encode("ascii", "xmlcharrefreplace").decode("ascii")
 
 
+def embedded(diagnosis: Diagnosis) -> str:
+    """The page for a notebook, in a frame that keeps their styles apart."""
+    height = 720 if diagnosis.fault else 260
+    style = f"width: 100%; height: {height}px; border: 0; resize: vertical"
+    return f'<iframe sandbox style="{style}" srcdoc="{escape(page(diagnosis))}"></iframe>'
+
+
 def _section(section: Section) -> str:
     tag = "code" if section.verbatim or section.label in ("Op", "Tensor") else "p"
     content = "".join(f"<{tag}>{escape(line)}</{tag}>" for line in section.lines)

@@ -22,10 +22,12 @@ _ASCII = str.maketrans(BARS + "×", "_.,-=+*@x")
 _Line = tuple[tuple[str, str], ...]  # Pieces of text, each with its style.
 
 
-def show(diagnosis: Diagnosis, stream: TextIO, *, verbose: bool = False) -> None:
-    """Write the report. Only a terminal gets colour and wrapped lines."""
+def show(
+    diagnosis: Diagnosis, stream: TextIO, *, verbose: bool = False, sample: tuple[str, ...] = ()
+) -> None:
+    """Write the report, with the `sample` itself. Only a terminal gets colour and wrapped lines."""
     on_terminal = stream.isatty()
-    lines = _lines(diagnosis, verbose, _columns(stream) if on_terminal else None)
+    lines = _lines(diagnosis, verbose, _columns(stream) if on_terminal else None, sample)
     encoding = getattr(stream, "encoding", None) or "utf-8"
     allows_colour = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     if on_terminal and allows_colour:
@@ -43,8 +45,10 @@ def text(diagnosis: Diagnosis, *, verbose: bool = False) -> str:
     return "\n".join(map(_plain, _lines(diagnosis, verbose, None)))
 
 
-def _lines(diagnosis: Diagnosis, verbose: bool, columns: int | None) -> Iterator[_Line]:
-    report = outline(diagnosis, verbose=verbose)
+def _lines(
+    diagnosis: Diagnosis, verbose: bool, columns: int | None, sample: tuple[str, ...] = ()
+) -> Iterator[_Line]:
+    report = outline(diagnosis, verbose=verbose, sample=sample)
     colour = {"clean": "green", "nonfinite": "red"}.get(diagnosis.verdict, "yellow")
     yield ((report.headline, f"bold {colour}"),)
     if report.excerpt:
@@ -55,7 +59,7 @@ def _lines(diagnosis: Diagnosis, verbose: bool, columns: int | None) -> Iterator
             yield ((f"  {report.excerpt.library_line}", "bold"),)
     for section in report.sections:
         yield from _section(section, columns)
-        if section.label == "Trend":
+        if section.label in ("Trend", "Logs"):
             yield from (((" " * _INDENT + line, ""),) for line in _sparklines(diagnosis, verbose))
 
 
@@ -87,7 +91,7 @@ def _sparklines(diagnosis: Diagnosis, verbose: bool) -> list[str]:
     for curve in curves(diagnosis):
         # The latest steps, or the whole climb with a few steps before it.
         climb = 0 if since is None else sum(step >= since for step in curve.steps)
-        length = max(_SPARKLINE_WIDTH, climb + 5)
+        length = len(curve.steps) if diagnosis.scan else max(_SPARKLINE_WIDTH, climb + 5)
         steps, values = curve.steps[-length:], curve.values[-length:]
         is_worth_showing = len(values) > 2 and (verbose or len(set(values)) > 1)
         if is_worth_showing:

@@ -36,6 +36,9 @@ class Restorer(StateRestorer):
         self._job, self._steps, self._checks = job, steps, checks
         self._history, self._tracer = history, tracer
 
+    def script_ended(self) -> None:
+        """The script has ended by itself."""
+
     def evidence(self) -> ScriptReplay | None:
         """What the verdict has to know about the restoring."""
         return None

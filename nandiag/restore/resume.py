@@ -24,6 +24,7 @@ from nandiag.protocol import ScriptRequest
 from nandiag.restore.batches import RecordedBatches, batch_met
 from nandiag.restore.edits import Edits, Schedules
 from nandiag.restore.feeding import WitnessFeeder
+from nandiag.restore.own_checkpoint import LoadSaved
 from nandiag.restore.restorer import Restorer
 from nandiag.restore.state import Refuse, StateLoader
 from nandiag.tape import checkpoint
@@ -37,29 +38,6 @@ from nandiag.verdict.evidence import BatchMet, ScriptReplay
 
 _MOST_CONTEXTS = 64  # In which the recorded batch is looked for.
 _STEPS_IN_DOUBT = 200  # Run after a batch in which nothing of the recorded one can be recognised.
-
-
-class LoadSaved(Restorer):
-    """Loads the user's own checkpoint into the script's model, just before its first call."""
-
-    def __init__(self, file: saved.Saved, refuse: Refuse) -> None:
-        self._file, self._refuse = file, refuse
-        self._loaded = False
-
-    def before_work(self, model: bool) -> None:
-        if self._loaded:
-            return
-        self._loaded = True
-        self._job.search()
-        models = self._job.registry.roots()
-        try:
-            with unobserved(autograd=True):
-                notes = saved.load_into(self._file, models, self._job.registry.optimizers)
-        except UsageError as error:
-            self._refuse(error)
-        for note in (*self._file.notes, *notes):
-            self._job.notes.note(note)
-        self._checks.replaced(self._job.registry.everything())
 
 
 class Resume(Restorer):
@@ -277,6 +255,7 @@ def restorer_for(
     path = Path(restore.checkpoint)
     file = saved.open_saved(path, trust=restore.trust_pickle)
     if not checkpoint.is_ours(file.content):
-        return request, LoadSaved(file, refuse)
+        loader = LoadSaved(file, restore, request.steps, refuse)
+        return replace(request, command="watch" if restore.is_far else "replay", steps=None), loader
     resume = Resume(checkpoint.read(file.content, path), restore.skip_ahead, refuse, request.steps)
     return replace(request, steps=None), resume

@@ -40,6 +40,12 @@ def load_into(
     return tuple(notes)
 
 
+def is_loaded(saved: Saved, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> bool:
+    """Whether the models have the file's weights. Raises if those could never be loaded."""
+    saved.check_unchanged()
+    return all(match.is_loaded() for match in _pair_models(saved, models, optimizers, []))
+
+
 def _pair_models(
     saved: Saved, models: Sequence[nn.Module], optimizers: Sequence[Optimizer], notes: list[str]
 ) -> list[Match]:

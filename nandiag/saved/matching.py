@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from nandiag.harm import is_bookkeeping
+from nandiag.saved.formats.distributed import with_values
 from nandiag.saved.inventory import Weights, is_plain
 from nandiag.saved.optimizer_state import memory_of
 from nandiag.saved.roles import unwrapped
 from nandiag.saved.wording import listed
+from nandiag.tensors.stats import same_values
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +54,21 @@ class Match:
     def load(self) -> None:
         # Going through the model's own hooks builds lazy layers and resizes observers.
         state = self.model.state_dict()
-        state.update({key: self.weights.items[saved] for key, saved in self.keys.items()})
+        state.update({key: self._value_of(key) for key in self.keys})
         self.model.load_state_dict(state)
+
+    def _value_of(self, key: str) -> Any:
+        value = self.weights.items[self.keys[key]]
+        return with_values(value) if isinstance(value, Tensor) else value
+
+    def is_loaded(self) -> bool:
+        """Whether the model's parameters are already these."""
+        state = self.model.state_dict(keep_vars=True)
+        weights = ((k, state[k]) for k in self.keys if isinstance(state[k], nn.Parameter))
+        return all(
+            not nn.parameter.is_lazy(own) and same_values(own, self._value_of(key).to(own.dtype))
+            for key, own in weights
+        )
 
 
 class LiveModel:

@@ -31,6 +31,20 @@ class Saved:
     notes: tuple[str, ...] = ()  # What was not opened.
     container: str | None = None  # The layout, where the format alone tells it.
     stats: dict[Path, os.stat_result] = field(default_factory=dict)  # Of the mapped files.
+    maps: tuple[mmap.mmap, ...] = ()
+
+    def release_memory(self) -> None:
+        """Give back the pages that have been read. They are read again when they are needed."""
+        for own in self.maps:
+            own.madvise(mmap.MADV_DONTNEED)
+
+    @property
+    def resumed_by(self) -> str | None:
+        """The library whose trainer can go on from it, if any."""
+        if self.layout == "Trainer folder":
+            return "transformers"
+        is_whole = self.layout == "Lightning checkpoint" and "optimizer_states" in self.content
+        return "lightning" if is_whole else None
 
     def check_unchanged(self) -> None:
         """Refuse a file that was overwritten. Reading one cut short would kill the process."""
@@ -59,7 +73,7 @@ class Saved:
         return "nested dict" if isinstance(self.content, dict) else "torch.save file"
 
 
-class _NoCheckpoint(UsageError):
+class NoCheckpoint(UsageError):
     """A file that neither torch.save nor safetensors wrote."""
 
 
@@ -70,16 +84,15 @@ def open_saved(path: Path, *, trust: bool = False, whole: bool = False) -> Saved
     """
     notes: list[str] = []
     stats: dict[Path, os.stat_result] = {}
+    maps: list[mmap.mmap] = []
+
+    def map_file(file: Path) -> mmap.mmap:
+        maps.append(_map(file))
+        stats[file.absolute()] = file.stat()
+        return maps[-1]
 
     def read(file: Path) -> tuple[Any, str | None]:
-        result = _read(file, trust, notes)
-        stats[file.absolute()] = file.stat()
-        return result
-
-    def map_file(file: Path) -> memoryview:
-        data = memoryview(_map(file))
-        stats[file.absolute()] = file.stat()
-        return data
+        return _read(file, map_file(file), trust, notes)
 
     def read_the_rest(content: dict[str, Any]) -> None:
         unopened = []
@@ -92,14 +105,14 @@ def open_saved(path: Path, *, trust: bool = False, whole: bool = False) -> Saved
                 is_distributed = other.is_dir()
                 found = _read_distributed(other, map_file) if is_distributed else read(other)[0]
                 content[name] = found
-            except _NoCheckpoint:
+            except NoCheckpoint:
                 unopened.append(name)
         if unopened:
             notes.append(f"Not opened: {listed(unopened)}.")
 
     container: str | None
     try:
-        if (path / distributed.INDEX).is_file():
+        if distributed.is_distributed(path):
             content, container = _read_distributed(path, map_file), "distributed checkpoint"
         elif path.is_dir():
             content, container = {}, "folder of checkpoints"
@@ -111,20 +124,19 @@ def open_saved(path: Path, *, trust: bool = False, whole: bool = False) -> Saved
             content, container = read(path)
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
-    return Saved(path, content, tuple(notes), container, stats)
+    return Saved(path, content, tuple(notes), container, stats, tuple(maps))
 
 
-def _read_distributed(path: Path, map_file: Callable[[Path], memoryview]) -> Any:
+def _read_distributed(path: Path, map_file: Callable[[Path], mmap.mmap]) -> Any:
     try:
-        return distributed.read_distributed(path, map_file)
+        return distributed.read_distributed(path, lambda file: memoryview(map_file(file)))
     except (UsageError, OSError):
         raise
     except Exception as error:  # A damaged index can make any step fail, in any way.
         raise _damaged(path, error) from None
 
 
-def _read(path: Path, trust: bool, notes: list[str]) -> tuple[Any, str | None]:
-    file = _map(path)
+def _read(path: Path, file: mmap.mmap, trust: bool, notes: list[str]) -> tuple[Any, str | None]:
     data = memoryview(file)
     if is_safetensors(data):
         try:
@@ -137,7 +149,7 @@ def _read(path: Path, trust: bool, notes: list[str]) -> tuple[Any, str | None]:
             return _read_pickled(path, file, trust, notes), None
     if bytes(data[:23]) == b"version https://git-lfs":
         raise UsageError(f"{path} is a Git LFS pointer. Fetch the real file with `git lfs pull`.")
-    raise _NoCheckpoint(f"{path} is not a checkpoint: neither torch.save nor safetensors wrote it.")
+    raise NoCheckpoint(f"{path} is not a checkpoint: neither torch.save nor safetensors wrote it.")
 
 
 def _map(path: Path) -> mmap.mmap:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from nandiag.saved.formats.distributed import with_values
 from nandiag.saved.inventory import OptimizerState, ParameterState, Weights, is_copy, is_plain
 from nandiag.saved.roles import is_buffer
 
@@ -103,6 +104,11 @@ def load_state(saved: OptimizerState, live: Optimizer) -> None:
     groups, packed = live.param_groups, live.state_dict()["param_groups"]
     numbers = [number for group in packed for number in group["params"]]
     # Copied, since the optimizer would keep tensors that map the file.
-    state = {n: copy.deepcopy(slot.state) for n, slot in zip(numbers, saved.slots) if slot.state}
+    state = {n: _copy_of(slot.state) for n, slot in zip(numbers, saved.slots) if slot.state}
     live.load_state_dict({"state": state, "param_groups": packed})
     live.param_groups = groups  # Loading replaced them by copies, and the script may hold them.
+
+
+def _copy_of(state: dict[Any, Any]) -> dict[Any, Any]:
+    whole = {k: with_values(v) if isinstance(v, Tensor) else v for k, v in state.items()}
+    return copy.deepcopy(whole)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from torch import Tensor, nn
 
@@ -15,6 +16,11 @@ def is_buffer(key: str, tensor: Tensor, *, from_module: bool) -> bool:
     if from_module or isinstance(tensor, nn.Parameter):
         return not isinstance(tensor, nn.Parameter)
     return bool(_BUFFER.search(key)) or not (tensor.is_floating_point() or tensor.is_complex())
+
+
+def packed_among(keys: Iterable[str]) -> set[str]:
+    """The weights that hold 4-bit codes, although their dtype may be one of floating point."""
+    return {key.partition(".quant_state.")[0] for key in keys if ".quant_state." in key}
 
 
 def unwrapped(key: str) -> str:

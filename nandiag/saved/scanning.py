@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from nandiag import harm
 from nandiag.diagnosis import Diagnosis, Reached, Scan, TensorSummary
 from nandiag.saved import roles
+from nandiag.saved.formats.distributed import with_values
 from nandiag.saved.inventory import Inventory, is_copy
 from nandiag.saved.opening import Saved
 from nandiag.saved.optimizer_state import parameter_names
@@ -60,9 +61,11 @@ class _Entry:
 
 def scan(saved: Saved) -> Diagnosis:
     """Which tensors hold NaN or Inf, and which are near overflow."""
-    bad: list[tuple[_Entry, TensorSummary]] = []
+    bad: list[tuple[Owner, TensorSummary]] = []
     near, excused, unread, checked = [], [], [], 0
     for entry in _entries(saved):
+        saved.release_memory()
+        entry = replace(entry, tensor=with_values(entry.tensor))
         try:
             measured = measure(entry.tensor)
         except Exception:  # Meta tensors have no values, and new dtypes have no kernels.
@@ -76,7 +79,7 @@ def scan(saved: Saved) -> Diagnosis:
         if _is_excused(entry, measured):
             excused += [entry.name] if nonfinite else []
         elif nonfinite:
-            bad.append((entry, _summary(entry, measured)))
+            bad.append((_owner(entry), _summary(entry, measured)))
         else:
             near.append(_summary(entry, measured))
 
@@ -88,7 +91,7 @@ def scan(saved: Saved) -> Diagnosis:
     if saved.inventory.too_deep:
         notes.append("Some objects are nested too deeply to be checked.")
     found = Scan(saved.layout, checked, tuple(summary for _, summary in bad), tuple(near))
-    first = _owner(bad[0][0]) if bad else None
+    first = bad[0][0] if bad else None
     return of_scan(str(saved.path), found, first, saved.inventory.step, notes)
 
 
@@ -98,7 +101,9 @@ def _entries(saved: Saved) -> Iterator[_Entry]:
     models = [found for found in inventory.weights if found.is_state_dict]
     for found in sorted(inventory.weights, key=lambda w: (not w.is_state_dict, is_copy(w.label))):
         model = found.label if found.path and models != [found] else None
+        packed = roles.packed_among(found.items)
         for key, tensor in found.tensors.items():
+            tensor = tensor.view(torch.uint8) if key in packed else tensor
             buffer = roles.is_buffer(key, tensor, from_module=found.from_module)
             role: Reached | None = "buffer" if buffer else "parameter"
             if not found.from_module and harm.is_bookkeeping(

@@ -23,11 +23,14 @@ class EventBuilder:
         self, counter: StepCounter, folder: Path, rank: int, state: dict[StorageInfo, StateTensor]
     ) -> None:
         self._counter, self._folder, self._rank, self._state = counter, folder, rank, state
+        self.made_by: dict[LiveOrigin, LiveOrigin] = {}  # For an arrival whose making was traced.
         self._place = functools.cache(self._locate)
         self._shown = functools.cache(self._shorten)
 
     def _shorten(self, frame: Frame) -> Frame:
         path = Path(frame.file)
+        if cell := frames.cell_of(frame.file):
+            return replace(frame, file=cell)
         if frame.user and path.is_relative_to(self._folder):
             return replace(frame, file=str(path.relative_to(self._folder)))
         return frame
@@ -69,6 +72,8 @@ class EventBuilder:
         return self.at(Site(site.moment, "input", None, site.stack), kind)
 
     def of(self, origin: LiveOrigin) -> Event:
+        if made := self.made_by.get(origin):
+            return replace(self.of(made), step=self._counter.step(origin.site.moment))
         if origin.op is None and origin.site.phase != "state":
             event = self.arrival(origin.ref and origin.ref.storage, origin.site, origin.kind)
         else:

@@ -46,6 +46,22 @@ def for_uninitialised(fault: Fault, names: Container[str]) -> Fault:
     return replace(fault, origin=explained(fault.origin), first_nan=explained(fault.first_nan))
 
 
+def for_older_models(fault: Fault, models: Container[str]) -> Fault:
+    """Explain a bad value in a model that was made before the `diagnose` block."""
+
+    def explained(event: Event | None) -> Event | None:
+        if event is None or event.cause != "nonfinite_state" or (event.model or "") not in models:
+            return event
+        why = (
+            f"{event.tensor} already held {words.kind(event.kind)} when this block began. "
+            "Earlier training, as in an earlier cell, may have ruined it."
+        )
+        remedy = "Build the model and its optimizer again, and train them inside the block."
+        return replace(event, why=why, remedy=remedy)
+
+    return replace(fault, origin=explained(fault.origin), first_nan=explained(fault.first_nan))
+
+
 def initialise(name: str | None) -> str:
     return f"Initialise {name} where it is made, as with nn.init.normal_, or load it."
 

@@ -47,6 +47,7 @@ class Progress:
     # From which of our steps on the framework's own count was ahead by how much, if there was one.
     framework_leads: tuple[tuple[int, int | None], ...] = ()
     never_initialised: frozenset[str] = frozenset()  # Weights, as they were at the first step.
+    older_models: frozenset[str] = frozenset()  # Made before the `diagnose` block.
     changes: tuple[Change, ...] = ()
     # Each group's learning rate over the history's steps, by the group's name.
     rates: dict[str, tuple[float | None, ...]] = field(default_factory=dict)

@@ -83,6 +83,7 @@ def _with_fault(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     fault, progress = diagnosis.fault, evidence.progress
     assert fault
     fault = advice.for_uninitialised(advice.for_libraries(fault), progress.never_initialised)
+    fault = advice.for_older_models(fault, progress.older_models)
     if progress.history:
         step = (fault.origin or fault).step
         fault = replace(fault, trend=trend.judge(progress.history, step, progress.rates))

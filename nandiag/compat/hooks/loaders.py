@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from torch.utils.data import BatchSampler, IterableDataset
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from nandiag.compat.hooks.training import Run
@@ -27,6 +28,7 @@ class Fetch:
         self.is_last = functools.partial(_is_last, iterator._index_sampler, iterator._num_yielded)
         self.indices: Any = None  # The sampler's keys for this batch, where they are known.
         self.again: Run | None = None  # Loads the same samples once more, in this process.
+        self.workers_again: Run | None = None  # The same, for samples that a worker loaded.
 
     def run(self) -> Any:
         try:
@@ -40,6 +42,11 @@ class Fetch:
                 self.indices = self._indices.popleft()
                 fetcher = getattr(iterator, "_dataset_fetcher", None)
                 self.again = fetcher and functools.partial(fetcher.fetch, self.indices)
+                if fetcher is None:
+                    parts = dataset, iterator._auto_collation, iterator._collate_fn, False
+                    self.workers_again = functools.partial(
+                        _MapDatasetFetcher(*parts).fetch, self.indices
+                    )
 
 
 def _ends_in_one(batch_sampler: Any) -> bool:

@@ -14,14 +14,31 @@ from torch import Tensor
 from nandiag.saved.formats import torch_save
 from nandiag.saved.formats.inert_pickle import InertUnpickler
 
-INDEX = ".metadata"
-
 Chunk = tuple[tuple[int, ...], Any]  # Its offset in the whole tensor, and its content.
 
 
+def _indexes(folder: Path) -> list[Path]:
+    """The one for all ranks, or else one for each."""
+    whole = folder / ".metadata"
+    return [whole] if whole.is_file() else sorted(folder.glob("__*.metadata"))
+
+
+def is_distributed(folder: Path) -> bool:
+    return folder.is_dir() and bool(_indexes(folder))
+
+
+def _read_index(folder: Path) -> dict[str, dict[Any, Any]]:
+    index: dict[str, dict[Any, Any]] = {}
+    for path in _indexes(folder):
+        members = InertUnpickler(path.read_bytes(), lambda reference: None).load().members
+        for part in ("storage_data", "state_dict_metadata", "planner_data"):
+            index.setdefault(part, {}).update(members.get(part) or {})
+    return index
+
+
 def read_distributed(folder: Path, map_file: Callable[[Path], memoryview]) -> dict[str, Any]:
-    """The state as it was given to `save`, with each sharded tensor put together."""
-    index = InertUnpickler((folder / INDEX).read_bytes(), lambda reference: None).load().members
+    """The state as it was given to `save`. A sharded tensor needs `with_values`."""
+    index = _read_index(folder)
     files: dict[str, memoryview] = {}
     chunks: dict[str, list[Chunk]] = {}
     for item, place in index["storage_data"].items():
@@ -37,7 +54,7 @@ def read_distributed(folder: Path, map_file: Callable[[Path], memoryview]) -> di
     state: dict[str, Any] = {}
     for key, described in index["state_dict_metadata"].items():
         size = described.members.get("size")
-        *parents, last = (index.get("planner_data") or {}).get(key, (key,))
+        *parents, last = index["planner_data"].get(key, (key,))
         inner = state
         for parent in parents:
             inner = inner.setdefault(parent, {})
@@ -46,12 +63,23 @@ def read_distributed(folder: Path, map_file: Callable[[Path], memoryview]) -> di
 
 
 def _whole(key: str, size: tuple[int, ...], chunks: list[Chunk]) -> Tensor:
+    chunks = list(dict(chunks).items())  # Each rank may have saved the same one.
     if sum(chunk.numel() for _, chunk in chunks) != math.prod(size):
         raise ValueError(f"the chunks of {key} do not add up")
     first: Tensor = chunks[0][1]
     if len(chunks) == 1:
         return first
-    whole = torch.zeros(size, dtype=first.dtype, device="cpu")
+    whole = torch.empty(size, dtype=first.dtype, device="meta")
+    vars(whole)["chunks"] = chunks
+    return whole
+
+
+def with_values(tensor: Tensor) -> Tensor:
+    """A sharded tensor put together, which is left until its values are needed. Others as is."""
+    chunks = vars(tensor).get("chunks") if tensor.is_meta else None
+    if chunks is None:
+        return tensor
+    whole = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
     for offset, chunk in chunks:
         whole[tuple(slice(start, start + n) for start, n in zip(offset, chunk.shape))] = chunk
     return whole

@@ -47,6 +47,12 @@ def has_model(folder: Path) -> bool:
     )
 
 
+def is_part_of_model(file: Path) -> bool:
+    """Whether it is one of the files that `read_folder` reads."""
+    folder = file.parent
+    return has_model(folder) and file.name in (*_weight_files(folder), *_OPTIMIZERS)
+
+
 def checkpoints_below(folder: Path) -> list[Path]:
     """Every file that may hold tensors, and every distributed checkpoint, at any depth."""
     found = set()

@@ -65,6 +65,8 @@ def _record(archive: zipfile.ZipFile, info: zipfile.ZipInfo, data: memoryview) -
     # The checksum is 0 if the writer was told not to compute it.
     if info.CRC and zlib.crc32(record) != info.CRC:
         raise ValueError(f"the checksum of {info.filename} is wrong")
+    if isinstance(data.obj, mmap.mmap):  # Or the whole file would be in memory by its end.
+        data.obj.madvise(mmap.MADV_DONTNEED)
     return record
 
 
