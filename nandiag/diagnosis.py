@@ -14,6 +14,8 @@ Edge = Literal["0", "-1", "±1", "overflow"]
 Phase = Literal["input", "state", "forward", "backward", "optimizer"]
 Kind = Literal["nan", "inf"]
 SuspectKind = Literal["data", "learning_rate", "mode", "state", "precision", "computation"]
+ExperimentKind = Literal["repeat", "memory", "backend", "compiler", "dtype", "value"]
+BlameKind = Literal["maths", "precision", "kernel", "compiler", "memory", "unrepeatable"]
 Reached = Literal[
     "loss", "gradient", "parameter", "buffer", "optimizer_state", "output", "saved", "crash"
 ]
@@ -154,6 +156,36 @@ class History:
 
 
 @dataclass(frozen=True)
+class Experiment:
+    """One more run of the failing step, with one change."""
+
+    kind: ExperimentKind
+    change: str
+    finite: bool
+
+
+@dataclass(frozen=True)
+class Cure:
+    """The least change that kept the step finite, with the results of float64 where it has any."""
+
+    kind: ExperimentKind
+    change: str
+    code: str
+    layers: tuple[str, ...] = ()
+    hides: bool = False  # It makes up values for those that are wrong.
+    tested: str = ""  # What the run with this change showed.
+
+
+@dataclass(frozen=True)
+class Blame:
+    """Whose fault it is, as the experiments have shown."""
+
+    kind: BlameKind
+    why: str
+    script: str | None = None  # For a kernel: it shows the bug with torch alone.
+
+
+@dataclass(frozen=True)
 class Fault:
     step: int
     reached: Reached
@@ -170,6 +202,9 @@ class Fault:
     suspects: tuple[Suspect, ...] = ()  # The likeliest first.
     edit: str | None = None  # For `probe`: the change to the batch that brought it about.
     checkpoint: str | None = None  # For a later fault of `probe`, which has one of its own.
+    experiments: tuple[Experiment, ...] = ()  # In the order in which they were made.
+    cure: Cure | None = None
+    blame: Blame | None = None
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,9 @@ REPAIR_DATA = (
     "Repair or leave out such values when loading: they are often a marker for missing data, or "
     "in another unit."
 )
+UNREPEATABLE = (
+    "That points to a race, unwritten memory, faulty hardware, or a write that torch does not see."
+)
 
 
 def count(number: int, noun: str, plural: str | None = None) -> str:
@@ -32,3 +35,8 @@ def without_module(path: str) -> str:
 
 def layer(name: str) -> str:
     return f"layer {name}" if name else "the root module"
+
+
+def lowered(sentence: str) -> str:
+    """The sentence as it goes on after a colon. A name in capitals keeps them."""
+    return sentence if sentence[1:2].isupper() else sentence[0].lower() + sentence[1:]

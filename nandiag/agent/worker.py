@@ -17,6 +17,7 @@ from nandiag import devices, saved
 from nandiag.engine import replaying
 from nandiag.errors import UsageError
 from nandiag.protocol import Answer, CheckRequest, Launch, ReplayRequest, Reply, Restore, Scratch
+from nandiag.render.wording import say_at_once
 from nandiag.tape import checkpoint
 from nandiag.tape.checkpoint import Checkpoint
 from nandiag.tape.guard import peak_bytes
@@ -55,7 +56,7 @@ def _replay(request: ReplayRequest) -> Reply:
         return Reply((Answer(saved.scan(file)),), recorded_launch=Launch())
     stored = checkpoint.read(file.content, path)
     _cap_memory(stored, request.device)
-    diagnosis = replaying.replay(stored, request.device, request.dtype)
+    diagnosis = replaying.replay(stored, request.device, request.dtype, say_at_once)
     if request.pdb and diagnosis.fault and diagnosis.fault.origin:
         _debug(stored, request.device)
     return Reply((Answer(diagnosis),), recorded_launch=None if stored.is_small else stored.launch)

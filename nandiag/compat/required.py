@@ -24,6 +24,8 @@ REQUIRED = {
         _is_torch_function_mode_enabled _is_tracing _len_torch_dispatch_stack
         _len_torch_function_stack _pop_torch_dispatch_stack _pop_torch_function_stack
         _push_on_torch_dispatch_stack _push_on_torch_function_stack _set_conj _set_neg
+        _get_deterministic_fill_uninitialized_memory _set_deterministic_algorithms
+        _set_deterministic_fill_uninitialized_memory
         DisableTorchFunction DispatchKey DispatchKeySet StorageBase TensorBase""",
     "torch._C._FunctionBase": "_sequence_nr",
     "torch._C._dynamo": "eval_frame",

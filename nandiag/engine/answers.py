@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import itertools
 import os
+import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from nandiag.engine import faults, progress
 from nandiag.engine.fault_log import FaultLog
 from nandiag.engine.faults import Capture
 from nandiag.engine.policies import StopPolicy
+from nandiag.experiments.bench import Terms
 from nandiag.loop.monitor import LoopMonitor
 from nandiag.protocol import Answer, ScriptRequest
 from nandiag.restore.restorer import Restorer
@@ -64,13 +67,15 @@ class Answers:
         policy: StopPolicy,
         restorer: Restorer,
         placement: Placement | None,
+        say: Callable[[str], None],
     ) -> None:
+        """`say` tells the user of something at once."""
         self.rank, self.ranks = 0, 1
         self.divergence: str | None = None  # The warning of it, once that has been given.
         self.started_late = False  # The process made a backward pass before it was followed.
         self.log = FaultLog()
         self._request, self._monitor, self._policy = request, monitor, policy
-        self._restorer, self._placement = restorer, placement
+        self._restorer, self._placement, self._say = restorer, placement, say
         self._numbers = itertools.count()  # Of the checkpoints.
 
     def of(self, examined: Examined, ending: Ending) -> Answer:
@@ -141,7 +146,16 @@ class Answers:
             return Capture(traced)
         with_state = self._request.capture == "full" and self.log.needs_a_checkpoint(self.ranks)
         capturer = faults.Capturer(self._monitor, incident, tracer, events, ending.final)
-        return capturer.capture(traced, checks, with_state)
+        return capturer.capture(traced, checks, with_state, self._terms(ending))
+
+    def _terms(self, ending: Ending) -> Terms | None:
+        """The terms for experiments. Only the fault that a report leads with gets any.
+
+        Under `probe` they would take the search's time, so they are left to `replay`.
+        """
+        if self._request.search or not self.log.needs_a_checkpoint(self.ranks):
+            return None
+        return Terms(is_alone=ending.final or threading.active_count() == 1, say=self._say)
 
     def _described(self, error: BaseException, live_nan: Event | None) -> ScriptError:
         return ScriptError(

@@ -8,12 +8,16 @@ import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
+
 from nandiag.checks.harm_checker import Harm
 from nandiag.checks.incident import Incident
 from nandiag.compat.tensors import unobserved
 from nandiag.debugging import swallowing
 from nandiag.diagnosis import Fault
 from nandiag.engine.snapshots import SnapshotBuilder
+from nandiag.experiments.bench import Subject, Terms
+from nandiag.experiments.conduct import conduct
 from nandiag.job.counter import StepCounter
 from nandiag.job.job import Job
 from nandiag.loop.monitor import LoopMonitor
@@ -22,14 +26,14 @@ from nandiag.protocol import RECEIVED
 from nandiag.suspects.leaves import StateFacts
 from nandiag.suspects.search import search
 from nandiag.tape.investigate import Findings, investigate_anywhere
-from nandiag.tape.ops import Tape
+from nandiag.tape.ops import Check, Op, Tape
 from nandiag.tape.provenance import culprit
 from nandiag.tape.snapshot import Snapshot
 from nandiag.trace import cutting
 from nandiag.trace.events import EventBuilder
 from nandiag.trace.record import LiveCheck, LiveOrigin, StorageInfo
 from nandiag.trace.tracer import Tracer
-from nandiag.verdict.evidence import Growth, Harmed, SecondRun, TapeTrial, Traced, Upstream
+from nandiag.verdict.evidence import Growth, Harmed, SecondRun, TapeTrial, Traced, Tried, Upstream
 from nandiag.watch.watcher import Watcher
 
 log = logging.getLogger(__name__)
@@ -133,14 +137,23 @@ class Capturer:
         self._builder = SnapshotBuilder(monitor, incident, tracer, self._exports)
         self._free_memory = self._builder.free_activations if may_free_memory else None
 
-    def capture(self, traced: Traced, checks: list[LiveCheck], with_state: bool) -> Capture:
+    def capture(
+        self, traced: Traced, checks: list[LiveCheck], with_state: bool, terms: Terms | None
+    ) -> Capture:
+        """Without `terms`, no experiment is made."""
         fault = traced.fault
         assert fault.origin
         if fault.origin.cause == RECEIVED:
             return Capture(traced)
         tape, trial, findings = self._try_tape(fault, checks)
         upstream = self._upstream(tape, findings) if tape and findings else None
-        traced = replace(traced, trial=trial, upstream=upstream)
+        tried = None
+        if tape and terms and not trial.on_cpu:
+            if findings:
+                tried = experiment_on(tape, findings, terms)
+            elif trial.outcome == "finite":
+                tried = self._repeat(tape, fault, checks, terms)
+        traced = replace(traced, trial=trial, upstream=upstream, tried=tried)
         if not with_state:
             return Capture(traced, tape)
         origin = (trial.fault or fault).origin
@@ -152,6 +165,26 @@ class Capturer:
         except Exception as error:
             log.debug("the state could not be gathered", exc_info=True)
             return Capture(traced, snapshot_error=_first_line(error))
+
+    def _repeat(
+        self, tape: Tape, fault: Fault, checks: list[LiveCheck], terms: Terms
+    ) -> Tried | None:
+        """Experiment on the op that made or held the value, which its tape did not make again."""
+        provenance = culprit([check.provenances for check in checks])
+        assert provenance and fault.origin
+        origin = provenance.origin
+        serial = origin.ref.storage.written_by if origin.ref else origin.serial
+        entry = cutting.entry_of(self._segments, checks, serial)
+        op = None if entry is None else tape.entries[entry]
+        if entry is None or not isinstance(op, Op):
+            return None
+        # Outside a layer, a script may well fill a tensor of torch's with its data.
+        if origin.op is None and op.site.layer is None:
+            return None
+        tried = conduct(Subject(tape, entry, fault.origin, recurred=False), terms)
+        _mark_unwritten(tape, op, tried)
+        writer = None if origin.op else replace(op.site, op=op.name)
+        return tried and replace(tried, writer=writer)
 
     def _upstream(self, tape: Tape, findings: Findings) -> Upstream | None:
         if findings.entry is None:
@@ -201,6 +234,24 @@ class Capturer:
         return replace(tape, scale_collapsed=bool(skipping and skipping.by_scaler), **batch)
 
 
+def experiment_on(
+    tape: Tape, findings: Findings, terms: Terms, device: torch.device | None = None
+) -> Tried | None:
+    """Make the experiments on a fault that the tape has done again, if an op on it is to blame."""
+    fault, entry = findings.fault, findings.entry
+    if fault is None or fault.origin is None or entry is None:
+        return None
+    tried = conduct(Subject(tape, entry, fault.origin, fault.first_nan, device=device), terms)
+    _mark_unwritten(tape, tape.entries[entry], tried)
+    return tried
+
+
+def _mark_unwritten(tape: Tape, culprit: Op | Check, tried: Tried | None) -> None:
+    """Have a replay find NaN in the memory that the culprit leaves unwritten."""
+    if isinstance(culprit, Op) and tried and tried.blame and tried.blame.kind == "memory":
+        culprit.garbage = tape.reproduced = True
+
+
 def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0]
 
@@ -218,6 +269,9 @@ def second_run_of(
         obstacle=rerun.obstacle,
         raised=rerun.error is not None,
         only_compiled=events.at(rerun.only_compiled) if rerun.only_compiled else None,
+        stayed_finite=not (
+            rerun.has_ruling or rerun.obstacle or rerun.reconstructed or rerun.crosses_update
+        ),
         crosses_update=rerun.crosses_update,
         reconstructed=rerun.reconstructed,
         came_nonfinite=frozenset(tracked.name for tracked, *_ in watcher.examiner.came_nonfinite),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,9 @@ import torch
 
 from nandiag import devices, saved
 from nandiag.diagnosis import Diagnosis, Event
+from nandiag.engine.faults import experiment_on
 from nandiag.errors import UsageError
+from nandiag.experiments.bench import Terms
 from nandiag.tape import checkpoint, scenes
 from nandiag.tape.checkpoint import Checkpoint
 from nandiag.tape.interpreter import Interpreter, OutOfMemory, Unrunnable
@@ -29,11 +32,19 @@ def choose_device(tape: Tape, name: str | None) -> tuple[torch.device, list[str]
         return torch.device("cpu"), [f"It was recorded on {recorded}, which this machine lacks."]
 
 
-def replay(stored: Checkpoint, device_name: str | None, dtype_name: str | None) -> Diagnosis:
-    return of_tape(_run_tape(stored, device_name, dtype_name))
+def replay(
+    stored: Checkpoint,
+    device_name: str | None,
+    dtype_name: str | None,
+    say: Callable[[str], None] = lambda text: None,
+) -> Diagnosis:
+    """Run the stored tape. `say` is told how the experiments are getting on."""
+    return of_tape(_run_tape(stored, device_name, dtype_name, Terms(has_budget=False, say=say)))
 
 
-def _run_tape(stored: Checkpoint, device_name: str | None, dtype_name: str | None) -> TapeReplay:
+def _run_tape(
+    stored: Checkpoint, device_name: str | None, dtype_name: str | None, terms: Terms
+) -> TapeReplay:
     tape, result = stored.tape, TapeReplay(stored.diagnosis, dtype_name, is_small=stored.is_small)
     result = replace(result, has_stand_ins=_is_reconstructed(stored))
     if tape is None:
@@ -48,13 +59,15 @@ def _run_tape(stored: Checkpoint, device_name: str | None, dtype_name: str | Non
         findings = investigate(tape, device, getattr(torch, dtype_name) if dtype_name else None)
     except OutOfMemory as error:
         if device_name is None and device.type != "cpu":
-            again = _run_tape(stored, "cpu", dtype_name)
+            again = _run_tape(stored, "cpu", dtype_name, terms)
             return replace(again, notes=(f"{device} has no memory for it.", *again.notes))
         raise UsageError(f"{error}.") from None
     except Unrunnable as error:
         return replace(result, obstacle=f"{error}.")
+    is_the_recorded_step = not (dtype_name or stored.is_small or findings.redrawn)
     return replace(
         result,
+        tried=experiment_on(tape, findings, terms, device) if is_the_recorded_step else None,
         notes=(*notes, *(f"{note}." for note in findings.notes), *_limits(findings)),
         ops=sum(isinstance(entry, Op) for entry in tape.entries),
         fault=findings.fault,

@@ -71,7 +71,9 @@ class Session:
             job, checks, history, self._backend, self._policy, self._restorer
         )
         self.monitor.steps.stop_after(PROBED_STEPS if is_open_search else request.steps)
-        self.answers = Answers(request, self.monitor, self._policy, self._restorer, placement)
+        self.answers = Answers(
+            request, self.monitor, self._policy, self._restorer, placement, owner.warn
+        )
         self._findings = Findings(job, self.answers)
         if isinstance(self._backend, Prober):
             job.counter.calls_before_training = MOST_CALLS_BEFORE_TRAINING

@@ -3,6 +3,7 @@
 from nandiag.libraries.deepspeed import loss_scale, skipped_steps, takes_gradients
 from nandiag.libraries.keras import is_whole_path, named_children, only_infers_shapes
 from nandiag.libraries.trainers import global_step, trainer_classes
+from nandiag.libraries.transformers import setting_for
 
 __all__ = [
     "global_step",
@@ -10,6 +11,7 @@ __all__ = [
     "loss_scale",
     "named_children",
     "only_infers_shapes",
+    "setting_for",
     "skipped_steps",
     "takes_gradients",
     "trainer_classes",

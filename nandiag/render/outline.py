@@ -156,10 +156,7 @@ def _fault(fault: Fault, diagnosis: Diagnosis, verbose: bool) -> Iterator[Sectio
             yield Section("Then", (event.why,))
     if fault.suspects:
         yield Section("Suspect", tuple(_suspect(fault.suspects[0])))
-    yield Section("Try", (wording.remedy(fault) or "",))
-    if verbose:
-        others = fault.suspects[1:]
-        yield Section("Or else", tuple(line for s in others for line in (*_suspect(s), s.remedy)))
+    yield from _advice(fault, verbose)
     yield Section("Harm", (wording.harm(fault, None if verbose else 2),))
     if fault.sample:
         yield Section("Sample", (wording.sample(fault.sample, None if verbose else 3),))
@@ -177,6 +174,21 @@ def _fault(fault: Fault, diagnosis: Diagnosis, verbose: bool) -> Iterator[Sectio
             yield Section("Calls", tuple(calls), verbatim=True)
         else:
             yield Section("Calls", (_chain(event.stack),))
+
+
+def _advice(fault: Fault, verbose: bool) -> Iterator[Section]:
+    cure, blame = fault.cure, fault.blame
+    if blame:
+        yield Section("Blame", (wording.blame(blame),))
+    yield Section("Try", tuple(wording.advice(fault)))
+    if cure and "\n" in cure.code:
+        yield Section("Code", tuple(cure.code.splitlines()), verbatim=True)
+    if blame and blame.script:
+        yield Section("Bug", tuple(blame.script.splitlines()), verbatim=True)
+    if verbose:
+        others = [(*_suspect(own), wording.untested(own.remedy)) for own in fault.suspects[1:]]
+        yield Section("Or else", tuple(itertools.chain(*others)))
+        yield Section("Changes", tuple(map(wording.experiment, fault.experiments)))
 
 
 def _suspect(suspect: Suspect) -> Iterator[str]:

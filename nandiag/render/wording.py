@@ -11,8 +11,10 @@ from pathlib import PurePath
 from nandiag import frames
 from nandiag.diagnosis import (
     Absorbed,
+    Blame,
     Diagnosis,
     Event,
+    Experiment,
     Fault,
     Hop,
     Margin,
@@ -21,7 +23,7 @@ from nandiag.diagnosis import (
     Suspect,
     TensorSummary,
 )
-from nandiag.words import count, kind, layer, listing
+from nandiag.words import count, kind, layer, listing, lowered
 
 
 def printable(text: str) -> str:
@@ -171,9 +173,55 @@ def library_line(event: Event) -> str:
 
 
 def remedy(fault: Fault) -> str | None:
-    """What to try: the remedy of the deepest cause that is known."""
-    causes = (*fault.suspects[:1], fault.trend, fault.origin, fault.first_nan)
-    return next((cause.remedy for cause in causes if cause and cause.remedy), None)
+    """What to try, as one line."""
+    return " ".join(advice(fault)) or None
+
+
+def advice(fault: Fault) -> list[str]:
+    """What to try: the tested cure, after the remedy of any cause that lies deeper."""
+    cure, deeper = fault.cure, _deeper_remedy(fault)
+    events = (fault.origin,) if fault.experiments else (fault.origin, fault.first_nan)
+    own = next((event.remedy for event in events if event and event.remedy), None)
+    if cure is None:
+        tried = any(one.kind in ("value", "dtype") for one in fault.experiments)
+        none = ["No change that was tried kept this step finite."] if tried else []
+        return [untested(first)] if (first := deeper or own) else none
+    first = deeper or (own if cure.hides else None)
+    change = f"{cure.change}." if "\n" in cure.code else f"{cure.change}: {cure.code}"
+    tested = f"Tested on this step: {cure.tested}."
+    if first is None and not cure.hides:
+        return [change, tested]
+    lead = "This only makes the numbers finite" if cure.hides else "For this step alone"
+    return [*filter(None, [first and untested(first)]), f"{lead}: {lowered(change)}", tested]
+
+
+def untested(text: str) -> str:
+    return f"{text} (Untested.)"
+
+
+def _deeper_remedy(fault: Fault) -> str | None:
+    """The remedy of a cause that lies before the origin, unless the cure is for that cause."""
+    suspect = next(iter(fault.suspects), None)
+    is_cured = fault.cure is not None and not fault.cure.hides
+    if suspect is None:
+        return fault.trend.remedy if fault.trend else None
+    return None if is_cured and suspect.kind in ("precision", "computation") else suspect.remedy
+
+
+def blame(found: Blame) -> str:
+    whose = {
+        "maths": "The maths",
+        "precision": "The precision",
+        "kernel": "A kernel",
+        "compiler": "The compiler",
+        "memory": "Unwritten memory",
+        "unrepeatable": "Something that does not repeat",
+    }[found.kind]
+    return f"{whose}: {lowered(found.why)}"
+
+
+def experiment(made: Experiment) -> str:
+    return f"{made.kind}, {'finite' if made.finite else 'not finite'}: {lowered(made.change)}"
 
 
 def node(event: Event) -> str:

@@ -104,7 +104,7 @@ class Leaves:
             return self._of_state(leaf, f"{leaf.arrival.tensor} holds {held}", remedy)
         remedy = words.REPAIR_DATA
         if self._origin.remedy and peak_of(odd) < 1e4 * usual:
-            remedy += f" If they are real: {_lowered(self._origin.remedy)}"
+            remedy += f" If they are real: {words.lowered(self._origin.remedy)}"
         return self._of_data(storage, lambda data: data.abs() > far, held, remedy)
 
     def at_the_end_of(self, walk: Walk) -> Suspect | None:
@@ -198,10 +198,6 @@ def _for_a_degenerate(name: str, leaf: Leaf, is_statistic: bool) -> str:
         f"Keep {name} in range: learn its logarithm if it is trained, or give it a floor where "
         "it is updated."
     )
-
-
-def _lowered(text: str) -> str:
-    return text[0].lower() + text[1:]
 
 
 def _initialised(data: Tensor) -> Tensor:

@@ -9,6 +9,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from nandiag.tape.ops import Op
 
 aten = torch.ops.aten
 Arguments = dict[str, Any]  # By their names in the schema.
@@ -106,34 +109,52 @@ def _normalise_backward(a: Arguments) -> Any:
     return (a["grad_out"] - shared) * invstd * weight
 
 
-_ATTENTION = [
-    f"_scaled_dot_product_{kernel}"
-    for kernel in ("flash_attention", "efficient_attention", "cudnn_attention")
-] + ["_scaled_dot_product_flash_attention_for_cpu"]
+# Each fused attention op, with the name of its SDPBackend.
+_ATTENTION = {
+    "_scaled_dot_product_flash_attention": "FLASH_ATTENTION",
+    "_scaled_dot_product_flash_attention_for_cpu": "FLASH_ATTENTION",
+    "_scaled_dot_product_efficient_attention": "EFFICIENT_ATTENTION",
+    "_scaled_dot_product_cudnn_attention": "CUDNN_ATTENTION",
+}
 
 
-def _attend(a: Arguments, query: Tensor, key: Tensor, value: Tensor, *bias: Tensor) -> list[Tensor]:
+def attention_backend(op: Op) -> str | None:
+    """The name of the SDPBackend that this op is the forward or backward kernel of."""
+    return _ATTENTION.get(op.traits.base.removesuffix("_backward"))
+
+
+def _attend(a: Arguments, backend: SDPBackend, *operands: Tensor) -> list[Tensor]:
+    query, key, value, *bias = operands
     mask = bias[0] if bias else a.get("attn_bias", a.get("attn_mask"))
     grouped = query.size(-3) != key.size(-3)
     options = {"is_causal": a["is_causal"], "scale": a["scale"], "enable_gqa": grouped}
-    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+    if backend == SDPBackend.MATH:  # Its own op needs no switch that other threads would see.
+        if mask is not None and mask.dtype == torch.bool:
+            mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, -torch.inf)
+        return [aten._scaled_dot_product_attention_math(query, key, value, mask, **options)[0]]
+    with sdpa_kernel(backend):
         return [F.scaled_dot_product_attention(query, key, value, mask, **options)]
 
 
-@_equivalent(
-    "plain attention, without dropout", *_ATTENTION, "_scaled_dot_product_attention_math_for_mps"
-)
-def _attention(a: Arguments) -> Any:
-    return _attend(a, a["query"], a["key"], a["value"])
+def attention(a: Arguments, backend: SDPBackend = SDPBackend.MATH) -> Any:
+    """A fused attention op's result from this backend, without dropout."""
+    return _attend(a, backend, a["query"], a["key"], a["value"])
 
 
-@_equivalent("plain attention's backward", *(f"{op}_backward" for op in _ATTENTION))
-def _attention_backward(a: Arguments) -> Any:
+def attention_backward(a: Arguments, backend: SDPBackend = SDPBackend.MATH) -> Any:
+    """The same for its backward op."""
     upstream = [a.get("grad_out", a.get("grad_out_"))]
     inputs = [a["query"], a["key"], a["value"]]
     if "grad_input_mask" in a and a["grad_input_mask"][3]:  # A learned bias, as in T5.
         inputs.append(a["attn_bias"])
-    return _gradients(lambda *tensors: _attend(a, *tensors), inputs, upstream)
+    return _gradients(lambda *tensors: _attend(a, backend, *tensors), inputs, upstream)
+
+
+_MPS_ATTENTION = "_scaled_dot_product_attention_math_for_mps"
+_equivalent("plain attention, without dropout", *_ATTENTION, _MPS_ATTENTION)(attention)
+_equivalent("plain attention's backward", *(f"{op}_backward" for op in _ATTENTION))(
+    attention_backward
+)
 
 
 def _recur(a: Arguments, x: Tensor, state: list[Tensor], weights: list[Tensor]) -> Any:

@@ -60,7 +60,7 @@ def dump(tape: Tape) -> dict[str, Any]:
             for c in item.carried
         ]
         rest = {"literal": item.literal, "carried": carried, "sample": plain.dump(item.sample)}
-        return {"data": item.data, "arrival": site(item.arrival), **rest}
+        return {"data": item.data, "arrival": site(item.arrival), "trained": item.trained, **rest}
 
     def event(item: Event) -> dict[str, Any]:
         stack = [frames.setdefault(frame, len(frames)) for frame in item.stack]
@@ -233,4 +233,5 @@ def _leaf(data: Any, sites: list[Event]) -> Leaf:
     ]
     sample = _optional(lambda fields: plain.load(Sample, fields), data["sample"])
     flat = tensor.detach().resolve_conj().resolve_neg().view(-1)
-    return Leaf(flat, sites[data["arrival"]], bool(data["literal"]), carried, sample)
+    trained = bool(data.get("trained")) and flat.dtype in INEXACT
+    return Leaf(flat, sites[data["arrival"]], bool(data["literal"]), carried, sample, trained)

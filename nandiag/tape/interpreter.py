@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,8 +12,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from nandiag.compat import schemas
+from nandiag.compat.filling import new_memory
 from nandiag.compat.tensors import with_bits, with_python_warnings
-from nandiag.tape import operators
 from nandiag.tape.fallbacks import EQUIVALENTS
 from nandiag.tape.operators import OpTraits, substitute
 from nandiag.tape.ops import Op, Tape
@@ -24,11 +25,6 @@ Operands = tuple[list[Any], dict[str, Any]]
 
 _CPU = torch.device("cpu")
 _COMPLEX_OF = {torch.float32: torch.complex64, torch.float64: torch.complex128}
-# They draw other numbers in another dtype.
-_GENERATORS = frozenset(
-    {"bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal"}
-    | {"rand", "rand_like", "randn", "randn_like", "uniform"}
-)
 
 
 class Unrunnable(Exception):
@@ -95,6 +91,9 @@ class Interpreter:
             return device
         return self._target
 
+    def device_of(self, view: TensorRef) -> torch.device:
+        return self._device(self._tape.devices[view.storage])
+
     def tensor(self, view: TensorRef) -> Tensor:
         memory = self._memory.get(view.storage)
         if memory is None:
@@ -150,7 +149,7 @@ class Interpreter:
         if traits.blank:
             return [self._blank(view, op.garbage) for view in op.outputs]
         is_factory = not op.reads and op.outputs
-        if is_factory and "dtype" in schemas.by_name(traits.op, (), {}):
+        if is_factory and schemas.by_name(traits.op, (), kwargs).get("dtype", True) is None:
             kwargs["dtype"] = self._dtype(op.outputs[0].dtype)  # The script's default is not ours.
         for name in traits.unread & kwargs.keys():  # The op may resize an empty `out=` tensor.
             if isinstance(kwargs[name], Tensor) and not kwargs[name].numel():
@@ -159,7 +158,8 @@ class Interpreter:
         for note, attempt in self._attempts(op, traits):
             try:
                 self._seed(op)
-                written, value = with_python_warnings(partial(attempt, args, kwargs))
+                with new_memory(holds_nan=True) if op.garbage else nullcontext():
+                    written, value = with_python_warnings(partial(attempt, args, kwargs))
             except Exception as error:  # Torch's kernels raise nearly every built-in kind.
                 errors.append(error.with_traceback(None))
                 if is_out_of_memory(error) and traits.name.split(".")[1] not in EQUIVALENTS:
@@ -167,18 +167,14 @@ class Interpreter:
                 continue
             if note:
                 self.notes[f"{op.name} {note}"] = None
-            returned = [
-                item if isinstance(item, Tensor) else None for item in operators.results(value)
-            ]
-            returned += [None] * len(op.results)
-            new = [item for item, view in zip(returned, op.results) if view is not None]
-            return [*written, *new]
+            return [*written, *op.new_among(value)]
         raise _failed(op, next(filter(is_out_of_memory, errors), errors[0]))
 
     def _blank(self, view: TensorRef, garbage: bool) -> Tensor:
         fill = math.nan if garbage and view.dtype in INEXACT else 0
-        device = self._device(self._tape.devices[view.storage])
-        return torch.full(view.size, fill, dtype=self._dtype(view.dtype), device=device)
+        return torch.full(
+            view.size, fill, dtype=self._dtype(view.dtype), device=self.device_of(view)
+        )
 
     def _has_moved(self, op: Op) -> bool:
         """Whether the op runs on another kind of device than it was recorded on."""
@@ -195,7 +191,7 @@ class Interpreter:
             return attempt
 
         attempts: list[tuple[str | None, Any]] = [(None, using(traits.run))]
-        if self._types and traits.base in _GENERATORS:
+        if self._types and traits.draws_by_dtype:
             dtypes = (view.dtype for view in op.outputs + op.reads if view.dtype.is_floating_point)
             recorded = next(dtypes, torch.float32)
             attempts.insert(0, (None, using(traits.run, lambda value: _cast(value, recorded))))
@@ -234,7 +230,7 @@ class Interpreter:
         same = layout == (self._dtype(view.dtype), view.offset, view.size, view.stride)
         if memory is own and same:
             return
-        here = value.device == self._device(self._tape.devices[view.storage])
+        here = value.device == self.device_of(view)
         plain = not (value.is_conj() or value.is_neg() or (view.bits and any(view.bits)))
         is_as_recorded = same and here and plain
         if memory is None and is_as_recorded and own.nbytes() >= self._bytes[view.storage]:
@@ -242,16 +238,16 @@ class Interpreter:
         elif value.shape == view.size:
             once = tuple(slice(None) if step else slice(1) for step in view.stride)  # If expanded.
             self.tensor(view)[once].copy_(value[once])
-        elif not _is_workspace(op, view, value):
-            shapes = f"{list(value.shape)} here, and {list(view.size)} when recorded"
-            raise Unrunnable(f"{op.name} gave a result of shape {shapes}")
+        else:
+            check_is_workspace(op, view, value)
 
 
-def _is_workspace(op: Op, view: TensorRef, value: Tensor) -> bool:
-    """Whether a result of another shape is scratch memory, which each device lays out its way."""
-    if torch.Tag.dynamic_output_shape in op.traits.op.tags:
-        return False
-    return not (view.dtype in INEXACT and value.numel() and view.end)
+def check_is_workspace(op: Op, view: TensorRef, value: Tensor) -> None:
+    """Refuse a result of another shape, unless it is scratch memory, which varies by device."""
+    holds_numbers = view.dtype in INEXACT and value.numel() and view.end
+    if holds_numbers or torch.Tag.dynamic_output_shape in op.traits.op.tags:
+        shapes = f"{list(value.shape)} here, and {list(view.size)} when recorded"
+        raise Unrunnable(f"{op.name} gave a result of shape {shapes}")
 
 
 def _failed(op: Op, error: Exception) -> Exception:

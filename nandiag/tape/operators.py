@@ -63,6 +63,12 @@ _MAIN_RESULTS = dict.fromkeys(
 _SIDE_INPUTS = _names("""
     logsumexp log_alpha buffer noise weight_buf z_state cell_state_fwd layersOutputs
 """)
+# They draw other numbers in another dtype.
+_GENERATORS = _names("""
+    bernoulli cauchy exponential geometric log_normal multinomial normal rand rand_like randn
+    randn_like uniform
+""")
+_BOUNDS = _names("clamp clamp_max clamp_min hardtanh nan_to_num")
 _ORDERS = _names("p ord")
 # On an accelerator these fail by a device-side assert: the first on a NaN, the rest on an index.
 _ASSERT_ON_NAN = _names("bernoulli binary_cross_entropy multinomial poisson")
@@ -105,6 +111,8 @@ class OpTraits:
     pointwise: bool
     blank: bool
     random: bool
+    draws_by_dtype: bool
+    bounds: bool  # It can make an Inf finite again, as a clamp does.
     collective: bool
     can_assert: bool  # On an accelerator it can fail in a way that ends all work there.
     asserts_on_nan: bool
@@ -221,6 +229,8 @@ def traits_of(op: Any) -> OpTraits:
         pointwise=torch.Tag.pointwise in tags,
         blank=base in _BLANK,
         random=random,
+        draws_by_dtype=base in _GENERATORS,
+        bounds=base in _BOUNDS,
         collective=namespace in _COLLECTIVES,
         replayable=replayable,
         can_assert=base in _CAN_ASSERT,

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nandiag.diagnosis import Event, Kind, Reached, Sample, redated
 from nandiag.harm import Nature
-from nandiag.tape.operators import OpTraits, flatten
+from nandiag.tape.operators import OpTraits, flatten, results
 from nandiag.tape.provenance import Provenance, SiteT
 from nandiag.tape.refs import StorageT, TensorRef
 
@@ -45,6 +45,12 @@ class Op(Generic[StorageT, SiteT]):
     @property
     def outputs(self) -> list[TensorRef[StorageT]]:
         return self.written + [ref for ref in self.results if ref is not None]
+
+    def new_among(self, value: Any) -> list[Tensor | None]:
+        """The new tensors in what a call of it returned. None stands for one that is missing."""
+        returned = [item if isinstance(item, Tensor) else None for item in results(value)]
+        returned += [None] * len(self.results)
+        return [item for item, view in zip(returned, self.results) if view is not None]
 
 
 def refs_among(args: list[Any], kwargs: dict[str, Any]) -> list[TensorRef]:
@@ -94,6 +100,7 @@ class Leaf:
     literal: bool = False  # A number that the script wrote.
     carried: list[Carried] = field(default_factory=list)
     sample: Sample | None = None
+    trained: bool = False  # A weight that gets a gradient.
 
 
 @dataclass(eq=False)

@@ -97,6 +97,12 @@ def is_innocent(segments: Sequence[Segment], checks: Sequence[LiveCheck], index:
     return not any(entry.serial in segment.nonfinite for segment in segments)
 
 
+def entry_of(segments: Sequence[Segment], checks: Sequence[LiveCheck], serial: int) -> int | None:
+    """The place of a recorded op on the tape of these checks, if it is on it."""
+    entries = enumerate(_needed(segments, checks))
+    return next((i for i, op in entries if isinstance(op, Op) and op.serial == serial), None)
+
+
 class _Plan:
     """The entries that go on the tape, and how they use each storage."""
 
@@ -161,7 +167,8 @@ def cut(
                     if provenances := _overlapping(ref, taints):
                         carried.append(_carried(view, provenances, events, plan.numbers))
             literal = key[0].nature == "literal"
-            tape.leaves[number] = ops.Leaf(data, arrival, literal, carried, sample)
+            trained = events.is_trained(key[0])
+            tape.leaves[number] = ops.Leaf(data, arrival, literal, carried, sample, trained)
     tape.entries += _entries(plan.entries, checks, views, events)
     return tape
 

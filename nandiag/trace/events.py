@@ -80,6 +80,9 @@ class EventBuilder:
     def is_state(self, info: StorageInfo) -> bool:
         return info in self._state
 
+    def is_trained(self, info: StorageInfo) -> bool:
+        return info in self._state and self._state[info].tensor.requires_grad
+
     def is_undated(self, provenance: LiveProvenance) -> bool:
         origin = provenance.origin
         in_state = origin.op is None and origin.ref and origin.ref.storage in self._state

@@ -52,10 +52,9 @@ def initialise(name: str | None) -> str:
 
 def fitted(event: Event) -> Event:
     """Reword the remedy for an op inside a library: the user can only edit what it is given."""
-    need, frame = _NEEDS.get(event.cause), _library_frame(event)
-    if need is None or frame is None or _is_about_the_call(event, frame):
+    need, inside = _NEEDS.get(event.cause), enclosing_library(event)
+    if need is None or inside is None:
         return event
-    inside = event.module if frame.function == "forward" and event.module else frame.function
     remedy = (
         f"The op is inside {inside}, which is not your code. Change the values or the settings "
         f"that you give it, so that {need}."
@@ -63,6 +62,14 @@ def fitted(event: Event) -> Event:
     if event.output and event.output.dtype == "float16":
         remedy += " If it takes an epsilon, that must be at least 1e-4 in float16."
     return replace(event, remedy=remedy)
+
+
+def enclosing_library(event: Event) -> str | None:
+    """The library's layer or function that holds the op, unless the user called the op itself."""
+    frame = _library_frame(event)
+    if frame is None or _is_about_the_call(event, frame):
+        return None
+    return event.module if frame.function == "forward" and event.module else frame.function
 
 
 def _is_about_the_call(event: Event, innermost: Frame) -> bool:

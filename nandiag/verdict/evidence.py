@@ -7,9 +7,12 @@ from typing import Literal
 
 from nandiag.diagnosis import (
     Absorbed,
+    Blame,
     Checked,
     Command,
+    Cure,
     Event,
+    Experiment,
     Fault,
     History,
     Probe,
@@ -120,6 +123,17 @@ class Upstream:
 
 
 @dataclass(frozen=True)
+class Tried:
+    """What came of running the step with one change after another."""
+
+    experiments: tuple[Experiment, ...]
+    cure: Cure | None = None
+    blame: Blame | None = None
+    lacked: str | None = None  # "time" or "memory", if that cut them short.
+    writer: Event | None = None  # The op in whose finite result a bad value turned up later.
+
+
+@dataclass(frozen=True)
 class Traced:
     """The fault as a tracer followed it while the script ran."""
 
@@ -129,6 +143,7 @@ class Traced:
     only_sent: bool = False  # The value went to other ranks, and did no harm here.
     trial: TapeTrial | None = None
     upstream: Upstream | None = None
+    tried: Tried | None = None
 
 
 @dataclass(frozen=True)
@@ -140,6 +155,8 @@ class SecondRun:
     obstacle: str | None = None  # Why the second run can't speak for the first.
     raised: bool = False
     only_compiled: Event | None = None  # The compiled call that fails, if the eager one does not.
+    compiler: Tried | None = None  # The experiments on that call.
+    stayed_finite: bool = False  # It took the first run's path, and met no NaN or Inf.
     crosses_update: bool = False
     reconstructed: bool = False
     # About the value at which the tracer's search ended:

@@ -17,9 +17,9 @@ from nandiag.diagnosis import (
     framework_lead,
     with_framework_steps,
 )
-from nandiag.verdict import advice, cover_ups
+from nandiag.verdict import advice, cover_ups, cures
 from nandiag.verdict.culprit import confirmed
-from nandiag.verdict.evidence import Evidence, ScriptReplay
+from nandiag.verdict.evidence import Evidence, ScriptReplay, Tried
 
 Match = Literal["reproduced", "different_fault", "not_reproduced"]
 
@@ -63,6 +63,7 @@ class TapeReplay:
     worked_when_recorded: bool = True
     is_small: bool = False  # It holds the culprit op alone.
     has_stand_ins: bool = False  # It is an update that `watch` made again on reconstructed state.
+    tried: Tried | None = None
 
 
 def of_tape(tape: TapeReplay) -> Diagnosis:
@@ -111,9 +112,10 @@ def of_tape(tape: TapeReplay) -> Diagnosis:
         if fault.reached == "crash":
             fault = replace(fault, harmed=recorded.fault.harmed)
     replay = replace(replay, outcome=outcome)
-    return replace(
+    diagnosis = replace(
         diagnosis, verdict="nonfinite", fault=fault, history=recorded.history, replay=replay
     )
+    return cures.with_tried(diagnosis, tape.tried)
 
 
 def of_script(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:

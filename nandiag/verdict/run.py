@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from nandiag import trend, words
 from nandiag.diagnosis import Diagnosis, with_framework_steps, with_notes
-from nandiag.verdict import advice, culprit, probe, replay, suspects
+from nandiag.verdict import advice, culprit, cures, probe, replay, suspects
 from nandiag.verdict.evidence import Evidence, Skipped
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def decide(evidence: Evidence) -> Diagnosis:
 
 def _passes(evidence: Evidence) -> list[Pass]:
     if culprit.has_only_an_alarm(evidence):
-        found: list[Pass] = [culprit.from_the_alarm, _with_fault]
+        found: list[Pass] = [culprit.from_the_alarm, _with_fault, cures.add_experiments]
     elif evidence.traced:
         found = [
             culprit.from_the_tracer,
@@ -54,6 +54,7 @@ def _passes(evidence: Evidence) -> list[Pass]:
             culprit.validate_second_run,
             culprit.doubt_a_late_start,
             _with_fault,
+            cures.add_experiments,
         ]
     else:
         found = [_without_fault, _doubt_clean]

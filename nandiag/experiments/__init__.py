@@ -1,0 +1,1 @@
+"""Run a fault's tape with one change at a time, to find what cures it and whose fault it is."""
