@@ -91,6 +91,10 @@ def empty(x):
         torch.use_deterministic_algorithms(False)
 
 
+def float8(x, scale):
+    return x * (x.detach() * scale).to(torch.float8_e5m2).float()
+
+
 def weight_norm(x):
     layer = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
     return torch.func.functional_call(
@@ -390,6 +394,9 @@ CONSTANTS = [
             f=lambda x: x.index_put((x > 1,), tensor(NAN))[x <= 1]),
     Example("nonfinite_scalar", "whose determinant is negative", "slogdet",
             Step(torch.logdet, [[0, 1], [1, 0]]), f=lambda x: x.slogdet()[1]),
+    Example("stale_float8_scale", "1.744 times too large", "this tensor's own amax",
+            Step(lambda x: float8(x, 1e3), [1, 100]),
+            f=lambda x: float8(x, 57344 / x.detach().amax())),
     Example("uninitialised_memory", "empty allocated 2 elements of uninitialised", "torch.zeros",
             Step(empty, [1, 2]), f=lambda x: x * torch.zeros(2)),
 ]

@@ -11,7 +11,7 @@ from nandiag.causes.failing_op import FailingOp, OpArguments
 from nandiag.causes.phrases import dtype_name, epsilon, margin, number
 
 _CARRIERS = ("to_copy", "clone", "expand_copy", "unsafe_view", "repeat")  # They change no value.
-_FILLS = ("masked_fill", "fill", "full", "full_like", "new_full", "scalar_tensor", "index_fill")
+FILLS = ("masked_fill", "fill", "full", "full_like", "new_full", "scalar_tensor", "index_fill")
 _SELECTING = ("Where", "Masked", "Index", "Gather", "Select", "Slice", "NanToNum", "Nansum")
 _FAMILIAR = {"linalg_vector_norm": "norm", "rsub": "sub", "to_copy": "a cast"}
 # From a guard to the op that it guards, these keep a 0 a 0, or turn a 1 into one.
@@ -57,7 +57,7 @@ def mask_behind(call: OpArguments, *names: str) -> OpArguments | None:
     """The op that filled in an infinite constant."""
     for found in ancestors(call, *names):
         floats = (value for value in found.arguments.values() if isinstance(value, float))
-        if found.name in _FILLS and any(map(math.isinf, floats)):
+        if found.name in FILLS and any(map(math.isinf, floats)):
             return found
     return None
 

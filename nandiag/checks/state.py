@@ -53,7 +53,7 @@ class StateChecks:
     def __init__(self, job: Job, harm_checker: HarmChecker, record: StateRecord) -> None:
         self.harm_checker = harm_checker
         self.came_with_nan: set[str] = set()  # The names of such state, before any training.
-        self.came_unwritten: set[str] = set()  # The names of weights that nothing initialised.
+        self.came_unwritten: dict[str, Role] = {}  # The state that nothing initialised, by name.
         self.surveyed = -1  # The registry's generation.
         self._job, self._record = job, record
 
@@ -112,9 +112,11 @@ class StateChecks:
     def _survey(self, site: Site) -> None:
         job = self._job
         with unobserved():
-            for tracked in self.harm_checker.unseen(job.registry.parameters()):
+            for tracked in self.harm_checker.unseen(
+                job.registry.parameters() + job.registry.buffers()
+            ):
                 if self._record.was_never_initialised(tracked.tensor):
-                    self.came_unwritten.add(tracked.name)
+                    self.came_unwritten[tracked.name] = tracked.role
             for bad in self.harm_checker.survey():
                 assert bad.tracked
                 if bad.kind == "nan" and not job.counter.now.passes:

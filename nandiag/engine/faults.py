@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from nandiag.causes.summary import total
 from nandiag.checks.harm_checker import Harm
 from nandiag.checks.incident import Incident
 from nandiag.compat.tensors import unobserved
@@ -25,6 +26,7 @@ from nandiag.models.registry import StateTensor, floats_of
 from nandiag.protocol import RECEIVED
 from nandiag.suspects.leaves import StateFacts
 from nandiag.suspects.search import search
+from nandiag.suspects.values import Values
 from nandiag.tape.investigate import Findings, investigate_anywhere
 from nandiag.tape.ops import Check, Op, Tape
 from nandiag.tape.provenance import culprit
@@ -175,9 +177,11 @@ class Capturer:
         origin = provenance.origin
         serial = origin.ref.storage.written_by if origin.ref else origin.serial
         entry = cutting.entry_of(self._segments, checks, serial)
-        op = None if entry is None else tape.entries[entry]
-        if entry is None or not isinstance(op, Op):
+        if entry is None:
             return None
+        values = Values(tape, None)
+        entry = entry if origin.op else _last_checked(values, entry)
+        op = values.op(entry)
         # Outside a layer, a script may well fill a tensor of torch's with its data.
         if origin.op is None and op.site.layer is None:
             return None
@@ -246,6 +250,11 @@ def experiment_on(
     return tried
 
 
+def _last_checked(values: Values, entry: int) -> int:
+    """The op that computed what this one holds. One that only moves values is not checked."""
+    return next((own for own in values.ancestors(entry) if not values.op(own).traits.moves), entry)
+
+
 def _mark_unwritten(tape: Tape, culprit: Op | Check, tried: Tried | None) -> None:
     """Have a replay find NaN in the memory that the culprit leaves unwritten."""
     if isinstance(culprit, Op) and tried and tried.blame and tried.blame.kind == "memory":
@@ -269,6 +278,7 @@ def second_run_of(
         obstacle=rerun.obstacle,
         raised=rerun.error is not None,
         only_compiled=events.at(rerun.only_compiled) if rerun.only_compiled else None,
+        compiler=rerun.compiler,
         stayed_finite=not (
             rerun.has_ruling or rerun.obstacle or rerun.reconstructed or rerun.crosses_update
         ),
@@ -310,14 +320,14 @@ def _may_be_no_mask(origin: LiveOrigin, watcher: Watcher, events: EventBuilder) 
 def _compare_with_the_start(monitor: LoopMonitor) -> tuple[StateFacts, Growth | None]:
     """Compare the weights and buffers with what they were at the first step.
 
-    There is no growth to tell if a weight is too large to measure, or is ruined.
+    There is no growth to tell if a weight is ruined.
     """
     registry = monitor.job.registry
     with unobserved():
         state = floats_of(registry.parameters() + registry.buffers())
         reading = monitor.job.queue.norms([tensor for _, tensor in state])
         monitor.job.queue.read()
-    never_initialised, constant, grown = set(), set(), []
+    never_initialised, constant, grown = {}, set(), []
     for (tracked, tensor), now in zip(state, reading.values):
         first = monitor.checks.harm_checker.first_norm(tracked)
         if first is None:
@@ -325,13 +335,16 @@ def _compare_with_the_start(monitor: LoopMonitor) -> tuple[StateFacts, Growth | 
         # One that has changed may have been loaded since. One that is ruined has no norm to go by.
         is_as_it_came = math.isclose(first, now, rel_tol=0.01) or not math.isfinite(now)
         if tracked.name in monitor.checks.came_unwritten and is_as_it_came:
-            never_initialised.add(tracked.name)
+            never_initialised[tracked.name] = tracked.role
         if tracked.role == "buffer" and first == now:
             constant.add(tracked.name)
         is_weight_matrix = tensor.requires_grad and tensor.dim() > 1
         if is_weight_matrix and 0 < first < math.inf:
+            if now == math.inf:  # The squares of huge weights overflow.
+                with unobserved():
+                    now = math.sqrt(total(tensor, 2))
             grown.append(Growth(registry.label(tracked), first, now))
-    facts = StateFacts(frozenset(never_initialised), frozenset(constant))
+    facts = StateFacts(never_initialised, frozenset(constant))
     if not all(math.isfinite(growth.now) for growth in grown):
         return facts, None
     return facts, max(grown, key=lambda growth: growth.factor, default=None)

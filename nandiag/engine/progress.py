@@ -44,7 +44,7 @@ def progress_of(
         history=curves if curves.steps else None,
         notes=tuple(job.notes.notes),
         warnings=tuple(job.notes.warnings.values()),
-        near_overflow=history.curves.warnings(name),
+        near_overflow=(*history.curves.hidden_overflows(name), *history.curves.warnings(name)),
         absorbed=absorbed,
         tolerated=tuple(
             tracked.name
@@ -55,8 +55,10 @@ def progress_of(
         unobserved=dict(job.notes.unobserved),
         skipped_updates=skipped,
         framework_leads=tuple(history.framework_steps.leads),
-        never_initialised=frozenset(monitor.checks.came_unwritten),
+        never_initialised=dict(monitor.checks.came_unwritten),
         changes=history.changes.changes(),
+        stage_began=history.changes.stage_began(),
+        configured_rates=history.changes.configured_rates,
         rates=history.curves.rates(curves.steps),
     )
 

@@ -24,7 +24,7 @@ from nandiag.tensors.stats import HALF, REAL
 
 log = logging.getLogger(__name__)
 
-_LEAST_SECONDS = 10.0
+LEAST_SECONDS = 10.0
 _STEPS_OF_TIME = 8  # The budget, in plain runs of the tape.
 _QUIET_SECONDS = 3.0  # Between two lines of progress, and before the first.
 _FLOAT64 = dict.fromkeys(REAL, torch.float64) | {torch.complex64: torch.complex128}
@@ -80,7 +80,7 @@ class Bench:
         self.blame: Blame | None = None
         self.exact_peak = math.nan  # Of the culprit's result, once the tape has run in float64.
         self._began = self._said = time.monotonic()
-        self._seconds = _LEAST_SECONDS if terms.has_budget else math.inf
+        self._seconds = LEAST_SECONDS if terms.has_budget else math.inf
         self._has_timed_a_step = False
         self._room = _free_memory() / 2 if self.device.type == "cpu" else math.inf
 
@@ -161,9 +161,12 @@ class Bench:
         return None
 
     def agrees(self, run: Run, strictness: float = 1.0) -> bool:
-        """Whether the results agree with float64's, where those are finite."""
+        """Whether the results agree with float64's, if that run is finite.
+
+        If it is not, even its finite values may be wrong, as after a clipping by an infinite norm.
+        """
         tolerance = (_NEAR_IN_HALF if self.half else _NEAR) / strictness
-        return self.exact is None or run.agrees_with(self.exact, tolerance)
+        return not (self.exact and self.exact.is_finite) or run.agrees_with(self.exact, tolerance)
 
     @property
     def is_finite_in_float64(self) -> bool:

@@ -144,7 +144,7 @@ def in_float64(bench: Bench) -> None:
     if not bench.exact.is_finite:
         # The step may have a second fault, which says nothing of this one.
         if stats.kind_of_number(bench.exact_peak):
-            bench.blame = Blame("maths", "On the same values, it fails in float64 too.")
+            bench.blame = Blame("maths", "These values fail in float64 too.")
     elif dtype and not is_narrow(dtype) and bench.exact_peak > torch.finfo(dtype).max:
         reach = f"The exact result reaches {number(bench.exact_peak)}"
         bench.blame = Blame("maths", f"{reach}, so more precision would only put it off.")
@@ -218,11 +218,16 @@ def _outermost(parts: Iterable[Part]) -> list[Part]:
 
 
 def _named(parts: Iterable[Part]) -> str:
-    names = [
-        f"line {part.line[1]}" if part.line else part.layer or part.model or "the model"
-        for part in _outermost(parts)
-    ]
-    return words.listing(names, _MOST_NAMED)
+    outermost = _outermost(parts)
+    groups: dict[str, list[object]] = {
+        "layer": [part.layer for part in outermost if part.layer and not part.line],
+        "line": [part.line[1] for part in outermost if part.line],
+    }
+    names = ["the whole model"] * any(not (part.layer or part.line) for part in outermost)
+    for noun, own in groups.items():
+        if own:
+            names.append(f"{noun}{'s' * (len(own) > 1)} {words.listing(own, _MOST_NAMED)}")
+    return " and ".join(names)
 
 
 def _cure(bench: Bench, widening: Widening) -> Cure:

@@ -268,3 +268,14 @@ def mean_of_nothing_is_zero(target: Target) -> Ladder:
     given += ", keepdim=True" * bool(target.view("keepdim"))
     change = f"Skip the mean{target.where} when nothing is selected, or let it be 0"
     return [target.replacing(change, f"x.mean({given}) if x.numel() else x.sum({given})", run)]
+
+
+@_guard("_to_copy")
+def saturating_float8(target: Target) -> Ladder:
+    dtype = target.op.outputs[0].dtype
+    is_to_float8 = dtype in stats.INEXACT and dtype.itemsize == 1
+    if not is_to_float8 or target.operand("self") is None:
+        return []
+    most = torch.finfo(dtype).max
+    change, code = f"Clamp before the cast{target.where}", f"x.clamp({-most:g}, {most:g})"
+    return [target.guarding("self", change, code, lambda x: x.clamp(-most, most), 0)]

@@ -64,7 +64,7 @@ def _attention_on_random_operands(bench: Bench) -> str | None:
         scale = float(f"{real[view].double().square().mean().sqrt():.2g}")
         drawn = torch.randn(view.size, generator=generator, dtype=torch.float32, device="cpu")
         operands.append((drawn * scale).to(bench.device, view.dtype).requires_grad_())
-        fields = {"size": view.size, "scale": scale, "dtype": view.dtype}
+        fields = {"size": tuple(view.size), "scale": scale, "dtype": view.dtype}
         lines.append(_OPERAND.format(name=name, device=bench.device.type, **fields))
     if not _only_the_kernel_fails(forward, named | dict(zip(("query", "key", "value"), operands))):
         return None

@@ -52,7 +52,7 @@ def experiment(bench: Bench) -> None:
 
 def _may_skip_elements(op: Op) -> bool:
     """Whether it makes new memory, and is more than a formula for each element."""
-    return not (op.traits.pointwise or op.traits.moves or op.written)
+    return not (op.traits.pointwise or op.traits.moves or op.traits.carries or op.written)
 
 
 def _on_nan(call: Call) -> Results:

@@ -46,6 +46,9 @@ class ChangeLog:
         self._counter, self._registry = counter, registry
         self._known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
         self._changes: dict[type, deque[tuple[Moment, Change]]] = {}
+        self._stage: Moment | None = None  # The first update of the latest stage.
+        self._trained: set[int] = set()  # The ids of the newest optimizer's weights.
+        self.configured_rates: dict[str, float] = {}  # By group: what its schedule started from.
 
     def note(self, moment: Moment, change: Change) -> None:
         """Its step is settled later, from `moment`."""
@@ -56,6 +59,10 @@ class ChangeLog:
         noted = (pair for latest in self._changes.values() for pair in latest)
         return tuple(replace(change, step=self._counter.step(moment)) for moment, change in noted)
 
+    def stage_began(self) -> int:
+        """The step from which the curves are those of the present weights and optimizer."""
+        return self._counter.step(self._stage) if self._stage else 0
+
     def before_update(self, optimizer: Optimizer) -> tuple[list[str], list[Any]]:
         """Returns the names of its groups, and their learning rates."""
         known = self._known.get(optimizer) or self._known.setdefault(optimizer, _Known())
@@ -63,6 +70,8 @@ class ChangeLog:
         if known.generation != self._registry.generation or len(known.groups) != len(rates):
             known.generation = self._registry.generation
             known.groups, known.norms = self._group_names(optimizer), self._norms(optimizer)
+        if not known.updates:
+            self._note_new(optimizer, known)
         self._note_rates(known, rates)
         if known.norms:
             self._note_modes(known)
@@ -71,6 +80,16 @@ class ChangeLog:
             self._note_state(optimizer)
         known.updates += 1
         return known.groups, rates
+
+    def _note_new(self, optimizer: Optimizer, known: _Known) -> None:
+        """A fresh optimizer for other weights begins a stage. One with a loaded state resumes."""
+        for name, group in zip(known.groups, optimizer.param_groups):
+            self.configured_rates.pop(name, None)
+            if isinstance(rate := group.get("max_lr", group.get("initial_lr")), float):
+                self.configured_rates[name] = rate
+        earlier, self._trained = self._trained, set(map(id, parameters_of(optimizer)))
+        if earlier != self._trained and not _has_made_updates(optimizer):
+            self._stage = self._counter.now
 
     def _group_names(self, optimizer: Optimizer) -> list[str]:
         groups, kind = optimizer.param_groups, type(optimizer).__name__
@@ -143,6 +162,15 @@ class ChangeLog:
         if found or self._known[optimizer].updates:
             change = LoadedState(0, type(optimizer).__name__, damaged, checked, worst)
             self.note(self._counter.now, change)
+
+
+def _has_made_updates(optimizer: Optimizer) -> bool:
+    """Whether its state is from earlier updates. Adagrad fills one as it is made, at step 0."""
+    state = next(iter(optimizer.state.values()), None)
+    step = state.get("step") if isinstance(state, dict) else None
+    with unobserved():
+        is_at_zero = isinstance(step, Tensor) and step.is_cpu and not step.any()
+    return bool(state) and not is_at_zero
 
 
 def _is_unfrozen(norm: nn.Module | None) -> bool:

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nandiag import diagnosis, harm
+from nandiag import diagnosis, frames, harm
 from nandiag.compat.tensors import unobserved
 from nandiag.job.counter import Moment, StepCounter
+from nandiag.job.position import Site
 from nandiag.models.registry import Layer
 from nandiag.tensors.scalars import Reading, ScalarQueue
 from nandiag.tensors.stats import HALF, WIDE
@@ -23,6 +24,7 @@ _NEVER_NEAR = (0.01,)  # No smaller share needs a closer look.
 _JUMP = 4.0  # Times the recent highest value,
 _FADING = 0.95  # which fades by this factor in each step.
 _HIGH = 30.0  # Times the level that the run has had at its best, or times 1.
+_WIDER = "in a wider dtype, or keep the values smaller. (Untested.)"
 _LIMITS = {dtype: torch.finfo(dtype).max for dtype in WIDE | HALF}
 
 
@@ -102,6 +104,7 @@ class HistoryRecorder:
         self._rows = [Row(counter.now)]
         self.loss, self.gradient_norm = Level(), Level()
         self._near: dict[Layer, tuple[float, float, torch.dtype, Moment]] = {}
+        self._hidden: dict[Layer, tuple[str, Site]] = {}  # With the op that hid each overflow.
 
     @property
     def row(self) -> Row:
@@ -137,6 +140,22 @@ class HistoryRecorder:
             highest = share > self._near.get(layer, _NEVER_NEAR)[0]
             if highest and harm.is_near_overflow(peak, dtype):
                 self._near[layer] = (share, peak, dtype, self._counter.now)
+
+    def note_hidden_overflow(self, layer: Layer, op: str, site: Site) -> None:
+        """An Inf from this layer's overflow went into a clamp or the like."""
+        self._hidden.setdefault(layer, (op, site))
+
+    def hidden_overflows(self, name: Callable[[Layer], str]) -> tuple[str, ...]:
+        """A warning for each such layer. Several are first named together."""
+        found = [
+            f"{name(layer)} overflowed to Inf at step {self._counter.step(site.moment)}, and "
+            f"{op} at {frames.place(site.stack)} hid it, so the results may be wrong."
+            for layer, (op, site) in self._hidden.items()
+        ]
+        if len(found) < 2:
+            return tuple(f"{text} Run it {_WIDER}" for text in found)
+        layers = ", ".join(map(name, self._hidden))
+        return (f"Clamps hid an Inf from each of {layers}. Run these layers {_WIDER}", *found)
 
     def warnings(self, name: Callable[[Layer], str]) -> tuple[str, ...]:
         """The layers that came closest to overflowing."""

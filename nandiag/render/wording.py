@@ -184,7 +184,7 @@ def advice(fault: Fault) -> list[str]:
     own = next((event.remedy for event in events if event and event.remedy), None)
     if cure is None:
         tried = any(one.kind in ("value", "dtype") for one in fault.experiments)
-        none = ["No change that was tried kept this step finite."] if tried else []
+        none = ["No change that was tried cured this step."] if tried else []
         return [untested(first)] if (first := deeper or own) else none
     first = deeper or (own if cure.hides else None)
     change = f"{cure.change}." if "\n" in cure.code else f"{cure.change}: {cure.code}"
@@ -202,10 +202,13 @@ def untested(text: str) -> str:
 def _deeper_remedy(fault: Fault) -> str | None:
     """The remedy of a cause that lies before the origin, unless the cure is for that cause."""
     suspect = next(iter(fault.suspects), None)
-    is_cured = fault.cure is not None and not fault.cure.hides
     if suspect is None:
         return fault.trend.remedy if fault.trend else None
-    return None if is_cured and suspect.kind in ("precision", "computation") else suspect.remedy
+    if fault.cure is None or fault.cure.hides:
+        return suspect.remedy
+    # A value that grows is sound if another dtype or kernel can take it.
+    cured = ("precision",) if fault.cure.kind == "value" else ("precision", "computation")
+    return None if suspect.kind in cured else suspect.remedy
 
 
 def blame(found: Blame) -> str:

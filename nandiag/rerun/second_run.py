@@ -18,6 +18,7 @@ from nandiag.checks.harm_checker import HarmChecker
 from nandiag.checks.incident import Alarm, Incident
 from nandiag.checks.state import StateChecks
 from nandiag.compat.tensors import unobserved
+from nandiag.experiments import compiler
 from nandiag.history.run_history import RunHistory
 from nandiag.job.context import StepContext
 from nandiag.job.job import Job
@@ -34,6 +35,7 @@ from nandiag.rerun.stand_ins import CannotBeCopied
 from nandiag.tensors import stats
 from nandiag.tensors.containers import Named, named_floats
 from nandiag.trace.tracer import Tracer
+from nandiag.verdict.evidence import Tried
 
 log = logging.getLogger(__name__)
 
@@ -79,6 +81,7 @@ class Rerun:
         """`alarm` has no harms after a crash, for an edited batch, or if another rank saw them."""
         self.error: Exception | None = None  # What the second run raised.
         self.only_compiled: Site | None = None
+        self.compiler: Tried | None = None  # The experiments on a step that fails only compiled.
         self.reconstructed = False
         self.draws = DrawRepeater()
         self._first, self._recorder, self._rewind, self._alarm = job, recorder, rewind, alarm
@@ -425,30 +428,41 @@ class Rerun:
     # Compiled code.
 
     def try_compiled(self) -> None:
-        """The step was finite when run eagerly. See whether it fails again as it was."""
-        call_log = self._call_log
-        compiled = next((call for call in call_log.calls if call.compiled), None)
-        if compiled is None or self.obstacle or self.reconstructed:
+        """The step was finite when run eagerly. See whether it fails again as it was, and where."""
+        calls = [call for call in self._call_log.calls if call.compiled]
+        if not calls or self.obstacle or self.reconstructed:
             return
+        if not self._fails_compiled(compiler.as_it_was):
+            return
+        names = [f"the call at {frames.place(call.site.stack)}" for call in calls]
+        may_compile = not self._rewind.goes_on
+        self.compiler, blamed = compiler.conduct(self._fails_compiled, names, may_compile)
+        self.error = None  # Only an experiment can have raised one.
+        is_backward = any(h.reached == "gradient" for h in self._alarm.harms[:1])
+        phase: Any = "backward" if is_backward else "forward"
+        self.only_compiled = replace(calls[blamed].site, phase=phase)
+
+    def _fails_compiled(self, stance: compiler.Stance) -> bool | None:
+        """Whether the step fails with each compiled call in its stance. None if it can't run."""
         results: list[Any] = []
 
         def run(call: LoggedCall, make: Callable[[], Any]) -> Any:
             self.draws.expect(call.draws)
-            value = make()
-            if call.compiled:
-                results.append(value)
-            return value
+            if not call.compiled:
+                return make()
+            with stance(len(results)):
+                results.append(make())
+            return results[-1]
 
         with self._keeping_errors():
             self._go_back()
             with self._rewind.running(eagerly=False):
-                call_log.run_again(run, eagerly=False)
+                self._call_log.run_again(run, eagerly=False)
+        if self.obstacle:
+            return None
         with unobserved():
             results += [tracked.tensor.grad for tracked in self._job.registry.parameters()]
-            if not self.obstacle and any(stats.kind_of(t) for _, t in named_floats(results)):
-                is_backward = any(h.reached == "gradient" for h in self._alarm.harms[:1])
-                phase: Any = "backward" if is_backward else "forward"
-                self.only_compiled = replace(compiled.site, phase=phase)
+            return any(stats.kind_of(tensor) for _, tensor in named_floats(results))
 
 
 def _count_back(optimizer: Optimizer) -> None:

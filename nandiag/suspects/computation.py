@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 
+from nandiag.causes.lineage import FILLS
 from nandiag.causes.phrases import number
 from nandiag.diagnosis import Event, Suspect
 from nandiag.suspects.phrases import at_site, is_cured_by_a_wider_type, name_of, on_line, sentence
@@ -14,6 +15,7 @@ from nandiag.suspects.walk import Trouble, Walk
 _TAKE_OFF = 8.0  # The least factor by which one line must have grown the value.
 _SUMS = ("sum", "index_add", "scatter_add", "scatter_reduce", "index_put", "embedding_bag")
 _LAYERS = ("addmm", "mm", "convolution")
+_LEAST_MASK = 9e3  # -1e4, as bfloat16 rounds it.
 _HIDES = "A clamp at the failing line only hides it."
 
 
@@ -32,6 +34,33 @@ def out_of_range(step: Step, trouble: Trouble, origin: Event) -> Suspect | None:
         remedy = f"Correct this line or what it is given, so that its result stays {wanted}."
     why = sentence(f"{why}: this is where the value first went {wrong}.")
     return at_site("computation", why, f"{remedy} {_HIDES}", step.op.site, origin.step)
+
+
+def mask_as_value(walk: Walk, origin: Event) -> Suspect | None:
+    """Suspect a mask's huge constant, if the failing value is made of it."""
+    is_size = bool(walk.links) and all(trouble == "large" for _, trouble in walk.links)
+    fill = walk.began_in
+    if fill is None or not is_size or fill is walk.steps[0]:
+        return None
+    numbers = [value for value in fill.arguments.arguments.values() if type(value) in (int, float)]
+    is_given = any(math.isclose(value, fill.value, rel_tol=0.01) for value in numbers)
+    if not (fill.name in FILLS and is_given and abs(fill.value) >= _LEAST_MASK):
+        return None
+    user = next(step for step in reversed(walk.steps[:-1]) if _takes_it_up(step, walk))
+    why = (
+        f"{name_of(fill)}{on_line(fill.op.site)} filled in {number(fill.value)} as a mask, and "
+        f"{name_of(user)}{on_line(user.op.site)} took it as a real value."
+    )
+    remedy = (
+        "Leave the masked elements out of what follows, and see that no row is masked whole and no "
+        "index points at a masked element. A smaller constant only hides it."
+    )
+    return at_site("computation", sentence(why), remedy, fill.op.site, origin.step)
+
+
+def _takes_it_up(step: Step, walk: Walk) -> bool:
+    """Whether a mask is no mask any more after this op."""
+    return step is walk.steps[0] or not step.op.traits.carries
 
 
 def take_off(walk: Walk, origin: Event) -> Suspect | None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ _LEAST_OUTLIER = 10.0
 _LARGE_DATA, _LARGE_STATE = 100.0, 10.0
 _MOST_TRIALS = 3
 _SAMPLE = 1 << 16  # Elements from which a median is taken.
+_STRAYS = 0.25  # With a greater share of negative values, a weight is meant to have both signs.
 _MOST_INDICES = 64
 _WITH_WEIGHTS = ("addmm", "mm", "convolution", "bmm")
 
@@ -34,7 +35,7 @@ _WITH_WEIGHTS = ("addmm", "mm", "convolution", "bmm")
 class StateFacts:
     """What the run knows about its weights and buffers, by name."""
 
-    never_initialised: frozenset[str] = frozenset()
+    never_initialised: Mapping[str, str] = field(default_factory=dict)  # Each with its role.
     constant: frozenset[str] = frozenset()  # Buffers that are as they were at the first step.
 
 
@@ -72,7 +73,7 @@ class Leaves:
                     leaf,
                     f"{name} came from torch.empty, and nothing initialised it: it holds {held}. "
                     "With small random values in it, the failing op stays finite.",
-                    advice.initialise(name),
+                    advice.initialise(name, is_buffer=names[name or ""] == "buffer"),
                 )
         return None
 
@@ -161,7 +162,7 @@ class Leaves:
                 return data.abs() < TINY if trouble == "tiny" else is_out_of_range(data, trouble)
 
             is_cure = self._cures(storage, lambda data: data.masked_fill(is_bad(data), 0.5))
-            remedy = _for_a_degenerate(name, leaf, is_statistic)
+            remedy = _for_a_degenerate(name, leaf, is_statistic, self._origin.step)
         if not is_cure:
             return None
         at = index(operand.at) if operand.tensor.numel() > 1 and operand.tensor.dim() == 1 else ""
@@ -189,11 +190,17 @@ class Leaves:
         return replace(found, dataset_indices=tuple(tape.dataset_indices[row] for row in rows))
 
 
-def _for_a_degenerate(name: str, leaf: Leaf, is_statistic: bool) -> str:
+def _for_a_degenerate(name: str, leaf: Leaf, is_statistic: bool, step: int) -> str:
     if is_statistic:
         return "Call reset_running_stats() on that layer, and estimate its statistics again."
     if len(leaf.data) > 1 and not leaf.data.any():
         return f"Start {name} from values other than 0, or wait with this step until it has some."
+    is_signed = float((leaf.data < 0).float().mean()) > _STRAYS
+    if is_signed or not step:  # Then it is no variance that training took too far.
+        return (
+            f"Have this line work for such values of {name}, or repair them where it is "
+            "initialised or loaded."
+        )
     return (
         f"Keep {name} in range: learn its logarithm if it is trained, or give it a floor where "
         "it is updated."

@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from nandiag.causes.phrases import dtype_name, epsilon, is_narrow, number
+from nandiag.causes.phrases import dtype_name, epsilon, is_narrow, margin, number
 from nandiag.diagnosis import Event, Suspect
 from nandiag.suspects.phrases import at_site, name_of, on_line, sentence
 from nandiag.suspects.terms import Operand, Step
@@ -41,9 +41,8 @@ def suspect(values: Values, wide: Values, walk: Walk, origin: Event) -> Suspect 
         return at_site("precision", f"{why}.", remedy, rounding.op.site, origin.step)
     subject = f"In {dtype_name(step.result.dtype)}, {name_of(step)}{on_line(step.op.site)}"
     if trouble != "tiny" and _distance(exact, trouble) < 1e-3 * _distance(step.value, trouble):
-        edge = (
-            f"min={epsilon(step.result.dtype)}" if trouble == "negative" else "-1 + 1e-6, 1 - 1e-6"
-        )
+        eps, gap = epsilon(step.result.dtype), margin(step.result.dtype)
+        edge = f"min={eps}" if trouble == "negative" else f"-1 + {gap}, 1 - {gap}"
         why = f"{subject} gave {gave}: rounding took it over the edge."
         remedy = f"The exact value lies on the edge, so here a clamp is the cure: x.clamp({edge})."
     elif step.name in ("add", "sub", "rsub", "sum", "addmm") and abs(operands[0].value) > TINY:

@@ -47,8 +47,10 @@ def search(
     ):
         values = Values(tape, device)
         culprit = _culprit(values, findings.entry, origin)
-        if culprit is None or origin.cause in _NEVER_USED:
+        if culprit is None:
             return None
+        if origin.cause in _NEVER_USED:
+            return _behind_a_discarded_value(values, findings.entry, origin)
         leaves = Leaves(values, culprit, origin, facts)
         return _search(values, culprit, origin, leaves, history, setup)
     return None
@@ -61,6 +63,15 @@ def _culprit(values: Values, entry: int, origin: Event) -> Step | None:
         if fits and not result[at].isfinite():
             return Step(values, Written(entry, output, at))
     return None
+
+
+def _behind_a_discarded_value(values: Values, entry: int, origin: Event) -> Upstream | None:
+    """Suspect a rounding that made the forward value non-finite. No other cause of it matters."""
+    forward = values.op(entry).forward
+    culprit = None if forward is None else _culprit(values, forward, origin)
+    walk = follow(values, culprit, offending_operand(culprit)) if culprit else None
+    found = _rounding(values, walk, origin) if walk else None
+    return Upstream("value", suspects=(found,)) if found else None
 
 
 def _search(
@@ -80,6 +91,9 @@ def _search(
         leaves.never_initialised(),
         *losses.suspects(Values(values.tape, values.device), history),
     ]
+    mask = computation.mask_as_value(walk, origin)
+    if mask:
+        return Upstream("neither", suspects=(mask,))
     found = [leaves.outlier() if is_size else None]
     if walk.ends_in_leaf and not found[0]:
         found.append(_in_setup(walk, origin, setup) or leaves.at_the_end_of(walk))
@@ -88,7 +102,19 @@ def _search(
         "size" if is_size else "value",
         tuple(filter(None, of_setup)),
         () if of_setup[0] else tuple(filter(None, found)),
+        is_from_weights=is_size or _is_from_state(values, walk),
     )
+
+
+def _is_from_state(values: Values, walk: Walk) -> bool:
+    """Whether a weight or other state went into the culprit's offending operand."""
+    operand = walk.links[0].operand
+    writer = values.writer(walk.steps[0].written.entry, operand.view, operand.at)
+    views = [operand.view]
+    for op in map(values.op, values.ancestors(writer.entry) if writer else ()):
+        views += () if op.traits.shape_only else op.reads
+    leaves = (values.tape.leaves.get(view.storage) for view in views)
+    return any(leaf and leaf.arrival.phase == "state" for leaf in leaves)
 
 
 def _has_saturated(walk: Walk) -> bool:
@@ -99,12 +125,17 @@ def _has_saturated(walk: Walk) -> bool:
     return any(terms.values.abs().max() > ORDINARY for terms in step.all_terms)
 
 
-def _among_the_ops(values: Values, walk: Walk, origin: Event) -> Suspect | None:
+def _rounding(values: Values, walk: Walk, origin: Event) -> Suspect | None:
     if any(trouble != "large" for _, trouble in walk.links):
         with suppress(Unrunnable, TypeError):  # Some devices have no float64.
             wide = Values(values.tape, values.device, torch.float64)
-            if found := precision.suspect(values, wide, walk, origin):
-                return found
+            return precision.suspect(values, wide, walk, origin)
+    return None
+
+
+def _among_the_ops(values: Values, walk: Walk, origin: Event) -> Suspect | None:
+    if found := _rounding(values, walk, origin):
+        return found
     first, last = walk.links[0].trouble, walk.links[-1].trouble
     if first == "large":
         return computation.take_off(walk, origin)

@@ -19,6 +19,7 @@ from nandiag.job.position import Position
 from nandiag.tensors import stats
 from nandiag.tensors.scalars import Reading, ScalarQueue
 from nandiag.tensors.stats import INEXACT
+from nandiag.trace.hidden_overflows import note_hidden
 from nandiag.trace.op_buffer import COPY_BUDGET, OpBuffer
 from nandiag.trace.record import LiveOp, LiveOrigin, LiveRef, StorageInfo
 from nandiag.trace.taint import Look, Sight, TaintTracker
@@ -68,6 +69,8 @@ class OpChecker:
         if not outputs:
             return None
         first, tensor = outputs[0]
+        if op.traits.bounds:
+            self.in_turn(functools.partial(note_hidden, op, self._tracker, self._history))
         if self._is_deferred(tensor):
             self._defer(op, outputs)
             return None

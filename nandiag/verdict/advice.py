@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import PurePath
 
@@ -31,8 +31,8 @@ _NEEDS = {
 _PLUMBING = ("_tensor.py", "overrides.py", "_device.py")
 
 
-def for_uninitialised(fault: Fault, names: Container[str]) -> Fault:
-    """Blame torch.empty for a bad weight in `names`, which nothing wrote by the first step."""
+def for_uninitialised(fault: Fault, names: Mapping[str, str]) -> Fault:
+    """Blame torch.empty for bad state that nothing wrote before training. `names` has roles."""
 
     def explained(event: Event | None) -> Event | None:
         if event is None or event.phase != "state" or (event.tensor or "") not in names:
@@ -41,12 +41,18 @@ def for_uninitialised(fault: Fault, names: Container[str]) -> Fault:
             f"{event.tensor} came from torch.empty, and nothing initialised it, so it held the "
             f"{words.kind(event.kind)} that happened to lie in that memory."
         )
-        return replace(event, cause=UNINITIALISED, why=why, remedy=initialise(event.tensor))
+        remedy = initialise(event.tensor, is_buffer=names[event.tensor or ""] == "buffer")
+        return replace(event, cause=UNINITIALISED, why=why, remedy=remedy)
 
     return replace(fault, origin=explained(fault.origin), first_nan=explained(fault.first_nan))
 
 
-def initialise(name: str | None) -> str:
+def initialise(name: str | None, is_buffer: bool) -> str:
+    if is_buffer:
+        return (
+            f"Compute the buffer {name} again after to_empty or torch.empty. Loading a checkpoint "
+            "does not fill a buffer that is not persistent."
+        )
     return f"Initialise {name} where it is made, as with nn.init.normal_, or load it."
 
 

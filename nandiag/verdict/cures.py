@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from nandiag import words
 from nandiag.diagnosis import Blame, Diagnosis, Event, Experiment, Fault, with_notes
 from nandiag.verdict.evidence import Evidence, SecondRun, Tried
-from nandiag.words import UNREPEATABLE
 
 UNWRITTEN = "uninitialised_memory"
 # The causes whose remedy is no more than the change that one kind of experiment makes.
@@ -16,6 +16,11 @@ _ADVISED = {
         optimizer_epsilon_underflow normalisation_zero_variance""",
     "dtype": """insufficient_precision cast_overflow arithmetic_overflow matmul_overflow
         reduction_overflow loss_overflow normalisation_overflow overflow""",
+}
+# The kinds of suspect that go against a blame.
+_OVERRULED_BY = {
+    "maths": ("precision", "state", "mode"),
+    "precision": ("data", "learning_rate", "state", "mode"),
 }
 _RUN_AGAIN = (
     "Run the job again. If a fault comes back at another step, try another device or machine; if "
@@ -59,7 +64,10 @@ def _corrected(origin: Event, tried: Tried) -> Event:
     """The origin, without an explanation or a remedy that an experiment has disproved."""
     blame = tried.blame.kind if tried.blame else None
     if blame == "unrepeatable" and tried.writer:
-        why = f"Its result was not finite when line {origin.line} read it, and no op made it so."
+        why = (
+            f"Its result was finite as it ended. By line {origin.line}, that memory or a copy of it "
+            f"held {words.kind(origin.kind)}, which no op had computed."
+        )
         origin = replace(tried.writer, kind=origin.kind, why=why)
     if blame == "unrepeatable" and origin.op:
         return replace(origin, cause="not_repeatable", remedy=_RUN_AGAIN)
@@ -69,9 +77,7 @@ def _corrected(origin: Event, tried: Tried) -> Event:
         return replace(origin, cause=UNWRITTEN, why=why, remedy=remedy)
     if blame == "kernel" and tried.cure:
         why = "The kernel made it from finite operands, on which another kernel stays finite."
-        return replace(
-            origin, cause="kernel_fault", why=why, remedy=tried.cure.change
-        )
+        return replace(origin, cause="kernel_fault", why=why, remedy=tried.cure.change)
     return replace(origin, remedy=None) if _is_refuted(origin, tried) else origin
 
 
@@ -90,10 +96,8 @@ def _without_false_blame(fault: Fault) -> Fault:
     """Drop a blame that one step's numbers suggest, if a suspect says otherwise."""
     if fault.blame is None or not fault.suspects:
         return fault
-    kinds = fault.blame.kind, fault.suspects[0].kind
-    was_rounded_earlier = kinds == ("maths", "precision")
-    has_deeper_cause = kinds[0] == "precision" and kinds[1] not in ("precision", "computation")
-    return replace(fault, blame=None) if was_rounded_earlier or has_deeper_cause else fault
+    is_overruled = fault.suspects[0].kind in _OVERRULED_BY.get(fault.blame.kind, ())
+    return replace(fault, blame=None) if is_overruled else fault
 
 
 def _of_second_run(fault: Fault, second: SecondRun, device: str | None) -> Tried | None:
@@ -103,5 +107,5 @@ def _of_second_run(fault: Fault, second: SecondRun, device: str | None) -> Tried
     if fault.origin or not second.stayed_finite:
         return None
     where = f" on {device}" if device else ""
-    blame = Blame("unrepeatable", f"Run again{where}, the step was finite. {UNREPEATABLE}")
+    blame = Blame("unrepeatable", f"Run again{where}, the step was finite. {words.UNREPEATABLE}")
     return Tried((Experiment("repeat", "nothing, 1 time", True),), blame=blame)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from nandiag.diagnosis import (
@@ -49,11 +50,43 @@ class Progress:
     skipped_updates: int = 0
     # From which of our steps on the framework's own count was ahead by how much, if there was one.
     framework_leads: tuple[tuple[int, int | None], ...] = ()
-    never_initialised: frozenset[str] = frozenset()  # Weights, as they were at the first step.
+    # The weights and buffers that were so at the first step, each with which of the two it is.
+    never_initialised: Mapping[str, str] = field(default_factory=dict)
     changes: tuple[Change, ...] = ()
     # Each group's learning rate over the history's steps, by the group's name.
     rates: dict[str, tuple[float | None, ...]] = field(default_factory=dict)
+    configured_rates: dict[str, float] = field(default_factory=dict)  # Before their schedules.
+    stage_began: int = 0  # The step at which the latest weights and optimizer began to train.
     divergence: str | None = None  # The warning of it, if one was given while the script ran.
+
+    def of_last_stage(self) -> Progress:
+        """With the curves and changes of the latest stage alone. Another has its own scale."""
+        history, began = self.history, self.stage_began
+        if history is None or not began:
+            return self
+        first = sum(step < began for step in history.steps)
+
+        def later(
+            curves: dict[str, tuple[float | None, ...]],
+        ) -> dict[str, tuple[float | None, ...]]:
+            return {name: curve[first:] for name, curve in curves.items()}
+
+        history = History(
+            history.steps[first:],
+            history.loss[first:],
+            history.learning_rate[first:],
+            history.loss_scale[first:],
+            history.gradient_norm[first:],
+            later(history.activations),
+            later(history.gradients),
+        )
+        changes = tuple(change for change in self.changes if change.step >= began)
+        return replace(
+            self,
+            history=history if history.steps else None,
+            rates=later(self.rates),
+            changes=changes,
+        )
 
 
 @dataclass(frozen=True)
@@ -120,6 +153,7 @@ class Upstream:
     faults_of_setup: tuple[Suspect, ...] = ()  # These are wrong however the run went.
     suspects: tuple[Suspect, ...] = ()
     growth: Growth | None = None
+    is_from_weights: bool = True  # If not, no update can have had a part in the failing value.
 
 
 @dataclass(frozen=True)

@@ -108,7 +108,7 @@ def of_tape(tape: TapeReplay) -> Diagnosis:
     if outcome == "reproduced":
         fault = replace(fault, trend=recorded.fault.trend, suspects=recorded.fault.suspects)
         if (origin := recorded.fault.origin) and origin.cause == advice.UNINITIALISED:
-            fault = advice.for_uninitialised(fault, {origin.tensor or ""})
+            fault = replace(fault, origin=origin, first_nan=recorded.fault.first_nan)
         if fault.reached == "crash":
             fault = replace(fault, harmed=recorded.fault.harmed)
     replay = replace(replay, outcome=outcome)

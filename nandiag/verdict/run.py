@@ -81,13 +81,15 @@ def _brief(diagnosis: Diagnosis) -> str:
 
 
 def _with_fault(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
-    fault, progress = diagnosis.fault, evidence.progress
+    fault, progress = diagnosis.fault, evidence.progress.of_last_stage()
     assert fault
     fault = advice.for_uninitialised(advice.for_libraries(fault), progress.never_initialised)
     if progress.history:
         step = (fault.origin or fault).step
         fault = replace(fault, trend=trend.judge(progress.history, step, progress.rates))
     upstream = evidence.traced.upstream if evidence.traced and fault.origin else None
+    if fault.trend and upstream and not upstream.is_from_weights:
+        fault = replace(fault, trend=replace(fault.trend, remedy=None))
     fault = replace(fault, suspects=suspects.rank(fault, progress, upstream))
     fault = advice.for_leaked_gradients(fault, evidence.traced.harmed if evidence.traced else None)
     fault = with_framework_steps(fault, progress.framework_leads)

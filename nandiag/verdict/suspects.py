@@ -5,16 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from nandiag import trend, words
-from nandiag.diagnosis import Fault, History, Suspect, first_loss
+from nandiag.diagnosis import Fault, History, Suspect
 from nandiag.verdict import advice
 from nandiag.verdict.changes import Change, LoadedState, ModeChange, OddBatch, RateChange
-from nandiag.verdict.evidence import Progress, Upstream
+from nandiag.verdict.evidence import Growth, Progress, Upstream
 
 DIVERGED = "The run has diverged, although its numbers are still finite."
 _FIRST_STEPS = 10
 _MOST_SUSPECTS = 4
 _RESTART = "Then start again from before that step."
 _MOVED_FAR = 3.0  # Times its first norm.
+_HUGE = 100.0  # Likewise.
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,15 @@ class _Worsening:
     last_step: int  # Nothing that changed later can have caused it.
     evidence: str
     rise: float | None = None  # The factor, if the curves show it. If not, it overflowed at once.
-    weights_moved: bool | None = None  # None if that is not known.
+    growth: Growth | None = None  # Of the weights, if that is known.
+
+    @property
+    def weights_moved(self) -> bool | None:
+        return None if self.growth is None else self.growth.factor >= _MOVED_FAR
+
+    @property
+    def has_huge_weights(self) -> bool:
+        return self.growth is not None and self.growth.factor >= _HUGE
 
     @staticmethod
     def of(turns: list[trend.Turn]) -> _Worsening:
@@ -55,29 +64,31 @@ def rank(fault: Fault, progress: Progress, upstream: Upstream | None) -> tuple[S
     weights_stayed = worsening is not None and worsening.weights_moved is False
     is_everything_large = earlier or (has_diverged and not weights_stayed)
     if is_everything_large:
-        on_the_tape = [s for s in on_the_tape if s.kind == "data"]
+        # With huge weights, so is an input that the model made, such as a carried hidden state.
+        may_be_made = worsening is not None and worsening.has_huge_weights
+        data = [suspect for suspect in on_the_tape if suspect.kind == "data"]
+        on_the_tape = [suspect for suspect in data if suspect.dataset_indices or not may_be_made]
     if any(s.kind == "data" for s in earlier):
         on_the_tape = []
     return (*earlier, *on_the_tape)[:_MOST_SUSPECTS]
 
 
 def _worsening(history: History | None, step: int, upstream: Upstream) -> _Worsening | None:
-    if upstream.trouble == "neither":
+    if upstream.trouble == "neither" or not upstream.is_from_weights:
         return None
     turns = [turn for turn in trend.turns(history, step) if turn.step < step] if history else []
     if upstream.trouble == "value":  # A 0 has many causes. Only a great rise is likely to be one.
         turns = [turn for turn in turns if turn.factor >= 10]
     growth = upstream.growth
-    weights_moved = None if growth is None else growth.factor >= _MOVED_FAR
     if turns:
-        return replace(_Worsening.of(turns), weights_moved=weights_moved)
+        return replace(_Worsening.of(turns), growth=growth)
     if upstream.trouble != "size":
         return None
     evidence = f"a value overflowed at step {step}"
-    if growth and weights_moved:
+    if growth and growth.factor >= _MOVED_FAR:
         norms = f"from {growth.first:.3g} to {growth.now:.3g}"
         evidence += f", when the norm of {growth.name} had gone {norms}"
-    return _Worsening(step, step, evidence, None, weights_moved)
+    return _Worsening(step, step, evidence, None, growth)
 
 
 def _from_the_history(progress: Progress, worsening: _Worsening) -> list[Suspect]:
@@ -106,11 +117,19 @@ def _may_be_an_effect(change: Change) -> bool:
     return isinstance(change, OddBatch) and len(change.rows) == change.batch_size > 1
 
 
+def _follows_huge_weights(change: OddBatch, worsening: _Worsening) -> bool:
+    """Whether it came from no dataset, after the run had turned, so the model may have made it."""
+    is_later = change.step > worsening.step or worsening.rise is None
+    return is_later and worsening.has_huge_weights and not change.dataset_indices
+
+
 def _can_explain(change: Change, worsening: _Worsening) -> bool:
     if change.step > worsening.last_step:
         return False
     delay, is_on_the_curves = worsening.step - change.step, worsening.rise is not None
     if isinstance(change, OddBatch):  # Its own step's loss shows it, and momentum carries it on.
+        if _follows_huge_weights(change, worsening):
+            return False
         return delay <= 20 if is_on_the_curves else worsening.is_clear and 0 < delay <= 3
     if isinstance(change, ModeChange):
         is_still_on = change.until is None or change.until >= worsening.step
@@ -195,23 +214,35 @@ def _of_batch(change: OddBatch) -> Suspect:
 def _rate_too_high(progress: Progress, worsening: _Worsening) -> Suspect | None:
     """Suspect the learning rate, if the run diverged before it had learnt, or as the rate rose."""
     history, step = progress.history, worsening.step
-    if history is None or step == 0:
+    if history is None or step <= progress.stage_began:
         return None
+    is_early = step - progress.stage_began <= _FIRST_STEPS
     rate = trend.highest_rate(history.steps, progress.rates, step)
-    if rate is None or rate.value <= 0:
+    if rate is None:
+        return _updates_too_large(progress, worsening)
+    if rate.value <= 0:
         return None
-    is_early = step <= _FIRST_STEPS
     has_exploded = worsening.rise is not None and worsening.rise >= 100
     if worsening.weights_moved is False:  # Then the updates are not what made anything large.
         return None
     has_weights_to_blame = worsening.weights_moved and (is_early or worsening.rise)
     if not (has_exploded or has_weights_to_blame):
         return None
-    first, level = first_loss(history), trend.level_before(history.steps, history.loss, step)
+    first = history.loss[0] if history.steps[0] == progress.stage_began else None
+    level = trend.level_before(history.steps, history.loss, step)
     has_learnt = first is None or level is None or level < abs(first) / 2
     earlier = [r for s, r in zip(history.steps, progress.rates[rate.group]) if s < step and r]
     halfway = earlier[len(earlier) // 2]
-    if rate.value >= 1.5 * halfway and not is_early:
+    configured = progress.configured_rates.get(rate.group, 0.0)
+    if configured >= 1.5 * rate.value and _is_rising(progress, rate):
+        # At its first steps a run can't show where the limit lies, and momentum has yet to build.
+        safe = rate.value / 100 if is_early else halfway / 2
+        why = f"The run diverged in the warm-up to a learning rate of {configured:.3g}, at {rate}."
+        remedy = (
+            f"Lower the configured rate from {configured:.3g} to {safe:.3g}, and further if the "
+            "run still diverges."
+        )
+    elif rate.value >= 1.5 * halfway and not is_early:
         why = f"The learning rate had risen from {halfway:.3g} to {rate} when the run turned."
         remedy = f"Keep the learning rate at or below {halfway:.3g}."
     elif is_early or not has_learnt:
@@ -225,12 +256,36 @@ def _rate_too_high(progress: Progress, worsening: _Worsening) -> Suspect | None:
     return Suspect("learning_rate", why, remedy, step - 1)
 
 
+def _is_rising(progress: Progress, rate: trend.Rate) -> bool:
+    """Whether the group's schedule began lower than this, or went on from it to a higher rate."""
+    rates = [own for own in progress.rates[rate.group] if own is not None]
+    return rates[0] < rate.value or rates[-1] > rate.value
+
+
+def _updates_too_large(progress: Progress, worsening: _Worsening) -> Suspect | None:
+    """Suspect the rate of a hand-written update, if the weights' growth shows its size."""
+    history, growth = progress.history, worsening.growth
+    assert history
+    has_gradients = any(history.gradient_norm) and not progress.rates
+    is_early = worsening.step - progress.stage_began <= _FIRST_STEPS
+    if not (growth and worsening.has_huge_weights and has_gradients):
+        return None
+    if not (is_early or worsening.rise):
+        return None
+    why = "No optimizer gives a learning rate, but the updates are far too large"
+    if worsening.rise:
+        why += f": the norm of {growth.name} went from {growth.first:.3g} to {growth.now:.3g}"
+    remedy = "Lower the rate of the update tenfold, and further if the run still diverges."
+    return Suspect("learning_rate", f"{why}.", remedy, worsening.step - 1)
+
+
 def divergence_warning(progress: Progress) -> str | None:
     """Warn of a run whose loss or gradients have exploded, although nothing has overflowed.
 
     In reinforcement learning both can grow a hundredfold with the returns. So a lesser rise counts
     only if the optimizer or a layer's mode changed just before it.
     """
+    progress = progress.of_last_stage()
     history = progress.history
     turns = trend.turns(history, history.steps[-1]) if history else []
     turns = [turn for turn in turns if turn.steps_since >= 5]

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 
 WITHOUT_RULE = {
     *("nonfinite_input", "nonfinite_state", "loss_scale_collapse", "only_when_compiled"),
-    "uninitialised_parameter",
+    *("uninitialised_parameter", "kernel_fault", "not_repeatable"),
     *("custom_kernel", "inside_cuda_graph", "unknown"),
 }
 

@@ -60,7 +60,7 @@ def test_a_backward_fault_in_full():
         "          aten.div.Tensor(float32[16], float32[16]) -> float32[16], 1 Inf of 16",
         "Why       The slope of sqrt is infinite at 0, and its input at [5] is 0.",
         "Then      Inf × 0 at [5, 0].",
-        "Try       Add a small epsilon under the root: (x + 1e-12).sqrt().",
+        "Try       Add a small epsilon under the root: (x + 1e-12).sqrt(). (Untested.)",
         "Harm      It reached the gradients at step 7: tower.0.weight, tower.0.bias and 2 more",
         "Sample    row 5 of a batch of 16; dataset index 117",
         "Trend     Sudden: no steady climb in the loss led up to it.",

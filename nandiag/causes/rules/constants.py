@@ -32,6 +32,23 @@ def uninitialised_memory(op: FailingOp) -> Finding:
     )
 
 
+@rule("uninitialised_memory", "grouped_mm", "scaled_grouped_mm")
+def rows_past_the_last_group(op: FailingOp) -> Finding:
+    if op.get("offs") is None or op.scene.output.ndim != 2:
+        return None
+    axis = 0 if op["self"].ndim == 2 else 1  # Which of the result's dimensions is in groups.
+    end, size = int(op["offs"][-1]), op.shape[axis]
+    if op.element[axis] < end:
+        return None
+    rows = ("rows", "columns")[axis]
+    return (
+        f"The last group ends at {end:,} of {size:,} {rows}, and {op.name} never writes those "
+        "after it, so they hold what lay in that memory.",
+        f"Leave out the {rows} from offs[-1] on, before the product, or have the last group take "
+        "them in. Multiplying them by 0 does not remove NaN.",
+    )
+
+
 @rule("nonfinite_scalar", "scalar_tensor")
 def nan_constant(op: FailingOp) -> Finding:
     if op.kind != "nan":

@@ -9,7 +9,7 @@ import torch
 
 from nandiag.causes.failing_op import FailingOp
 from nandiag.causes.formula import formula
-from nandiag.causes.lineage import blame, came_from
+from nandiag.causes.lineage import ancestors, blame, came_from, maker, on_line
 from nandiag.causes.phrases import dtype_name, epsilon, is_narrow, limit, number, operand
 from nandiag.causes.products import FACTORS, bias, row_and_column
 from nandiag.causes.registry import Family, Finding
@@ -19,6 +19,7 @@ from nandiag.words import count
 
 rule = Family()
 
+_PEAKS = ("amax", "max", "aminmax", "linalg_vector_norm")
 _CONVOLUTIONS = ("convolution", "convolution_backward", "conv1d", "conv2d", "conv3d")
 # With finite operands, and no 0 to divide by, these have no other way to become infinite.
 _ARITHMETIC = ("add", "sub", "rsub", "mul", "pow", "square", "addcmul", "addcdiv", "lerp", "hypot")
@@ -34,6 +35,22 @@ def _remedy(op: FailingOp) -> str:
     if op.phase == "backward":
         return "Use bfloat16, or run this layer in float32."
     return "Use bfloat16, or run this op in float32."
+
+
+@rule("stale_float8_scale", "to_copy", "to", "type_as")
+def stale_float8_scale(op: FailingOp) -> Finding:
+    scaling = maker(op, "self")
+    if op.dtype.itemsize != 1 or scaling is None or scaling.name not in ("mul", "div"):
+        return None
+    is_fresh = any(call.name in _PEAKS for call in ancestors(scaling))
+    if is_fresh or not cmath.isfinite(value := op.at("self")) or not _exceeds(op, value):
+        return None
+    excess = largest(op["self"]) / torch.finfo(op.dtype).max
+    return (
+        f"{number(value)}{op.where} exceeds {limit(op.dtype)}. The scale{on_line(scaling)} does "
+        f"not fit this tensor, whose largest value it leaves {number(excess)} times too large.",
+        "Take the scale from this tensor's own amax, and not from earlier steps or a constant.",
+    )
 
 
 @rule("cast_overflow", "to_copy", "to", "type_as", "copy")
