@@ -15,7 +15,7 @@ test: $(VENV)/.tools
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 # Nearly all of these run inside the test's own process.
-QUICK := test_layout.py test_harm.py test_trend.py cli engine job rerun source tensors trace verdict watch \
+QUICK := test_layout.py test_harm.py test_trend.py cli engine experiments job rerun source tensors trace verdict watch \
 	causes/test_rules.py loop/test_loops.py render/test_ci.py render/test_terminal.py restore/test_resume.py \
 	tape/test_replay.py
 

@@ -167,6 +167,50 @@ EXAMPLES = {
         "computation",
         line="noise = 1.5",
     ),
+    "mask_taken_as_a_value": Example(
+        mlp(ADAM),
+        BATCH
+        + "hidden = model(x).masked_fill(x[:, :1] > (9 if step < 3 else -9), -1e30)\n"
+        + "loss = hidden.amax(0).square().sum()",
+        "computation",
+        line="masked_fill",
+        says="amax on line",
+    ),
+    "rounding_behind_a_backward_nan": Example(
+        mlp(ADAM),
+        BATCH
+        + "p = (model(x).abs() * -1e-4).bfloat16().exp()\n"
+        + "loss = F.logsigmoid(-torch.log1p(-p)).mean()",
+        "precision",
+        line="p = (",
+    ),
+    "weight_that_was_loaded_as_zero": Example(
+        mlp(ADAM) + "model[0].bias.data[3] = 0",
+        MSE + " + (1 / model[0].bias).sum()",
+        "state",
+        tensor="0.bias",
+        says="initialised or loaded",
+    ),
+    "buffer_that_to_empty_left": Example(
+        "torch.use_deterministic_algorithms(True)\n"
+        + mlp(ADAM, "nn.BatchNorm1d(32, affine=False, device='meta').to_empty(device='cpu'),"),
+        MSE,
+        "state",
+        tensor="1.running_mean",
+        says="Compute the buffer 1.running_mean again",
+    ),
+    "warm_up_to_a_huge_rate": Example(
+        mlp("SGD(model.parameters(), 60.0, momentum=0.9)")
+        + "ramp = torch.optim.lr_scheduler.LinearLR(opt, 0.02, total_iters=50)",
+        f"if step: ramp.step()\n{MSE}",
+        "learning_rate",
+        says="Lower the configured rate from 60 to",
+    ),
+    "outlier_just_before_a_zero_in_the_data": Example(
+        mlp(ADAM) + "Y[32 * 29] = 5e4",
+        MSE + " * (weight := torch.tensor(float(step != 30))) / weight",
+        None,
+    ),
     "warm_up_and_a_blank_row": Example(
         mlp(ADAM) + "X[32 * 4] = 0",
         "opt.param_groups[0]['lr'] = 1e-8 + 1e-3 * step\n"

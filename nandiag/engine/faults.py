@@ -58,7 +58,7 @@ def events_of(job: Job, tracer: Tracer | None, folder: Path, rank: int) -> Event
         for tracked in job.registry.everything() if tracer else ():
             assert tracer
             state |= {ref.storage: tracked for ref, _ in tracer.storages.parts([tracked.tensor])}
-    return EventBuilder(job.counter, folder, rank, state)
+    return EventBuilder(job.counter, folder, rank, state, job.carried)
 
 
 def is_past_limit(counter: StepCounter, incident: Incident, limit: int | None) -> bool:

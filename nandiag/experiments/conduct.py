@@ -10,6 +10,7 @@ from nandiag.experiments import backend, dtype, memory, repeat, value
 from nandiag.experiments.bench import Bench, OutOfTime, Subject, Terms
 from nandiag.tape.interpreter import OutOfMemory, Unrunnable
 from nandiag.tape.investigate import undisturbed
+from nandiag.verdict.cures import UNWRITTEN
 from nandiag.verdict.evidence import Tried
 
 log = logging.getLogger(__name__)
@@ -49,6 +50,7 @@ def _try_each_kind(bench: Bench) -> None:
     for experiment in KINDS:
         experiment(bench)
         is_explained = bench.blame is not None and bench.blame.kind in _NOT_NUMERICAL
+        is_explained |= bench.subject.origin.cause == UNWRITTEN
         if bench.is_cured or (is_explained and experiment is not repeat.experiment):
             return
 

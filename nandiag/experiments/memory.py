@@ -15,7 +15,8 @@ from nandiag.experiments.sites import on_line
 from nandiag.tape.ops import Op
 from nandiag.tensors.stats import REAL
 
-_MOST_TRIES = 4  # To have the allocator hand an op memory that holds no NaN.
+# To have the allocator hand an op memory that holds no NaN. It keeps more small blocks than large.
+_TRIES, _TRIES_IF_SMALL, _SMALL = 4, 64, 1 << 14
 
 
 def experiment(bench: Bench) -> None:
@@ -71,7 +72,8 @@ def _on_zeros(call: Call) -> Results:
     if call.op.traits.blank:
         return _filled(call, 0)
     results, spent = _on_nan(call), []
-    for _ in range(_MOST_TRIES):
+    is_small = sum(view.numel for view in call.op.outputs) <= _SMALL
+    for _ in range(_TRIES_IF_SMALL if is_small else _TRIES):
         floats = [own for own in results if own is not None and own.dtype in REAL]
         if not any(own.isnan().any() for own in floats):
             break

@@ -163,6 +163,8 @@ def _add_gradients(run: Run, loss: Tensor, scale: float, weights: list[Tensor]) 
     except RuntimeError as error:  # Such as an op without a derivative, which ran under no_grad.
         if is_out_of_memory(error):
             raise
+        # The script's own anomaly mode raises at a NaN.
+        run.is_finite = not (torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled())
         return
     run.has_gradients = True
     run.is_finite = all(stats.peak_of(stats.real(own)) < _LARGEST_GRADIENT for own in gradients)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from nandiag import frames
 from nandiag.compat.tensors import is_dense
+from nandiag.job.carried import CarriedState
 from nandiag.job.context import Batch, StepContext
 from nandiag.job.position import Site
 from nandiag.models.registry import ModelRegistry
@@ -35,8 +36,8 @@ Key = tuple[object, ...]  # What tells one field from another, from step to step
 class BatchRanges:
     """Knows how large each input and target usually is."""
 
-    def __init__(self, queue: ScalarQueue, registry: ModelRegistry) -> None:
-        self._queue, self._registry = queue, registry
+    def __init__(self, queue: ScalarQueue, registry: ModelRegistry, carried: CarriedState) -> None:
+        self._queue, self._registry, self._carried = queue, registry, carried
         self._usual: deque[tuple[list[Key], Reading]] = deque(maxlen=_MEASUREMENTS_KEPT)
         self._steps = 0
 
@@ -95,6 +96,7 @@ class BatchRanges:
             if fits and (storage := tensor.untyped_storage()) not in seen:
                 seen.add(storage)
                 named.append((f"a tensor that {frames.place(site.stack)} reads", tensor))
+        named = [(name, t) for name, t in named if not self._carried.holds(t.untyped_storage())]
         return [((name, t.dtype, t.dim(), t.shape[1:2]), name, t) for name, t in named]
 
 

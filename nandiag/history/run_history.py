@@ -29,7 +29,7 @@ class RunHistory:
         self.changes = ChangeLog(job.counter, job.registry)
         self.framework_steps = FrameworkSteps()
         self.starting_point: StartingPoint | None = None
-        self._job, self._ranges = job, BatchRanges(job.queue, job.registry)
+        self._job, self._ranges = job, BatchRanges(job.queue, job.registry, job.carried)
 
     def step_begins(self) -> None:
         """Note where the job stands: one that resumes does not start where it did before."""

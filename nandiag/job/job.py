@@ -13,6 +13,7 @@ from nandiag.compat.accelerators import capturing
 from nandiag.diagnosis import Phase
 from nandiag.harm import Ignore
 from nandiag.job.bad_reads import BadReads
+from nandiag.job.carried import CarriedState
 from nandiag.job.counter import StepCounter
 from nandiag.job.forward_pass import ForwardPass
 from nandiag.job.notes import Notes
@@ -38,6 +39,7 @@ class Job:
     ) -> None:
         self.counter, self.registry = StepCounter(), ModelRegistry()
         self.position, self.forward_pass = Position(self.counter), ForwardPass()
+        self.carried = CarriedState()
         self.state_index, self.threads = StateIndex(self.registry), Threads()
         self.scaler_skips, self.script_skips = Skips(), Skips()
         self.bad_reads, self.rng_reader = BadReads(), RngReader()

@@ -89,6 +89,7 @@ class ModelCalls:
                     context.note_input(name, tensor)
         except Exception as error:
             job.notes.step_aside("A model's input", error)
+        job.carried.call_begins(tensors)
         is_training = trains and (module.training or job.counter.has_optimizer)
         if is_model and is_training:
             job.threads.note_training()
@@ -120,6 +121,7 @@ class ModelCalls:
         if not is_inside_forward:
             self._count_end()
         if is_training:
+            job.carried.call_ended(output)
             return
         with unobserved():
             weight = next(module.parameters(), None)

@@ -50,7 +50,9 @@ class Leaves:
             op = values.op(entry)
             for view in () if op.traits.shape_only else op.reads:
                 leaf = self._tape.leaves.get(view.storage)
-                if leaf is None or (leaf.literal and leaf.arrival.phase != "state"):
+                if leaf is None or leaf.from_model:
+                    continue
+                if leaf.literal and leaf.arrival.phase != "state":
                     continue
                 if view.dtype == leaf.data.dtype and view.numel:
                     self._readers.setdefault(view.storage, (view, op.site))

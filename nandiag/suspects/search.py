@@ -114,7 +114,7 @@ def _is_from_state(values: Values, walk: Walk) -> bool:
     for op in map(values.op, values.ancestors(writer.entry) if writer else ()):
         views += () if op.traits.shape_only else op.reads
     leaves = (values.tape.leaves.get(view.storage) for view in views)
-    return any(leaf and leaf.arrival.phase == "state" for leaf in leaves)
+    return any(leaf and (leaf.from_model or leaf.arrival.phase == "state") for leaf in leaves)
 
 
 def _has_saturated(walk: Walk) -> bool:

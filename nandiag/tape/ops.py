@@ -101,6 +101,7 @@ class Leaf:
     carried: list[Carried] = field(default_factory=list)
     sample: Sample | None = None
     trained: bool = False  # A weight that gets a gradient.
+    from_model: bool = False  # An earlier output, such as a hidden state. It is not stored.
 
 
 @dataclass(eq=False)

@@ -167,8 +167,8 @@ def cut(
                     if provenances := _overlapping(ref, taints):
                         carried.append(_carried(view, provenances, events, plan.numbers))
             literal = key[0].nature == "literal"
-            trained = events.is_trained(key[0])
-            tape.leaves[number] = ops.Leaf(data, arrival, literal, carried, sample, trained)
+            kinds = events.is_trained(key[0]), events.is_carried(key[0])
+            tape.leaves[number] = ops.Leaf(data, arrival, literal, carried, sample, *kinds)
     tape.entries += _entries(plan.entries, checks, views, events)
     return tape
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from nandiag import frames
 from nandiag.causes import explained
 from nandiag.diagnosis import Event, Frame, Kind, SourceLine
+from nandiag.job.carried import CarriedState
 from nandiag.job.counter import StepCounter
 from nandiag.job.position import Site
 from nandiag.models.registry import StateTensor
@@ -20,8 +21,14 @@ class EventBuilder:
     """Turns a live site or origin into an `Event`, with its step, layer and source line."""
 
     def __init__(
-        self, counter: StepCounter, folder: Path, rank: int, state: dict[StorageInfo, StateTensor]
+        self,
+        counter: StepCounter,
+        folder: Path,
+        rank: int,
+        state: dict[StorageInfo, StateTensor],
+        carried: CarriedState | None = None,
     ) -> None:
+        self._carried = carried
         self._counter, self._folder, self._rank, self._state = counter, folder, rank, state
         self._place = functools.cache(self._locate)
         self._shown = functools.cache(self._shorten)
@@ -82,6 +89,10 @@ class EventBuilder:
 
     def is_trained(self, info: StorageInfo) -> bool:
         return info in self._state and self._state[info].tensor.requires_grad
+
+    def is_carried(self, info: StorageInfo) -> bool:
+        """Whether a model returned this memory, and the script has handed it back."""
+        return self._carried is not None and self._carried.holds(info.untyped())
 
     def is_undated(self, provenance: LiveProvenance) -> bool:
         origin = provenance.origin

@@ -65,8 +65,8 @@ def _corrected(origin: Event, tried: Tried) -> Event:
     blame = tried.blame.kind if tried.blame else None
     if blame == "unrepeatable" and tried.writer:
         why = (
-            f"Its result was finite as it ended. By line {origin.line}, that memory or a copy of it "
-            f"held {words.kind(origin.kind)}, which no op had computed."
+            f"Its result was finite as it ended. By line {origin.line}, that memory or a copy of "
+            f"it held {words.kind(origin.kind)}, which no op had computed."
         )
         origin = replace(tried.writer, kind=origin.kind, why=why)
     if blame == "unrepeatable" and origin.op:

@@ -15,7 +15,6 @@ _FIRST_STEPS = 10
 _MOST_SUSPECTS = 4
 _RESTART = "Then start again from before that step."
 _MOVED_FAR = 3.0  # Times its first norm.
-_HUGE = 100.0  # Likewise.
 
 
 @dataclass(frozen=True)
@@ -31,10 +30,6 @@ class _Worsening:
     @property
     def weights_moved(self) -> bool | None:
         return None if self.growth is None else self.growth.factor >= _MOVED_FAR
-
-    @property
-    def has_huge_weights(self) -> bool:
-        return self.growth is not None and self.growth.factor >= _HUGE
 
     @staticmethod
     def of(turns: list[trend.Turn]) -> _Worsening:
@@ -64,10 +59,7 @@ def rank(fault: Fault, progress: Progress, upstream: Upstream | None) -> tuple[S
     weights_stayed = worsening is not None and worsening.weights_moved is False
     is_everything_large = earlier or (has_diverged and not weights_stayed)
     if is_everything_large:
-        # With huge weights, so is an input that the model made, such as a carried hidden state.
-        may_be_made = worsening is not None and worsening.has_huge_weights
-        data = [suspect for suspect in on_the_tape if suspect.kind == "data"]
-        on_the_tape = [suspect for suspect in data if suspect.dataset_indices or not may_be_made]
+        on_the_tape = [s for s in on_the_tape if s.kind == "data"]
     if any(s.kind == "data" for s in earlier):
         on_the_tape = []
     return (*earlier, *on_the_tape)[:_MOST_SUSPECTS]
@@ -117,19 +109,11 @@ def _may_be_an_effect(change: Change) -> bool:
     return isinstance(change, OddBatch) and len(change.rows) == change.batch_size > 1
 
 
-def _follows_huge_weights(change: OddBatch, worsening: _Worsening) -> bool:
-    """Whether it came from no dataset, after the run had turned, so the model may have made it."""
-    is_later = change.step > worsening.step or worsening.rise is None
-    return is_later and worsening.has_huge_weights and not change.dataset_indices
-
-
 def _can_explain(change: Change, worsening: _Worsening) -> bool:
     if change.step > worsening.last_step:
         return False
     delay, is_on_the_curves = worsening.step - change.step, worsening.rise is not None
     if isinstance(change, OddBatch):  # Its own step's loss shows it, and momentum carries it on.
-        if _follows_huge_weights(change, worsening):
-            return False
         return delay <= 20 if is_on_the_curves else worsening.is_clear and 0 < delay <= 3
     if isinstance(change, ModeChange):
         is_still_on = change.until is None or change.until >= worsening.step
@@ -218,10 +202,6 @@ def _rate_too_high(progress: Progress, worsening: _Worsening) -> Suspect | None:
         return None
     is_early = step - progress.stage_began <= _FIRST_STEPS
     rate = trend.highest_rate(history.steps, progress.rates, step)
-    if rate is None:
-        return _updates_too_large(progress, worsening)
-    if rate.value <= 0:
-        return None
     has_exploded = worsening.rise is not None and worsening.rise >= 100
     if worsening.weights_moved is False:  # Then the updates are not what made anything large.
         return None
@@ -231,6 +211,10 @@ def _rate_too_high(progress: Progress, worsening: _Worsening) -> Suspect | None:
     first = history.loss[0] if history.steps[0] == progress.stage_began else None
     level = trend.level_before(history.steps, history.loss, step)
     has_learnt = first is None or level is None or level < abs(first) / 2
+    if rate is None:
+        return _updates_too_large(progress, worsening) if is_early or not has_learnt else None
+    if rate.value <= 0:
+        return None
     earlier = [r for s, r in zip(history.steps, progress.rates[rate.group]) if s < step and r]
     halfway = earlier[len(earlier) // 2]
     configured = progress.configured_rates.get(rate.group, 0.0)
@@ -264,15 +248,14 @@ def _is_rising(progress: Progress, rate: trend.Rate) -> bool:
 
 def _updates_too_large(progress: Progress, worsening: _Worsening) -> Suspect | None:
     """Suspect the rate of a hand-written update, if the weights' growth shows its size."""
-    history, growth = progress.history, worsening.growth
+    growth = worsening.growth
+    history = progress.history
     assert history
-    has_gradients = any(history.gradient_norm) and not progress.rates
-    is_early = worsening.step - progress.stage_began <= _FIRST_STEPS
-    if not (growth and worsening.has_huge_weights and has_gradients):
+    if any(history.learning_rate) or not any(history.gradient_norm):
         return None
-    if not (is_early or worsening.rise):
+    if growth is None or not worsening.weights_moved:
         return None
-    why = "No optimizer gives a learning rate, but the updates are far too large"
+    why = "No optimizer gives a learning rate, but the updates are too large"
     if worsening.rise:
         why += f": the norm of {growth.name} went from {growth.first:.3g} to {growth.now:.3g}"
     remedy = "Lower the rate of the update tenfold, and further if the run still diverges."

@@ -182,3 +182,38 @@ def test_a_fix_that_hides_the_fault_is_warned_of(fixed, warning):
     found = replay_script(write(script(fixed)))
     assert found.replay.outcome == "not_reproduced"
     assert [warning in text for text in found.warnings] == ([True] if warning else [])
+
+
+def test_a_second_model_has_curves_of_its_own(command):
+    script = """
+        for scale in (1.0, 1e4):
+            model = nn.Linear(8, 1); opt = torch.optim.SGD(model.parameters(), 0.01)
+            for x in torch.randn(20, 32, 8):
+                opt.zero_grad(); F.mse_loss(model(x), scale * x[:, :1]).backward(); opt.step()
+    """
+    assert diagnose(script, command).warnings == ()
+
+
+@pytest.mark.parametrize("clip", [1e30, 5])
+def test_a_hidden_state_that_diverged_is_no_bad_data(command, clip):
+    script = f"""
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.embed, self.head = nn.Embedding(50, 32), nn.Linear(32, 50)
+                self.rnn = nn.RNN(32, 32, 2, nonlinearity="relu")
+            def forward(self, words, hidden):
+                output, hidden = self.rnn(self.embed(words), hidden)
+                return self.head(output), hidden
+        model, hidden = Net(), torch.zeros(2, 20, 32)
+        for words in torch.randint(50, (40, 36, 20)) ** 2 // 50:
+            model.zero_grad()
+            output, hidden = model(words[:-1], hidden.detach())
+            F.cross_entropy(output.flatten(0, 1), words[1:].flatten()).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), {clip})
+            for weight in model.parameters():
+                weight.data.add_(weight.grad, alpha=-20)
+    """
+    assert [suspect.kind for suspect in diagnose(script, command).fault.suspects] == [
+        "learning_rate"
+    ]
