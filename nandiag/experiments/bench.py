@@ -15,7 +15,14 @@ from pathlib import Path
 import torch
 
 from nandiag.diagnosis import Blame, Cure, Event, Experiment, ExperimentKind
-from nandiag.experiments.running import Call, Change, Results, Run, run_tape
+from nandiag.experiments.running import (
+    Call,
+    Change,
+    Results,
+    Run,
+    ends_at_a_training_loss,
+    run_tape,
+)
 from nandiag.suspects.values import Values
 from nandiag.tape.interpreter import OutOfMemory, Unrunnable, is_out_of_memory
 from nandiag.tape.ops import Check, Op, Tape
@@ -25,7 +32,8 @@ from nandiag.tensors.stats import HALF, REAL
 log = logging.getLogger(__name__)
 
 LEAST_SECONDS = 10.0
-_STEPS_OF_TIME = 8  # The budget, in plain runs of the tape.
+_STEPS_OF_TIME = 8  # The budget, in steps.
+_WHOLE_STEP = 3  # Times its forward pass.
 _QUIET_SECONDS = 3.0  # Between two lines of progress, and before the first.
 _FLOAT64 = dict.fromkeys(REAL, torch.float64) | {torch.complex64: torch.complex128}
 # How far results may be from float64's, as a share of their norm.
@@ -103,11 +111,12 @@ class Bench:
     def is_cured(self) -> bool:
         return self.cure is not None and not self.cure.hides
 
-    def run(self, change: Change) -> Run | None:
+    def run(self, change: Change, with_gradients: bool = True) -> Run | None:
         """Run the tape with a change, off the record. None if it can't run that way."""
         began = time.monotonic()
         try:
-            run = run_tape(self.subject.tape, self.subject.device, change, self._before_op)
+            tape, device = self.subject.tape, self.subject.device
+            run = run_tape(tape, device, change, self._before_op, with_gradients)
         except OutOfMemory:
             raise
         except (Unrunnable, RuntimeError, TypeError) as error:  # Some devices have no float64.
@@ -115,9 +124,13 @@ class Bench:
                 raise OutOfMemory from None
             log.debug("an experiment could not run", exc_info=True)
             return None
+        log.debug("a run of the tape took %.2f s", time.monotonic() - began)
         if not self._has_timed_a_step:
             self._has_timed_a_step = True
-            self._seconds = max(self._seconds, _STEPS_OF_TIME * (time.monotonic() - began))
+            step = (time.monotonic() - began) * (
+                _WHOLE_STEP if ends_at_a_training_loss(tape) else 1
+            )
+            self._seconds = max(self._seconds, _STEPS_OF_TIME * step)
         return run
 
     def _before_op(self, bytes_in_use: int) -> None:

@@ -178,7 +178,7 @@ def _where_it_overflows(bench: Bench) -> tuple[Widening, Run] | None:
     parts: dict[Part, None] = {}
     for _ in range(_MOST_SEARCHES):
         search = Widening(bench, parts, searches=True)
-        if not bench.run(search) or search.parts == parts:
+        if not bench.run(search, with_gradients=False) or search.parts == parts:
             break
         parts = search.parts
         if found := _attempt(bench, parts):

@@ -15,13 +15,17 @@ from nandiag.experiments.sites import on_line
 from nandiag.tape.ops import Op
 from nandiag.tensors.stats import REAL
 
+# Any other cause was computed from the op's operands, so memory has no part in it.
+_OPEN_CAUSES = ("unknown", "insufficient_precision", "uninitialised_memory")
 # To have the allocator hand an op memory that holds no NaN. It keeps more small blocks than large.
 _TRIES, _TRIES_IF_SMALL, _SMALL = 4, 64, 1 << 14
 
 
 def experiment(bench: Bench) -> None:
     culprit = bench.culprit
-    if not (culprit.traits.blank or (_may_skip_elements(culprit) and bench.terms.is_alone)):
+    is_open = bench.blame is not None or bench.subject.origin.cause in _OPEN_CAUSES
+    can_test = _may_skip_elements(culprit) and bench.terms.is_alone
+    if not (culprit.traits.blank or (is_open and can_test)):
         return
     alike = {entry for entry, op in bench.values.ops() if op.name == culprit.name}
     if culprit.traits.blank:
@@ -33,19 +37,23 @@ def experiment(bench: Bench) -> None:
     def with_nan(call: Call) -> Results:
         return _on_nan(call) if call.entry in alike else call.run()
 
-    zeros = bench.attempt("memory", "new memory filled with zeros", with_zeros)
-    nan = bench.run(with_nan) if zeros else None
-    if zeros is None or nan is None:
+    # Autograd's own backward ops get no filled memory, so only the tape's checks count here.
+    zeros = bench.run(with_zeros)
+    if zeros is None:
         return
-    bench.record("memory", "new memory filled with NaN", nan.is_finite)
-    if nan.is_finite:
+    bench.record("memory", "new memory filled with zeros", zeros.passed_checks)
+    nan = bench.run(with_nan) if zeros.passed_checks else None
+    if nan is None:
+        return
+    bench.record("memory", "new memory filled with NaN", nan.passed_checks)
+    if nan.passed_checks:
         return
     bench.blame = Blame(
         "memory",
         f"{culprit.name} leaves some of its result as it found the memory. The step is finite if "
         "new memory holds zeros, and not if it holds NaN.",
     )
-    if culprit.traits.blank:
+    if culprit.traits.blank and zeros.is_finite:
         maker = "zeros_like" if culprit.reads else "zeros"
         change = f"Write every element of the tensor made{on_line(culprit)}, or start from zeros"
         bench.cure = bench.tested(Cure("memory", change, f"torch.{maker}(...)"), zeros)

@@ -11,8 +11,8 @@ _REPEATS = 2  # Beside the run that looked for the origin.
 
 
 def experiment(bench: Bench) -> None:
-    runs = [bench.run(Call.run) for _ in range(_REPEATS)]
-    outcomes = [not bench.subject.recurred, *(run.is_finite for run in runs if run)]
+    runs = [bench.run(Call.run, with_gradients=False) for _ in range(_REPEATS)]
+    outcomes = [not bench.subject.recurred, *(run.passed_checks for run in runs if run)]
     finite, times = sum(outcomes), words.count(len(outcomes), "time")
     bench.record("repeat", f"nothing, {times}", finite > 0)
     if finite:

@@ -81,10 +81,15 @@ Change = Callable[[Call], Results]  # Runs an op in its own way. `Call.run` chan
 class Run:
     """What one run of the tape gave."""
 
-    is_finite: bool = True
+    passed_checks: bool = True  # The tape's own.
+    has_sound_gradients: bool = True  # If autograd went on from the loss.
     # What each check saw, and then the gradients if autograd went on from the loss.
     results: list[list[Tensor]] = field(default_factory=list)
     has_gradients: bool = False  # Autograd did go on.
+
+    @property
+    def is_finite(self) -> bool:
+        return self.passed_checks and self.has_sound_gradients
 
     def agrees_with(self, exact: Run, tolerance: float) -> bool:
         """Whether each group of results is near the exact one, wherever that is finite."""
@@ -102,13 +107,18 @@ class Run:
 
 
 def run_tape(
-    tape: Tape, device: torch.device | None, change: Change, before_op: Callable[[int], None]
+    tape: Tape,
+    device: torch.device | None,
+    change: Change,
+    before_op: Callable[[int], None],
+    goes_on: bool,
 ) -> Run:
     """Run the tape with a change. `before_op` is told the bytes in use, and may raise.
 
-    A tape that ends at a training loss has no backward pass, so autograd supplies one.
+    A tape that ends at a training loss has no backward pass, so autograd supplies one if it
+    `goes_on`.
     """
-    differentiates = _ends_at_a_training_loss(tape)
+    differentiates = goes_on and ends_at_a_training_loss(tape)
     interpreter, run = LooseInterpreter(tape, device, differentiates), Run()
     held: dict[int, int] = {}
     in_use, loss, scale = 0, None, 1.0
@@ -116,7 +126,7 @@ def run_tape(
         before_op(in_use)
         if isinstance(entry, Check):
             tensors = [interpreter.tensor(view) for _, view in entry.tensors]
-            run.is_finite &= all(_passes(entry, tensor.detach()) for tensor in tensors)
+            run.passed_checks &= all(_passes(entry, tensor.detach()) for tensor in tensors)
             run.results.append([tensor.detach().clone() for tensor in tensors])
             loss = tensors[0]
         else:
@@ -139,7 +149,7 @@ def _passes(check: Check, tensor: Tensor) -> bool:
     return kind is None or check.only not in (None, kind)
 
 
-def _ends_at_a_training_loss(tape: Tape) -> bool:
+def ends_at_a_training_loss(tape: Tape) -> bool:
     last = tape.entries[-1]
     is_loss = isinstance(last, Check) and (last.reached, last.site.phase) == ("loss", "backward")
     return is_loss and any(leaf.trained for leaf in tape.leaves.values())
@@ -164,8 +174,10 @@ def _add_gradients(run: Run, loss: Tensor, scale: float, weights: list[Tensor]) 
         if is_out_of_memory(error):
             raise
         # The script's own anomaly mode raises at a NaN.
-        run.is_finite = not (torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled())
+        checks_nan = torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
+        run.has_sound_gradients = not checks_nan
         return
     run.has_gradients = True
-    run.is_finite = all(stats.peak_of(stats.real(own)) < _LARGEST_GRADIENT for own in gradients)
+    peaks = (stats.peak_of(stats.real(gradient)) for gradient in gradients)
+    run.has_sound_gradients = all(peak < _LARGEST_GRADIENT for peak in peaks)
     run.results.append(list(gradients))

@@ -31,9 +31,10 @@ def _ladders(bench: Bench) -> Iterator[Ladder]:
     target = bench.subject.entry if is_custom else bench.forward
     ancestors = bench.values.ancestors(target)
     yield constants.of_masks(bench, ancestors)
-    for entry in ancestors[:_NEAR]:
-        yield constants.of_op(bench, entry)
     own = list(guards.of_op(bench, target))
+    has_a_singular_point = own or bench.values.op(target).traits.pointwise
+    for entry in ancestors[: _NEAR if has_a_singular_point else 1]:
+        yield constants.of_op(bench, entry)
     yield from own
     for entry in ancestors[1:_NEAR] if own else ():  # A root before a division has a slope too.
         yield from guards.of_op(bench, entry)
