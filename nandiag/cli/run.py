@@ -16,7 +16,7 @@ from nandiag.cli.options import Options
 from nandiag.cli.signals import Signals
 from nandiag.diagnosis import EXIT_CODES, Command, Diagnosis
 from nandiag.errors import UsageError
-from nandiag.protocol import CheckRequest, Reply, ScriptRequest
+from nandiag.protocol import CheckRequest, Launch, Reply, ScriptRequest
 from nandiag.verdict import merging
 
 Notes = tuple[str, ...]

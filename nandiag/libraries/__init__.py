@@ -10,6 +10,7 @@ from nandiag.libraries.trainers import (
     resume_from,
     trainer_classes,
 )
+from nandiag.libraries.transformers import setting_for
 
 __all__ = [
     "batches_done",
@@ -21,6 +22,7 @@ __all__ = [
     "named_children",
     "only_infers_shapes",
     "resume_from",
+    "setting_for",
     "skipped_steps",
     "takes_gradients",
     "trainer_classes",

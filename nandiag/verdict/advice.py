@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import PurePath
 
@@ -31,8 +31,8 @@ _NEEDS = {
 _PLUMBING = ("_tensor.py", "overrides.py", "_device.py")
 
 
-def for_uninitialised(fault: Fault, names: Container[str]) -> Fault:
-    """Blame torch.empty for a bad weight in `names`, which nothing wrote by the first step."""
+def for_uninitialised(fault: Fault, names: Mapping[str, str]) -> Fault:
+    """Blame torch.empty for bad state that nothing wrote before training. `names` has roles."""
 
     def explained(event: Event | None) -> Event | None:
         if event is None or event.phase != "state" or (event.tensor or "") not in names:
@@ -41,7 +41,8 @@ def for_uninitialised(fault: Fault, names: Container[str]) -> Fault:
             f"{event.tensor} came from torch.empty, and nothing initialised it, so it held the "
             f"{words.kind(event.kind)} that happened to lie in that memory."
         )
-        return replace(event, cause=UNINITIALISED, why=why, remedy=initialise(event.tensor))
+        remedy = initialise(event.tensor, is_buffer=names[event.tensor or ""] == "buffer")
+        return replace(event, cause=UNINITIALISED, why=why, remedy=remedy)
 
     return replace(fault, origin=explained(fault.origin), first_nan=explained(fault.first_nan))
 
@@ -62,16 +63,20 @@ def for_older_models(fault: Fault, models: Container[str]) -> Fault:
     return replace(fault, origin=explained(fault.origin), first_nan=explained(fault.first_nan))
 
 
-def initialise(name: str | None) -> str:
+def initialise(name: str | None, is_buffer: bool) -> str:
+    if is_buffer:
+        return (
+            f"Compute the buffer {name} again after to_empty or torch.empty. Loading a checkpoint "
+            "does not fill a buffer that is not persistent."
+        )
     return f"Initialise {name} where it is made, as with nn.init.normal_, or load it."
 
 
 def fitted(event: Event) -> Event:
     """Reword the remedy for an op inside a library: the user can only edit what it is given."""
-    need, frame = _NEEDS.get(event.cause), _library_frame(event)
-    if need is None or frame is None or _is_about_the_call(event, frame):
+    need, inside = _NEEDS.get(event.cause), enclosing_library(event)
+    if need is None or inside is None:
         return event
-    inside = event.module if frame.function == "forward" and event.module else frame.function
     remedy = (
         f"The op is inside {inside}, which is not your code. Change the values or the settings "
         f"that you give it, so that {need}."
@@ -79,6 +84,14 @@ def fitted(event: Event) -> Event:
     if event.output and event.output.dtype == "float16":
         remedy += " If it takes an epsilon, that must be at least 1e-4 in float16."
     return replace(event, remedy=remedy)
+
+
+def enclosing_library(event: Event) -> str | None:
+    """The library's layer or function that holds the op, unless the user called the op itself."""
+    frame = _library_frame(event)
+    if frame is None or _is_about_the_call(event, frame):
+        return None
+    return event.module if frame.function == "forward" and event.module else frame.function
 
 
 def _is_about_the_call(event: Event, innermost: Frame) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from nandiag import trend, words
 from nandiag.diagnosis import Diagnosis, with_framework_steps, with_notes
-from nandiag.verdict import advice, culprit, probe, replay, suspects
+from nandiag.verdict import advice, culprit, cures, probe, replay, suspects
 from nandiag.verdict.evidence import Evidence, Skipped
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def decide(evidence: Evidence) -> Diagnosis:
 
 def _passes(evidence: Evidence) -> list[Pass]:
     if culprit.has_only_an_alarm(evidence):
-        found: list[Pass] = [culprit.from_the_alarm, _with_fault]
+        found: list[Pass] = [culprit.from_the_alarm, _with_fault, cures.add_experiments]
     elif evidence.traced:
         found = [
             culprit.from_the_tracer,
@@ -54,6 +54,7 @@ def _passes(evidence: Evidence) -> list[Pass]:
             culprit.validate_second_run,
             culprit.doubt_a_late_start,
             _with_fault,
+            cures.add_experiments,
         ]
     else:
         found = [_without_fault, _doubt_clean]
@@ -80,7 +81,7 @@ def _brief(diagnosis: Diagnosis) -> str:
 
 
 def _with_fault(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
-    fault, progress = diagnosis.fault, evidence.progress
+    fault, progress = diagnosis.fault, evidence.progress.of_last_stage()
     assert fault
     fault = advice.for_uninitialised(advice.for_libraries(fault), progress.never_initialised)
     fault = advice.for_older_models(fault, progress.older_models)
@@ -88,6 +89,8 @@ def _with_fault(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
         step = (fault.origin or fault).step
         fault = replace(fault, trend=trend.judge(progress.history, step, progress.rates))
     upstream = evidence.traced.upstream if evidence.traced and fault.origin else None
+    if fault.trend and upstream and not upstream.is_from_weights:
+        fault = replace(fault, trend=replace(fault.trend, remedy=None))
     fault = replace(fault, suspects=suspects.rank(fault, progress, upstream))
     fault = advice.for_leaked_gradients(fault, evidence.traced.harmed if evidence.traced else None)
     fault = with_framework_steps(fault, progress.framework_leads)
