@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, ModuleType, TracebackType
 from typing import Any, TypeVar
 
-from nandiag.diagnosis import Frame, SourceLine
+from nandiag.diagnosis import Event, Frame, SourceLine
 
 # Code objects and instruction offsets in turn, innermost call first. Asking a frame for its line
 # number costs a scan of the line table, so that waits until `readable`.
@@ -182,6 +182,20 @@ def called_by_user(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
     """The frames inside the user's innermost. There are none if no frame is the user's."""
     own = [number for number, frame in enumerate(frames) if frame.user]
     return frames[own[-1] + 1 :] if own else ()
+
+
+def in_a_library(frames: tuple[Frame, ...]) -> Frame | None:
+    """The innermost frame of a library other than torch, if the user's own line called one."""
+    return next((f for f in reversed(called_by_user(frames)) if not is_torch_file(f.file)), None)
+
+
+def on_line(event: Event) -> str:
+    """Where an op ran, such as " on line 41". In a library, that line only calls the model."""
+    layer = f" in layer {event.layer}" if event.layer else ""
+    if frame := in_a_library(event.stack):
+        return f"{layer} at {os.path.basename(frame.file)}:{frame.line}"
+    is_nested = sum(frame.function == "forward" for frame in called_by_user(event.stack)) > 1
+    return (layer if is_nested else "") + (f" on line {event.line}" if event.line else "")
 
 
 def summary_of(error: BaseException) -> str:

@@ -35,7 +35,7 @@ def ancestors(call: OpArguments, *names: str) -> Iterator[OpArguments]:
 
 
 def on_line(call: OpArguments) -> str:
-    return f" on line {call.operation.line}" if call.operation.line else ""
+    return call.operation.place
 
 
 def came_from(call: OpArguments | None, name: str, role: str) -> str:

@@ -19,7 +19,7 @@ class Operation:
     outputs: tuple[Tensor, ...]  # The arguments that it wrote, then the tensors that it made.
     phase: Phase
     grad_fn: str | None = None
-    line: int | None = None
+    place: str = ""  # Such as " on line 41".
     # The op that last wrote each tensor argument, a few levels deep. Views are not ops here, so
     # an argument may have another shape than its producer's output. A list's item is "self[3]".
     producers: dict[str, Operation] = field(default_factory=dict)

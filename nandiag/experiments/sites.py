@@ -22,6 +22,8 @@ def is_in_custom_backward(op: Op) -> bool:
 
 
 def on_line(op: Op) -> str:
+    if frames.in_a_library(op.site.stack):
+        return frames.on_line(op.site)
     frame = own_frame(op.site)
     return f" on line {frame.line}" if frame else ""
 

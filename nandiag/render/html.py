@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 from html import escape
 from importlib import resources
 
 from nandiag import words
-from nandiag.diagnosis import Diagnosis, Fault
+from nandiag.diagnosis import Diagnosis, Fault, Hop
 from nandiag.render import charts, wording
 from nandiag.render.curves import curves
-from nandiag.render.outline import Excerpt, Section, earlier_origin, excerpt, outline
+from nandiag.render.outline import Excerpt, Section, outline
 from nandiag.render.wording import printable
 
 _LONG_LINES, _LONG_TEXT = 6, 600  # A section longer than either starts folded.
@@ -25,8 +26,8 @@ def page(diagnosis: Diagnosis) -> str:
         f"<h1>{escape(report.headline)}</h1></header>",
         _source(report.excerpt),
         f"<dl>{''.join(map(_section, report.sections))}</dl>",
-        *(_fault(diagnosis.fault) if diagnosis.fault else ()),
         *_history(diagnosis),
+        *(_path(diagnosis.fault) if diagnosis.fault and diagnosis.fault.path else ()),
     ]
     html = "\n".join(
         [
@@ -73,20 +74,28 @@ def _source(source: Excerpt | None) -> str:
     return f'<figure class="source">{caption}<pre>{lines}</pre></figure>'
 
 
-def _fault(fault: Fault) -> Iterator[str]:
-    if (origin := earlier_origin(fault)) and origin.file:
-        yield f"<h2>Where the {words.kind(origin.kind)} was born</h2>{_source(excerpt(origin))}"
-    if fault.path:
-        yield '<h2>From origin to harm</h2><div class="wide"><table>'
-        yield _row("th", ("Function", "Phase", "Layer", "Line", "Bad values"))
-        for hop in fault.path:
-            layer = "(root)" if hop.layer == "" else hop.layer or ""
-            bad = f"{hop.bad:,} {words.kind(hop.kind)} of {hop.size:,}"
-            yield _row(
-                "td", (wording.function(hop) or "", hop.phase, layer, wording.place(hop), bad)
-            )
-        harm = escape(printable(wording.harm(fault, 2)))
-        yield f'<tr><td colspan="5" class="harm">{harm}</td></tr></table></div>'
+def _path(fault: Fault) -> Iterator[str]:
+    """The ops at which something happens to the value, and folded away, all of them."""
+    path = fault.path
+    turns = (b for a, b in itertools.pairwise(path) if (a.kind, a.phase) != (b.kind, b.phase))
+    telling = [path[0], *turns]
+    yield "<h2>From origin to harm</h2>"
+    yield from _table(telling, wording.harm(fault, 2))
+    if passing := len(path) - len(telling):
+        others = words.count(passing, "op")
+        yield f"<details><summary>With the {others} that only passed it on</summary>"
+        yield from _table(path, wording.harm(fault, 2))
+        yield "</details>"
+
+
+def _table(hops: Iterable[Hop], harm: str) -> Iterator[str]:
+    yield '<div class="wide"><table>'
+    yield _row("th", ("Function", "Phase", "Layer", "Line", "Bad values"))
+    for hop in hops:
+        layer = "(root)" if hop.layer == "" else hop.layer or ""
+        bad = f"{hop.bad:,} {words.kind(hop.kind)} of {hop.size:,}"
+        yield _row("td", (wording.function(hop) or "", hop.phase, layer, wording.place(hop), bad))
+    yield f'<tr><td colspan="5" class="harm">{escape(printable(harm))}</td></tr></table></div>'
 
 
 def _row(tag: str, cells: Iterable[str]) -> str:

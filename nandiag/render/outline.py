@@ -54,14 +54,36 @@ class Outline:
     sections: tuple[Section, ...]
 
 
-def outline(diagnosis: Diagnosis, *, verbose: bool = False) -> Outline:
-    event = wording.culprit(diagnosis)
+def outline(diagnosis: Diagnosis, *, verbose: bool = False, sample: Sequence[str] = ()) -> Outline:
+    """`sample` shows the training data itself, which is for a terminal only."""
     sections = []
     for section in _sections(diagnosis, verbose):
+        if section.label == "Sample":
+            section = replace(section, lines=(*section.lines, *sample))
         if lines := tuple(printable(line) for line in section.lines if line):
             sections.append(replace(section, lines=lines))
     headline = printable(wording.headline(diagnosis))
-    return Outline(headline, excerpt(event) if event else None, tuple(sections))
+    return Outline(headline, _line_to_fix(diagnosis), tuple(sections))
+
+
+def _line_to_fix(diagnosis: Diagnosis) -> Excerpt | None:
+    """The origin's, since a first NaN elsewhere only follows from it."""
+    event = wording.culprit(diagnosis)
+    origin = origin_elsewhere(diagnosis.fault) if diagnosis.fault else None
+    if origin and (lines := excerpt(origin)):
+        return replace(
+            lines, location=f"{lines.location}, where the {words.kind(origin.kind)} was made"
+        )
+    return excerpt(event) if event else None
+
+
+def origin_elsewhere(fault: Fault) -> Event | None:
+    """The origin, if it has a line, and that is not the first NaN's."""
+    origin, nan = earlier_origin(fault), fault.first_nan
+    if origin is None or nan is None or origin.file is None:
+        return None
+    places = {(wording.place(own), wording.library_line(own)) for own in (origin, nan)}
+    return origin if len(places) > 1 else None
 
 
 def excerpt(event: Event) -> Excerpt | None:
@@ -92,6 +114,9 @@ def _sections(diagnosis: Diagnosis, verbose: bool) -> Iterator[Section]:
     fault = diagnosis.fault
     yield some("Unseen", diagnosis.unobserved, 3)
     yield Section("Job" if fault else "Reason", tuple((diagnosis.message or "").splitlines()))
+    if scan := diagnosis.scan:
+        yield Section("Timeline", tuple(wording.timeline(scan, None if verbose else 8)), True)
+        yield Section("Logs", (wording.logs(scan),))
     if diagnosis.replay:
         yield Section("Replay", tuple(_replay(diagnosis.replay, diagnosis)))
     if fault:
@@ -127,6 +152,8 @@ def _sections(diagnosis: Diagnosis, verbose: bool) -> Iterator[Section]:
 def _replay(replay: Replay, diagnosis: Diagnosis) -> Iterator[str]:
     if replay.source == "tape":
         yield "From the recorded ops, without the script."
+    elif replay.batch_matched is False and replay.outcome == "not_reproduced":
+        yield "From the script, on the checkpoint's state and the batch as your change leaves it."
     else:
         yield (
             "From the script, on the checkpoint's state. "
@@ -147,19 +174,21 @@ def _replay(replay: Replay, diagnosis: Diagnosis) -> Iterator[str]:
 def _fault(fault: Fault, diagnosis: Diagnosis, verbose: bool) -> Iterator[Section]:
     event, earlier = wording.culprit(diagnosis), earlier_origin(fault)
     if event:
-        yield Section("Op" if event.op else "Tensor", (wording.node(event), wording.call(event)))
-        if earlier:
-            yield Section("Origin", tuple(_origin(earlier, diagnosis, verbose)))
-        cause = fault.origin or event
-        yield Section("Why", tuple(_why(cause, verbose)))
+        yield Section("Why", tuple(_why(fault.origin or event, verbose)))
         if earlier and event.why:
             yield Section("Then", (event.why,))
     if fault.suspects:
         yield Section("Suspect", tuple(_suspect(fault.suspects[0])))
     yield from _advice(fault, verbose)
-    yield Section("Harm", (wording.harm(fault, None if verbose else 2),))
-    if fault.sample:
-        yield Section("Sample", (wording.sample(fault.sample, None if verbose else 3),))
+    rows = wording.sample(fault.sample, None if verbose else 3) if fault.sample else ""
+    yield Section("Sample", (rows,))
+    if earlier:
+        yield Section("Origin", tuple(_origin(earlier, diagnosis, verbose)))
+    if event:
+        lines = (*(_place(event) if origin_elsewhere(fault) else ()), wording.node(event))
+        yield Section("Op" if event.op else "Tensor", (*lines, wording.call(event)))
+    if not diagnosis.scan:
+        yield Section("Harm", (wording.harm(fault, None if verbose else 2),))
     if ranks := fault.received_by:
         names = words.listing(ranks, None if verbose else 8)
         yield Section("Ranks", (f"Rank{'s' if len(ranks) > 1 else ''} {names} only received it.",))
@@ -199,11 +228,14 @@ def _suspect(suspect: Suspect) -> Iterator[str]:
         yield f"Dataset {'index' if len(indices) == 1 else 'indices'} {words.listing(indices, 8)}."
 
 
-def _origin(event: Event, diagnosis: Diagnosis, verbose: bool) -> Iterator[str]:
-    yield wording.happening(event, diagnosis)
+def _place(event: Event) -> Iterator[str]:
     code = next((line.text.strip() for line in event.source if line.number == event.line), "")
     yield ": ".join(filter(None, (wording.place(event), code)))
     yield wording.library_line(event)
+
+
+def _origin(event: Event, diagnosis: Diagnosis, verbose: bool) -> Iterator[str]:
+    yield wording.happening(event, diagnosis)
     if verbose:
         yield wording.node(event)
     yield wording.call(event)

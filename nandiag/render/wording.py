@@ -20,6 +20,7 @@ from nandiag.diagnosis import (
     Margin,
     Probe,
     Sample,
+    Scan,
     Suspect,
     TensorSummary,
 )
@@ -64,6 +65,9 @@ def headline(diagnosis: Diagnosis) -> str:
 
 
 def _outcome(diagnosis: Diagnosis) -> str:
+    if (scan := diagnosis.scan) and scan.first_bad:
+        clean = f"; the last clean one is {scan.last_clean}" if scan.last_clean else ""
+        return f"The first checkpoint with NaN or Inf is {scan.first_bad}{clean}"
     if event := culprit(diagnosis):
         is_edited = diagnosis.fault is not None and diagnosis.fault.edit is not None
         return happening(event, diagnosis) + ", on an edited batch" * is_edited
@@ -97,6 +101,7 @@ def happening(event: Event, diagnosis: Diagnosis) -> str:
         text += f" on rank {event.rank}"
     if event.layer is not None:
         text += f" in {layer(event.layer)}"
+        text += f" ({event.module})" if event.layer and event.module else ""
         needs_the_model = not event.layer or len(diagnosis.models) > 1
         if event.model and needs_the_model:
             text += f" of {event.model}"
@@ -111,6 +116,30 @@ def happening(event: Event, diagnosis: Diagnosis) -> str:
     if event.phase == "state":
         return f"{text}, already in {event.tensor or 'the stored state'}"
     return f"{text} ({event.phase})"
+
+
+def timeline(scan: Scan, limit: int | None) -> list[str]:
+    """A line for each checkpoint. With a `limit`, those around the last clean one."""
+    paths = [own.path for own in scan.checkpoints]
+    middle = paths.index(scan.last_clean) if scan.last_clean in paths else 0
+    first = max(0, min(middle - limit // 2, len(paths) - limit)) if limit else 0
+    shown = scan.checkpoints[first : limit and first + limit]
+    states = {True: "clean", False: "NaN or Inf", None: "unreadable"}
+    marks = {scan.last_clean: "  <- last clean", scan.first_bad: "  <- first bad"}
+    steps = ["no step" if own.step is None else f"step {own.step}" for own in shown]
+    width = max(map(len, steps), default=0)
+    lines = [
+        f"{step:<{width}}  {states[own.finite]:<10}  {own.path}{marks.get(own.path, '')}"
+        for step, own in zip(steps, shown)
+    ]
+    hidden = len(paths) - len(shown)
+    return [*lines, f"(+{hidden:,} more with --verbose)"] if hidden else lines
+
+
+def logs(scan: Scan) -> str:
+    if scan.first_bad_logged_step is None:
+        return f"The loss in {scan.log} is finite throughout." if scan.log else ""
+    return f"They first go wrong at step {scan.first_bad_logged_step}, in {scan.log}."
 
 
 def later_fault(fault: Fault, diagnosis: Diagnosis) -> str:
@@ -165,8 +194,7 @@ def location(event: Event) -> str:
 
 def library_line(event: Event) -> str:
     """The innermost line of a library other than torch, if the user's own line called one."""
-    inner = frames.called_by_user(event.stack)
-    frame = next((f for f in reversed(inner) if not frames.is_torch_file(f.file)), None)
+    frame = frames.in_a_library(event.stack)
     if frame is None or not frame.code:
         return ""
     return f"in {'/'.join(PurePath(frame.file).parts[-2:])}:{frame.line}: {frame.code}"

@@ -72,6 +72,7 @@ class LoadSaved(Restorer):
                 return saved.is_loaded(self._file, registry.roots(), registry.optimizers)
         except UsageError as error:
             self._refuse(error)
+            raise
 
     def _arrive(self, how: str) -> None:
         job, frameworks = self._job, self._history.framework_steps

@@ -66,7 +66,7 @@ def scan_job(job: Path, trust: bool, track: Track = iter) -> Diagnosis:
             scanned.append(Scanned(str(path), name, _step_in_name(path), None, False))
             notes.append(str(error).partition("\n")[0])
     log = logs.most_telling_log(job, notes)
-    logged = log and Logged(str(log.path), log.first_bad_step, _curve(log))
+    logged = Logged(str(log.path), log.first_bad_step, _curve(log)) if log else None
     return of_timeline(str(job), scanned, logged, notes)
 
 

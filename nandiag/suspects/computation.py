@@ -8,7 +8,8 @@ from collections import defaultdict
 from nandiag.causes.lineage import FILLS
 from nandiag.causes.phrases import number
 from nandiag.diagnosis import Event, Suspect
-from nandiag.suspects.phrases import at_site, is_cured_by_a_wider_type, name_of, on_line, sentence
+from nandiag.frames import on_line
+from nandiag.suspects.phrases import at_site, is_cured_by_a_wider_type, name_of, sentence
 from nandiag.suspects.terms import Step
 from nandiag.suspects.walk import Trouble, Walk
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from nandiag import words
 from nandiag.causes.phrases import dtype_name, index, number
 from nandiag.diagnosis import Event, Suspect
-from nandiag.suspects.phrases import is_cured_by_a_wider_type, on_line
+from nandiag.frames import on_line
+from nandiag.suspects.phrases import is_cured_by_a_wider_type
 from nandiag.suspects.terms import Step
 from nandiag.suspects.values import Values
 from nandiag.suspects.walk import TINY, Walk, is_out_of_range

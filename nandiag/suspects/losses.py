@@ -9,7 +9,8 @@ from torch import Tensor
 from nandiag.causes.phrases import number
 from nandiag.compat import schemas
 from nandiag.diagnosis import History, Suspect
-from nandiag.suspects.phrases import at_site, on_line
+from nandiag.frames import on_line
+from nandiag.suspects.phrases import at_site
 from nandiag.suspects.values import Values
 from nandiag.tape.ops import Op
 

@@ -22,10 +22,6 @@ def name_of(step: Step) -> str:
     return step.op.site.grad_fn or _FAMILIAR.get(step.name, step.name)
 
 
-def on_line(site: Event) -> str:
-    return f" on line {site.line}" if site.line else ""
-
-
 def sentence(text: str) -> str:
     """Capitalise a leading "the". An op's name keeps its case."""
     return f"The {text[4:]}" if text.startswith("the ") else text

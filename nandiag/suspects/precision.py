@@ -8,7 +8,8 @@ import torch
 
 from nandiag.causes.phrases import dtype_name, epsilon, is_narrow, margin, number
 from nandiag.diagnosis import Event, Suspect
-from nandiag.suspects.phrases import at_site, name_of, on_line, sentence
+from nandiag.frames import on_line
+from nandiag.suspects.phrases import at_site, name_of, sentence
 from nandiag.suspects.terms import Operand, Step
 from nandiag.suspects.values import Values
 from nandiag.suspects.walk import TINY, Trouble, Walk, writer_past_moves

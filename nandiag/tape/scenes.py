@@ -7,6 +7,7 @@ from torch import Tensor
 from nandiag import causes
 from nandiag.compat import schemas
 from nandiag.diagnosis import Kind
+from nandiag.frames import on_line
 from nandiag.tape.attribution import Trail
 from nandiag.tape.interpreter import Interpreter
 from nandiag.tape.ops import Op, Tape
@@ -72,7 +73,7 @@ def operations(
             producers = {name: found[i] for name, i in links[index].items() if i in found}
             site, outputs = op.site, tuple(map(keep, op.outputs))
             found[index] = causes.Operation(
-                op.name, arguments, outputs, site.phase, site.grad_fn, site.line, producers
+                op.name, arguments, outputs, site.phase, site.grad_fn, on_line(site), producers
             )
         elif isinstance(op, Op):
             interpreter.step(op)
