@@ -6,7 +6,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEVICE ?= cuda
 
-.PHONY: demo test test-quick test-oldest test-gpu lint sweeps libraries benchmark
+.PHONY: demo test test-quick test-oldest test-gpu lint sweeps libraries clusters benchmark
 
 demo: $(VENV)/.package
 	$(BIN)/nandiag run examples/distance_at_zero.py --steps 100 --device cpu; test $$? -eq 1
@@ -65,6 +65,17 @@ libraries: .venv-libraries/.installed
 	.venv-libraries/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1
 	.venv-libraries/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 \
 		--requirement requirements-libraries.txt --editable .
+	touch $@
+
+# torchtitan's pins conflict with those of the libraries above.
+clusters: .venv-clusters/.installed
+	.venv-clusters/bin/python -m sweeps.clusters
+
+.venv-clusters/.installed: pyproject.toml requirements-clusters.txt
+	test -x .venv-clusters/bin/python || $(PYTHON) -m venv .venv-clusters
+	.venv-clusters/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1
+	.venv-clusters/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 \
+		--requirement requirements-clusters.txt --editable .
 	touch $@
 
 benchmark: $(VENV)/.tools
