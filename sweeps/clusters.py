@@ -146,7 +146,7 @@ def prepare(row: Row, column: Column, folder: Path, port: int) -> list[str]:
     return [*NANDIAG, column.command, script, *flags, "--", *args]
 
 
-def environment(folder: Path, port: int) -> dict[str, str]:
+def environment(scratch: str, port: int) -> dict[str, str]:
     return {
         **os.environ,
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
@@ -158,7 +158,8 @@ def environment(folder: Path, port: int) -> dict[str, str]:
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
         "DS_ACCELERATOR": "cpu",
-        "TRITON_CACHE_DIR": str(folder / "triton"),
+        "TMPDIR": scratch,  # A job that is stopped can't tidy up.
+        "TRITON_CACHE_DIR": os.path.join(scratch, "triton"),
         "HF_HUB_OFFLINE": "1",
     }
 
@@ -175,12 +176,13 @@ def kill_descendants() -> None:
 def start(row: Row, column: Column, folder: Path, timeout: float) -> Outcome:
     port, began = slurm.free_port(), time.monotonic()
     command = prepare(row, column, folder, port)
-    with (folder / "job.log").open("w") as log:
+    with (folder / "job.log").open("w") as log, tempfile.TemporaryDirectory() as scratch:
+        os.chmod(scratch, 0o755)  # For munged's socket.
         print("$", shlex.join(command), file=log, flush=True)
         job = subprocess.Popen(
             command,
             cwd=folder,
-            env=environment(folder, port),
+            env=environment(scratch, port),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

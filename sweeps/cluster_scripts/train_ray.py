@@ -30,7 +30,7 @@ def train(config):
 
 
 # Ray starts this server even with no dashboard and no usage statistics, and the server then asks
-# the clouds' metadata addresses where it runs.
+# the clouds' metadata addresses where it runs. Without it, PlacementGroupCleaner may log an error.
 assert hasattr(Node, "start_api_server")
 Node.start_api_server = lambda *args, **kwargs: None
 
