@@ -33,7 +33,7 @@ class NonFiniteError(FloatingPointError):
 
     def __init__(self, diagnosis: Diagnosis) -> None:
         super().__init__(diagnosis)
-        self.diagnosis = diagnosis
+        self.diagnosis, self._was_displayed = diagnosis, False
 
     def __str__(self) -> str:
         return terminal.text(self.diagnosis)
@@ -43,7 +43,9 @@ class NonFiniteError(FloatingPointError):
         ipython = importlib.import_module("IPython")
         if not hasattr(ipython.get_ipython(), "kernel"):
             return f"NonFiniteError: {self}".splitlines()
-        ipython.display.display(self.diagnosis)
+        if not self._was_displayed:  # IPython asks again, for its history.
+            self._was_displayed = True
+            ipython.display.display(self.diagnosis)
         return [f"NonFiniteError: {wording.printable(wording.headline(self.diagnosis))}"]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -13,6 +14,7 @@ from torch._library import simple_registry
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from nandiag import frames
 from nandiag.compat.accelerators import capturing
 from nandiag.compat.compiling import uncompiled
 from nandiag.compat.patching import replace, wrap
@@ -150,6 +152,19 @@ class FunctionMode(TorchFunctionMode):
         above = [_c._pop_torch_function_stack() for _ in range(count)]
         for mode in (self, *reversed(above)):
             _c._push_on_torch_function_stack(mode)
+
+
+@functools.lru_cache(maxsize=1024)
+def past_scripts_patch(function: Any) -> Any:
+    """Torch's own method, if the script has put this function in its place on `Tensor`.
+
+    Torch gives a mode what the class has now, although that has already run and called torch's.
+    """
+    file = function.__code__.co_filename
+    if frames.is_torch_file(file) or frames.is_own_file(file):
+        return function
+    names = (name for name, value in vars(torch.Tensor).items() if value is function)
+    return next(filter(None, (getattr(_c.TensorBase, name, None) for name in names)), function)
 
 
 class AtThreadExit:

@@ -79,7 +79,7 @@ class SnapshotBuilder:
 
         fetched = dict.fromkeys(batch for context in contexts for batch in context.batches)
         used = [batch for batch in fetched if was_used(batch)]
-        is_one_pass = sum(context.passes for context in contexts) <= 1
+        is_one_pass = self._job.counter.now.passes - contexts[0].moment.passes <= 1
         if used or not is_one_pass:
             return used
         texts = _texts_in([value for _, value in frames.user_variables()], 3)

@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, MutableSequence
 from contextlib import contextmanager
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,13 @@ from torch.utils.hooks import RemovableHandle
 from nandiag import frames, harm, libraries
 from nandiag.compat import compiling, names
 from nandiag.compat.compiling import uncompiled
-from nandiag.compat.modes import AtThreadExit, FunctionMode, building_graph, current_node
+from nandiag.compat.modes import (
+    AtThreadExit,
+    FunctionMode,
+    building_graph,
+    current_node,
+    past_scripts_patch,
+)
 from nandiag.compat.ranks import without_collectives
 from nandiag.compat.tensors import dense_parts, inside_transform, is_dense, unobserved
 from nandiag.job.channel import Counts
@@ -97,6 +103,8 @@ class CallRecorder(FunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if type(function) is FunctionType:
+            function = past_scripts_patch(function)
         name = function.__name__
         traits = function_traits(name)
         if name == "__get__":  # Most attributes are not tensors, and reading one changes nothing.

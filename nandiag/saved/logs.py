@@ -64,10 +64,12 @@ def most_telling_log(folder: Path, notes: list[str]) -> Log | None:
 
 
 def _log_files(folder: Path, notes: list[str]) -> Iterator[tuple[Path, Any]]:
+    # Each checkpoint has Trainer's log so far, so the largest has it all.
+    states = sorted(folder.rglob("trainer_state.json"), key=lambda path: path.stat().st_size)
     for path in sorted(folder.rglob("*")):
         if any(part.startswith(".") for part in path.relative_to(folder).parts):
             continue
-        if path.name == "trainer_state.json":
+        if path in states[-1:]:
             yield path, lambda file: json.loads(file.read_bytes())["log_history"]
         elif path.suffix.lower() == ".csv":
             yield path, _rows_of_csv

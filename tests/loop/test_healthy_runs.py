@@ -217,3 +217,18 @@ def test_what_goes_unobserved_is_said_at_once_and_first_and_the_gradients_are_st
     assert done.err.index("step 0\n") < done.err.index(unobserved) < done.err.index("step 1\n")
     assert done.report["fault"]["step"] == 3
     assert done.out.index("Unseen") < done.out.index("Op ")
+
+
+def test_a_method_that_the_script_has_patched_runs_once(command):
+    source = """
+        calls, original = [], torch.Tensor.sin
+        torch.Tensor.sin = lambda self: calls.append(1) or original(self)
+        try:
+            model = nn.Linear(2, 1)
+            for step in range(3):
+                model(torch.ones(2)).sin().backward()
+        finally:
+            del torch.Tensor.sin
+        assert len(calls) == 3
+    """
+    assert diagnose(source, command).verdict == "clean"
