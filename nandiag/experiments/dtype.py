@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -48,6 +49,11 @@ class Part(NamedTuple):
             return Part(site.model, site.layer)
         return Part(site.model, site.layer, (site.file, site.line))
 
+    @property
+    def family(self) -> tuple[str | None, str]:
+        """What it shares with the same layer in the model's other blocks."""
+        return self.model, re.sub(r"\b\d+\b", "*", self.layer or "")
+
     def holds(self, other: Part) -> bool:
         if self.line or other.layer is None or self.model != other.model:
             return self == other
@@ -61,6 +67,7 @@ class Widening:
         """If it `searches`, it also takes in each part in which a 16-bit result overflows."""
         self.parts = dict.fromkeys(parts)
         self.needs_autocast = False  # A product outside these parts was given float32.
+        self.near_overflow: dict[Part, None] = {}  # As a search has found.
         self._leaves = bench.subject.tape.leaves
         self._phases = {"forward", bench.culprit.site.phase} if searches else set()
         self._ran_wide: set[int] = set()
@@ -108,7 +115,12 @@ class Widening:
         wide = call.converted(_FLOAT32) if call.op.written else None  # Before it overwrites them.
         results = call.run()
         narrow = [own for own in results if own is not None and own.dtype in HALF]
-        if not any(stats.kind_of(own.detach()) for own in narrow) or _adds_a_mask(call):
+        peaks = [(stats.peak_of(own.detach()), own.dtype) for own in narrow]
+        if not any(stats.kind_of_number(peak) for peak, _ in peaks):
+            if _is_product(call.op) and any(harm.is_near_overflow(*peak) for peak in peaks):
+                self.near_overflow[Part.of(call.op)] = None
+            return results
+        if _adds_a_mask(call):
             return results
         wider = (wide or call.converted(_FLOAT32)).run()
         if _count_bad(wider) >= _count_bad(results):
@@ -174,13 +186,18 @@ def _attempt(bench: Bench, parts: Iterable[Part]) -> tuple[Widening, Run] | None
 
 
 def _where_it_overflows(bench: Bench) -> tuple[Widening, Run] | None:
-    """Take in every part that overflows. That changes what later ones get, so look again."""
+    """Take in every part that overflows. That changes what later ones get, so look again.
+
+    The same layer in another block comes too if it is close to overflowing, as a later batch would
+    have it.
+    """
     parts: dict[Part, None] = {}
     for _ in range(_MOST_SEARCHES):
         search = Widening(bench, parts, searches=True)
         if not bench.run(search, with_gradients=False) or search.parts == parts:
             break
-        parts = search.parts
+        families = {part.family for part in search.parts if not part.line}
+        parts = search.parts | {own: None for own in search.near_overflow if own.family in families}
         if found := _attempt(bench, parts):
             return found
     return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from nandiag import trend, words
@@ -13,6 +14,7 @@ from nandiag.verdict.evidence import Growth, Progress, Upstream
 DIVERGED = "The run has diverged, although its numbers are still finite."
 _FIRST_STEPS = 10
 _MOST_SUSPECTS = 4
+_MOST_POWERS = 4  # Of ten, by which a lower rate is advised.
 _RESTART = "Then start again from before that step."
 _MOVED_FAR = 3.0  # Times its first norm.
 
@@ -231,13 +233,26 @@ def _rate_too_high(progress: Progress, worsening: _Worsening) -> Suspect | None:
         remedy = f"Keep the learning rate at or below {halfway:.3g}."
     elif is_early or not has_learnt:
         why = f"The run diverged from its start, at a learning rate of {rate}."
+        lower = rate.value / _overshoot(history, step)
         remedy = (
-            f"Lower that learning rate to {rate.value / 10:.3g}, and further if the run still "
+            f"Lower that learning rate to {lower:.3g}, and further if the run still "
             "diverges. If the inputs or targets are large, standardise them instead."
         )
     else:
         return None
     return Suspect("learning_rate", why, remedy, step - 1)
+
+
+def _overshoot(history: History, turn: int) -> float:
+    """The power of ten by which the rate is too high, judged by the loss's first jump.
+
+    In a quadratic bowl, a step that is k times too long multiplies the loss by about k².
+    """
+    losses = dict(zip(history.steps, history.loss))
+    before, after = losses.get(turn - 1), losses.get(turn)
+    if not (before and after and 1 < after / before < math.inf):
+        return 10.0
+    return 10.0 ** min(_MOST_POWERS, math.ceil(math.log10(after / before) / 2))
 
 
 def _is_rising(progress: Progress, rate: trend.Rate) -> bool:
