@@ -44,6 +44,7 @@ SHORTENED = {
         "capture soak --layers 2 --steps 300",
         r"(?s)update: .*\(reproduced\).*watch: 3 of 300 updates skipped, by origin \[1, 1, 1\]",
     ),
+    "benchmarks/votes.py": ("--ranks 2 --votes 10", r"\| 2 \| .* ms"),
     "sweeps.ops": ("--only sqrt", r"1 ops"),
     "sweeps.side_ops": ("--only sqrt", r"ops +1\n"),
     "sweeps.planted": ("lstm --trials 1 --pretrained 0", r"watch, planted: right: 1"),
@@ -67,6 +68,9 @@ def project(scratch):
     torch.save(
         {"state_dict": {**weights, "encoder.0.bias": torch.full((32,), torch.nan)}}, "last.ckpt"
     )
+    os.mkdir("runs")
+    shutil.copyfile("last.ckpt", "runs/step-20.pt")
+    torch.save({"state_dict": weights}, "runs/step-10.pt")
 
 
 @pytest.mark.parametrize("line", commands(r"nandiag \w+ |torchrun "))
