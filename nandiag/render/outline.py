@@ -179,7 +179,10 @@ def _fault(fault: Fault, diagnosis: Diagnosis, verbose: bool) -> Iterator[Sectio
             yield Section("Then", (event.why,))
     if fault.suspects:
         yield Section("Suspect", tuple(_suspect(fault.suspects[0])))
-    yield from _advice(fault, verbose)
+    if diagnosis.scan:  # Its advice is a next step, and no cure that could be tested.
+        yield Section("Try", ((event and event.remedy) or "",))
+    else:
+        yield from _advice(fault, verbose)
     rows = wording.sample(fault.sample, None if verbose else 3) if fault.sample else ""
     yield Section("Sample", (rows,))
     if earlier:

@@ -93,12 +93,16 @@ def _tap_engine(undo: ExitStack) -> None:
     """Send a direct call of the engine, as Megatron makes, the way of all other passes."""
     torchs_own = torch.autograd.graph._engine_run_backward.__code__
 
+    def run_directly(*args: Any, **kwargs: Any) -> Any:
+        named = ("tensors", "grad_tensors", "keep_graph", "create_graph")[len(args) :]
+        return backward(*args, *(kwargs.pop(name) for name in named), **kwargs)
+
     class Engine(torch._C._ImperativeEngine):
-        def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-            if sys._getframe(1).f_code is torchs_own:
-                return super().run_backward(*args, **kwargs)
-            named = ("tensors", "grad_tensors", "keep_graph", "create_graph")[len(args) :]
-            return backward(*args, *(kwargs.pop(name) for name in named), **kwargs)
+        @property
+        def run_backward(self) -> Any:  # type: ignore[override]
+            """Not a method, so that no frame of ours lies between torch and a pass's ops."""
+            is_torchs = sys._getframe(1).f_code is torchs_own
+            return super().run_backward if is_torchs else run_directly
 
     replace(undo, torch.autograd.Variable, "_execution_engine", Engine())
 
