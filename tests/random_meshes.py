@@ -109,6 +109,8 @@ def one_pass(plan, model, stages, fault):
         x = torch.empty(8, 4)
         dist.recv(x, group=stages, group_src=place - 1)
         x.requires_grad_()
+    if plan.kind == "fsdp2" and plan.micro_batches == 1:
+        model.second.unshard()  # As torchtitan does for its loss.
     y = model(x, fault)
     if place < last:
         gradient = torch.empty(8, 4)

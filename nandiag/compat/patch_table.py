@@ -154,7 +154,7 @@ PATCHES = (
     _patch(
         "watch",
         """Module.__call__ torch.compile Function.apply Tensor.backward Optimizer.zero_grad
-        Module.zero_grad GradScaler._unscale_grads_"""
+        Module.zero_grad GradScaler._unscale_grads_ FSDPModule.unshard FSDPModule.reshard"""
         + _each("torch.nn.utils", _CLIPS)
         + _each("torch.nn.utils.clip_grad", _CLIPS),
         "it is logged as one call, and what it calls is not",

@@ -128,6 +128,11 @@ def before_resizing(undo: ExitStack, note: Callable[[torch.UntypedStorage], None
     wrap(undo, torch.UntypedStorage, "resize_", resize)
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """Whether a dense tensor's memory has been taken away, as by FSDP. Reading it would crash."""
+    return tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
+
+
 def with_bits(tensor: Tensor, conjugate: bool, negative: bool) -> Tensor:
     """Set the flags by which a view is lazily conjugated or negated."""
     if conjugate:

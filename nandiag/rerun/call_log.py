@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from nandiag.compat import names
 from nandiag.compat.hooks import conversions
-from nandiag.compat.tensors import dense_parts, is_dense
+from nandiag.compat.tensors import dense_parts, is_dense, is_freed, unobserved
 from nandiag.job.context import StepContext
 from nandiag.job.counter import Moment
 from nandiag.job.position import Site
@@ -32,6 +32,7 @@ from nandiag.rerun.functions import function_traits
 from nandiag.rerun.python_state import Kept, PythonState, as_they_are_now
 from nandiag.rerun.recurrent import Draw, DrawRecorder
 from nandiag.rerun.regions import Region
+from nandiag.rerun.stand_ins import CannotBeCopied
 from nandiag.rerun.strays import Stray, StrayFinder, node_of
 from nandiag.rerun.undo import UndoLog
 from nandiag.tensors import graph, stats
@@ -438,6 +439,8 @@ class CallLog:
             if call.hooks:
                 remove_hooks(call.tables, call.hooks)
             args, kwargs = rebuild((call.args, call.kwargs), real, _TENSORS_OR_STAND_INS)
+            if _holds_freed_memory((args, kwargs)):
+                raise CannotBeCopied("it uses a tensor whose memory has been freed")
             can_see_ops = eagerly or not call.compiled
             with ExitStack() as scope:
                 _enter(call, scope)
@@ -453,6 +456,11 @@ class CallLog:
 
 def _starts_with_tensor(values: list[Any]) -> bool:
     return any(isinstance(value, Tensor) for value in values[:1])
+
+
+def _holds_freed_memory(value: Any) -> bool:
+    with unobserved():
+        return any(is_freed(part) for tensor in tensors_in(value) for part in dense_parts(tensor))
 
 
 def _is_bad(tensor: Tensor) -> bool:

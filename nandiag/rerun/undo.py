@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, UntypedStorage
 
-from nandiag.compat.tensors import is_dense, unobserved
+from nandiag.compat.tensors import is_dense, is_freed, unobserved
 from nandiag.rerun.attributes import Table
 from nandiag.rerun.regions import Region
 from nandiag.tensors import stats
@@ -62,8 +62,9 @@ class UndoLog:
             if buffer.shape == old.shape:
                 copies.append((Region(buffer), old))
         for region, values in copies:
-            present.keep_region(region)
-            write(region, values)
+            if not is_freed(region.tensor):
+                present.keep_region(region)
+                write(region, values)
 
 
 class KeptWrites:

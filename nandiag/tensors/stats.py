@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from nandiag.compat.tensors import dense_parts, is_dense, unobserved
+from nandiag.compat.tensors import dense_parts, is_dense, is_freed, unobserved
 from nandiag.diagnosis import Kind
 
 WIDE = frozenset({torch.float32, torch.float64})
@@ -43,7 +43,7 @@ def kind_of(tensor: Tensor) -> Kind | None:
 
 def kinds_in(tensor: Tensor) -> set[Kind]:
     """For any tensor that the script has kept. FSDP may have freed its memory since."""
-    parts = (part.data for part in dense_parts(tensor) if part.untyped_storage().nbytes())
+    parts = (part.data for part in dense_parts(tensor) if not is_freed(part))
     return set(filter(None, map(kind_of, parts)))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from nandiag.checks.harm_checker import Harm, HarmChecker
 from nandiag.checks.incident import Alarm
 from nandiag.checks.update import Update
-from nandiag.compat.tensors import dense_parts, unobserved
+from nandiag.compat.tensors import dense_parts, is_freed, unobserved
 from nandiag.job.job import Job
 from nandiag.rerun.regions import Region
 from nandiag.tensors.scalars import Reading
@@ -40,7 +40,8 @@ class UpdateChecks:
 
     def _measure_state(self, written: Iterable[Region]) -> None:
         job, self._written = self._job, None
-        if tensors := [part for region in written for part in dense_parts(region.read())]:
+        alive = (region for region in written if not any(map(is_freed, dense_parts(region.tensor))))
+        if tensors := [part for region in alive for part in dense_parts(region.read())]:
             self._written = job.queue.norms(tensors)
             self._harm_checker.await_reading(self._written)
         if buffers := job.state_index.busy_buffers():

@@ -91,3 +91,18 @@ def test_an_update_that_is_made_in_parts_is_one_step(swap, command):
                 optimizer.step()
     """
     assert diagnose(source, command).fault.step == 7
+
+
+def test_weights_that_the_script_frees_by_hand_are_never_read():
+    source = """
+        model, whole = nn.Linear(4, 1), torch.ones(4, 4)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(4):
+            whole.untyped_storage().resize_(64)
+            whole.copy_(torch.eye(4))
+            (model(torch.ones(4) @ whole).abs() * (step != 2)).sqrt().backward()
+            whole.untyped_storage().resize_(0)
+            optimizer.step()
+    """
+    found = diagnose(source, "watch")
+    assert (found.fault.step, found.fault.origin, found.unobserved) == (2, None, ())

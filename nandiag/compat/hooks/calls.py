@@ -16,6 +16,7 @@ from torch._functorch import apis, eager_transforms
 from torch.compiler import is_dynamo_compiling
 
 from nandiag.compat.compiling import on_compiled_functions, transparent
+from nandiag.compat.importing import after_import
 from nandiag.compat.names import is_replica
 from nandiag.compat.patching import replace, wrap
 
@@ -64,6 +65,14 @@ def tap(undo: ExitStack, listener: Listener) -> None:
         clip = _with_a_list(as_one_call(getattr(nn.utils, name)))
         replace(undo, nn.utils, name, clip)
         replace(undo, nn.utils.clip_grad, name, clip)
+
+    def tap_fsdp() -> None:
+        """These fill and free memory, which the ops that they call do not show."""
+        for name in ("unshard", "reshard"):
+            owner = sys.modules["torch.distributed.fsdp"].FSDPModule
+            replace(undo, owner, name, as_one_call(getattr(owner, name)))
+
+    undo.callback(after_import("torch.distributed.fsdp", tap_fsdp))
 
 
 def tap_transforms(undo: ExitStack, listener: Listener) -> None:

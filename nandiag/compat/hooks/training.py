@@ -99,7 +99,7 @@ def _tap_engine(undo: ExitStack) -> None:
 
     class Engine(torch._C._ImperativeEngine):
         @property
-        def run_backward(self) -> Any:  # type: ignore[override]
+        def run_backward(self) -> Any:
             """Not a method, so that no frame of ours lies between torch and a pass's ops."""
             is_torchs = sys._getframe(1).f_code is torchs_own
             return super().run_backward if is_torchs else run_directly
