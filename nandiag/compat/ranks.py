@@ -52,10 +52,19 @@ def members_of(name: str) -> list[int]:
     return []
 
 
+def _by_name(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((argument.name for argument in op._schema.arguments), args)) | kwargs
+
+
+def filled_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that a collective only writes."""
+    given = _by_name(op, args, kwargs).items()
+    return [value for name, value in given if name.startswith("out") or "recv" in str(op)]
+
+
 def group_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
     """The name of the process group that an op talks to. None if it only waits for a result."""
-    names = [argument.name for argument in op._schema.arguments]
-    given = dict(zip(names, args)) | kwargs
+    given = _by_name(op, args, kwargs)
     group: Any = given.get("process_group", given.get("group_name"))
     if isinstance(group, torch.ScriptObject):
         group = dist.ProcessGroup.unbox(group)

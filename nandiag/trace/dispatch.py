@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from nandiag import harm
-from nandiag.compat import schemas
+from nandiag.compat import ranks, schemas
 from nandiag.compat.accelerators import capturing
 from nandiag.compat.compiling import uncompiled
 from nandiag.compat.modes import AtThreadExit, DispatchMode, faking
@@ -206,6 +206,8 @@ class Dispatcher(DispatchMode):
         if self.before_collective:  # In a second run.
             self.before_collective(traits.op, args, kwargs)
         if "wait" not in traits.name:
+            filled = operators.results(ranks.filled_by(traits.op, args, kwargs))
+            self._kernels.before_filling(filled)
             self._kernels.check_written(operators.results(args))
         parts = self._storages.parts(operators.results(args))
         self._checker.before_write([ref for ref, _ in parts])

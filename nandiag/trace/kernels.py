@@ -172,9 +172,13 @@ class Kernels:
         if traits.shape_only:
             return
         if traits.unread:  # It is the op that fills this memory.
-            for ref, _ in self._storages.parts(traits.written(args, kwargs)):
-                ref.storage.writer = None
+            self.before_filling(traits.written(args, kwargs))
         self.check_written(operators.results([args, list(kwargs.values())]))
+
+    def before_filling(self, tensors: Iterable[Any]) -> None:
+        """What these hold is about to be overwritten unread, so no kernel is to blame for it."""
+        for ref, _ in self._storages.parts(tensors):
+            ref.storage.writer = None
 
     def check_written(self, values: Iterable[Any]) -> list[tuple[LiveRef, Tensor]]:
         """Check the tensors among `values` that a kernel may have written. Returns them all."""

@@ -13,6 +13,7 @@ from nandiag.protocol import RECEIVED, Answer, OnFault, Outcome
 from nandiag.verdict import grouping
 
 THE_COMMAND = "The command"  # What the child is called under --exec.
+_LATE = ("backward", "optimizer")
 
 
 def _answers(outcome: Outcome) -> list[Answer]:
@@ -159,15 +160,10 @@ def _to_blame(answers: list[Answer]) -> Answer | None:
         # Forked workers may share their weights, and then find in them what another has made.
         found = fault.origin is not None and fault.origin.phase == "state"
         found &= answer.diagnosis.checked.ranks == 1
-        step, may_have_spread = (fault.origin or fault).step, fault.reached != "loss"
-        return (
-            _only_received(answer),
-            arrived,
-            found,
-            step,
-            may_have_spread and not arrived,
-            answer.rank,
-        )
+        step = (fault.origin or fault).step
+        # Within a step, what went wrong in backward may follow from another rank's forward pass.
+        is_later = fault.origin.phase in _LATE if fault.origin else fault.reached != "loss"
+        return _only_received(answer), arrived, found, step, is_later, answer.rank
 
     return min(faulty, key=order)
 

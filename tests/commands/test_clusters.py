@@ -66,6 +66,7 @@ SHARDED = """
             return super().forward(x).square().mean() + (self.weight[0, 0].abs() * distance).sqrt()
 
     def train(rank):
+        torch.use_deterministic_algorithms(True)  # It fills new memory with NaN.
         dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
         model = FullyShardedDataParallel(Net(8, 8), device_id=torch.device("cpu"))
         optimizer = torch.optim.AdamW(model.parameters())
@@ -226,3 +227,15 @@ def test_torchrun_restarts_a_job_after_an_error(is_inside):
         code, out = result.code, result.out
         assert result.report["notes"][-1].startswith("Rank 1 failed, and the job was started again")
     assert (code, out.count("finished"), out.count("Clean")) == (0, 2, 1)
+
+
+@needs_fsdp
+def test_memory_that_a_collective_is_about_to_fill_is_no_origin():
+    source = SHARDED.replace("import FullyShardedDataParallel", "import fully_shard")
+    wrapped = "fully_shard(Net(8, 8), mesh=dist.device_mesh.init_device_mesh('cpu', (2,)))"
+    source = source.replace(
+        'FullyShardedDataParallel(Net(8, 8), device_id=torch.device("cpu"))', wrapped
+    )
+    source = source.replace("torch.randn(4, 8)", "torch.randn(4, 8, requires_grad=True)")
+    report = nandiag("run", write(source), "--on-fault", "skip").report
+    assert (report["fault"]["origin"]["rank"], report["later_faults"]) == (1, [])

@@ -22,7 +22,9 @@ pytestmark = pytest.mark.usefixtures("scratch")
 
 NAN_LOSS = "(nn.Linear(1, 1)(torch.ones(1)).abs() * -1).sqrt().sum().backward()"
 # Only an older torch, or a machine with another accelerator, gets these.
-ELSEWHERE = re.compile(r"HigherOrderOperator|torch\.((backends\.)?(mps|xpu)\.|vander|jit\.trace)")
+ELSEWHERE = re.compile(
+    r"HigherOrderOperator|Trainer\.|torch\.((backends\.)?(mps|xpu)\.|vander|jit\.trace)"
+)
 
 
 def patched(log):
@@ -34,14 +36,14 @@ def listed(*times):
     return {target for target in targets if not ELSEWHERE.match(target)}
 
 
-@pytest.mark.parametrize(("command", "when"), [("run", "trace"), ("watch", "watch")])
+@pytest.mark.parametrize(("command", "when"), [("run", ["trace"]), ("watch", ["watch", "ranks"])])
 def test_debug_logs_the_patches_of_the_table_and_no_others(command, when):
-    script = "import safetensors.torch; nn.Linear(1, 1)(torch.ones(1))"
+    script = "import safetensors.torch, torch.distributed.fsdp; nn.Linear(1, 1)(torch.ones(1))"
     result = nandiag(command, write(script), "--debug")
     assert result.code == 0
     assert "not in the table" not in result.err
     found = {target for target in patched(result.err) if not ELSEWHERE.match(target)}
-    assert found == listed("command", "always", when)
+    assert found == listed("command", "always", *when)
 
 
 def test_the_table_has_the_patches_of_device(caplog):
