@@ -47,7 +47,7 @@ class StepCounter:
 
     def __init__(self) -> None:
         self.now = Moment(Round(0), 0, 0, 0, 0)
-        self.has_optimizer = False
+        self.has_optimizer = self.has_begun_an_update = False
         # Up to this many model calls count as preparation, since training is yet to come.
         self.calls_before_training = 0
         self._is_optimizer_idle = False
@@ -108,6 +108,10 @@ class StepCounter:
         """Whether there was a backward pass since the latest update."""
         return self.now.passes > (sum(self._latest.work[:2]) if self._latest else 0)
 
+    @property
+    def is_before_any_pass(self) -> bool:
+        return not (self._has_backward or self.now.passes)
+
     def model_begins(self) -> None:
         now = self.now
         self.now = Moment(now.round, now.updates, now.backwards, now.grads, self.calls)
@@ -131,7 +135,8 @@ class StepCounter:
         It begins a new step, unless it uses the same gradients, as with one for each parameter.
         One that `has_other_weights` than just now is making its update in parts, as under ZeRO.
         """
-        self.has_optimizer, self._is_optimizer_idle = True, False
+        self.has_optimizer = self.has_begun_an_update = True
+        self._is_optimizer_idle = False
         latest = self._latest
         follows_at_once = latest and latest.work == self._work and not has_closure
         if latest and follows_at_once and (has_other_weights or optimizer not in latest.optimizers):

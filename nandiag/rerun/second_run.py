@@ -17,7 +17,7 @@ from nandiag import frames, libraries
 from nandiag.checks.harm_checker import HarmChecker
 from nandiag.checks.incident import Alarm, Incident
 from nandiag.checks.state import StateChecks
-from nandiag.compat.tensors import unobserved
+from nandiag.compat.tensors import is_dense, unobserved
 from nandiag.experiments import compiler
 from nandiag.history.run_history import RunHistory
 from nandiag.job.context import StepContext
@@ -282,7 +282,7 @@ class Rerun:
         with self._recorder.noting_inner_calls(called):
             result = self.beneath(call, make)
         self._comparison.call_ended(call, result)
-        if not call.tables and type(result) is torch.Tensor:
+        if not call.tables and type(result) is torch.Tensor and is_dense(result):
             self._pass_origin_on(result)
         return result
 

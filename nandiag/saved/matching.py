@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from nandiag.harm import is_bookkeeping
-from nandiag.saved.formats.distributed import with_values
+from nandiag.saved.formats.distributed import has_values, with_values
 from nandiag.saved.inventory import Weights, is_plain
 from nandiag.saved.optimizer_state import memory_of
 from nandiag.saved.roles import unwrapped
@@ -126,7 +126,7 @@ class LiveModel:
 
     def _takes(self, key: str, value: Any) -> bool:
         if key in self._tensors:
-            return isinstance(value, Tensor) and not value.is_meta and not value.is_nested
+            return isinstance(value, Tensor) and has_values(value) and not value.is_nested
         return is_plain(value)  # Extra state.
 
     def _has_fixed_shape(self, key: str) -> bool:

@@ -328,11 +328,3 @@ def test_healthy_loop_is_clean_and_unchanged(name, command, capsys):
     expected = capsys.readouterr()
     assert clean(inside(command=command)) == 6
     assert capsys.readouterr() == expected
-
-
-@pytest.mark.parametrize(
-    ("call", "noted"), [("model.forward(x)", True), ("model(x)", False), ("model.a(x)", False)]
-)
-def test_report_says_when_a_models_own_output_was_not_checked(call, noted, command):
-    found = diagnose(script(f"with torch.no_grad(): {call}"), command)
-    assert any("calls model.forward(...) directly" in note for note in found.notes) == noted

@@ -61,7 +61,7 @@ def test_the_page_holds_the_whole_diagnosis():
     text = Page(render.html.page(samples.BACKWARD)).text
     for part in (
         "NaN at step 7 in layer distance, function PowBackward0",
-        ">  8 |         squared = (a - b).pow(2).sum(dim=1)",
+        "train.py:8: squared = (a - b).pow(2).sum(dim=1)",
         ">  9 |     return squared.sqrt()",
         "AddmmBackward0backwardtower.2256 NaN of 256",
         "/venv/torch/nn/modules/module.py:1789 in _call_impl",

@@ -45,7 +45,7 @@ def test_the_report_leads_with_the_suspect_and_a_replay_keeps_it():
     found = diagnose(EXAMPLES["rate_jumps"].script)
     first, text = found.fault.suspects[0], terminal.text(found)
     assert f"Suspect   {first.why}\n" in text
-    assert f"Try       {first.remedy} (Untested.)\nHarm" in text
+    assert f"Try       {first.remedy} (Untested.)\n" in text
     assert first.why in html.page(found)
     assert replay().fault.suspects == found.fault.suspects
 

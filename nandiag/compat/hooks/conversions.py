@@ -11,8 +11,7 @@ from torch import Tensor
 
 from nandiag.compat.compiling import transparent
 from nandiag.compat.modes import building_graph
-from nandiag.compat.patching import wrap
-from nandiag.compat.stand_ins import replace_callable
+from nandiag.compat.stand_ins import replace_callable, wrap_callable
 from nandiag.compat.tensors import inside_transform, unobserved
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
@@ -35,7 +34,7 @@ def before_reading(undo: ExitStack, reads: Callable[[Tensor], None]) -> None:
         return original(tensor, *args, **kwargs)
 
     for name in ("tolist", "numpy"):
-        wrap(undo, Tensor, name, read)
+        wrap_callable(undo, Tensor, name, read)
 
 
 def as_tapped(function: Callable[..., Any]) -> Callable[..., Any]:

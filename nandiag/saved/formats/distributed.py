@@ -74,6 +74,10 @@ def _whole(key: str, size: tuple[int, ...], chunks: list[Chunk]) -> Tensor:
     return whole
 
 
+def has_values(tensor: Tensor) -> bool:
+    return not tensor.is_meta or "chunks" in vars(tensor)
+
+
 def with_values(tensor: Tensor) -> Tensor:
     """A sharded tensor put together, which is left until its values are needed. Others as is."""
     chunks = vars(tensor).get("chunks") if tensor.is_meta else None
