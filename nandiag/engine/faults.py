@@ -257,8 +257,13 @@ def _last_checked(values: Values, entry: int) -> int:
 
 def _mark_unwritten(tape: Tape, culprit: Op | Check, tried: Tried | None) -> None:
     """Have a replay find NaN in the memory that the culprit leaves unwritten."""
-    if isinstance(culprit, Op) and tried and tried.blame and tried.blame.kind == "memory":
-        culprit.garbage = tape.reproduced = True
+    is_unwritten = tried and tried.blame and tried.blame.kind == "memory"
+    if not (is_unwritten and isinstance(culprit, Op)):
+        return
+    culprit.garbage = tape.reproduced = True
+    for op in () if culprit.traits.blank else tape.entries:  # Its kernel does so in every call.
+        if isinstance(op, Op) and op.name == culprit.name:
+            op.garbage = True
 
 
 def _first_line(error: Exception) -> str:
