@@ -15,6 +15,7 @@ import sample_diagnoses as samples
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import nandiag.render.html  # noqa: F401
 from nandiag import render, trend
 from nandiag.diagnosis import History
 from nandiag.render.charts import heat_map
