@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator
+from typing import Any
 
 import pytest
 
@@ -27,21 +28,32 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 class _Checker:
-    def __init__(self, mode: str) -> None:
-        self._mode = mode
+    """Its hooks are wrappers of the old kind, which every pytest can load."""
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+    def __init__(self, mode: Any) -> None:
+        self._mode = mode
+        self._report: str | None = None  # Of the test that has just run.
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, Any, None]:
         marker = item.get_closest_marker("nandiag")
         options = dict(marker.kwargs) if marker else {}
         if not options.pop("check", True):
-            return (yield)
-        block = nandiag.diagnose(mode=self._mode, **options)  # type: ignore[arg-type]
+            yield
+            return
+        block = nandiag.diagnose(mode=self._mode, **options).__enter__()
+        outcome = yield
         try:
-            with block:
-                yield
+            block.__exit__(*(outcome.excinfo or (None, None, None)))
         except nandiag.NonFiniteError as error:
-            raise pytest.fail.Exception(str(error), pytrace=False) from None
+            self._report = str(error)
         for sentence in block.diagnosis.unobserved:
             item.warn(pytest.PytestWarning(f"nandiag: {sentence}"))
-        return None
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self) -> Generator[None, Any, None]:
+        """Put the report in place here, since unittest catches whatever ends its test."""
+        outcome = yield
+        if self._report:
+            result = outcome.get_result()
+            result.outcome, result.longrepr, self._report = "failed", self._report, None

@@ -17,6 +17,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nandiag import devices, words
@@ -138,9 +139,15 @@ class Agent:
         self._begin()
         if self._session is None or not ranks.are_several():
             return
-        self._peers = Peers(self._scratch.folder.name, self._on_alarm)
-        self._interim.is_first_to_report = self._peers.is_first_to_report
-        self._session.answers.rank, self._session.answers.ranks = self._peers.rank, self._peers.size
+        answers = self._session.answers
+        answers.rank, answers.ranks = dist.get_rank(), dist.get_world_size()
+        if self._peers:
+            self._peers.stop_listening()
+        self._peers = None
+        with contextlib.suppress(OSError, RuntimeError):  # The job may well train without them.
+            self._peers = Peers(self._scratch.folder.name, self._on_alarm)
+            self._undo.callback(self._peers.stop_listening)  # It keeps its store up for others.
+            self._interim.is_first_to_report = self._peers.is_first_to_report
 
     def _run_spawned(self, run: Callable[[], Any]) -> Any:
         self._begin()

@@ -1,4 +1,4 @@
-"""Ranks tell each other that the run is over through their store, which needs no collective."""
+"""Ranks tell each other that the run is over through a store, which needs no collective."""
 
 from __future__ import annotations
 
@@ -6,15 +6,19 @@ import _thread
 import contextlib
 import json
 import os
+import socket
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
 from nandiag import plain
 from nandiag.compat import ranks
+from nandiag.job.ranks import own_address
 from nandiag.protocol import Answer, Reply
 
 _POLL = 0.05
@@ -22,6 +26,7 @@ _ALARM_POLL = 0.25
 _SILENCE = 8.0  # Seconds. A rank that has said nothing for this long after the alarm is dead.
 _LINGER = 10.0  # For a rank that ends well. The others may be waiting for it in a collective.
 _GRACE = 2.0  # For a rank that has only just joined the process group.
+_CONNECT_WAIT = timedelta(seconds=10)
 _LONGEST_WAIT = 1800.0
 
 
@@ -31,9 +36,10 @@ class Peers:
     def __init__(self, command: str, on_alarm: Callable[[bool], None]) -> None:
         """`command` names the command above this rank. `on_alarm` is told whether to stop."""
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._store = ranks.default_store()  # Holding it also keeps rank 0's server up.
+        is_launchers = os.getenv("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        self._store = ranks.default_store() if is_launchers else _store_of_our_own(self.rank)
         self._command, self._on_alarm = command, on_alarm
-        self._hosts_store = self.rank == 0 and os.getenv("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        self._hosts_store = self.rank == 0 and not is_launchers
         self._asking, self._posted = threading.Lock(), False
         # A launcher that restarts the job keeps its store, with all that the last attempt said.
         self._before = {key: self._count(key) for key in ("alarms", "stops")}
@@ -79,6 +85,10 @@ class Peers:
             self._say(f"alive/{self.rank}")
             self._on_alarm(must_stop)
 
+    def stop_listening(self) -> None:
+        with self._asking:
+            self._posted = True
+
     def sound_alarm(self, must_stop: bool) -> None:
         """Ask all ranks for their answers. After a mere error, their launcher decides the rest."""
         with contextlib.suppress(RuntimeError):
@@ -93,8 +103,7 @@ class Peers:
         return True
 
     def post(self, answer: Answer) -> None:
-        with self._asking:
-            self._posted = True
+        self.stop_listening()
         brief = answer if answer.diagnosis.fault or self.rank == 0 else _without_history(answer)
         self._say(f"answer/{self.rank}", json.dumps(plain.dump(brief)))
 
@@ -137,6 +146,27 @@ class Peers:
                         break
                     time.sleep(_POLL)
         return tuple(left)
+
+
+def _store_of_our_own(rank: int) -> Any:
+    """One that rank 0 hosts. The job's own must end with its group, for the next to be made."""
+    theirs, key = ranks.default_store(), "nandiag/store"
+    if rank == 0:
+        interface, host = own_address()
+        family = socket.AF_INET6 if ":" in interface else socket.AF_INET
+        server = socket.create_server((interface, 0), family=family)
+        port = server.getsockname()[1]
+        options: Any = {"wait_for_workers": False, "master_listen_fd": server.detach()}
+        store = dist.TCPStore(host, port, is_master=True, timeout=_CONNECT_WAIT, **options)
+        theirs.set(key, json.dumps([host, port]))
+        return store
+    deadline = time.monotonic() + _SILENCE
+    while not theirs.check([key]):
+        if time.monotonic() > deadline:  # Rank 0 runs without nandiag.
+            return theirs
+        time.sleep(_POLL / 10)
+    host, port = json.loads(theirs.get(key))
+    return dist.TCPStore(host, port, timeout=_CONNECT_WAIT)
 
 
 def _without_history(answer: Answer) -> Answer:

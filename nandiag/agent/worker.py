@@ -51,7 +51,10 @@ def _check_checkpoint(restore: Restore) -> Reply:
                 "Test the fix with `nandiag run`."
             )
         return Reply(recorded_launch=stored.launch)
-    step = saved.step_of(path, file.inventory.step) or 0
+    step = (
+        saved.step_of(path, file.inventory.step, Path(restore.checkpoint) if is_a_job else None)
+        or 0
+    )
     runs_up = step > 0 and not (restore.skip_ahead or file.resumed_by)
     restore = replace(restore, checkpoint=str(path), step=step, runs_up=runs_up)
     return Reply(restore=replace(restore, is_far=is_a_job or runs_up))

@@ -149,7 +149,8 @@ def _next_command(
 ) -> list[object]:
     if recorded is None or not (diagnosis.scan or diagnosis.fault):
         return []
-    is_dead_end = diagnosis.scan and diagnosis.fault and not diagnosis.scan.last_clean
+    scan = diagnosis.scan
+    is_dead_end = scan and (diagnosis.fault or scan.checkpoints) and not scan.last_clean
     if diagnosis.scan:
         recorded = Launch(_script_that_wrote(Path(diagnosis.target or "")))
         if is_dead_end or not recorded.script:

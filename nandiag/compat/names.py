@@ -65,6 +65,12 @@ def global_module_hooks() -> list[Any]:
     return [table for name, table in scope.items() if name.endswith("hooks") and "global" in name]
 
 
+def custom_op_functions() -> list[Any]:
+    """The Python functions behind the ops that `torch.library.custom_op` has made."""
+    ops = list(torch._library.custom_ops.OPDEFS.values())
+    return [function for op in ops for function in (op._init_fn, op._backward_fn)]
+
+
 def module_tables(modules: list[nn.Module]) -> list[dict[str, Any]]:
     """The modules' tables of attributes, and of parameters, which `functional_call` swaps.
 

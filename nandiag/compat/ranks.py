@@ -95,10 +95,10 @@ def store_host() -> str | None:
     return getattr(store, "host", None)
 
 
-def own_store() -> Any:
-    """The ranks' store, by a connection that a wait of the script's can't block."""
+def own_connection() -> Any:
+    """One to the ranks' store that no wait of the script's can block. None if torch has none."""
     store = default_store()
-    return store.clone() if store_host() and hasattr(store, "clone") else store
+    return store.clone() if store_host() and hasattr(store, "clone") else None
 
 
 def default_store() -> Any:

@@ -34,6 +34,7 @@ REQUIRED = {
     "torch._C._nn": "binary_cross_entropy",
     "torch._functorch.apis": "vmap_impl",
     "torch._functorch.eager_transforms": "grad_and_value_impl",
+    "torch._library.custom_ops.CustomOpDef": "_backward_fn _init_fn",
     "torch._library.simple_registry": "find_torch_dispatch_rule",
     "torch._ops": "HigherOrderOperator",
     "torch._ops.OpOverload": "_op _op_dk _schema",

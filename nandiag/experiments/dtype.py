@@ -66,7 +66,8 @@ class Widening:
     def __init__(self, bench: Bench, parts: Iterable[Part], searches: bool = False) -> None:
         """If it `searches`, it also takes in each part in which a 16-bit result overflows."""
         self.parts = dict.fromkeys(parts)
-        self.needs_autocast = False  # A product outside these parts was given float32.
+        # The models in which a product outside these parts was given float32. None is no model.
+        self.need_autocast: dict[str | None, None] = {}
         self.near_overflow: dict[Part, None] = {}  # As a search has found.
         self._leaves = bench.subject.tape.leaves
         self._phases = {"forward", bench.culprit.site.phase} if searches else set()
@@ -103,7 +104,8 @@ class Widening:
             return call.converted(_FLOAT32).run()
         if self._is_given_float32(call):
             if op.forward is not None or _is_product(op):
-                self.needs_autocast |= op.forward is None
+                if op.forward is None:
+                    self.need_autocast[op.site.model] = None
                 call = call.as_recorded()
             else:
                 self._ran_wide.add(call.entry)
@@ -177,9 +179,28 @@ def experiment(bench: Bench) -> None:
         bench.blame = bench.blame or Blame("precision", "In a wider dtype, this step is finite.")
 
 
+def _with_tied_layers(bench: Bench, parts: list[Part]) -> list[Part]:
+    """`layer.float()` also widens a 16-bit weight for every other layer that shares it."""
+    readers: dict[object, list[Part]] = {}
+    for _, op in bench.values.ops():
+        for view in op.reads if op.site.phase == "forward" and op.site.layer is not None else ():
+            leaf = bench.subject.tape.leaves.get(view.storage)
+            if leaf and leaf.arrival.phase == "state" and view.dtype in HALF:
+                readers.setdefault((view.storage, view.span), []).append(Part.of(op))
+    layers = [part for part in parts if not part.line]
+    tied = (
+        own
+        for own in readers.values()
+        if any(layer.holds(part) for layer in layers for part in own)
+    )
+    return [*parts, *(p for own in tied for p in own if not any(q.holds(p) for q in parts))]
+
+
 def _attempt(bench: Bench, parts: Iterable[Part]) -> tuple[Widening, Run] | None:
-    widening = Widening(bench, parts)
+    widening = Widening(bench, _with_tied_layers(bench, list(parts)))
     run = bench.run(widening)
+    if None in widening.need_autocast and not _is_under_autocast(bench):
+        return None  # The code to paste can't reach a product in the script's own loop.
     if run:
         bench.record("dtype", f"{_named(widening.parts)} in float32", run.is_finite)
     return (widening, run) if run and run.is_finite and bench.agrees(run) else None
@@ -261,10 +282,10 @@ def _cure(bench: Bench, widening: Widening) -> Cure:
     assert bench.half
     if _has_own_cast(bench, parts):
         change += f", with no cast to {dtype_name(bench.half)} there"
-    if widening.needs_autocast and not _is_under_autocast(bench):
+    if widening.need_autocast and not _is_under_autocast(bench):
         change += ", and the rest under autocast"
-        model = _variable(bench.culprit.site.model)
-        code.append(_AUTOCAST.format(model=model, device=device, dtype=bench.half))
+        for model in map(_variable, widening.need_autocast):
+            code.append(_AUTOCAST.format(model=model, device=device, dtype=bench.half))
     return Cure("dtype", change, "\n".join(code), tuple(part.layer or "" for part in layers))
 
 

@@ -42,6 +42,7 @@ class Channel:
         self.changed = threading.Condition()  # Guards all trees.
         family = socket.AF_INET6 if ":" in interface else socket.AF_INET
         self._server = socket.create_server((interface, 0), family=family)
+        self._server.settimeout(None)  # The script may have set a default.
         self.port, self.password = self._server.getsockname()[1], secrets.token_hex(16)
         self._address_of = address_of
         self._trees: dict[str, _Tree] = {}
@@ -102,7 +103,9 @@ class Channel:
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             while True:
-                _thread.start_new_thread(self._read, (self._server.accept()[0],))
+                connection = self._server.accept()[0]
+                connection.settimeout(None)
+                _thread.start_new_thread(self._read, (connection,))
 
     def _read(self, connection: socket.socket) -> None:
         with contextlib.suppress(OSError, ValueError), connection, connection.makefile() as lines:

@@ -59,9 +59,9 @@ class Ranks:
         if not self.are_several:
             return
         with contextlib.suppress(OSError, RuntimeError):  # Then it is absent from each vote.
-            rank, store, (interface, host) = dist.get_rank(), ranks.own_store(), _own_address()
+            rank, store, (interface, host) = dist.get_rank(), ranks.default_store(), own_address()
             store.delete_key(_key(rank))  # From before a restart.
-            address_of = functools.partial(_address_of, store)
+            address_of = functools.partial(_address_of, ranks.own_connection())
             self._channel = channel = Channel(rank, interface, address_of, self._comparable_counts)
             store.set(_key(rank), json.dumps([host, channel.port, channel.password]))
 
@@ -123,16 +123,17 @@ def _key(rank: int) -> str:
     return f"nandiag/address/{rank}"
 
 
-def _address_of(store: Any, rank: int) -> Address | None:
+def _address_of(connection: Any, rank: int) -> Address | None:
     """None for a rank that runs without nandiag."""
-    with contextlib.suppress(RuntimeError):  # The store went down with a rank.
+    with contextlib.suppress(RuntimeError, ValueError):  # The store or the group is gone.
+        store = connection or ranks.default_store()  # Holding that would outlast its group.
         if store.check([_key(rank)]):
             host, port, password = json.loads(store.get(_key(rank)))
             return host, port, password
     return None
 
 
-def _own_address() -> tuple[str, str]:
+def own_address() -> tuple[str, str]:
     """The interface that leads to the ranks' store, and the name by which the others reach it."""
     host = ranks.store_host() or socket.gethostname()
     family, kind, _, _, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]

@@ -47,7 +47,8 @@ class Rewind:
         """What the step's code starts from."""
         registry = self._job.registry
         weights = (tracked.tensor for tracked in registry.parameters())
-        return [*registry.roots(), *weights, *call_log.calls, *names.global_module_hooks()]
+        reached_by_torch = [*names.global_module_hooks(), *names.custom_op_functions()]
+        return [*registry.roots(), *weights, *call_log.calls, *reached_by_torch]
 
     def save(self, roots: Iterable[Any]) -> None:
         """Have all that these lead to put back too."""

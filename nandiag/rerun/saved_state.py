@@ -186,16 +186,17 @@ class SavedState:
         for part in dense_parts(tensor):
             has_room = len(self._values) < _MOST_SMALL_TENSORS
             is_small = 0 < part.numel() <= _SMALL_TENSOR and part.untyped_storage().nbytes() > 0
-            if has_room and is_small:
+            is_shared = part.is_cpu and part.is_shared()  # Another process may be writing it.
+            if has_room and is_small and not is_shared:
                 self._values.append((part.detach(), part.detach().clone()))
         return found
 
     def _save_array(self, own: Any) -> None:
         if not hasattr(own, "flags"):  # One of Python's own.
             self._arrays.append((own, own[:]))
-        elif own.flags.writeable and own.nbytes <= _LARGEST_ARRAY:
+        elif own.flags.writeable and own.nbytes <= _LARGEST_ARRAY and _is_private(own):
             self._arrays.append((own, own.copy()))
-        elif own.flags.writeable and self._strict:
+        elif own.flags.writeable and (self._strict or not _is_private(own)):
             own.flags.writeable = False
             self._arrays.append((own, None))
             self._arrays.sort(key=lambda pair: getattr(pair[0], "base", None) is not None)
@@ -217,6 +218,13 @@ def _may_be_rebound(value: Any) -> bool:
 def _is_array(value: Any) -> bool:
     numpy = sys.modules.get("numpy")
     return issubclass(type(value), (bytearray, array.array, *([numpy.ndarray] if numpy else [])))
+
+
+def _is_private(own: Any) -> bool:
+    """Whether a NumPy array's memory is this process's alone, and no file's."""
+    while _is_array(own) and getattr(own, "base", None) is not None:
+        own = own.base
+    return not own.is_shared() if isinstance(own, Tensor) else _is_array(own)
 
 
 def _bytes_of(own: Any) -> bytes:

@@ -13,6 +13,12 @@ from nandiag.job.job import Job
 from nandiag.protocol import Restore
 from nandiag.restore.restorer import Restorer
 from nandiag.restore.state import Refuse
+from nandiag.tensors import stats
+
+_RESUMED_LATER = (
+    "The script starts from weights that hold NaN, as if it resumes from a later checkpoint. "
+    "Have it resume from that of step {step}, or start from the beginning."
+)
 
 
 class LoadSaved(Restorer):
@@ -59,11 +65,27 @@ class LoadSaved(Restorer):
         elif not step or self._restore.skip_ahead:
             self._arrive("The batches and schedules were those of the script's own start, step 0.")
             self._load()
+        elif is_first and self._holds_bad_weights():
+            self._refuse(UsageError(_RESUMED_LATER.format(step=step)))
         elif done >= step and self._has_these_weights():
-            self._arrive(f"The script ran up to step {step}, and came to the file's very weights.")
-        elif done >= step:
-            self._arrive(f"The script ran up to step {done}, and the file was loaded there.")
+            self._arrive(
+                f"The script ran up to step {done}, and came to the file's very weights.", done
+            )
+        elif done >= step + self._may_count_from_zero:
+            self._arrive(f"The script ran up to step {done}, and the file was loaded there.", done)
             self._load()
+
+    @property
+    def _may_count_from_zero(self) -> bool:
+        """Whether the file's step may be the index of the last one made, and not their number."""
+        slots = (slot for own in self._file.inventory.optimizers for slot in own.slots[:1])
+        counts = [slot.state["step"] for slot in slots if "step" in slot.state]
+        return not any(count == self._restore.step for count in counts)
+
+    def _holds_bad_weights(self) -> bool:
+        with unobserved():
+            weights = (tracked.tensor for tracked in self._job.registry.parameters())
+            return any("nan" in stats.kinds_in(weight) for weight in weights)
 
     def _has_these_weights(self) -> bool:
         registry = self._job.registry
@@ -74,13 +96,15 @@ class LoadSaved(Restorer):
             self._refuse(error)
             raise
 
-    def _arrive(self, how: str) -> None:
+    def _arrive(self, how: str, done: int = 0) -> None:
+        """`done`: the job's steps so far, if the script has made them itself."""
         job, frameworks = self._job, self._history.framework_steps
         self._is_there, now = True, job.counter.step(job.counter.now)
         job.notes.note(how)
         if self._restore.step and not self._is_handed_over:
-            frameworks.count_from(now, self._restore.step)
-        self._steps.stop_after(self._wanted and now + self._wanted)
+            frameworks.count_from(now, done or self._restore.step)
+        beyond = max(0, done - self._restore.step)
+        self._steps.stop_after(self._wanted and now - beyond + self._wanted)
 
     def _load(self) -> None:
         job = self._job

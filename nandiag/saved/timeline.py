@@ -17,7 +17,8 @@ from nandiag.verdict.scan import Logged, Scanned, of_timeline
 Track = Callable[[list[Path]], Iterable[Path]]
 
 _MOST_POINTS = 2000
-_STEP_IN_NAME = re.compile(r"(?:step|iter(?:ation)?|checkpoint|ckpt)s?[-_=]?(\d+)(?!.*epoch)", re.I)
+_STEP_IN_NAME = re.compile(r"(?:step|iter(?:ation)?)s?[-_=]?(\d+)", re.I)
+_NUMBERED_FOLDER = re.compile(r"checkpoint-(\d+)")
 
 
 def checkpoints_of(job: Path) -> list[Path]:
@@ -38,13 +39,15 @@ def _checkpoint_around(path: Path, job: Path) -> Path:
 
 
 def _step_in_name(path: Path) -> int | None:
-    found = _STEP_IN_NAME.search(path.name) or _STEP_IN_NAME.search(path.parent.name)
+    found = _STEP_IN_NAME.search(path.name) or _NUMBERED_FOLDER.fullmatch(path.name)
     return int(found[1]) if found else None
 
 
-def step_of(path: Path, stored: int) -> int | None:
-    """The step that a checkpoint holds, or else the one that its name gives."""
-    return stored or _step_in_name(path)
+def step_of(path: Path, stored: int, job: Path | None = None) -> int | None:
+    """The step that a checkpoint holds, or else the one that its name within the job gives."""
+    names = [path, *(parent for parent in path.parents if job in parent.parents)]
+    named = (_step_in_name(name) for name in names if name != job)
+    return stored or next((step for step in named if step is not None), None)
 
 
 def scan_job(job: Path, trust: bool, track: Track = iter) -> Diagnosis:
@@ -54,16 +57,14 @@ def scan_job(job: Path, trust: bool, track: Track = iter) -> Diagnosis:
         name = path.relative_to(job).as_posix()
         try:
             file = open_saved(path, trust=trust, whole=path != job)
-            step = (
-                step_of(path, file.inventory.step) if path != job else file.inventory.step or None
-            )
+            step = step_of(path, file.inventory.step, job)
             has_weights = any(found.is_state_dict for found in file.inventory.weights)
             scanned.append(Scanned(str(path), name, step, scan(file), has_weights))
             del file
         except NoCheckpoint:
             notes.append(f"Not opened: {name}.")
         except UsageError as error:  # A job may die in the middle of a save.
-            scanned.append(Scanned(str(path), name, _step_in_name(path), None, False))
+            scanned.append(Scanned(str(path), name, step_of(path, 0, job), None, False))
             notes.append(str(error).partition("\n")[0])
     log = logs.most_telling_log(job, notes)
     logged = Logged(str(log.path), log.first_bad_step, _curve(log)) if log else None

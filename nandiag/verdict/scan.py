@@ -133,7 +133,7 @@ def _last_clean(
     clean = [own for own in earlier if own.finite and own.has_weights]
     bad_step = first_bad.step if first_bad else logged_step
     dated = [own for own in clean if own.step is not None]
-    if bad_step is not None:
+    if dated and bad_step is not None:
         return next((own for own in reversed(dated) if (own.step or 0) < bad_step), None)
     return next(reversed(dated or clean), None)
 

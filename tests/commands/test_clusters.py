@@ -239,3 +239,29 @@ def test_memory_that_a_collective_is_about_to_fill_is_no_origin():
     source = source.replace("torch.randn(4, 8)", "torch.randn(4, 8, requires_grad=True)")
     report = nandiag("run", write(source), "--on-fault", "skip").report
     assert (report["fault"]["origin"]["rank"], report["later_faults"]) == (1, [])
+
+
+def test_a_job_that_makes_its_group_again_and_sets_a_default_timeout():
+    write(f"""
+        import os, socket, time, torch._dynamo, torch.distributed as dist
+        from datetime import timedelta
+
+        def train(rank):
+            socket.setdefaulttimeout(0.2)
+            for fold in range(3):
+                address = "tcp://127.0.0.1:{free_port()}"
+                dist.init_process_group("gloo", address, timedelta(seconds=60), 2, rank)
+                time.sleep(0.5)
+                model = nn.Linear(4, 1)
+                optimizer = torch.optim.SGD(model.parameters(), 0.1)
+                model(torch.ones(4)).backward()
+                dist.all_reduce(model.weight.grad)
+                optimizer.step()
+                dist.barrier()
+                dist.destroy_process_group()
+                time.sleep(1 + (rank + fold) % 2)
+            os._exit(0)
+
+        torch.multiprocessing.start_processes(train, nprocs=2, start_method="fork")
+    """)
+    assert nandiag("watch", "train.py", "--on-fault", "skip").code == 0

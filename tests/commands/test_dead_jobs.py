@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from running import environment, line_of, nandiag, write
 
 pytestmark = pytest.mark.usefixtures("scratch")
@@ -29,14 +30,14 @@ PLAIN = """
     import os, sys
     model = nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    x = torch.randn(60, 2, 4)
+    x = torch.randn(65, 2, 4)
     x[52, 1] = torch.nan
     first = 0
-    if "resume" in sys.argv:
-        model.load_state_dict(torch.load("job/step-40.pt")["model"])
-        first = 40
+    if "resume" in sys.argv or "newest" in sys.argv:
+        first = 40 if "resume" in sys.argv else 60
+        model.load_state_dict(torch.load(f"job/step-{first}.pt")["model"])
     os.makedirs("job", exist_ok=True)
-    for step in range(first, 30 if "short" in sys.argv else 60):
+    for step in range(first, 30 if "short" in sys.argv else 65):
         optimizer.zero_grad()
         model(x[step]).square().mean().backward()
         optimizer.step()
@@ -57,9 +58,18 @@ def test_a_plain_loop_meets_the_batches_that_followed_its_checkpoint():
     origin = nandiag(*script, "--steps", 13, "--", "resume").report["fault"]["origin"]
     assert (origin["step"], origin["framework_step"]) == (12, 52)
     assert nandiag(*script, "--", "short").report["verdict"] == "inconclusive"
+    refused = nandiag(*script, "--", "newest")
+    assert refused.code == 2 and "resumes from a later checkpoint" in " ".join(refused.err.split())
     skipped = nandiag(*script, "--steps", 20, "--skip-ahead")
     assert skipped.code == 0 and "those of the script's own start" in skipped.out
     assert files_of_job() == before
+
+
+def test_a_step_that_is_the_loops_index():
+    die(PLAIN.replace('"step": step + 1', '"step": step'))
+    report = nandiag("replay", "job", "--script", "train.py").report
+    assert report["fault"]["origin"]["framework_step"] == 52
+    assert "ran up to step 40, and came to the file's very weights" in " ".join(report["notes"])
 
 
 def test_a_trainer_with_a_lora_adapter_resumes_and_its_folder_stays():
@@ -179,3 +189,35 @@ def test_the_line_that_made_a_nan_in_a_worker(command):
 def test_a_nan_that_only_a_worker_makes_is_not_pinned_on_a_line():
     report = nandiag("run", write(WORKER), "--", "elsewhere").report
     assert report["fault"]["origin"]["op"] is None and "num_workers=0" in report["notes"][0]
+
+
+def test_loading_a_batch_again_leaves_what_the_workers_write_meanwhile():
+    write("""
+        import time, numpy as np
+
+        class Cached(torch.utils.data.Dataset):
+            def __init__(self):
+                self.cache = np.memmap("cache.dat", "float32", "w+", shape=(3,))
+
+            def __len__(self):
+                return 3
+
+            def __getitem__(self, index):
+                if torch.utils.data.get_worker_info() is None:
+                    self.tell_worker.set()
+                    while not self.cache[1]:
+                        time.sleep(0.01)
+                else:
+                    if index == 1:
+                        self.tell_worker.wait()
+                    self.cache[index] = index + 1
+                return torch.zeros(4) / index
+
+        data = Cached()
+        data.tell_worker = torch.multiprocessing.Event()
+        model = nn.Linear(4, 1)
+        for batch in torch.utils.data.DataLoader(data, 1, num_workers=1):
+            model(batch).sum().backward()
+    """)
+    assert nandiag("run", "train.py").report["fault"]["origin"]["op"] == "aten.div.Tensor"
+    assert torch.from_file("cache.dat", size=3)[:2].tolist() == [1, 2]

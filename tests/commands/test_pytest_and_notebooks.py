@@ -35,6 +35,10 @@ def test_sound_after_it():
 def test_meant_to():
     train(0)
 
+class Old(__import__('unittest').TestCase):
+    def test_nan(self):
+        train(0)
+
 def test_skips():
     pytest.skip()
 
@@ -46,11 +50,20 @@ def test_own_failure():
 @pytest.mark.parametrize("flags", [[], ["--nandiag"], ["--nandiag=watch"]])
 def test_pytest_checks_each_test_by_itself(flags):
     Path("test_it.py").write_text(SUITE)
-    words = [sys.executable, "-m", "pytest", "-p", "nandiag.pytest_plugin", *flags, "test_it.py"]
-    env = environment(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    words = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-p",
+        "nandiag.pytest_plugin",
+        *flags,
+        "test_it.py",
+        "-rN",
+    ]
+    env = environment(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", CI="")
     out = subprocess.run(words, env=env, capture_output=True, text=True).stdout
-    assert ("2 failed, 3 passed, 1 skipped" if flags else "1 failed, 4 passed, 1 skipped") in out
-    assert ("test_it.py:9 in train" in out, "something else" in out) == (bool(flags), True)
+    assert ("3 failed, 3 passed, 1 skipped" if flags else "1 failed, 5 passed, 1 skipped") in out
+    assert (out.count("test_it.py:9 in train"), "something else" in out) == (2 * bool(flags), True)
 
 
 CELLS = [

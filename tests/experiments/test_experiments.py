@@ -1,6 +1,7 @@
 """Each kind of experiment finds its cure, and a script that is given that cure runs clean."""
 
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -283,3 +284,34 @@ def test_experiments_give_way_to_memory_and_tell_of_their_progress(monkeypatch, 
     with pytest.raises(nandiag.NonFiniteError), nandiag.diagnose():
         (model(torch.ones(1)) * 0).log().backward()
     assert "nandiag: Looking for a cure: 1 tried" in capfd.readouterr().err
+
+
+TIED = """
+    model = nn.Sequential(nn.Embedding(20, 16), nn.Linear(16, 16), nn.Linear(16, 20, bias=False))
+    model[2].weight = model[0].weight
+    model[0].weight.data *= 130
+    model.half()
+    exec(open("cure.py").read())
+    x = torch.randint(20, (8,))
+    (F.cross_entropy(model(x).float(), x) * 1e-3).backward()
+"""
+OUTSIDE = """
+    class Pool(nn.Module):
+        def forward(self, x):
+            return x.square().mean(-1, keepdim=True).sqrt() * x * 1e-5
+    model = nn.Sequential(nn.Linear(16, 16), Pool()).half()
+    exec(open("cure.py").read())
+    x, prototypes = (torch.randn(8, 16) * 400).half(), torch.randn(16, 5).half()
+    F.cross_entropy((model(x) @ prototypes).float(), torch.randint(5, (8,))).backward()
+"""
+
+
+def test_the_code_for_a_tied_layer_runs_as_pasted():
+    Path("cure.py").write_text("")
+    Path("cure.py").write_text(diagnose(TIED).fault.cure.code)
+    assert diagnose(TIED).verdict == "clean"
+
+
+def test_no_layer_is_widened_if_the_script_itself_would_mix_dtypes():
+    Path("cure.py").write_text("")
+    assert diagnose(OUTSIDE).fault.cure.code == "torch.bfloat16"

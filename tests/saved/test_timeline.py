@@ -115,3 +115,12 @@ def test_packed_four_bit_weights_are_no_numbers_but_their_scales_are():
     save_file(tensors, "m.safetensors")
     found = saved.scan(saved.open_saved(Path("m.safetensors"))).scan
     assert [own.name for own in found.nonfinite] == ["fc.weight.absmax"]
+
+
+def test_neither_the_folders_name_nor_an_epoch_is_a_step():
+    for number in (1, 2):
+        save(f"step_2026/checkpoint_{number}.pt", epoch=number)
+    Path("step_2026/log.csv").write_text("step,loss\n1,1.0\n2,nan\n")
+    found = scan("step_2026").scan
+    assert [own.step for own in found.checkpoints] == [None, None]
+    assert found.last_clean == "step_2026/checkpoint_2.pt"
