@@ -32,7 +32,7 @@ class StatusLine:
         return self
 
     def update(self, steps: Callable[[], int], percent: Callable[[], int] | None = None) -> None:
-        """Draw the line again if that is due. With `percent` or a total, it has a bar."""
+        """Draw the line again if that is due. A search and a replay have a bar."""
         now = time.monotonic()
         if self._stream is None or now - self._drawn < _INTERVAL:
             return
@@ -46,8 +46,9 @@ class StatusLine:
                 self._rows = rows
             total = f" of {self._total}" if self._total and steps() <= self._total else ""
             seconds = now - self._began
+            has_bar = percent or (total and self._command == "replay")
             share = percent() if percent else 100 * steps() // (self._total or 1)
-            bar = f"[{'#' * (share * _BAR // 100):.<{_BAR}}] " if percent or total else ""
+            bar = f"[{'#' * (share * _BAR // 100):.<{_BAR}}] " if has_bar else ""
             text = f"nandiag {self._command}: {bar}{steps()}{total} steps checked, {seconds:.0f} s"
             self._write(
                 f"{_SAVE}\x1b[{rows};1H{_CLEAR}\x1b[2m{text[: columns - 1]}\x1b[0m{_RESTORE}"

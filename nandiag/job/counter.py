@@ -51,6 +51,7 @@ class StepCounter:
         # Up to this many model calls count as preparation, since training is yet to come.
         self.calls_before_training = 0
         self._is_optimizer_idle = False
+        self.has_seen_autograd = False  # Also a pass that is not counted, as in `torch.func.grad`.
         self._has_backward = False  # A pass has begun, though it may not have been counted yet.
         self._updated: set[Hashable] = set()  # The optimizers that have updated in this step.
         self.calls = 0
@@ -107,10 +108,6 @@ class StepCounter:
     def has_passes_for_an_update(self) -> bool:
         """Whether there was a backward pass since the latest update."""
         return self.now.passes > (sum(self._latest.work[:2]) if self._latest else 0)
-
-    @property
-    def is_before_any_pass(self) -> bool:
-        return not (self._has_backward or self.now.passes)
 
     def model_begins(self) -> None:
         now = self.now

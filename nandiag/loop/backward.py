@@ -63,6 +63,7 @@ class BackwardPasses:
         position, counter = job.position, job.counter
         outermost = position.backward is None  # Reentrant checkpointing runs a pass inside a pass.
         if outermost:
+            counter.has_seen_autograd = True
             if counter.has_optimizer and not (counter.now.updates or counter.has_begun_an_update):
                 self._idle_optimizer.backward_begins()
             if not counter.has_optimizer:

@@ -208,7 +208,7 @@ class Updates:
     def _note_if_unseen(self, update: Update) -> None:
         """An update whose backward pass or gradients went unseen has not been checked."""
         job = self._job
-        if job.counter.is_before_any_pass:
+        if not job.counter.has_seen_autograd:
             if job.forward_pass.trains and update.has_gradients:
                 job.notes.not_observed("A backward pass", "the gradients came without autograd")
         elif not update.has_gradients and update.has_moved_weights:

@@ -274,7 +274,7 @@ def test_a_fault_is_delivered_in_every_format_and_the_one_before_is_kept(scratch
     result = nandiag("run", "train.py", "--html", "new/a.html", "--junit", "a.xml", env=github)
 
     assert result.code == 1
-    assert result.out.endswith(" -m nandiag replay nandiag-out/checkpoint.pt\n")
+    assert result.out.endswith(" -m nandiag replay nandiag-out/checkpoint.pt --script train.py\n")
     assert f"::error title=nandiag,file=train.py,line={line_of('.log()')}::" in result.out
     headline = "NaN at step 2 outside any layer, function aten.log.default"
     assert headline in Path("new/a.html").read_text()
