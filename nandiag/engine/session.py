@@ -176,6 +176,7 @@ class Session:
         """Look for harm in what the script did last, or died of, now that it has ended."""
         self.monitor.steps.limit = None
         self.job.position.script_ended()
+        self.job.counter.no_update_follows()
         self._restorer.script_ended()
         if self.device_error():
             return

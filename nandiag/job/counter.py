@@ -54,6 +54,7 @@ class StepCounter:
         self.has_seen_autograd = False  # Also a pass that is not counted, as in `torch.func.grad`.
         self._has_backward = False  # A pass has begun, though it may not have been counted yet.
         self._updated: set[Hashable] = set()  # The optimizers that have updated in this step.
+        self._stepped: set[Hashable] = set()  # Those that made up the step before.
         self.calls = 0
         self.shares_passes = False  # Several optimizers have updated from one backward pass.
         self._latest: _Updated | None = None
@@ -163,7 +164,13 @@ class StepCounter:
         """The optimizers that have not updated are not going to in this step."""
         if self._updated:
             self.now.round.step += 1
-            self._updated = set()
+            self._stepped, self._updated = self._updated, set()
+
+    def no_update_follows(self) -> None:
+        """Settle the last step: it was over if the optimizers of the one before have updated."""
+        has_gone_on = self._latest is not None and self._latest.work != self._work
+        if has_gone_on and self._stepped and self._stepped <= self._updated:
+            self._close_step()
 
     def update_ended(self, optimizer: Hashable, optimizers: int) -> None:
         now = self.now
@@ -171,7 +178,7 @@ class StepCounter:
         self._latest = _Updated(self._work, now.round.step, self._updated)
         complete = len(self._updated) >= optimizers
         if complete:
-            self._updated = set()
+            self._stepped, self._updated = self._updated, set()
         following = Round(now.round.step + complete)
         self.now = Moment(following, now.updates + 1, now.backwards, now.grads, now.calls)
 

@@ -183,6 +183,11 @@ class Updates:
         self._backend.before_applying(update)
         return loss
 
+    def inner_update(self, optimizer: Optimizer) -> None:
+        """The running `step` calls that of this optimizer, as a container of several does."""
+        if self._running and optimizer.param_groups is not self._running.optimizer.param_groups:
+            self._job.state_index.note_inner(optimizer)
+
     def update_ends(self, optimizer: Optimizer) -> None:
         job, update = self._job, self._running
         if not job.observing:

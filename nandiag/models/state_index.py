@@ -45,6 +45,7 @@ class StateIndex:
         self._versions: dict[str, tuple[int, int]] = {}
         self._members: dict[int, list[int]] = {}  # The ids of each optimizer's parameters.
         self._optimizers = 0
+        self._inner: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._has_buffers = False
 
     def _refresh(self) -> None:
@@ -65,10 +66,15 @@ class StateIndex:
 
     @property
     def optimizer_count(self) -> int:
+        """How many optimizers the script itself steps."""
         self._refresh()
         if self._optimizers > 1:  # One may have been replaced since.
-            self._optimizers = len(self._registry.optimizers)
+            self._optimizers = sum(o not in self._inner for o in self._registry.optimizers)
         return self._optimizers
+
+    def note_inner(self, optimizer: Optimizer) -> None:
+        """Another optimizer steps this one."""
+        self._inner.add(optimizer)
 
     @property
     def has_buffers(self) -> bool:

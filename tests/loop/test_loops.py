@@ -328,3 +328,34 @@ def test_healthy_loop_is_clean_and_unchanged(name, command, capsys):
     expected = capsys.readouterr()
     assert clean(inside(command=command)) == 6
     assert capsys.readouterr() == expected
+
+
+def test_a_container_and_the_optimizers_that_it_steps_count_as_one(command):
+    """The script ends before the update, so no later one can settle the number of the step."""
+    text = """
+        class Container(torch.optim.Optimizer):
+            def __init__(self, parts):
+                self.parts = parts
+                super().__init__([p for o in parts for p in o.param_groups[0]["params"]], {})
+            def step(self):
+                for part in self.parts: part.step()
+        opt = Container([torch.optim.SGD(layer.parameters()) for layer in (model.a, model.b)])
+        for step in range(6):
+            loss = model(x, step == 3).mean()
+            opt.zero_grad(); loss.backward()
+            assert loss.isfinite()
+            opt.step()
+    """
+    assert where(diagnose(script(text), command)) == (3, "forward", "root")
+
+
+def test_an_optimizer_that_is_never_stepped_does_not_hold_back_the_last_step(command):
+    text = """
+        spare = torch.optim.SGD(model.b.parameters())
+        for step in range(6):
+            loss = model(x, step == 3).mean()
+            opt.zero_grad(); loss.backward()
+            assert loss.isfinite()
+            opt.step()
+    """
+    assert where(diagnose(script(text), command)) == (3, "forward", "root")
