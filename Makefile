@@ -41,7 +41,7 @@ test-oldest: .venv-oldest/.installed
 		markdown-it-py safetensors --editable .
 	touch $@
 
-# This one installs nothing: it uses the torch that $(PYTHON) has. docs/gpu.md lists its parts.
+# This one installs nothing: it uses the torch that $(PYTHON) has. Parts: docs/reference/devices.md.
 test-gpu:
 	$(PYTHON) -m sweeps.gpu $(PART) --device $(DEVICE) $(if $(ONLY),--only '$(ONLY)')
 

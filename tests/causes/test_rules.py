@@ -58,7 +58,7 @@ def test_every_cause_has_an_example():
 
 
 def test_every_cause_has_one_row_in_the_docs():
-    page = (Path(__file__).parents[2] / "docs" / "causes.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/causes.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE)
     assert sorted(rows) == sorted({rule.cause for rule in RULES} | WITHOUT_RULE)
 

@@ -119,7 +119,8 @@ def test_mistakes_are_named(text, message):
 
 
 def test_the_manual_lists_every_key():
-    table = (ROOT / "docs/config.md").read_text().partition("## Keys")[2].partition("##")[0]
+    page = (ROOT / "docs/reference/options.md").read_text()
+    table = page.partition("## Keys")[2].partition("##")[0]
     listed = re.findall(r"^\| `([a-z-]+)` \|", table, re.MULTILINE)
     assert sorted(listed) == sorted(field.name.replace("_", "-") for field in fields(Options))
 

@@ -16,7 +16,7 @@ from running import NANDIAG, ROOT, diagnose, environment, inside
 
 from nandiag import files
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(text):
@@ -182,12 +182,11 @@ def test_a_reader_who_follows_the_page_sees_what_it_shows(page, project, scratch
 
 
 def harm_examples():
-    """Each example of run.md's tables as a script, with what it is said to harm or to warn of."""
-    section = (ROOT / "docs/run.md").read_text().partition("## What counts as harm")[2]
-    section = section.partition("### Crashes")[0]
+    """Each example of harm.md's tables as a script, with what it is said to harm or to warn of."""
+    section = (ROOT / "docs/reference/harm.md").read_text()
     ((_, setup),) = blocks(section)
     rows = re.findall(r"^\| [^|]+ \| `([^`]+)` \|(?: `(\w+)` \|)?$", section, re.M)
-    warned = section.partition("### These are warnings")[2]
+    warned = section.partition("## These are warnings")[2]
     assert rows and warned
     return [
         pytest.param(setup + line, reached or None, line in warned, id=line)
@@ -209,15 +208,16 @@ def anchors(page):
 
 
 def test_links_and_options_exist():
-    pages = {page: page.read_text() for page in PAGES}
+    pages = {page: page.read_text() for page in [*PAGES, ROOT / "CHANGELOG.md"]}
     for page, text in pages.items():
         for link, anchor in re.findall(r'(?:\]\(|src=")(?!http)([^)#"]*)#?([^)"]*)', text):
             target = page.parent / link if link else page
             assert target.exists(), (page, link)
             assert not anchor or anchor in anchors(target), (page, link, anchor)
-    for command in ("run", "probe", "replay"):
+    options = pages[ROOT / "docs/reference/options.md"]
+    for command in ("run", "watch", "probe", "replay", "put-back"):
         help_text = subprocess.check_output(
             [*NANDIAG, command, "--help"], text=True, env=environment()
         )
-        for flag in set(re.findall(r"--[a-z][\w-]+", help_text)) - {"--help", "--module"}:
-            assert flag in "".join(pages.values()), flag
+        for flag in set(re.findall(r"--[a-z][\w-]+", help_text)) - {"--help", "--lr"}:
+            assert flag in options, flag

@@ -177,7 +177,7 @@ def test_operands_of_bad_data_and_of_a_foreign_file():
 
 
 def test_every_field_of_the_report_is_documented():
-    page = (ROOT / "docs" / "formats.md").read_text()
+    page = (ROOT / "docs/reference/formats.md").read_text()
     kinds = filter(dataclasses.is_dataclass, vars(diagnosis).values())
     names = {field.name for kind in kinds for field in dataclasses.fields(kind)}
     assert {name for name in names if f"`{name}`" not in page} == set()
