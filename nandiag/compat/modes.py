@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nandiag import frames
 from nandiag.compat.accelerators import capturing
-from nandiag.compat.compiling import uncompiled
+from nandiag.compat.compiling import transparent, uncompiled
 from nandiag.compat.patching import replace, wrap
 
 current_node: Callable[[], Any] = torch._C._current_autograd_node
@@ -114,6 +114,28 @@ class DispatchMode(TorchDispatchMode):
             yield
         finally:
             self.pop_here()
+
+
+def keep_keys_with_the_stack(undo: ExitStack) -> None:
+    """Let a dispatch mode join or leave the stack inside `torch.inference_mode`.
+
+    That puts back the dispatch keys that it began with. Torch would then call a mode that has left,
+    and fail, or pass over one that has joined.
+    """
+    original = torch.inference_mode.__exit__
+
+    @uncompiled
+    def match_keys() -> None:
+        for key in (_c.DispatchKey.Python, _c.DispatchKey.PythonTLSSnapshot):
+            _c._dispatch_tls_set_dispatch_key_included(key, bool(has_dispatch_modes()))
+
+    @transparent
+    def leave(self: Any, *error: Any) -> None:
+        original(self, *error)
+        if not torch.compiler.is_dynamo_compiling():
+            match_keys()
+
+    replace(undo, torch.inference_mode, "__exit__", leave)
 
 
 def _take_dispatch_modes() -> list[Any]:

@@ -126,6 +126,7 @@ PATCHES = (
         _each("_BaseDataLoaderIter", "__next__ _next_index _reset"),
         "each batch and its dataset indices",
     ),
+    _patch("always", "inference_mode.__exit__", "it forgets that a mode has joined or left"),
     _patch("always", "torch.export.export", "an export would trace our hooks and modes"),
     _patch("trace", "torch.compile", "a dispatch mode can't see inside fused kernels"),
     _patch("trace", "torch.fx.traceback.format_stack", "each autograd node gets its forward line"),

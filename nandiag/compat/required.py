@@ -19,6 +19,7 @@ REQUIRED = {
     "torch._C": """_AutoDispatchBelowAutograd _DisableAutocast _DisableFuncTorch
         _ExcludeDispatchKeyGuard _ImperativeEngine _TorchDispatchModeKey _current_autograd_node
         _dispatch_get_all_op_names _dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key
+        _dispatch_tls_set_dispatch_key_included
         _get_dispatch_mode _get_dispatch_stack_at _get_function_stack_at
         _get_privateuse1_backend_name _group_tensors_by_device_and_dtype _is_any_autocast_enabled
         _is_torch_function_mode_enabled _is_tracing _len_torch_dispatch_stack

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import ExitStack
 
 from nandiag.checks.state import StateChecks
-from nandiag.compat import accelerators
+from nandiag.compat import accelerators, modes
 from nandiag.compat.hooks import loaders, training
 from nandiag.history.run_history import RunHistory
 from nandiag.job.job import Job
@@ -54,6 +54,7 @@ class LoopMonitor:
         training.before_saving(undo, self._saving.before_saving)
         training.before_freezing(undo, self.job.registry.before_freezing)
         loaders.tap(undo, self._loading.next_batch)
+        modes.keep_keys_with_the_stack(undo)
 
     def install_after_backend(self, undo: ExitStack) -> None:
         """Notice the updates that the script skips. `watch` must not log this tap with its call."""

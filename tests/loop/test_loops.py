@@ -359,3 +359,14 @@ def test_an_optimizer_that_is_never_stepped_does_not_hold_back_the_last_step(com
             opt.step()
     """
     assert where(diagnose(script(text), command)) == (3, "forward", "root")
+
+
+def test_the_first_model_call_may_be_under_inference_mode(command):
+    text = """
+        with torch.inference_mode():
+            model(x)
+        for step in range(6):
+            opt.zero_grad(); model(torch.randn(8, 4), step == 3 and bad).mean().backward(); opt.step()
+    """
+    assert clean(diagnose("bad = False" + script(text), command)) == 6
+    assert where(diagnose("bad = True" + script(text), command)) == (3, "forward", "root")
