@@ -387,6 +387,8 @@ UPDATES = [
 CONSTANTS = [
     Example("nonfinite_scalar", "mul was given the Python number NaN as its argument other",
             "Python or NumPy", Step(lambda x: x * NAN, [1]), f=lambda x: x * 2.0),
+    Example("nonfinite_scalar", "mul was given a tensor made of the number NaN", "Python or NumPy",
+            Step(lambda x: x * tensor(NAN), [1]), f=lambda x: x * tensor(2.0)),
     Example("nonfinite_scalar", "masked_fill was given the Python number NaN", "Python or NumPy",
             Step(lambda x: masked(x, NAN), ROW), f=lambda x: masked(x, 0.0)),
     Example("nonfinite_scalar", "assigned a constant NaN", "indexing with a mask",

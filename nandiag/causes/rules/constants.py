@@ -92,6 +92,17 @@ def nan_assigned(op: FailingOp) -> Finding:
     )
 
 
+@rule("nonfinite_scalar", "add", "sub", "mul", "div")
+def nan_in_a_tensor_of_one_number(op: FailingOp) -> Finding:
+    for name, value in op.arguments.items():
+        if isinstance(value, Tensor) and not value.dim() and cmath.isnan(value.item()):
+            return (
+                f"{op.name} was given a tensor made of the number NaN as its argument {name}.",
+                "Fix the Python or NumPy code that supplies this number.",
+            )
+    return None
+
+
 @rule("nonfinite_scalar", "lift_fresh", "lift_fresh_copy")
 def nonfinite_literal(op: FailingOp) -> Finding:
     held = summarise("", op.scene.output)
