@@ -44,6 +44,7 @@ class DispatchMode(TorchDispatchMode):
 
     def install(self, undo: ExitStack) -> None:
         undo.enter_context(self)
+        self.stay_out_of_graphs(undo)
         find_rule, own = simple_registry.find_torch_dispatch_rule, type(self)
         # Torch asks this for every op, at the cost of a small kernel. Nobody has a rule for us.
         replace(
@@ -52,10 +53,6 @@ class DispatchMode(TorchDispatchMode):
             "find_torch_dispatch_rule",
             uncompiled(lambda op, kind: None if kind is own else find_rule(op, kind)),
         )
-        for name in ("trace", "trace_module"):  # Their checks of a graph fail under any mode.
-            if hasattr(torch.jit, name):  # Torch 2.16 has neither.
-                wrap(undo, torch.jit, name, self.without)
-        wrap(undo, torch.fx.Tracer, "trace", self.without)  # `make_fx` would record our checks.
         if hasattr(TorchDispatchMode, "supports_higher_order_operators"):
             return
 
@@ -70,6 +67,13 @@ class DispatchMode(TorchDispatchMode):
                 op.python_key_table.pop(type(self), None)
 
         wrap(undo, torch._ops.HigherOrderOperator, "dispatch", dispatch)
+
+    def stay_out_of_graphs(self, undo: ExitStack) -> None:
+        """Leave the stack while torch traces a graph."""
+        for name in ("trace", "trace_module"):  # Their checks of a graph fail under any mode.
+            if hasattr(torch.jit, name):  # Torch 2.16 has neither.
+                wrap(undo, torch.jit, name, self.without)
+        wrap(undo, torch.fx.Tracer, "trace", self.without)  # `make_fx` would record our checks.
 
     def without(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call a function with this mode off the stack."""

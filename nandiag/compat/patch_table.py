@@ -145,7 +145,7 @@ PATCHES = (
         "its lookup costs every op as much as a small kernel",
     ),
     _patch(
-        "trace",
+        "always",
         "torch.jit.trace torch.jit.trace_module Tracer.trace",
         "they would record our checks, or fail under a mode",
     ),

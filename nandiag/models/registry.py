@@ -124,7 +124,11 @@ class ModelRegistry:
 
     def older_models(self) -> set[str]:
         """The names of the models that were made before `overlook_existing`."""
-        return {model.name for key, model in self.models.items() if key in self._woken}
+        return {model.name for key, model in self._listed() if key in self._woken}
+
+    def _listed(self) -> Iterable[tuple[int, Model]]:
+        """A copy to loop over, since the garbage collector may remove a model at any moment."""
+        return self.models.copy().items()
 
     def _is_dormant(self, key: int) -> bool:
         return self._awake is not None and key not in self._awake
@@ -191,7 +195,7 @@ class ModelRegistry:
         self.generation += 1
 
     def _add(self, root: nn.Module, name: str) -> Model:
-        taken = {m.name for key, m in self.models.items() if m.called or not self._is_dormant(key)}
+        taken = {m.name for key, m in self._listed() if m.called or not self._is_dormant(key)}
         unique = next(n for i in range(1, 1 << 30) if (n := _numbered(name, i)) not in taken)
         key = id(root)
         model = Model(unique, weakref.ref(root, lambda _: self._forget(key)))
@@ -258,7 +262,7 @@ class ModelRegistry:
 
     @property
     def stateful(self) -> list[Model]:
-        awake = (m for key, m in list(self.models.items()) if not self._is_dormant(key))
+        awake = (m for key, m in self._listed() if not self._is_dormant(key))
         return [model for model in awake if model.has_state]
 
     def roots(self) -> list[nn.Module]:

@@ -61,6 +61,7 @@ class Watcher(Backend):
         asserting.tap(undo, self._before_asserting)
         recurrent.before_dropout(undo, self.examiner.before_dropout, self._job.queue.is_remote)
         self.preparation.listen(model_calls)
+        self.preparation.dispatcher.stay_out_of_graphs(undo)
         self.preparation.dispatcher.push_here()
         undo.callback(self._end_preparation)
         self.recorder.come_back(0)

@@ -370,3 +370,14 @@ def test_the_first_model_call_may_be_under_inference_mode(command):
     """
     assert clean(diagnose("bad = False" + script(text), command)) == 6
     assert where(diagnose("bad = True" + script(text), command)) == (3, "forward", "root")
+
+
+def test_a_model_may_be_traced_before_its_first_call(command):
+    text = """
+        traced = torch.jit.trace(lambda x: x * 0.5 + 0.25, x)
+        for step in range(6):
+            opt.zero_grad(); model(traced(x), step == 3 and bad).mean().backward(); opt.step()
+    """
+    needs_torchscript(text)
+    assert clean(diagnose("bad = False" + script(text), command)) == 6
+    assert where(diagnose("bad = True" + script(text), command)) == (3, "forward", "root")
