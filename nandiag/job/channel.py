@@ -47,6 +47,7 @@ class Channel:
         self._address_of = address_of
         self._trees: dict[str, _Tree] = {}
         self._outgoing: dict[int, socket.socket] = {}
+        self._incoming: list[socket.socket] = []
         self._process, self._is_closed = os.getpid(), False
         _thread.start_new_thread(self._accept, ())  # Unlisted: some scripts join every thread.
 
@@ -69,7 +70,7 @@ class Channel:
             self._is_closed = True
             for tree in self._trees.values():
                 tree.break_off()
-            for own in (self._server, *self._outgoing.values()):
+            for own in (self._server, *self._outgoing.values(), *self._incoming):
                 with contextlib.suppress(OSError), own:
                     own.shutdown(socket.SHUT_RDWR)
 
@@ -105,6 +106,10 @@ class Channel:
             while True:
                 connection = self._server.accept()[0]
                 connection.settimeout(None)
+                with self.changed:
+                    self._incoming.append(connection)
+                    if self._is_closed:
+                        connection.shutdown(socket.SHUT_RDWR)
                 _thread.start_new_thread(self._read, (connection,))
 
     def _read(self, connection: socket.socket) -> None:
@@ -122,6 +127,7 @@ class Channel:
             connection.recv(1)
         time.sleep(1)  # Its last messages come by another connection.
         with self.changed:
+            connection.close()  # So a vote on a new topic fails to reach that rank too.
             for tree in self._trees.values():
                 if rank in tree.neighbours:
                     tree.break_off()

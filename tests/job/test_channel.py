@@ -1,6 +1,7 @@
 """Votes over real sockets, with a thread for each rank."""
 
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -22,12 +23,12 @@ class Job:
         channel = self.channels[rank]
         return channel and ("127.0.0.1", channel.port, channel.password)
 
-    def vote(self, words, patience=FOR_EVER):
+    def vote(self, words, patience=FOR_EVER, topic="all"):
         """`words` has those of each rank that votes."""
         everyone = range(len(self.channels))
         with ThreadPoolExecutor(len(words)) as pool:
             votes = [
-                pool.submit(self.channels[rank].vote, "all", everyone, own, patience)
+                pool.submit(self.channels[rank].vote, topic, everyone, own, patience)
                 for rank, own in words.items()
             ]
             return {vote.result(timeout=120) for vote in votes}
@@ -72,6 +73,16 @@ def test_nobody_waits_for_a_rank_that_has_ended(job, gone, has_voted):
         job.vote(but())
     job.channels[gone].close()
     assert job.vote(but(gone)) == {frozenset(["fine", ABSENT])}
+
+
+@pytest.mark.parametrize("job", [2], indirect=True)
+@pytest.mark.parametrize("pause", [0, 1.5])
+@pytest.mark.parametrize("gone", [0, 1])
+def test_nor_on_a_new_topic_while_its_process_lives_on(job, gone, pause):
+    job.vote({0: [], 1: []})
+    job.channels[gone].close()
+    time.sleep(pause)
+    assert job.vote({1 - gone: ["fine"]}, topic="new") == {frozenset(["fine", ABSENT])}
 
 
 def test_nobody_waits_for_a_rank_that_runs_without_nandiag(job):
