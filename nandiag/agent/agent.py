@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import faulthandler
+import logging
 import os
 import sys
 import threading
@@ -30,6 +31,7 @@ from nandiag.agent.saving import hold_if_ruined
 from nandiag.compat import ranks
 from nandiag.compat.hooks import training
 from nandiag.compat.patching import wrap
+from nandiag.debugging import swallowing
 from nandiag.diagnosis import with_notes
 from nandiag.engine.answers import Ending
 from nandiag.engine.policies import Owner
@@ -39,6 +41,8 @@ from nandiag.frames import Stack, capture
 from nandiag.protocol import OWNER_VARIABLE, WAIT_VARIABLE, Answer, Reply, Scratch, ScriptRequest
 from nandiag.render.wording import say_at_once
 from nandiag.restore.resume import restorer_for
+
+log = logging.getLogger(__name__)
 
 _GRACE = 2.0  # Seconds that a rank has, after another's alarm, to find its own harm.
 _LONGEST_RERUN = 120.0
@@ -70,6 +74,7 @@ class Agent:
             if self._request.device:  # The command has checked it, in another process.
                 self._placement = devices.place(torch.device(self._request.device), self._undo)
             ranks.on_process_group(self._undo, self._joined_group)
+            ranks.before_leaving_the_job(self._undo, self._leaves_group)
             ranks.on_optimizer(self._undo, self._made_optimizer)
             ranks.around_spawned(self._undo, self._run_spawned)
             os.register_at_fork(after_in_child=self._forked)
@@ -148,6 +153,13 @@ class Agent:
             self._peers = Peers(self._scratch.folder.name, self._on_alarm)
             self._undo.callback(self._peers.stop_listening)  # It keeps its store up for others.
             self._interim.is_first_to_report = self._peers.is_first_to_report
+
+    def _leaves_group(self) -> None:
+        """Answer for the steps so far, since Ray Train kills its workers once they have left."""
+        if self._session and not self._answered:
+            with swallowing(log, "answering for the steps so far"):
+                if answer := self._session.clean_so_far():
+                    self._scratch.send(Reply((answer,)))
 
     def _run_spawned(self, run: Callable[[], Any]) -> Any:
         self._begin()

@@ -166,7 +166,12 @@ def _launch(
         finally:
             job.end()
         mailbox.receive(0)
-        replies, steps = mailbox.replies, mailbox.steps()
+        steps = mailbox.steps()
+        replies = {
+            pid: reply
+            for pid, reply in mailbox.replies.items()
+            if not _is_outdated(reply, steps.get(pid, 0), status)
+        }
         _raise_errors(replies.values())
         return Outcome(
             replies=tuple(replies.values()),
@@ -177,6 +182,12 @@ def _launch(
             interrupted=signals.interruption,
             unreached=tuple(unreached.commands),
         )
+
+
+def _is_outdated(reply: Reply, steps: int, status: int | None) -> bool:
+    """Whether it only says "clean so far", and the process then trained on or the job failed."""
+    clean = [a.diagnosis for a in reply.answers if a.is_interim and not a.diagnosis.fault]
+    return any(status != 0 or steps > diagnosis.steps_run for diagnosis in clean)
 
 
 def _for_the_log(request: Request) -> Request:

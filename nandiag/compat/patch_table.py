@@ -67,6 +67,7 @@ PATCHES = (
         torch.distributed.distributed_c10d.init_process_group Optimizer.__init__""",
         "a process that the script started is followed once it shows that it trains",
     ),
+    _patch("command", "torch.distributed.destroy_process_group", "a launcher may kill it next"),
     _patch("command", "torch.multiprocessing.spawn._wrap", "it hides a worker's error and exit"),
     _patch("command", "sys.exit os._exit", "where and with which status the script exits"),
     _patch("command", "threading.excepthook", "a training thread's error is the script's"),

@@ -121,6 +121,18 @@ def on_process_group(undo: ExitStack, joined: Callable[[], None]) -> None:
             replace(undo, holder, "init_process_group", dist.init_process_group)
 
 
+def before_leaving_the_job(undo: ExitStack, leaves: Callable[[], None]) -> None:
+    """Call `leaves` as the script destroys its default process group."""
+
+    def destroy(original: Any, group: Any = None) -> Any:
+        if group is None or group is dist.group.WORLD:
+            leaves()
+        return original(group)
+
+    if dist.is_available():
+        wrap(undo, dist, "destroy_process_group", destroy)
+
+
 def on_optimizer(undo: ExitStack, made: Callable[[], None]) -> None:
     def init(original: Any, *args: Any, **kwargs: Any) -> None:
         made()

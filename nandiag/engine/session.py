@@ -172,6 +172,19 @@ class Session:
         """What a wait for the device raises, if a kernel has failed there."""
         return accelerators.error_of(self.job.accelerators())
 
+    def clean_so_far(self) -> Answer | None:
+        """An interim answer, if the script has trained and nothing has gone wrong."""
+        job = self.job
+        has_fault = self.has_harm or self.answers.log.answer or job.bad_reads.by_place
+        is_between_steps = job.counter.now.updates and not job.counter.has_passes_for_an_update
+        if has_fault or not (is_between_steps and job.observing):
+            return None
+        self.monitor.steps.check_state(everything=True)
+        with job.suspended(), unobserved(autograd=True):
+            answer = self.answers.of(self._examined(), Ending())
+        is_clean = answer.diagnosis.verdict == "clean" and not self.answers.log.answer
+        return replace(answer, is_interim=True) if is_clean else None
+
     def look_once_more(self, error: BaseException | None, exit_frames: frames.Stack) -> None:
         """Look for harm in what the script did last, or died of, now that it has ended."""
         self.monitor.steps.limit = None

@@ -11,6 +11,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType
@@ -21,6 +22,7 @@ import torch
 from nandiag.compat.hooks import file_writers
 from nandiag.compat.patching import wrap
 from nandiag.debugging import without_warnings
+from nandiag.job import channel
 from nandiag.rerun.stand_ins import CannotBeCopied, other_threads
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -92,7 +94,7 @@ class _Isolation:
     def on_event(self, event: str, args: Any) -> None:
         if not self.applies or _changes_nothing(event, args):
             return
-        if not _is_for_a_cache():
+        if not (_is_for_a_cache() or _is_for_a_vote()):
             raise CannotBeCopied(f"it calls {event}, which can't be taken back")
 
     def before_write(self, file: Any) -> None:
@@ -133,6 +135,11 @@ def _is_for_a_cache() -> bool:
             return False
         frame = frame.f_back
     return False
+
+
+def _is_for_a_vote() -> bool:
+    """Whether nandiag itself is calling another rank."""
+    return any(frame.f_globals is vars(channel) for frame, _ in traceback.walk_stack(None))
 
 
 class _Muted(io.StringIO):

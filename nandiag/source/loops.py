@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import functools
 import sys
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from nandiag import frames
 from nandiag.diagnosis import Frame
@@ -90,11 +92,27 @@ def never_calls_step(stack: frames.Stack) -> bool:
     if not all(syntax.tree_of(file).body for file in running):
         return False
     files = running | frames.user_files()
-    own = {function.name for file in files for function in syntax.functions(file)} - {"step"}
-    for tree in map(syntax.tree_of, files):
-        if any("step" in name for name in syntax.called(tree) - own):
-            return False
-        attributes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
-        if any(node.attr == "step" and "opt" in ast.unparse(node) for node in attributes):
-            return False
-    return True
+    uses = [_uses_of_step(syntax.text_of(file)) for file in files]
+    own = {name for use in uses for name in use.defined} - {"step"}
+    return not any(use.called - own or use.of_an_optimizer for use in uses)
+
+
+class _UsesOfStep(NamedTuple):
+    """The functions of one file whose names have "step" in them."""
+
+    defined: set[str]
+    called: set[str]
+    of_an_optimizer: bool  # It names something like `optimizer.step`, called or not.
+
+
+@functools.cache  # A project may have more files than there are cached trees.
+def _uses_of_step(source: str) -> _UsesOfStep:
+    nodes = list(ast.walk(syntax.parsed(source))) if "step" in source else []
+    defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    called = {syntax.name_called(node) for node in nodes if isinstance(node, ast.Call)}
+    steps = (node for node in nodes if isinstance(node, ast.Attribute) and node.attr == "step")
+    return _UsesOfStep(
+        {name for name in defined if "step" in name},
+        {name for name in called if "step" in name},
+        any("opt" in ast.unparse(node) for node in steps),
+    )

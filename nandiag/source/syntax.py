@@ -8,12 +8,16 @@ import linecache
 from collections.abc import Iterator
 
 
+def text_of(file: str) -> str:
+    return "".join(linecache.getlines(file))
+
+
 def tree_of(file: str) -> ast.Module:
-    return _parsed("".join(linecache.getlines(file)))
+    return parsed(text_of(file))
 
 
 @functools.lru_cache(maxsize=32)
-def _parsed(source: str) -> ast.Module:
+def parsed(source: str) -> ast.Module:
     try:
         return ast.parse(source)
     except SyntaxError:

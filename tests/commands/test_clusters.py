@@ -265,3 +265,67 @@ def test_a_job_that_makes_its_group_again_and_sets_a_default_timeout():
         torch.multiprocessing.start_processes(train, nprocs=2, start_method="fork")
     """)
     assert nandiag("watch", "train.py", "--on-fault", "skip").code == 0
+
+
+KILLED = """
+    import os, signal, sys, torch._dynamo, torch.distributed as dist
+
+    def train(rank):
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        def step():
+            model(torch.ones(4)).backward()
+            optimizer.step()
+        step()
+        if sys.argv[1] == "ruins a weight":
+            model.weight.data.numpy()[0] = float("nan")
+        dist.barrier()
+        dist.destroy_process_group()
+        if sys.argv[1] == "trains on":
+            step()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    fork = torch.multiprocessing.get_context("fork")
+    workers = [fork.Process(target=train, args=(rank,)) for rank in range(2)]
+    [worker.start() for worker in workers], [worker.join() for worker in workers]
+    sys.exit(sys.argv[1] == "fails")
+"""
+
+
+@pytest.mark.parametrize(
+    ("script", "verdict"),
+    [
+        ("ends", "clean"),
+        ("ruins a weight", "nonfinite"),
+        ("trains on", "inconclusive"),
+        ("fails", "script_error"),
+    ],
+)
+def test_workers_that_are_killed_once_they_have_left_their_group(script, verdict):
+    assert nandiag("watch", write(KILLED), "--", script).report["verdict"] == verdict
+
+
+def test_a_second_run_may_make_the_first_call_to_another_rank():
+    write("""
+        import os, rank_exit, torch._dynamo, torch.distributed as dist
+
+        class Net(nn.Linear):
+            def forward(self, x):
+                loss = super().forward(x.sqrt()).sum()
+                dist.all_reduce(loss.detach().clone())  # For the log.
+                return loss
+
+        def train(rank):
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+            model = nn.parallel.DistributedDataParallel(Net(4, 1))
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            for step in range(3):
+                model(torch.full((4,), -1.0 if (step, rank) == (1, 1) else 1.0)).backward()
+                optimizer.step()
+            rank_exit.leave()
+
+        torch.multiprocessing.start_processes(train, nprocs=2, start_method="fork")
+    """)
+    origin = nandiag("watch", "train.py").report["fault"]["origin"]
+    assert (origin["rank"], origin["step"], origin["line"]) == (1, 1, line_of(".sqrt()"))
