@@ -86,6 +86,32 @@ def state_below(roots: Iterable[Any]) -> list[Any]:
     return list(found.values())
 
 
+def state_in_parts(argument: Any) -> list[Any]:
+    """The containers and attribute tables inside an object, such as the layers of a cache.
+
+    Its parts are the objects of its own package. Any other, such as a logger, is left alone.
+    """
+    package = _package_of(argument)
+    found: dict[int, Any] = {id(vars(argument)): vars(argument)}
+    todo = deque(vars(argument).values() if package != "builtins" else ())
+    while todo and len(found) <= _MOST_VISITS:
+        value = todo.popleft()
+        kind = type(value)
+        if kind in _ATOMS or issubclass(kind, nn.Module | Tensor):
+            continue
+        holder: Any = getattr(value, "__dict__", None) if _package_of(value) == package else value
+        is_table = type(holder) is dict
+        is_small = (is_table or type(holder) is list) and len(holder) <= _MOST_ITEMS
+        if is_small and id(holder) not in found:
+            found[id(holder)] = holder
+            todo += holder.values() if is_table else holder
+    return list(found.values())[1:]
+
+
+def _package_of(value: Any) -> str:
+    return str(type(value).__module__).partition(".")[0]
+
+
 def _inside(value: Any) -> list[Any]:
     kind = type(value)
     if kind in MAPPINGS:

@@ -49,6 +49,7 @@ class Output(NamedTuple):
 
 _TENSORS_OR_STAND_INS = (Tensor, Output, Stray)
 _ONE_BATCH, _MICRO_BATCHES = 512 << 20, 32 << 20  # Bytes of a step that is kept for another.
+_ACT_ON_TRAINING = ("backward", "grad", "__set__")
 _SMALL_OUTPUT = 1 << 14  # Elements.
 # How many new tensors a log may hold whatever their size, and how many bytes after those.
 _STREAM, _STREAM_IN_TRAINING = (8, 16 << 20), (64, 512 << 20)
@@ -273,6 +274,13 @@ class CallLog:
         for other in filter(None, (self.earlier, self.previous)):
             other.let_go_of(tensor)
 
+    def let_go_if_large(self, call: LoggedCall) -> None:
+        """Drop the tensors that a model's call has replaced, as in a cache, if they are too big."""
+        with unobserved():
+            replaced = (tensor for own in call.kept for tensor in own.replaced_tensors())
+            if sum(stats.size_of(part) for t in replaced for part in dense_parts(t)) > _ONE_BATCH:
+                call.kept, self.flaw = (), "a model replaced tensors that were too large to keep"
+
     def whole(self, needs_backward: bool) -> CallLog:
         """With as many of the step's earlier parts as a second run depends on."""
         earlier = self.earlier
@@ -305,6 +313,42 @@ class CallLog:
         """The ids of the calls that lie between a backward pass and the next forward pass."""
         later = dropwhile(lambda call: not call.is_backward, self.calls)
         return {id(c) for c in later if c.site.phase == "optimizer" and not c.is_backward}
+
+    def models_unused_after(self, updates: int) -> set[int]:
+        """The ids of earlier model calls that nothing after this update uses, and of their users.
+
+        Their weights may have moved since, so they can fail now where they did not at first.
+        """
+        needed = self._leading_to(lambda call: call.site.moment.updates >= updates)
+        unused: set[int] = set()
+        for index, call in enumerate(self.calls):
+            if index not in needed and (call.has_state or self._sources_of(index) & unused):
+                unused.add(index)
+        return {id(self.calls[index]) for index in unused}
+
+    def only_logging(self) -> set[int]:
+        """The ids of the calls that lead to no model and no backward pass, such as a metric's."""
+        needed = self._leading_to(
+            lambda call: call.has_state or call.compiled or call.name in _ACT_ON_TRAINING
+        )
+        modules = {id(self.calls[index].function) for index in needed if self.calls[index].tables}
+        rest = (call for index, call in enumerate(self.calls) if index not in needed)
+        return {id(call) for call in rest if id(call.function) not in modules}
+
+    def _leading_to(self, is_wanted: Callable[[LoggedCall], bool]) -> set[int]:
+        """The indices of the wanted calls, of those that write, and of all that these use."""
+        needed: set[int] = set()
+        for index, call in reversed(list(enumerate(self.calls))):
+            if index in needed or is_wanted(call) or function_traits(call.name).writes:
+                needed |= {index, *self._sources_of(index)}
+        return needed
+
+    def _sources_of(self, index: int) -> set[int]:
+        """The indices of the calls whose results this one is given, or finds in its model."""
+        call = self.calls[index]
+        found = [*call.given(), *(value for *_, value in self._assignments(index))]
+        found += (self._made_before(index, t) for own in call.kept for t in own.tensors())
+        return {value.call for value in found if type(value) in (Output, Stray)}
 
     def with_previous(self, is_data: Callable[[Tensor], bool], left_out: set[int]) -> CallLog:
         """With the step before, if that left a non-finite value which this one started from.
@@ -349,13 +393,11 @@ class CallLog:
 
     def _starting_tensors(self, left_out: Container[int] = ()) -> Iterator[Tensor]:
         """Those that its calls were given, or found in their models, other than weights."""
-        calls = (call for call in self.calls if id(call) not in left_out)
+        calls = [call for call in self.calls if id(call) not in left_out]
         given = [value for call in calls for value in call.given() if isinstance(value, Tensor)]
-        found = [
-            list(table.values()) for call in self.calls for table in call.found if len(table) > 0
-        ]
+        found = [list(table.values()) for call in calls for table in call.found if len(table) > 0]
         values = (value for own in found for value in own if isinstance(value, Tensor | tuple))
-        kept = (tensor for call in self.calls for own in call.kept for tensor in own.tensors())
+        kept = (tensor for call in calls for own in call.kept for tensor in own.tensors())
         tensors = (*given, *tensors_in(list(values), 2), *kept)
         return (tensor for tensor in tensors if not isinstance(tensor, nn.Parameter))
 

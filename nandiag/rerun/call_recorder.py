@@ -32,6 +32,7 @@ from nandiag.job.channel import Counts
 from nandiag.job.job import Job
 from nandiag.job.position import Site
 from nandiag.loop.forward import ModelCalls
+from nandiag.models.reachable import state_in_parts
 from nandiag.models.registry import Model
 from nandiag.rerun.attributes import Table
 from nandiag.rerun.call_log import CallLog, LoggedCall, is_plain_object, modes_now
@@ -390,10 +391,11 @@ class CallRecorder(FunctionMode):
         state = self._model_states.of(module)
         take_rng = job.rng_reader.read if state.has_user_code else RngState.of_torch
         rng = context.rng if just_taken else take_rng(job.device)
-        tables, inputs = job.registry.tables(module), []
+        tables, inputs, python_state = job.registry.tables(module), [], state.now()
         for value in (*args, *kwargs.values()):
             if not isinstance(value, Tensor) and is_plain_object(value):
                 tables.append(vars(value))
+                python_state += state_in_parts(value)
             for tensor in (
                 (value,) if type(value) is Tensor else tensors_in(value, 2, any_object=True)
             ):
@@ -404,7 +406,7 @@ class CallRecorder(FunctionMode):
         call.rng, call.compiled = rng, compiling.is_compiled(module)
         call.tables, call.found = tables, found_in_tables
         self.changed |= bool(model.buffers) and module.training
-        if python_state := state.now():
+        if python_state:
             call.kept = call_log.python_state.before_call(python_state)
         self.thread.called, self._has_compiled = [], False
         index = len(call_log.calls) - 1
@@ -464,6 +466,7 @@ class CallRecorder(FunctionMode):
         call_log.attributes.after_call(tables)
         if python_state:
             call_log.python_state.after_call(python_state)
+            call_log.let_go_if_large(call)
         if model.parameters and not call.compiled:
             call_log.keep_if_small(index, output)
         model.writes_inputs = bool(model.writes_inputs)

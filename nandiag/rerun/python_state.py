@@ -68,6 +68,14 @@ class Kept(NamedTuple):
     def tensors(self) -> Iterator[Tensor]:
         return iter(()) if is_generator(self.holder) else tensors_in(self.content, 2)
 
+    def replaced_tensors(self) -> list[Tensor]:
+        """The tensors that it held, and that its holder no longer does."""
+        if is_generator(self.holder):
+            return []
+        held = [value for value in self.content if issubclass(type(value), Tensor)]
+        now = set(map(id, Kept.of(self.holder).content)) if held else ()
+        return [tensor for tensor in held if id(tensor) not in now]
+
     def changed(self, change: Callable[[Any], Any], kinds: Any = Tensor) -> Kept:
         """The same, with `change` applied to each value of these kinds."""
         if is_generator(self.holder) or type(self.holder) is set:

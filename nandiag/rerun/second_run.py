@@ -34,7 +34,7 @@ from nandiag.rerun.rewind import Rewind
 from nandiag.rerun.saved_state import SavedState
 from nandiag.rerun.stand_ins import CannotBeCopied
 from nandiag.tensors import stats
-from nandiag.tensors.containers import Named, named_floats
+from nandiag.tensors.containers import Named, named_floats, tensors_in
 from nandiag.trace.tracer import Tracer
 from nandiag.verdict.evidence import Tried
 
@@ -103,6 +103,9 @@ class Rerun:
         self._call_log = recorder.call_log
         self.declined: str | None = None  # Why nothing was run.
         self._comparison: Comparison | None = None
+        self._unused: set[int] = (
+            set()
+        )  # The ids of calls from before an update, which are left out.
         self._withheld: dict[int, list[Named]] = {}  # The latest update's bad gradients.
         self._last_result: Any = None  # Kept alive: it may be what the script died of in NumPy.
 
@@ -230,11 +233,22 @@ class Rerun:
         came_first = self._passes_the_framework or not reached.isdisjoint(("loss", "output"))
         left_out = self._call_log.after_backward() if came_first else set()
         with unobserved(autograd=True):
+            if self._is_harm_in_a_model():
+                left_out |= self._call_log.only_logging()
             longer = self._call_log.with_previous(self._recorder.data.holds, left_out)
         if longer is not self._call_log:
             self._call_log = longer
             self._comparison = Comparison(longer, seen, same_weights=False)
             self._go_back()
+        elif seen and self.crosses_update and self._recorder.call_log.has_backward:
+            with unobserved(autograd=True):
+                self._unused = longer.models_unused_after(self._first.counter.now.updates)
+
+    def _is_harm_in_a_model(self) -> bool:
+        """Whether the harm is to training, or lies in what the last model call returned."""
+        is_from_a_call = any(call.has_state for call in self._call_log.calls[-1:])
+        harms = self._alarm.harms
+        return any(h.in_training or (h.reached == "output" and is_from_a_call) for h in harms)
 
     def _go_back(self) -> None:
         self._rewind.to_start_of(self._call_log)
@@ -245,6 +259,7 @@ class Rerun:
         if call_log.context_before:
             self.tracer.op_buffer.begin_after_update(call_log.context_before)
         left_out = call_log.after_backward() if self._passes_the_framework else set()
+        left_out |= self._unused
         if self._alarm.harms:  # The script has caught their errors.
             left_out |= {id(call) for call in call_log.calls[:-1] if call.has_raised}
         call_log.run_again(partial(self._run_call, make_call), eagerly=True, left_out=left_out)
@@ -282,8 +297,11 @@ class Rerun:
         with self._recorder.noting_inner_calls(called):
             result = self.beneath(call, make)
         self._comparison.call_ended(call, result)
-        if not call.tables and type(result) is torch.Tensor and is_dense(result):
-            self._pass_origin_on(result)
+        # A direct `forward` may return a layer's result as it is.
+        may_have_twins = not call.tables or "output" in self._reached
+        for tensor in tensors_in(result) if may_have_twins else ():
+            if type(tensor) is torch.Tensor and is_dense(tensor):
+                self._pass_origin_on(tensor)
         return result
 
     def _pass_origin_on(self, result: torch.Tensor) -> None:
