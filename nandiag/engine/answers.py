@@ -112,6 +112,8 @@ class Answers:
         ops = tracer.recorder.ops if tracer and not examined.watcher else 0
         skipped = self._policy.skipped_updates
         so_far = progress.progress_of(monitor, ops, self.ranks, absorbed, skipped)
+        if self.log.answer:  # What an earlier fault left in the state was harm.
+            so_far = replace(so_far, tolerated=())
         evidence = Evidence(
             request.command,
             request.device,

@@ -31,6 +31,9 @@ log = logging.getLogger(__name__)
 
 MOST_SKIPS_IN_A_ROW = 20
 
+# Diagnoses the open incident, and returns the answer so far.
+Record = Callable[[], Answer | None]
+
 
 @dataclass(frozen=True)
 class Owner:
@@ -75,8 +78,7 @@ class StopPolicy(Policy):
 class WatchStopPolicy(StopPolicy):
     """`--on-fault stop` under `watch`: a NaN loss in evaluation hurts no state, so it goes on."""
 
-    def __init__(self, job: Job, owner: Owner, record: Callable[[], None]) -> None:
-        """`record` diagnoses the open incident."""
+    def __init__(self, job: Job, owner: Owner, record: Record) -> None:
         super().__init__(job, owner)
         self._record = record
         self._is_harmless = False  # The latest alarm.
@@ -96,7 +98,8 @@ class WatchStopPolicy(StopPolicy):
 
     def on_harm(self, incident: Incident) -> None:
         if self._is_harmless:
-            self._record()
+            if answer := self._record():
+                self._owner.interim(answer)
             return
         if self._reported_in is not None:
             self.why_stopped = "Training went on after this fault, and a later one stopped it."
@@ -106,14 +109,12 @@ class WatchStopPolicy(StopPolicy):
 class ContinuePolicy(StopPolicy):
     """`--on-fault continue`: has each fault recorded, and leaves the script to itself."""
 
-    def __init__(
-        self, job: Job, checks: StateChecks, owner: Owner, record: Callable[[], None]
-    ) -> None:
-        """`record` diagnoses the open incident."""
+    def __init__(self, job: Job, checks: StateChecks, owner: Owner, record: Record) -> None:
         super().__init__(job, owner)
         self._checks, self._record = checks, record
         self._passes = BadPasses(job)
         self._harms: list[Harm] = []  # Of the latest alarm.
+        self._untold: Answer | None = None
         self._reported_in: tuple[int, int] | None = None
         self._ruined: set[tuple[str, str]] = set()  # Weights and buffers, by model and name.
 
@@ -171,10 +172,16 @@ class ContinuePolicy(StopPolicy):
     def on_harm(self, incident: Incident) -> None:
         self._harms = [*incident.harms, *self._harms]
         self._reported_in = self._attempt
-        self._record()
+        self._untold = self._record()
 
     def after_harm(self) -> None:
         harms, self._harms = self._harms, []
+        self._get_past(harms)
+        answer, self._untold = self._untold, None
+        if answer:  # Only now is it certain that training goes on.
+            self._owner.interim(answer)
+
+    def _get_past(self, harms: list[Harm]) -> None:
         for bad in (bad for harm in harms for bad in harm.bad_tensors):
             if bad.tracked:
                 self._checks.harm_checker.tolerate(bad.tracked, bad.kind)
@@ -190,9 +197,7 @@ class SkipPolicy(ContinuePolicy):
 
     may_drop_updates = True
 
-    def __init__(
-        self, job: Job, checks: StateChecks, owner: Owner, record: Callable[[], None]
-    ) -> None:
+    def __init__(self, job: Job, checks: StateChecks, owner: Owner, record: Record) -> None:
         super().__init__(job, checks, owner, record)
         self._buffers = BufferCopies(job.registry)
         self._has_bad_gradients = self._is_dropping = False  # Of the running update.
@@ -217,9 +222,8 @@ class SkipPolicy(ContinuePolicy):
         self._has_bad_gradients |= any(harm.reached == "gradient" for harm in alarm.harms)
         return super().is_new(alarm)
 
-    def after_harm(self) -> None:
+    def _get_past(self, harms: list[Harm]) -> None:
         job = self._job
-        harms, self._harms = self._harms, []
         harmed = [bad.tracked for harm in harms for bad in harm.bad_tensors if bad.tracked]
         put_back = self._buffers.put_back_ruined()
         live = {_key(tracked): tracked for tracked in job.registry.buffers()}

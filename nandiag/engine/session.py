@@ -65,7 +65,8 @@ class Session:
         harm_checker, history = HarmChecker(job), RunHistory(job)
         self._backend = self._new_backend(harm_checker, history)
         checks = StateChecks(job, harm_checker, self._backend)
-        self._policy = self._new_policy(checks, replace(owner, progress=self._step_ended))
+        as_owner = replace(owner, progress=self._step_ended, interim=self._went_on)
+        self._policy = self._new_policy(checks, as_owner)
         is_open_search = request.search is not None and request.steps is None
         self._restorer = restorer or (PastSkippedUpdates() if is_open_search else Restorer())
         self.monitor = LoopMonitor(
@@ -175,6 +176,7 @@ class Session:
     def look_once_more(self, error: BaseException | None, exit_frames: frames.Stack) -> None:
         """Look for harm in what the script did last, or died of, now that it has ended."""
         self.monitor.steps.limit = None
+        self._owner = replace(self._owner, interim=lambda answer: None)  # Nothing goes on now.
         self.job.position.script_ended()
         self.job.counter.no_update_follows()
         self._restorer.script_ended()
@@ -247,7 +249,7 @@ class Session:
             backend.evidence(folder) if isinstance(backend, Prober) else None,
         )
 
-    def _record_fault(self) -> None:
+    def _record_fault(self) -> Answer | None:
         """Diagnose the open incident in the middle of the script, which then goes on."""
         faults = self.answers.log
         with self.job.suspended(), unobserved(autograd=True):
@@ -255,8 +257,10 @@ class Session:
                 faults.add(self.answers.of(self._examined(), Ending()))
             except Exception as error:  # The job was to go on, whatever happens.
                 self.job.notes.step_aside("A fault", error)
-        if faults.answer:
-            self._owner.interim(replace(faults.answer, is_interim=True))
+        return faults.answer
+
+    def _went_on(self, answer: Answer) -> None:
+        self._owner.interim(replace(answer, is_interim=True))
 
     def _abandon_device(self) -> None:
         """Drop whatever would have to be read from a device that has failed or is stuck."""

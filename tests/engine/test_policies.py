@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from running import inside, line_of, on_device, replay, write
+from running import inside, line_of, nandiag, on_device, replay, write
 
 from nandiag.engine.policies import MOST_SKIPS_IN_A_ROW
 
@@ -235,3 +235,14 @@ def test_watch_runs_only_so_many_steps_again(scratch):
     found = inside(command="watch", on_fault="skip")
     (rest,) = found.later_faults
     assert (found.fault.count, rest.count, rest.origin, found.skipped_updates) == (29, 21, None, 50)
+
+
+def test_a_fault_that_cannot_be_skipped_is_reported_once_and_as_harm(scratch):
+    write("""
+        model = nn.Linear(4, 1); optimizer = torch.optim.Adadelta(model.parameters())
+        for step in range(3):
+            optimizer.zero_grad(); (model(torch.ones(4)).sum() * 1e30).backward(); optimizer.step()
+        """)
+    out = nandiag("watch", "train.py", "--on-fault", "skip").out
+    assert "Training was stopped at step 0" in out
+    assert "goes on" not in out and "reached nothing" not in out
