@@ -6,7 +6,7 @@ import gc
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import compress
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -64,6 +64,11 @@ class Model:
 
 def _is_stateful(module: nn.Module) -> bool:
     return any(names.own_parameters(m) or names.own_buffers(m) for m in module.modules())
+
+
+def _holds_tensors(module: nn.Module) -> bool:
+    """A loss without class weights has only an empty place for them."""
+    return any(True for _ in chain(module.parameters(), module.buffers()))
 
 
 def _variables() -> dict[int, str]:
@@ -133,7 +138,7 @@ class ModelRegistry:
         """None for a module that is made on the spot inside another, and belongs to no model."""
         known = self._layers.get(id(module))
         if known is None or known[0]() is not module:
-            if _is_stateful(module):
+            if _is_stateful(module) if outermost else _holds_tensors(module):
                 self.search_sparingly()
             known = self._layers.get(id(module))
             if known is None or known[0]() is not module:

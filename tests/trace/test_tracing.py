@@ -754,3 +754,17 @@ def test_the_scripts_own_garbage_is_still_collected():
         """)
     )
     assert (found.verdict, found.message, gc.get_threshold()) == ("clean", None, before)
+
+
+def test_a_loss_that_is_made_inside_forward_belongs_to_that_layer(command):
+    found = diagnose(
+        """
+        class Head(nn.Linear):
+            def forward(self, x):
+                return nn.CrossEntropyLoss()(super().forward(x), torch.full((8,), -100))
+        model = nn.Sequential(Head(4, 3))
+        model(torch.ones(8, 4)).backward()
+        """,
+        command,
+    )
+    assert (found.fault.origin.model, found.fault.origin.layer) == ("model", "0")
