@@ -59,6 +59,18 @@ EXAMPLES = {
         "learning_rate",
         step=0,
     ),
+    "rate_overflows_masked_attention": Example(
+        mlp("Adam(model.parameters(), 1e20)")
+        + "mask = torch.full((32, 32), -torch.inf).triu(1)[None, None]",
+        BATCH + "h = model[0](x)[None, None]\n"
+        "loss = F.scaled_dot_product_attention(h, h, h, mask).square().mean()",
+        "learning_rate",
+    ),
+    "rate_beside_weights_of_many_sizes": Example(
+        mlp("Adam(model.parameters(), 1e20)") + "W = torch.full((32, 1), 1e-4); W[3] = 0.4",
+        BATCH + "loss = (model(x) * W).square().mean()",
+        "learning_rate",
+    ),
     "norm_never_in_training_mode": Example(
         mlp(middle="nn.BatchNorm1d(32),") + "X = 30 + X; model.eval()", MSE, "mode", step=0
     ),

@@ -79,7 +79,8 @@ class BatchRanges:
         if earlier and 0 < median(earlier) * _ABOVE_EARLIER_BATCHES < max(peaks):
             return median(earlier)
         most = sorted(peaks)[(len(peaks) - 1) * 3 // 4]
-        return most if 0 < most * _ABOVE_OTHER_ROWS < max(peaks) else None
+        are_fractions = max(peaks) <= 1  # Such as a noise schedule's, which span many powers.
+        return most if 0 < most * _ABOVE_OTHER_ROWS < max(peaks) and not are_fractions else None
 
     def _fields(
         self, context: StepContext, read: Iterable[tuple[Site, Tensor]]

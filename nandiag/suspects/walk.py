@@ -70,7 +70,7 @@ def offending_operand(culprit: Step) -> Link | None:
 def _offending_among_many(culprit: Step) -> Link | None:
     if (variance := running_variance(culprit)) and variance.value <= 0:
         return Link(variance, "negative" if variance.value else "tiny")
-    peaks = [peak_of(t) for t in culprit.arguments.tensors.values() if t.dtype in REAL]
+    peaks = [peak_of(t) for t in _numbers(culprit).values()]
     # A sum of a few thousand products can overflow from here on.
     can_overflow = math.sqrt(torch.finfo(culprit.result.dtype).max) / 64
     is_large_but_finite = peaks and math.isfinite(sum(peaks)) and max(peaks) >= can_overflow
@@ -79,9 +79,15 @@ def _offending_among_many(culprit: Step) -> Link | None:
     return _large(culprit) or _largest_anywhere(culprit)
 
 
+def _numbers(step: Step) -> dict[str, torch.Tensor]:
+    """The op's floating-point operands, by name. A mask of 0 and -inf has no size to blame."""
+    real = ((n, t) for n, t in step.arguments.tensors.items() if t.dtype in REAL and t.numel())
+    return {name: t for name, t in real if not ((t == 0) | (t == -math.inf)).all()}
+
+
 def _largest_anywhere(step: Step) -> Link | None:
     """The largest element of any operand, for an op whose slopes are unknown or NaN."""
-    tensors = {n: t for n, t in step.arguments.tensors.items() if t.dtype in REAL and t.numel()}
+    tensors = _numbers(step)
     name = max(tensors, key=lambda name: peak_of(tensors[name]))
     tensor = tensors[name]
     at = torch.unravel_index(tensor.abs().argmax().cpu(), tensor.shape) if tensor.dim() else ()
