@@ -71,9 +71,8 @@ def _line_to_fix(diagnosis: Diagnosis) -> Excerpt | None:
     event = wording.culprit(diagnosis)
     origin = origin_elsewhere(diagnosis.fault) if diagnosis.fault else None
     if origin and (lines := excerpt(origin)):
-        return replace(
-            lines, location=f"{lines.location}, where the {words.kind(origin.kind)} was made"
-        )
+        what = f"the {words.kind(origin.kind)} was {'made' if origin.op else 'read'}"
+        return replace(lines, location=f"{lines.location}, where {what}")
     return excerpt(event) if event else None
 
 

@@ -29,6 +29,8 @@ def show(
     on_terminal = stream.isatty()
     lines = _lines(diagnosis, verbose, _columns(stream) if on_terminal else None, sample)
     encoding = getattr(stream, "encoding", None) or "utf-8"
+    if on_terminal:  # The script's progress bar may have left the cursor in the middle of a line.
+        stream.write("\n")
     allows_colour = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     if on_terminal and allows_colour:
         console = Console(file=stream, force_terminal=True, force_jupyter=False, soft_wrap=True)

@@ -40,7 +40,8 @@ def on_terminal(monkeypatch):
         with open(reader, "rb", buffering=0) as screen, contextlib.suppress(OSError):
             while chunk := screen.read(4096):
                 output += chunk
-        return output.decode().replace("\r\n", "\n")
+        assert output.startswith(b"\r\n")  # So that it does not run on from a progress bar.
+        return output.decode().replace("\r\n", "\n")[1:]
 
     return show
 
@@ -214,3 +215,10 @@ def test_sparklines():
 def test_rendering_needs_no_torch():
     code = "import sys, nandiag.render, nandiag.trend; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_line_only_reads_an_inf_that_came_with_the_data():
+    fault = samples.BACKWARD.fault
+    origin = replace(fault.origin, phase="input", op=None, grad_fn=None)
+    text = piped(replace(samples.BACKWARD, fault=replace(fault, origin=origin)))
+    assert "  train.py:9 in forward, where the Inf was read\n" in text
