@@ -103,9 +103,7 @@ class Rerun:
         self._call_log = recorder.call_log
         self.declined: str | None = None  # Why nothing was run.
         self._comparison: Comparison | None = None
-        self._unused: set[int] = (
-            set()
-        )  # The ids of calls from before an update, which are left out.
+        self._unused: set[int] = set()  # The ids of the calls before an update that are left out.
         self._withheld: dict[int, list[Named]] = {}  # The latest update's bad gradients.
         self._last_result: Any = None  # Kept alive: it may be what the script died of in NumPy.
 
