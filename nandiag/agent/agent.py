@@ -158,7 +158,7 @@ class Agent:
         """Answer for the steps so far, since Ray Train kills its workers once they have left."""
         if self._session and not self._answered:
             with swallowing(log, "answering for the steps so far"):
-                if answer := self._session.clean_so_far():
+                if answer := self._session.clean_so_far(lambda: self._scratch.send(Reply())):
                     self._scratch.send(Reply((answer,)))
 
     def _run_spawned(self, run: Callable[[], Any]) -> Any:

@@ -167,11 +167,9 @@ def _launch(
             job.end()
         mailbox.receive(0)
         steps = mailbox.steps()
-        replies = {
-            pid: reply
-            for pid, reply in mailbox.replies.items()
-            if not _is_outdated(reply, steps.get(pid, 0), status)
-        }
+        replies = mailbox.replies
+        if isinstance(request, ScriptRequest):
+            replies = {pid: reply for pid, reply in replies.items() if _still_holds(reply, status)}
         _raise_errors(replies.values())
         return Outcome(
             replies=tuple(replies.values()),
@@ -184,10 +182,10 @@ def _launch(
         )
 
 
-def _is_outdated(reply: Reply, steps: int, status: int | None) -> bool:
-    """Whether it only says "clean so far", and the process then trained on or the job failed."""
-    clean = [a.diagnosis for a in reply.answers if a.is_interim and not a.diagnosis.fault]
-    return any(status != 0 or steps > diagnosis.steps_run for diagnosis in clean)
+def _still_holds(reply: Reply, status: int | None) -> bool:
+    """A process may take back its "clean so far" with an empty reply. A failed job ends it too."""
+    is_clean_so_far = any(a.is_interim and not a.diagnosis.fault for a in reply.answers)
+    return status == 0 if is_clean_so_far else reply != Reply()
 
 
 def _for_the_log(request: Request) -> Request:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
@@ -173,18 +174,33 @@ class Session:
         """What a wait for the device raises, if a kernel has failed there."""
         return accelerators.error_of(self.job.accelerators())
 
-    def clean_so_far(self) -> Answer | None:
-        """An interim answer, if the script has trained and nothing has gone wrong."""
-        job = self.job
+    def clean_so_far(self, withdraw: Callable[[], None]) -> Answer | None:
+        """An interim answer, if the script has finished a step and nothing has gone wrong.
+
+        `withdraw` is called if a model call or a backward pass follows.
+        """
+        job, steps = self.job, self.monitor.steps
         has_fault = self.has_harm or self.answers.log.answer or job.bad_reads.by_place
-        is_between_steps = job.counter.now.updates and not job.counter.has_passes_for_an_update
-        if has_fault or not (is_between_steps and job.observing):
+        is_in_a_step = job.forward_pass.trains or job.counter.has_passes_for_an_update
+        is_failing = sys.exc_info()[1] is not None
+        has_trained = job.counter.now.updates and job.observing
+        if has_fault or is_in_a_step or is_failing or not has_trained:
             return None
-        self.monitor.steps.check_state(everything=True)
+        steps.check_state(everything=True)
         with job.suspended(), unobserved(autograd=True):
             answer = self.answers.of(self._examined(), Ending())
-        is_clean = answer.diagnosis.verdict == "clean" and not self.answers.log.answer
-        return replace(answer, is_interim=True) if is_clean else None
+        if answer.diagnosis.verdict != "clean" or self.answers.log.answer:
+            return None
+        as_usual = steps.before_work
+
+        def before_work() -> None:
+            steps.before_work = as_usual
+            if not self.answers.log.answer:  # Or a fault's answer has taken its place.
+                withdraw()
+            as_usual()
+
+        steps.before_work = before_work
+        return replace(answer, is_interim=True)
 
     def look_once_more(self, error: BaseException | None, exit_frames: frames.Stack) -> None:
         """Look for harm in what the script did last, or died of, now that it has ended."""

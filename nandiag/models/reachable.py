@@ -99,9 +99,12 @@ def state_in_parts(argument: Any) -> list[Any]:
         kind = type(value)
         if kind in _ATOMS or issubclass(kind, nn.Module | Tensor):
             continue
+        if issubclass(kind, tuple):
+            todo += value[:_MOST_ITEMS]
+            continue
         holder: Any = getattr(value, "__dict__", None) if _package_of(value) == package else value
-        is_table = type(holder) is dict
-        is_small = (is_table or type(holder) is list) and len(holder) <= _MOST_ITEMS
+        is_table = type(holder) in MAPPINGS
+        is_small = (is_table or type(holder) in COLLECTIONS) and len(holder) <= _MOST_ITEMS
         if is_small and id(holder) not in found:
             found[id(holder)] = holder
             todo += holder.values() if is_table else holder

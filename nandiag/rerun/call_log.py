@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import weakref
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, dropwhile
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from nandiag.compat import names
 from nandiag.compat.hooks import conversions
+from nandiag.compat.modes import has_dispatch_modes
 from nandiag.compat.tensors import dense_parts, is_dense, is_freed, unobserved
 from nandiag.job.context import StepContext
 from nandiag.job.counter import Moment
@@ -175,7 +176,8 @@ class CallLog:
 
     def keep_if_small(self, index: int, output: Any) -> None:
         is_small = type(output) is Tensor and is_dense(output) and output.numel() <= _SMALL_OUTPUT
-        self._latest_output = (Output(index, 0), output.detach()) if is_small else None
+        with unobserved() if has_dispatch_modes() else nullcontext():  # The script's own.
+            self._latest_output = (Output(index, 0), output.detach()) if is_small else None
 
     def living_outputs(self) -> Iterator[tuple[Output, Tensor]]:
         """The results of its calls that are still in memory."""

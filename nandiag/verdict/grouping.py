@@ -61,8 +61,15 @@ def of_all_ranks(speaker: Diagnosis, others: Iterable[Diagnosis]) -> Diagnosis:
         for fault in speaker.later_faults
         if is_pinned(fault) or fault.count > explained
     ]
-    later = sorted([*own, *theirs], key=lambda fault: fault.step)
-    return with_later(replace(speaker, later_faults=()), later)
+    # An origin that several ranks meet from the same step on has done its harm in the same steps.
+    distinct: dict[object, Fault] = {}
+    for fault in (*faults_of(speaker)[:1], *own, *theirs):
+        key = origin_key(fault), fault.step
+        known = distinct.get(key, fault)
+        distinct[key] = replace(known, count=max(known.count, fault.count))
+    first, *later = distinct.values()
+    later.sort(key=lambda fault: fault.step)
+    return with_later(replace(speaker, fault=first, later_faults=()), later)
 
 
 def at_the_end(so_far: Diagnosis, last: Diagnosis, why_stopped: str | None) -> Diagnosis:

@@ -280,10 +280,17 @@ KILLED = """
         step()
         if sys.argv[1] == "ruins a weight":
             model.weight.data.numpy()[0] = float("nan")
+        if sys.argv[1] == "leaves in a step":
+            model(torch.ones(4))
         dist.barrier()
-        dist.destroy_process_group()
+        try:
+            assert sys.argv[1] != "leaves on an error"
+        except AssertionError:
+            dist.destroy_process_group()
+        else:
+            dist.destroy_process_group()
         if sys.argv[1] == "trains on":
-            step()
+            model(torch.ones(4))
         os.kill(os.getpid(), signal.SIGKILL)
 
     fork = torch.multiprocessing.get_context("fork")
@@ -299,11 +306,23 @@ KILLED = """
         ("ends", "clean"),
         ("ruins a weight", "nonfinite"),
         ("trains on", "inconclusive"),
+        ("leaves in a step", "inconclusive"),
+        ("leaves on an error", "inconclusive"),
         ("fails", "script_error"),
     ],
 )
 def test_workers_that_are_killed_once_they_have_left_their_group(script, verdict):
     assert nandiag("watch", write(KILLED), "--", script).report["verdict"] == verdict
+
+
+def test_a_fault_that_two_ranks_make_in_one_step_counts_once():
+    source = SHARDED.replace("(step, rank) != (2, 1)", "step != 2")
+    source = source.replace(
+        'FullyShardedDataParallel(Net(8, 8), device_id=torch.device("cpu"))',
+        "nn.parallel.DistributedDataParallel(Net(8, 8))",
+    )
+    fault = nandiag("watch", write(source), "--on-fault", "skip").report["fault"]
+    assert (fault["step"], fault["count"]) == (2, 1)
 
 
 def test_a_second_run_may_make_the_first_call_to_another_rank():

@@ -107,3 +107,48 @@ def test_a_direct_forward_that_returns_its_layers_result(command):
         command,
     )
     assert (found.fault.origin.op, found.fault.origin.layer) == ("aten.sqrt.default", "net")
+
+
+@pytest.mark.parametrize(
+    "slots", ["([torch.ones(2)],)", "[collections.deque([torch.ones(2)], maxlen=2)]"]
+)
+def test_a_cache_may_hold_tuples_and_deques(slots):
+    found = diagnose(
+        f"""
+        import collections
+        class Cache:
+            slots = None
+        class Model(nn.Linear):
+            def forward(self, x, cache, sign):
+                x = (sign * (super().forward(x) + sum(cache.slots[0])).square()).sqrt()
+                cache.slots[0].append(x.detach())
+                return x
+        model, cache = Model(2, 2), Cache()
+        cache.slots = {slots}
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in range(5):
+            model(torch.ones(2), cache, -1 if step == 3 else 1).sum().backward()
+            optimizer.step()
+        """,
+        "watch",
+    )
+    assert (found.fault.origin.step, found.fault.origin.op) == (3, "aten.sqrt.default")
+
+
+def test_the_scripts_own_dispatch_mode_sees_only_the_scripts_ops():
+    found = diagnose(
+        """
+        from torch.utils._python_dispatch import TorchDispatchMode
+        class Log(TorchDispatchMode):
+            def __torch_dispatch__(self, op, types, args, kwargs=None):
+                seen.append(op.overloadpacket.__name__)
+                return op(*args, **kwargs or {})
+        model, x, seen = nn.Linear(2, 2), torch.ones(1, 2), []
+        model(x)
+        with Log():
+            model(x)
+        assert seen == ["t", "addmm"], seen
+        """,
+        "watch",
+    )
+    assert found.verdict == "clean", found.message
