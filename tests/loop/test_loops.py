@@ -330,8 +330,17 @@ def test_healthy_loop_is_clean_and_unchanged(name, command, capsys):
     assert capsys.readouterr() == expected
 
 
+# No later update can settle the number of its last step.
+ENDS_BEFORE_ITS_UPDATE = """
+for step in range(6):
+    loss = model(x, step == 3).mean()
+    opt.zero_grad(); loss.backward()
+    assert loss.isfinite()
+    opt.step()
+"""
+
+
 def test_a_container_and_the_optimizers_that_it_steps_count_as_one(command):
-    """The script ends before the update, so no later one can settle the number of the step."""
     text = """
         class Container(torch.optim.Optimizer):
             def __init__(self, parts):
@@ -340,25 +349,15 @@ def test_a_container_and_the_optimizers_that_it_steps_count_as_one(command):
             def step(self):
                 for part in self.parts: part.step()
         opt = Container([torch.optim.SGD(layer.parameters()) for layer in (model.a, model.b)])
-        for step in range(6):
-            loss = model(x, step == 3).mean()
-            opt.zero_grad(); loss.backward()
-            assert loss.isfinite()
-            opt.step()
     """
-    assert where(diagnose(script(text), command)) == (3, "forward", "root")
+    assert where(diagnose(script(text) + ENDS_BEFORE_ITS_UPDATE, command)) == (3, "forward", "root")
 
 
 def test_an_optimizer_that_is_never_stepped_does_not_hold_back_the_last_step(command):
     text = """
         spare = torch.optim.SGD(model.b.parameters())
-        for step in range(6):
-            loss = model(x, step == 3).mean()
-            opt.zero_grad(); loss.backward()
-            assert loss.isfinite()
-            opt.step()
     """
-    assert where(diagnose(script(text), command)) == (3, "forward", "root")
+    assert where(diagnose(script(text) + ENDS_BEFORE_ITS_UPDATE, command)) == (3, "forward", "root")
 
 
 def test_the_first_model_call_may_be_under_inference_mode(command):
