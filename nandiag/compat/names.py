@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -43,6 +43,34 @@ def entry(table: dict[str, Any], key: str) -> Any:
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Like `named_children`, which hashes them, and so raises for a dataclass."""
+    pairs = module._modules.items()
+    return [(name, child) for name, child in pairs if child is not None and is_built(child)]
+
+
+def modules_in(root: nn.Module) -> Iterator[nn.Module]:
+    """Like `root.modules()`, but it runs no code of the modules' own."""
+    seen, todo = set(), [root]
+    while todo:
+        if id(module := todo.pop()) not in seen:
+            seen.add(id(module))
+            yield module
+            todo += [child for _, child in reversed(children(module))]
+
+
+def weights_in(root: nn.Module) -> Iterator[Tensor]:
+    """Likewise for `root.parameters()`. A tied weight comes more than once."""
+    for module in modules_in(root):
+        yield from (weight for _, weight in module._parameters.items() if weight is not None)
+
+
+def holds_tensors(root: nn.Module) -> bool:
+    """Whether it has a weight or a buffer. A loss may have only an empty place for one."""
+    tables = (table for own in modules_in(root) for table in (own._parameters, own._buffers))
+    return any(tensor is not None for table in tables for _, tensor in table.items())
 
 
 def own_attributes(module: nn.Module) -> list[tuple[str, Any]]:

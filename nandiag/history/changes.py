@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nandiag import words
+from nandiag.compat import names
 from nandiag.compat.tensors import is_dense, unobserved
 from nandiag.job.counter import Moment, StepCounter
 from nandiag.models.layer_names import named_layers
@@ -120,7 +121,7 @@ class ChangeLog:
         return [
             (path, weakref.ref(module))
             for root in self._registry.roots()
-            if not trained.isdisjoint(map(id, root.parameters()))
+            if not trained.isdisjoint(map(id, names.weights_in(root)))
             for path, module in named_layers(root)
             if vars(module).get("track_running_stats") is True
             if trained.issuperset(map(id, module.parameters(recurse=False)))

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from nandiag.compat import names
 from nandiag.tensors.containers import tensors_in
 
 
@@ -20,7 +21,7 @@ def _is_layer(module: nn.Module) -> bool:
 def named_children(module: nn.Module) -> Iterable[tuple[str, nn.Module]]:
     """Its inner modules. Keras has its own names, and keeps most in lists that torch can't see."""
     if not _is_layer(module):
-        return module.named_children()
+        return names.children(module)
     inner = [*vars(module).get("_layers", ()), *module.children()]
     return [(str(child.name) if _is_layer(child) else "", child) for child in inner]
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from nandiag import frames
 from nandiag.checks.state import StateChecks
+from nandiag.compat import names
 from nandiag.compat.tensors import inside_transform, is_dense, unobserved
 from nandiag.job.job import Job
 from nandiag.job.position import Site
@@ -105,7 +106,7 @@ class ModelCalls:
         if not model.called:
             job.registry.note_called(model)
             with unobserved():
-                for weight in itertools.islice(module.parameters(), 1):
+                for weight in itertools.islice(names.weights_in(module), 1):
                     job.saw_device(weight.device)
         self._steps.model_begins()
 
@@ -125,7 +126,7 @@ class ModelCalls:
             job.carried.call_ended(output)
             return
         with unobserved():
-            weight = next(module.parameters(), None)
+            weight = next(names.weights_in(module), None)
             if weight is None:  # A metric or a loss.
                 return
             job.saw_device(weight.device)
@@ -209,7 +210,7 @@ def _tensors_given(inputs: Any) -> Iterator[Named]:
 
 
 def _has_weights(module: nn.Module) -> bool:
-    return next(module.parameters(), None) is not None
+    return next(names.weights_in(module), None) is not None
 
 
 def _floats_in(output: Any) -> list[Named]:

@@ -33,7 +33,7 @@ def tensor_name(layer: str, name: str) -> str:
 
 def class_name(module: nn.Module, is_root: bool) -> str:
     """That of the module inside any wrappers."""
-    inner = [child for name, child in module.named_children() if _wraps(module, name, is_root)]
+    inner = [child for name, child in names.children(module) if _wraps(module, name, is_root)]
     return class_name(inner[0], is_root) if inner else type(module).__name__
 
 

@@ -173,7 +173,7 @@ class ModelState:
     """Knows where one model has such state, so that each call has only those places to look at."""
 
     def __init__(self, model: nn.Module) -> None:
-        modules = list(model.modules())
+        modules = list(names.modules_in(model))
         kinds = {kind for kind in map(type, modules) if frames.is_user_class(kind)}
         self.has_user_code = bool(kinds)
         self._attributes = [

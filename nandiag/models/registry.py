@@ -6,7 +6,7 @@ import gc
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain, compress
+from itertools import compress
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -63,12 +63,8 @@ class Model:
 
 
 def _is_stateful(module: nn.Module) -> bool:
-    return any(names.own_parameters(m) or names.own_buffers(m) for m in module.modules())
-
-
-def _holds_tensors(module: nn.Module) -> bool:
-    """A loss without class weights has only an empty place for them."""
-    return any(True for _ in chain(module.parameters(), module.buffers()))
+    """Whether it has a place for a tensor, which its first call may fill."""
+    return any(names.own_parameters(m) or names.own_buffers(m) for m in names.modules_in(module))
 
 
 def _variables() -> dict[int, str]:
@@ -142,7 +138,7 @@ class ModelRegistry:
         """None for a module that is made on the spot inside another, and belongs to no model."""
         known = self._layers.get(id(module))
         if known is None or known[0]() is not module:
-            if _is_stateful(module) if outermost else _holds_tensors(module):
+            if _is_stateful(module) if outermost else names.holds_tensors(module):
                 self.search_sparingly()
             known = self._layers.get(id(module))
             if known is None or known[0]() is not module:
@@ -160,7 +156,7 @@ class ModelRegistry:
         """The live attributes and parameters of a module and of all those inside it."""
         family = self._families.get(id(module))
         if family is None or family[0]() is not module:
-            family = self._families[id(module)] = list(map(weakref.ref, module.modules()))
+            family = self._families[id(module)] = list(map(weakref.ref, names.modules_in(module)))
         return names.module_tables([own for known in family if (own := known()) is not None])
 
     def search_sparingly(self) -> None:
@@ -181,7 +177,7 @@ class ModelRegistry:
         before, self.models, self._layers = self.models, {}, {}
         # A module that is in two models goes by the name that it has in the larger.
         for root in sorted(
-            roots, key=lambda root: (-sum(1 for _ in root.modules()), id(root) not in variables)
+            roots, key=lambda root: (-len([*names.modules_in(root)]), id(root) not in variables)
         ):
             old = before.get(id(root))
             old = old if old and old.root() is root else None

@@ -232,3 +232,38 @@ def test_a_method_that_the_script_has_patched_runs_once(command):
         assert len(calls) == 3
     """
     assert diagnose(source, command).verdict == "clean"
+
+
+UNHASHABLE = """
+import dataclasses
+@dataclasses.dataclass
+class Net(nn.Module):
+    width: int = 3
+    def __post_init__(self):
+        super().__init__()
+        self.layer = nn.Linear(self.width, 1)
+    def forward(self, x):
+        return self.layer(x.sqrt())
+net = Net()
+"""
+
+
+@pytest.mark.parametrize("bad_step", [None, 2])
+@pytest.mark.parametrize("model", ["net", "nn.Sequential(net)", "nn.Sequential(net.layer)"])
+def test_a_module_that_cannot_be_hashed_is_followed_like_any_other(model, bad_step, command):
+    """Torch's own `modules` and `parameters` raise for it, also if the script never uses it."""
+    source = f"""
+model = {model}
+optimizer = torch.optim.SGD(net.layer.parameters(), 0.01)
+for step in range(4):
+    (model(torch.rand(8, 3)).square().sum() - 1e6 * (step == {bad_step})).sqrt().backward()
+    {UPDATE}
+with torch.no_grad():
+    model(torch.rand(8, 3))
+"""
+    found = diagnose(UNHASHABLE + source, command)
+    assert not found.unobserved
+    if bad_step is None:
+        assert (found.verdict, found.steps_run) == ("clean", 4)
+    else:
+        assert (found.fault.origin.step, found.fault.origin.op) == (2, "aten.sqrt.default")
