@@ -17,7 +17,7 @@ class UnwrittenTensors(list[weakref.ref[Tensor]]):
     """Those since the last model call. It is nearly always empty, which is cheap to ask a list."""
 
     def holds(self, tensor: Tensor) -> bool:
-        return any(known() is tensor for known in self)
+        return bool(self) and any(known() is tensor for known in self)
 
     def note_call(self, traits: FunctionTraits, args: Any, kwargs: Any, value: Any) -> None:
         is_copy = traits.casts and bool(args) and self.holds(args[0])

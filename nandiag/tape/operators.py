@@ -180,9 +180,12 @@ def substitute(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
 
 def results(value: Any) -> list[Any]:
     """What an op returned, as a flat list."""
-    if isinstance(value, list | tuple):
-        return [item for part in value for item in results(part)]
-    return [value]
+    if not isinstance(value, (list, tuple)):
+        return [value]
+    flat: list[Any] = []
+    for item in value:
+        flat += results(item) if isinstance(item, (list, tuple)) else (item,)
+    return flat
 
 
 @functools.cache

@@ -63,7 +63,7 @@ class Recorder:
         self.preparation: deque[LiveOp] = deque(maxlen=LOOK_BACK)
         self.constants = ConstantOps(storages)
         self._tested: list[UntypedStorage | None] = []
-        self._node_site: tuple[FrameType, int, Site] | None = None
+        self._node_site: tuple[FrameType, int, Site, str] | None = None
         self._position, self._storages = position, storages
         self._op_buffer, self._checker = op_buffer, checker
         self._kernels, self._asserting = kernels, asserting
@@ -147,7 +147,7 @@ class Recorder:
         # Autograd makes an op's node just before the op. One site for both ties them together.
         made, self._node_site = self._node_site, None
         if made is not None:
-            node_frame, offset, site = made
+            node_frame, offset, site, _ = made
             if node_frame is frame and offset == frame.f_lasti:
                 return site
         return self._position.site(frame, lambda: _is_update(reads, args))
@@ -160,9 +160,10 @@ class Recorder:
             position.on_new_step()
         made = self._node_site  # One op also makes a node for each new leaf.
         if made is None or made[0] is not frame or made[1] != frame.f_lasti:
-            made = self._node_site = (frame, frame.f_lasti, position.site(frame, _never))
-        site = made[2]
-        return site, _line_for_torch(site.stack) or "  (no line of the script's own)\n"
+            site = position.site(frame, _never)
+            line = _line_for_torch(site.stack) or "  (no line of the script's own)\n"
+            made = self._node_site = (frame, frame.f_lasti, site, line)
+        return made[2:]
 
     def _complain(self, op: str, error: Exception) -> None:
         """Note that a check failed, which must never be the script's crash."""
@@ -245,7 +246,8 @@ class Recorder:
         try:
             if self._op_buffer.is_full:
                 self._make_room()
-            self._kernels.before_op(traits, args, kwargs)
+            if site is None:  # Or else `run` has seen to this.
+                self._kernels.before_op(traits, args, kwargs)
             op = self.untaped_op(traits, args, kwargs, frame, site)
             before = _before_writing(traits, args) if self._position.preparing else None
         except Exception as error:
@@ -278,14 +280,8 @@ class Recorder:
         for ref in written:
             self._op_buffer.disown(ref.storage)
         serial = self._op_buffer.next_serial()
-
-        def stand_in(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                return [ref for ref, _ in parts[id(value)]]
-            return [stand_in(item) for item in value] if isinstance(value, list | tuple) else value
-
-        named = {name: stand_in(value) for name, value in kwargs.items()}
-        return Op(traits, stand_in(args), named, reads, written, [], site, None, serial)
+        named = {name: _with_parts(value, parts) for name, value in kwargs.items()}
+        return Op(traits, _with_parts(args, parts), named, reads, written, [], site, None, serial)
 
     def check_untaped(
         self,
@@ -371,6 +367,13 @@ class Recorder:
     @property
     def loading(self) -> bool:
         return bool(self._position.thread.loading)
+
+
+def _with_parts(value: Any, parts: dict[int, list[tuple[LiveRef, Tensor]]]) -> Any:
+    """An argument with each tensor replaced by the references to its dense parts."""
+    if isinstance(value, Tensor):
+        return [ref for ref, _ in parts[id(value)]]
+    return [_with_parts(own, parts) for own in value] if isinstance(value, list | tuple) else value
 
 
 def _is_unwritten(ref: LiveRef, tensor: Tensor) -> bool:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from torch import Tensor
+
 from nandiag.checks.harm_checker import Harm, HarmChecker
 from nandiag.checks.incident import Alarm
 from nandiag.checks.update import Update
@@ -38,10 +40,9 @@ class UpdateChecks:
                 harms = self._harm_to(everything=True, update=update)
         return Alarm(harms, before=update) if harms else None
 
-    def _measure_state(self, written: Iterable[Region]) -> None:
+    def _measure_state(self, written: list[Region]) -> None:
         job, self._written = self._job, None
-        alive = (region for region in written if not any(map(is_freed, dense_parts(region.tensor))))
-        if tensors := [part for region in alive for part in dense_parts(region.read())]:
+        if written and (tensors := _readable_parts(written)):
             self._written = job.queue.norms(tensors)
             self._harm_checker.await_reading(self._written)
         if buffers := job.state_index.busy_buffers():
@@ -70,3 +71,8 @@ class UpdateChecks:
         if state := job.state_index.everything() if everything else update.written_state():
             self._harm_checker.state(state, job.latest_writer(), origin_known=False)
         return self._harm_checker.rule()
+
+
+def _readable_parts(regions: list[Region]) -> list[Tensor]:
+    alive = (region for region in regions if not any(map(is_freed, dense_parts(region.tensor))))
+    return [part for region in alive for part in dense_parts(region.read())]
