@@ -17,8 +17,9 @@ from nandiag.compat import names
 from nandiag.compat.tensors import is_dense
 from nandiag.job.context import Batch
 from nandiag.probe.edit import Field, StepBatch
-from nandiag.rerun.call_log import CallLog, LoggedCall, Output
+from nandiag.rerun.call_log import CallLog
 from nandiag.rerun.functions import function_traits
+from nandiag.rerun.logged_call import LoggedCall, Output
 from nandiag.tensors.containers import named_tensors, tensors_in
 
 Key = int | Output  # A tensor from outside the step goes by its id.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from nandiag.probe.margins import RiskyOp
-from nandiag.rerun.call_log import Output
+from nandiag.rerun.logged_call import Output
 
 
 @dataclass(frozen=True, eq=False)

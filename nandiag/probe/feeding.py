@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nandiag.compat.tensors import unobserved
 from nandiag.probe.edit import Edit
-from nandiag.rerun.call_log import LoggedCall, Output
+from nandiag.rerun.logged_call import LoggedCall, Output
 from nandiag.source.flow import Flow, flow_from
 from nandiag.tensors import rng
 from nandiag.tensors.containers import tensors_in

@@ -33,6 +33,7 @@ from nandiag.probe.feeding import EditFeeder
 from nandiag.probe.search import Candidate, Results, StepSearch
 from nandiag.probe.trial import Outcome, Trials
 from nandiag.protocol import Search
+from nandiag.rerun import dependencies
 from nandiag.rerun.rewind import Rewind
 from nandiag.rerun.second_run import Rerun
 from nandiag.rerun.stand_ins import CannotBeCopied
@@ -147,7 +148,7 @@ class Prober(Watcher):
         began, part = time.monotonic(), id(update and update.optimizer.param_groups)
         try:
             with unobserved(autograd=True):
-                recorder.call_log = recorder.call_log.whole(needs_backward=False)
+                recorder.call_log = dependencies.whole(recorder.call_log, needs_backward=False)
             with Rewind(self._job, recorder, goes_on=True) as rewind, rewind.running():
                 candidates = self._candidates(rewind, began, part)
             self._spent += time.monotonic() - began

@@ -23,8 +23,9 @@ from nandiag.probe.margins import RiskyOp
 from nandiag.probe.observed import Observed
 from nandiag.probe.steering import Steering
 from nandiag.probe.trial import Outcome, Trials
-from nandiag.rerun.call_log import CallLog, LoggedCall
+from nandiag.rerun.call_log import CallLog
 from nandiag.rerun.functions import function_traits
+from nandiag.rerun.logged_call import LoggedCall
 from nandiag.source import guards
 from nandiag.source.flow import flow_from
 

@@ -25,9 +25,11 @@ from nandiag.probe.edit import Edit
 from nandiag.probe.feeding import EditFeeder
 from nandiag.probe.margins import RiskyOp
 from nandiag.probe.trial_mode import TrialMode
-from nandiag.rerun.call_log import CallLog, LoggedCall, Output
+from nandiag.rerun.call_log import CallLog
 from nandiag.rerun.functions import function_traits
+from nandiag.rerun.logged_call import LoggedCall, Output
 from nandiag.rerun.python_state import Kept
+from nandiag.rerun.repeat import run_again
 from nandiag.rerun.rewind import Rewind
 from nandiag.rerun.saved_state import SavedState
 from nandiag.rerun.stand_ins import CannotBeCopied
@@ -114,7 +116,7 @@ class _Trial:
         self._feeder.replace_given_tensors()
         try:
             with mode:
-                call_log.run_again(self._run_call, eagerly=True)
+                run_again(call_log, self._run_call, eagerly=True)
         except Exception as error:
             if frames.came_from_signal_handler(error):
                 raise

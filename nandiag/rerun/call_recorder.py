@@ -1,81 +1,59 @@
-"""Record the outermost module calls, and the few torch calls between them."""
+"""Log the torch calls that the script makes outside its models."""
 
 from __future__ import annotations
 
 import functools
 import sys
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, MutableSequence
 from contextlib import contextmanager
 from types import FrameType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
-from nandiag import frames, harm, libraries
-from nandiag.compat import compiling, names
+from nandiag import frames, harm
+from nandiag.compat import names
 from nandiag.compat.compiling import uncompiled
 from nandiag.compat.modes import (
-    AtThreadExit,
     FunctionMode,
     building_graph,
     current_node,
     past_scripts_patch,
 )
-from nandiag.compat.ranks import without_collectives
-from nandiag.compat.tensors import dense_parts, inside_transform, is_dense, unobserved
+from nandiag.compat.tensors import inside_transform, is_dense, unobserved
 from nandiag.job.channel import Counts
 from nandiag.job.job import Job
 from nandiag.job.position import Site
 from nandiag.loop.forward import ModelCalls
-from nandiag.models.reachable import state_in_parts
-from nandiag.models.registry import Model
-from nandiag.rerun.attributes import Table
-from nandiag.rerun.call_log import CallLog, LoggedCall, is_plain_object, modes_now
+from nandiag.rerun.call_log import CallLog
 from nandiag.rerun.functions import OPAQUE, OPAQUE_RANDOM, FunctionTraits, function_traits
-from nandiag.rerun.python_state import ModelStates, keep_generator
+from nandiag.rerun.logged_call import LoggedCall, modes_now
+from nandiag.rerun.python_state import keep_generator
 from nandiag.rerun.reads import Reads
 from nandiag.rerun.regions import index_written
 from nandiag.rerun.script_data import ScriptData
 from nandiag.rerun.unwritten import UnwrittenTensors
+from nandiag.rerun.weighing import LogWeigher
 from nandiag.tensors import stats
-from nandiag.tensors.containers import rebuild, tensors_in
+from nandiag.tensors.containers import rebuild
 from nandiag.tensors.rng import RngState
 
 _SMALL_BUFFER, _LARGEST_BUFFER = 1 << 18, 1 << 24  # Elements.
 # It is compared only with its own kind: the `==` of a torchmetrics metric is always true.
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
-_MOST_CALLS, _WEIGH_EVERY = 50_000, 32
 _DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu", "privateuseone")
 
-_NOWHERE: deque[nn.Module] = deque(maxlen=0)
-
-
-class _Recorded(NamedTuple):
-    """A model's call that is in the log, and has yet to end."""
-
-    call_log: CallLog
-    index: int  # type: ignore[assignment]
-    tables: list[Table]
-    python_state: list[Any]
-    inputs: list[tuple[Tensor, int, bool]]  # Each with its version, and whether it was copied.
-    first_hook: int  # The id that the next hook was to get.
-    collectives: Counts | None  # So far, if the call may make some when it runs again.
-
-
-# What `end_model` needs. The first is the mode's place. There is no model beside the training.
-Begun = tuple[int, Model | None, _Recorded | None]
+NOWHERE: deque[nn.Module] = deque(maxlen=0)
 
 
 class _Thread(threading.local):
     busy = False  # Inside a recorded call, whose own calls are not recorded.
     away = -1  # The mode's place on the stack while it has left.
     joined: object = None
-    called: MutableSequence[nn.Module] = _NOWHERE  # By the running call of a model.
+    called: MutableSequence[nn.Module] = NOWHERE  # By the running call of a model.
 
 
 class CallRecorder(FunctionMode):
@@ -91,11 +69,9 @@ class CallRecorder(FunctionMode):
         self.changed = False  # A call may have changed a model's state.
         self.thread = _Thread()
         self.unwritten = UnwrittenTensors()
-        self._model_states = ModelStates()
-        self._has_compiled = False  # A function that the script compiled has run inside a model.
+        self.inner_compiled_calls = 0  # Of functions that the script compiled, inside another call.
         self._job, self._position, self._ranks = job, job.position, job.ranks
-        self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._next_weighing = _WEIGH_EVERY
+        self._weigher = LogWeigher(job)
         self._versions: dict[str, int] = {}
         self._device_types = tuple(filter(_has_autocast, _DEVICE_TYPES))
 
@@ -169,9 +145,9 @@ class CallRecorder(FunctionMode):
                     return value
                 run = lambda: value  # noqa: E731
             try:
-                call_log, call = self._note(function, args, kwargs, frame, traits)
+                call_log, call = self.add_call(function, args, kwargs, frame, traits)
             except Exception as error:
-                self._lose_call(error)
+                self.lose_call(error)
                 return run() if run else function(*args, **kwargs)
             index = len(call_log.calls) - 1
             counts = self._ranks.counts() if self._ranks.are_several else None
@@ -181,7 +157,7 @@ class CallRecorder(FunctionMode):
             try:
                 made = not (traits.writes or value is None) and call_log.note_outputs(index, value)
             except Exception as error:
-                self._lose_call(error)
+                self.lose_call(error)
                 return value
             is_wanted_read = traits.reads and self.reads.are_logged
             useful = made or traits.writes or traits.has_effect or is_wanted_read
@@ -210,11 +186,11 @@ class CallRecorder(FunctionMode):
         elif traits.receives:
             call_log.note_received(args[:1])
 
-    def _lose_call(self, error: Exception) -> None:
+    def lose_call(self, error: Exception) -> None:
         self._job.notes.step_aside("A call", error)
         self.call_log.flaw = "a call could not be recorded"
 
-    def _note(
+    def add_call(
         self,
         function: Any,
         args: Any,
@@ -222,11 +198,12 @@ class CallRecorder(FunctionMode):
         frame: FrameType,
         traits: FunctionTraits,
     ) -> tuple[CallLog, LoggedCall]:
+        """Log a call that is about to be made, and keep what it is going to overwrite."""
         site = self._position.site(frame)  # This may start a new step, and so a new call log.
         if not (traits.has_effect or torch.is_grad_enabled()) and _is_in_forward(site):
             self.calls.follow_forward()
-        calls = len(self.call_log.calls)
-        if calls >= self._next_weighing and self._is_too_large(calls):
+        is_due = len(self.call_log.calls) >= self._weigher.due_at
+        if is_due and self._weigher.is_too_large(self.call_log):
             self.calls.record_is_full()
             self.new_log()
         call_log = self.call_log
@@ -252,17 +229,6 @@ class CallRecorder(FunctionMode):
         call_log.calls.append(call)
         return call_log, call
 
-    def _is_too_large(self, calls: int) -> bool:
-        self._next_weighing = calls + _WEIGH_EVERY
-        with unobserved():
-            return calls > _MOST_CALLS or self.call_log.holds_too_much(self._seen, self._gradients)
-
-    def _gradients(self) -> set[int]:
-        """The ids of their storages. They are new in each step, but the script holds them too."""
-        weights = [tracked.tensor for tracked in self._job.registry.parameters()]
-        named, _ = self._job.state_index.gradients(weights)
-        return {id(gradient.untyped_storage()) for _, gradient in named}
-
     def _ends_preparation(self, value: Any, frame: FrameType) -> bool:
         """A script without modules begins its first step with its first differentiable result."""
         if inside_transform() or building_graph():
@@ -284,7 +250,7 @@ class CallRecorder(FunctionMode):
         self.call_log = CallLog(self._position.context, earlier, after_update)
         if new_step and earlier is None:
             self.call_log.follow(before)
-        self._next_weighing = _WEIGH_EVERY
+        self._weigher.begin()
 
     def pause(self) -> None:
         if self.thread.away < 0:
@@ -332,13 +298,13 @@ class CallRecorder(FunctionMode):
         if not self.is_idle():
             if not compiled:
                 return function(*args, **kwargs)
-            self._has_compiled = True
+            self.inner_compiled_calls += 1
             return self.aside(function, *args, **kwargs)
         place = self.leave()
         try:
             if compiled and not building_graph():
                 self._position.on_new_step()
-                self._keep_buffers()
+                self.keep_buffers()
             traits = OPAQUE_RANDOM if compiled else OPAQUE
             run = functools.partial(self._run_marked, function, args, kwargs) if compiled else None
             return self.record(function, args, kwargs, sys._getframe(1), traits, run)
@@ -349,74 +315,6 @@ class CallRecorder(FunctionMode):
         self.call_log.calls[-1].compiled = True
         return function(*args, **kwargs)
 
-    @uncompiled
-    def begin_model(self, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> Begun:
-        job = self._job
-        place = self.leave()
-        if self.calls.runs_beside_training():
-            self.thread.busy = True
-            return place, None, None
-        found = job.registry.find(module, True)
-        assert found
-        model = found[1]
-        if building_graph():
-            self.thread.busy = True
-            return place, model, None
-        try:
-            recorded = self._record_model(module, model, args, kwargs, frame)
-        except Exception as error:
-            self._lose_call(error)
-            self.thread.busy = True
-            return place, model, None
-        if job.forward_pass.evaluating and not any(map(compiling.is_compiled, module.modules())):
-            self.come_back(0)  # It has no weights, so it may be a loss that calls one of torch's.
-        return place, model, recorded
-
-    def _record_model(
-        self, module: nn.Module, model: Model, args: Any, kwargs: Any, frame: FrameType
-    ) -> _Recorded | None:
-        job = self._job
-        self.calls.begin(module, model, args or kwargs)
-        if self._position.preparing or not self._job.active:
-            return None
-        self._keep_buffers()
-        self.thread.busy = True
-        is_on_unwritten_memory = self.unwritten and job.forward_pass.on_unwritten_memory
-        if (is_on_unwritten_memory and not job.forward_pass.trains) or inside_transform():
-            return None
-        self.unwritten.clear()
-        call_log, call = self._note(without_collectives(module), args, kwargs, frame, OPAQUE)
-        context = job.position.context
-        just_taken = context.calls == 1 and model.parameters  # The context has the random state.
-        state = self._model_states.of(module)
-        take_rng = job.rng_reader.read if state.has_user_code else RngState.of_torch
-        rng = context.rng if just_taken else take_rng(job.device)
-        tables, inputs, python_state = job.registry.tables(module), [], state.now()
-        for value in (*args, *kwargs.values()):
-            if not isinstance(value, Tensor) and is_plain_object(value):
-                tables.append(vars(value))
-                python_state += state_in_parts(value)
-            for tensor in (
-                (value,) if type(value) is Tensor else tensors_in(value, 2, any_object=True)
-            ):
-                if not tensor.requires_grad:
-                    kept = model.writes_inputs is not False and _keep(call_log, tensor)
-                    inputs.append((tensor, names.version(tensor), kept))
-        found_in_tables = call_log.attributes.before_call(tables)
-        call.rng, call.compiled = rng, compiling.is_compiled(module)
-        call.tables, call.found = tables, found_in_tables
-        self.changed |= bool(model.buffers) and module.training
-        if python_state:
-            call.kept = call_log.python_state.before_call(python_state)
-        self.thread.called, self._has_compiled = [], False
-        index = len(call_log.calls) - 1
-        counts = (
-            self._ranks.counts() if self._ranks.are_several and call.function is module else None
-        )
-        return _Recorded(
-            call_log, index, tables, python_state, inputs, RemovableHandle.next_id, counts
-        )
-
     @contextmanager
     def noting_inner_calls(self, called: list[nn.Module]) -> Iterator[None]:
         before, self.thread.called = self.thread.called, called
@@ -425,59 +323,8 @@ class CallRecorder(FunctionMode):
         finally:
             self.thread.called = before
 
-    @uncompiled
-    def end_model(self, module: nn.Module, output: Any, begun: Begun, failed: bool) -> None:
-        place, model, recorded = begun
-        thread = self.thread
-        thread.busy = False
-        if model is None:
-            self.calls.ended_beside_training(module, output)
-            return
-        if self._job.forward_pass.evaluating:
-            self.leave()
-        try:
-            has_no_values = not torch.is_grad_enabled() and libraries.only_infers_shapes(output)
-            if recorded and has_no_values:
-                recorded.call_log.calls.pop()  # Run again, it might use a real device.
-                thread.called = _NOWHERE
-            elif recorded:
-                self._complete(recorded, model, output)
-            is_followed = self._job.active and not self._position.preparing
-            has_a_result = not (failed or building_graph())
-            if is_followed and has_a_result:
-                self.calls.end(module, model, output)
-        except Exception as error:
-            self._lose_call(error)
-        finally:
-            if place < 0 and not self._position.update:  # A new thread, or a `step` that raised.
-                place, thread.away = 0, -1
-                thread.joined = thread.joined or AtThreadExit(self.leave)
-            self.come_back(place)
-
-    def _complete(self, recorded: _Recorded, model: Model, output: Any) -> None:
-        """Add to a model's logged call what only its end shows."""
-        call_log, index, tables, python_state, inputs, first_hook, counts = recorded
-        if counts is not None:
-            call_log.groups |= self._ranks.used_since(counts)
-        call, thread = call_log.calls[index], self.thread
-        call.called, thread.called = thread.called, _NOWHERE
-        call.hooks = range(first_hook, RemovableHandle.next_id)
-        call.compiled |= self._has_compiled
-        call_log.attributes.after_call(tables)
-        if python_state:
-            call_log.python_state.after_call(python_state)
-            call_log.let_go_if_large(call)
-        if model.parameters and not call.compiled:
-            call_log.keep_if_small(index, output)
-        model.writes_inputs = bool(model.writes_inputs)
-        for tensor, version, was_kept in inputs:
-            if names.version(tensor) != version:
-                model.writes_inputs = True
-                if not was_kept:
-                    call_log.flaw = "a model wrote into its input"
-        call_log.note_outputs(index, output)
-
-    def _keep_buffers(self) -> None:
+    def keep_buffers(self) -> None:
+        """Copy the models' buffers, once for each log."""
         undo_log = self.call_log.undo_log
         if undo_log.buffers is not None:
             return
@@ -504,11 +351,6 @@ class CallRecorder(FunctionMode):
 
 def _is_in_forward(site: Site) -> bool:
     return any(code.co_name == "forward" for code in site.stack[::2])
-
-
-def _keep(call_log: CallLog, tensor: Tensor) -> bool:
-    with unobserved():
-        return all(map(call_log.undo_log.keep, dense_parts(tensor)))
 
 
 def _has_autocast(device_type: str) -> bool:

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from nandiag.checks.harm_checker import Harm
 from nandiag.compat import compiling, names, ranks
 from nandiag.compat.tensors import is_dense, unobserved
-from nandiag.rerun.call_log import CallLog, LoggedCall, Output
+from nandiag.rerun.call_log import CallLog
+from nandiag.rerun.logged_call import LoggedCall, Output
 from nandiag.tensors import graph, stats
 from nandiag.tensors.containers import tensors_in
 from nandiag.tensors.counting import pieces

@@ -40,7 +40,7 @@ from nandiag.models.reachable import (
     native_base,
 )
 from nandiag.rerun import stand_ins
-from nandiag.rerun.call_log import LoggedCall
+from nandiag.rerun.logged_call import LoggedCall
 from nandiag.rerun.python_state import Attribute, Kept, key_of
 from nandiag.rerun.regions import Region
 from nandiag.rerun.stand_ins import CannotBeCopied, StandIn

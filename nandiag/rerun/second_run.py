@@ -25,11 +25,14 @@ from nandiag.job.job import Job
 from nandiag.job.position import Site
 from nandiag.loop.monitor import LoopMonitor
 from nandiag.loop.policy import Policy, StateRestorer
-from nandiag.rerun.call_log import CallLog, LoggedCall
+from nandiag.rerun import dependencies
+from nandiag.rerun.call_log import CallLog
 from nandiag.rerun.call_recorder import CallRecorder
 from nandiag.rerun.collectives import CollectiveGuard, RanksAreMissing
 from nandiag.rerun.comparison import Comparison
+from nandiag.rerun.logged_call import LoggedCall
 from nandiag.rerun.recurrent import DrawRepeater
+from nandiag.rerun.repeat import run_again
 from nandiag.rerun.rewind import Rewind
 from nandiag.rerun.saved_state import SavedState
 from nandiag.rerun.stand_ins import CannotBeCopied
@@ -224,23 +227,25 @@ class Rerun:
         """Go to the step's start, or to that of the step before if that has left a bad value."""
         seen, reached = next(iter(self._alarm.harms), None), self._reached
         with unobserved(autograd=True):
-            self._call_log = self._call_log.whole("gradient" in reached)
+            self._call_log = dependencies.whole(self._call_log, "gradient" in reached)
         self._comparison = Comparison(self._call_log, seen, not self.crosses_update)
         self._go_back()
         # A hook may have made bad tensors in backward, which later calls seem to start from.
         came_first = self._passes_the_framework or not reached.isdisjoint(("loss", "output"))
-        left_out = self._call_log.after_backward() if came_first else set()
+        left_out = dependencies.after_backward(self._call_log) if came_first else set()
         with unobserved(autograd=True):
             if self._is_harm_in_a_model():
-                left_out |= self._call_log.only_logging()
-            longer = self._call_log.with_previous(self._recorder.data.holds, left_out)
+                left_out |= dependencies.only_logging(self._call_log)
+            longer = dependencies.with_previous(self._call_log, self._recorder.data.holds, left_out)
         if longer is not self._call_log:
             self._call_log = longer
             self._comparison = Comparison(longer, seen, same_weights=False)
             self._go_back()
         elif seen and self.crosses_update and self._recorder.call_log.has_backward:
             with unobserved(autograd=True):
-                self._unused = longer.models_unused_after(self._first.counter.now.updates)
+                self._unused = dependencies.models_unused_after(
+                    longer, self._first.counter.now.updates
+                )
 
     def _is_harm_in_a_model(self) -> bool:
         """Whether the harm is to training, or lies in what the last model call returned."""
@@ -256,11 +261,11 @@ class Rerun:
         job = self._job
         if call_log.context_before:
             self.tracer.op_buffer.begin_after_update(call_log.context_before)
-        left_out = call_log.after_backward() if self._passes_the_framework else set()
+        left_out = dependencies.after_backward(call_log) if self._passes_the_framework else set()
         left_out |= self._unused
         if self._alarm.harms:  # The script has caught their errors.
             left_out |= {id(call) for call in call_log.calls[:-1] if call.has_raised}
-        call_log.run_again(partial(self._run_call, make_call), eagerly=True, left_out=left_out)
+        run_again(call_log, partial(self._run_call, make_call), eagerly=True, left_out=left_out)
         job.counter.jump(self._first.counter.now)
         job.position.thread.pinned, job.position.trailing = None, self._first.position.trailing
 
@@ -486,7 +491,7 @@ class Rerun:
         with self._keeping_errors():
             self._go_back()
             with self._rewind.running(eagerly=False):
-                self._call_log.run_again(run, eagerly=False)
+                run_again(self._call_log, run, eagerly=False)
         if self.obstacle:
             return None
         with unobserved():

@@ -22,8 +22,11 @@ from nandiag.job.position import Site
 from nandiag.loop.backend import Backend
 from nandiag.loop.forward import ModelCalls
 from nandiag.models.registry import StateTensor, parameters_of
-from nandiag.rerun.call_log import CallLog, Output
+from nandiag.rerun.call_log import CallLog
 from nandiag.rerun.call_recorder import CallRecorder
+from nandiag.rerun.dependencies import joined_with_previous
+from nandiag.rerun.logged_call import Output
+from nandiag.rerun.model_recorder import ModelRecorder
 from nandiag.tensors import stats
 from nandiag.trace.asserts import try_on_the_cpu
 from nandiag.trace.tracer import Tracer
@@ -57,7 +60,7 @@ class Watcher(Backend):
     def install(self, undo: ExitStack, model_calls: ModelCalls) -> None:
         """Log calls from now on, and tell `model_calls` of each model call."""
         self.recorder.calls = model_calls
-        calls.tap(undo, self.recorder)
+        calls.tap(undo, self.recorder, ModelRecorder(self._job, self.recorder, model_calls))
         asserting.tap(undo, self._before_asserting)
         recurrent.before_dropout(undo, self.examiner.before_dropout, self._job.queue.is_remote)
         self.preparation.listen(model_calls)
@@ -100,7 +103,7 @@ class Watcher(Backend):
         lacks_the_first_pass = not (counter.now.updates or call_log.has_backward)
         if lacks_the_first_pass and call_log.previous:
             # Until there was an optimizer, the backward pass seemed to have ended the step.
-            self.recorder.call_log = call_log = call_log.joined_with_previous()
+            self.recorder.call_log = call_log = joined_with_previous(call_log)
         if counter.shares_passes or not counter.now.updates:
             self._keep_if_others_will_fail(update, self._suspect or call_log)
 

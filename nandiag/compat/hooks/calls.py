@@ -25,16 +25,19 @@ class Listener(Protocol):
     thread: Any  # Its `busy` is true inside a recorded call. Inner modules join its `called`.
 
     def is_idle(self) -> bool: ...
-    def begin_model(self, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> Any: ...
-    def end_model(self, module: nn.Module, output: Any, begun: Any, failed: bool) -> None: ...
     def aside(self, function: Any, /, *args: Any, **kwargs: Any) -> Any: ...
     def load(self, run: Callable[[], Any]) -> Any: ...
     def swapping(self, tensors: tuple[Tensor, Tensor]) -> None: ...
     def opaque(self, function: Any, args: Any, kwargs: Any, compiled: bool = False) -> Any: ...
 
 
-def tap(undo: ExitStack, listener: Listener) -> None:
-    _tap_modules(undo, listener)
+class ModelListener(Protocol):
+    def begin_model(self, module: nn.Module, args: Any, kwargs: Any, frame: FrameType) -> Any: ...
+    def end_model(self, module: nn.Module, output: Any, begun: Any, failed: bool) -> None: ...
+
+
+def tap(undo: ExitStack, listener: Listener, models: ModelListener) -> None:
+    _tap_modules(undo, listener, models)
 
     as_one_call = functools.partial(_as_one_call, listener)
     on_compiled_functions(undo, functools.partial(as_one_call, compiled=True))
@@ -103,7 +106,7 @@ def _with_a_list(clip: Any) -> Any:
     return listed
 
 
-def _tap_modules(undo: ExitStack, listener: Listener) -> None:
+def _tap_modules(undo: ExitStack, listener: Listener, models: ModelListener) -> None:
     """Tap module calls. A global hook would slow each inner module, and break `fullgraph=True`."""
     original, thread = nn.Module.__call__, listener.thread
 
@@ -117,13 +120,13 @@ def _tap_modules(undo: ExitStack, listener: Listener) -> None:
             return original(module, *args, **kwargs)
         if is_replica(module):  # In its own thread, but inside DataParallel's call.
             return listener.aside(original, module, *args, **kwargs)
-        begun = listener.begin_model(module, args, kwargs, sys._getframe(1))
+        begun = models.begin_model(module, args, kwargs, sys._getframe(1))
         output, failed = None, True
         try:
             output = original(module, *args, **kwargs)
             failed = False
         finally:
-            listener.end_model(module, output, begun, failed)
+            models.end_model(module, output, begun, failed)
         return output
 
     replace(undo, nn.Module, "__call__", call)
