@@ -74,7 +74,7 @@ class Updates:
             if job.registry.add_optimizer(optimizer):
                 job.registry.search_sparingly()
             job.registry.wake(optimizer)
-            is_new = self._meet(optimizer)
+            is_new = self._meet(optimizer) | job.state_index.note_outer(optimizer)
         has_other_weights = not job.counter.has_passes_for_an_update and self._has_swapped(
             optimizer
         )

@@ -76,6 +76,13 @@ class StateIndex:
         """Another optimizer steps this one."""
         self._inner.add(optimizer)
 
+    def note_outer(self, optimizer: Optimizer) -> bool:
+        """The script steps this one itself. Returns whether another optimizer did so far."""
+        was_inner = optimizer in self._inner
+        self._inner.discard(optimizer)
+        self._registry.generation += was_inner
+        return was_inner
+
     @property
     def has_buffers(self) -> bool:
         self._refresh()

@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 Pass = Callable[[Diagnosis, Evidence], Diagnosis]
 
 _OVERWRITTEN = (
-    "Some weights and optimizer state in the checkpoint were already overwritten by the update."
+    "Some weights or optimizer state were already overwritten or replaced, so the checkpoint "
+    "does not have them as the step began."
 )
 _NO_CULPRIT = "No checkpoint was written: no single op shows this fault. Use --capture full."
 

@@ -340,17 +340,31 @@ for step in range(6):
 """
 
 
+CONTAINER = """
+    class Container(torch.optim.Optimizer):
+        def __init__(self, parts):
+            self.parts = parts
+            super().__init__([p for o in parts for p in o.param_groups[0]["params"]], {})
+        def step(self):
+            for part in self.parts: part.step()
+    opt = Container([torch.optim.SGD(layer.parameters()) for layer in (model.a, model.b)])
+"""
+
+
 def test_a_container_and_the_optimizers_that_it_steps_count_as_one(command):
-    text = """
-        class Container(torch.optim.Optimizer):
-            def __init__(self, parts):
-                self.parts = parts
-                super().__init__([p for o in parts for p in o.param_groups[0]["params"]], {})
-            def step(self):
-                for part in self.parts: part.step()
-        opt = Container([torch.optim.SGD(layer.parameters()) for layer in (model.a, model.b)])
-    """
-    assert where(diagnose(script(text) + ENDS_BEFORE_ITS_UPDATE, command)) == (3, "forward", "root")
+    found = diagnose(script(CONTAINER) + ENDS_BEFORE_ITS_UPDATE, command)
+    assert where(found) == (3, "forward", "root")
+
+
+@pytest.mark.parametrize("spare", ["", "spare = torch.optim.SGD(model.b.parameters())"])
+def test_the_script_may_go_on_with_a_containers_parts(spare, command):
+    text = f"""
+    {spare}
+    for step in range(6):
+        opt.zero_grad(); model(torch.randn(8, 4), step == 4).mean().backward()
+        for own in opt.parts if step >= 2 else [opt]: own.step()
+"""
+    assert where(diagnose(script(CONTAINER + text), command)) == (4, "forward", "root")
 
 
 def test_an_optimizer_that_is_never_stepped_does_not_hold_back_the_last_step(command):
