@@ -79,6 +79,11 @@ def is_fake(kind: type) -> bool:
     return kind.__name__ in ("FakeTensor", "FunctionalTensor")
 
 
+def has_no_values(tensor: Any) -> bool:
+    """Whether it is only a shape, as in a dry run that counts FLOPs or memory."""
+    return isinstance(tensor, Tensor) and (tensor.is_meta or type(tensor).__name__ == "FakeTensor")
+
+
 def is_dense(tensor: Tensor) -> bool:
     """Whether the tensor is nothing but a strided window on real memory."""
     return (

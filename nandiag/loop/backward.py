@@ -12,7 +12,7 @@ from torch import Tensor
 from nandiag.checks.incident import Alarm
 from nandiag.checks.state import StateChecks
 from nandiag.compat.hooks.training import Run
-from nandiag.compat.tensors import dense_parts, inside_transform, unobserved
+from nandiag.compat.tensors import dense_parts, has_no_values, inside_transform, unobserved
 from nandiag.history.run_history import RunHistory
 from nandiag.job.job import Job
 from nandiag.job.position import Site
@@ -58,7 +58,7 @@ class BackwardPasses:
     def backward(self, run: Run, roots: Sequence[Any], accumulates: bool, last: bool) -> Any:
         """`accumulates` is false for `autograd.grad`, and `last` for `create_graph=True`."""
         job = self._job
-        if not job.observing:
+        if not job.observing or self._is_a_dry_run(roots):
             return run()
         position, counter = job.position, job.counter
         outermost = position.backward is None  # Reentrant checkpointing runs a pass inside a pass.
@@ -109,6 +109,12 @@ class BackwardPasses:
         if accumulates or last:
             self._count(site, accumulates, is_evaluation)
         return result
+
+    def _is_a_dry_run(self, roots: Sequence[Any]) -> bool:
+        if not (roots and all(map(has_no_values, roots))):
+            return False
+        self._job.forward_pass.begin_anew()
+        return True
 
     def _count(self, site: Site, accumulates: bool, is_evaluation: bool) -> None:
         """Count a pass that has ended. Without an optimizer, it ends the step."""

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from nandiag import frames
 from nandiag.checks.state import StateChecks
 from nandiag.compat import names
-from nandiag.compat.tensors import inside_transform, is_dense, unobserved
+from nandiag.compat.tensors import has_no_values, inside_transform, is_dense, unobserved
 from nandiag.job.job import Job
 from nandiag.job.position import Site
 from nandiag.loop import returns
@@ -24,7 +24,7 @@ from nandiag.loop.policy import Policy
 from nandiag.loop.steps import Steps
 from nandiag.models.registry import Model
 from nandiag.tensors import stats
-from nandiag.tensors.containers import Named, named_floats, named_tensors
+from nandiag.tensors.containers import Named, named_floats, named_tensors, tensors_in
 
 _MODULE_CALL = nn.Module.__call__.__code__
 _UNWRITTEN = (
@@ -115,6 +115,8 @@ class ModelCalls:
         if not (job.observing and model.has_state):
             return
         counter = job.counter
+        if not counter.now.passes and _is_only_a_shape(output):
+            return
         # A model that has never been in training mode may be trained as it is.
         forgot_no_grad = not module.training and (model.trained or not counter.has_optimizer)
         is_training = torch.is_grad_enabled() and not forgot_no_grad
@@ -211,6 +213,11 @@ def _tensors_given(inputs: Any) -> Iterator[Named]:
 
 def _has_weights(module: nn.Module) -> bool:
     return next(names.weights_in(module), None) is not None
+
+
+def _is_only_a_shape(output: Any) -> bool:
+    with unobserved():
+        return has_no_values(next(tensors_in(output), None))
 
 
 def _floats_in(output: Any) -> list[Named]:

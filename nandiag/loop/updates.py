@@ -18,7 +18,13 @@ from nandiag.compat import names
 from nandiag.compat.accelerators import capturing
 from nandiag.compat.hooks import training
 from nandiag.compat.hooks.training import Drop, Run
-from nandiag.compat.tensors import dense_parts, inside_transform, is_dense, unobserved
+from nandiag.compat.tensors import (
+    dense_parts,
+    has_no_values,
+    inside_transform,
+    is_dense,
+    unobserved,
+)
 from nandiag.history.run_history import RunHistory
 from nandiag.job.job import Job
 from nandiag.job.position import Site
@@ -130,7 +136,7 @@ class Updates:
             return
         self._backend.pause()
         follows_training = has_closure or self._scaled or job.counter.has_passes_for_an_update
-        if not follows_training and _only_makes_state(optimizer):
+        if _is_a_dry_run(optimizer) or (not follows_training and _only_makes_state(optimizer)):
             self._running = None
             return
         update = self.new_update(optimizer, self._scaled or self._enter(optimizer, has_closure))
@@ -283,6 +289,11 @@ class Updates:
             since, alarm = job.scaler_skips.since, self._backend.check_gradients(update)
             skipping = since and Skipping(since, by_scaler=True)
             self._alarms.handle(alarm and replace(alarm, skipping=skipping))
+
+
+def _is_a_dry_run(optimizer: Optimizer) -> bool:
+    weights = parameters_of(optimizer)
+    return bool(weights) and all(map(has_no_values, weights))
 
 
 def _only_makes_state(optimizer: Optimizer) -> bool:

@@ -117,8 +117,7 @@ class StateIndex:
                 gradient = libraries.moved_gradient(parameter)
             if gradient is not None:
                 _, name, layer = known.get(id(parameter), _UNNAMED)
-                plain = type(gradient) is Tensor and gradient.layout is torch.strided
-                for part in (gradient,) if plain else dense_parts(gradient):
+                for part in (gradient,) if _is_plain(gradient) else dense_parts(gradient):
                     named.append((name, part))
                     layers.append(layer)
         return named, layers
@@ -134,8 +133,7 @@ class StateIndex:
             if parameter.grad is not None or (parameter.requires_grad and not needs_grad):
                 name, _, layer = self._names.get(id(parameter), _UNNAMED)
                 tracked = StateTensor("parameter", name, layer, parameter)
-                plain = type(parameter) in PLAIN_TYPES and parameter.layout is torch.strided
-                found += [(tracked, parameter)] if plain else floats_of([tracked])
+                found += [(tracked, parameter)] if _is_plain(parameter) else floats_of([tracked])
         return found
 
     def busy_buffers(self) -> list[tuple[StateTensor, Tensor]]:
@@ -155,6 +153,11 @@ class StateIndex:
 
     def everything(self) -> list[tuple[StateTensor, Tensor]]:
         return floats_of(self._registry.everything())
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """A quick `is_dense`, for a weight or a gradient."""
+    return type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_meta
 
 
 def _own_code(optimizer: Optimizer) -> Iterator[CodeType]:

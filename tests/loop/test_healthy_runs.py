@@ -267,3 +267,44 @@ with torch.no_grad():
         assert (found.verdict, found.steps_run) == ("clean", 4)
     else:
         assert (found.fault.origin.step, found.fault.origin.op) == (2, "aten.sqrt.default")
+
+
+DRY_RUNS = {
+    "meta": 'torch.device("meta")',
+    "fake": "torch._subclasses.FakeTensorMode()",
+}
+
+
+@pytest.mark.parametrize("bad_step", [None, 2])
+@pytest.mark.parametrize("update", ["", "torch.optim.AdamW(twin.parameters()).step()"])
+@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize("scope", DRY_RUNS)
+def test_a_pass_without_values_is_no_step(scope, is_first, update, bad_step, command):
+    """Tools count FLOPs and estimate memory in this way."""
+    dry_run = f"""
+with {DRY_RUNS[scope]}:
+    twin = nn.Linear(3, 1)
+    twin(torch.randn(8, 3)).sum().backward()
+    {update}
+"""
+    setup = "model = nn.Linear(3, 1); optimizer = torch.optim.SGD(model.parameters(), 0.01)\n"
+    loop = f"""
+for step in range(4):
+    (model(torch.rand(8, 3)).square().sum() - 1e6 * (step == {bad_step})).sqrt().backward()
+    {UPDATE}
+"""
+    found = diagnose((dry_run + setup if is_first else setup + dry_run) + loop, command)
+    assert not found.unobserved
+    if bad_step is None:
+        assert (found.verdict, found.steps_run) == ("clean", 4)
+    else:
+        assert (found.fault.origin.step, found.fault.origin.op) == (2, "aten.sqrt.default")
+
+
+def test_a_script_that_only_makes_dry_runs_is_not_clean(command):
+    source = """
+        with torch.device("meta"):
+            model = nn.Linear(3, 1); optimizer = torch.optim.SGD(model.parameters())
+            model(torch.randn(8, 3)).sum().backward(); optimizer.step()
+    """
+    assert diagnose(source, command).verdict == "inconclusive"
