@@ -122,3 +122,20 @@ def test_watch_mode_checks_no_single_op_until_a_step_goes_wrong():
     assert caught.value.diagnosis.fault.origin.phase == "optimizer"
     with pytest.raises(ValueError, match="mode must be"):
         nandiag.diagnose(mode="fast")
+
+
+def test_an_earlier_wrapper_of_compile_still_runs(monkeypatch):
+    """Lightning's keeps the options, and its `Fabric.setup` fails without them."""
+    original = torch.compile
+
+    def keep_options(model, **options):
+        compiled = original(model, **options)
+        compiled.options = options
+        return compiled
+
+    monkeypatch.setattr(torch, "compile", keep_options)
+    with nandiag.diagnose(mode="run") as block:
+        model = torch.compile(torch.nn.Linear(2, 1), dynamic=True)
+        model(torch.ones(2)).backward()
+    assert model.options == {"dynamic": True}
+    assert block.diagnosis.verdict == "clean"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import sys
 import warnings
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
-from nandiag.compat.patching import wrap
+from nandiag.compat.patching import replace, wrap
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -64,10 +65,17 @@ def run_eagerly(undo: ExitStack, on_use: Callable[[], None]) -> None:
 
         return OptimizedModule(model, cast(Any, _unchanged))
 
+    def optimize(*_: Any, **__: Any) -> Any:
+        return eager
+
     def compile_(original: Callable[..., Any], model: Any = None, **options: Any) -> Any:
         if options.get("disable") or _for_torch_itself():
             return original(model, **options)
-        return eager if model is None else eager(model)
+        if not isinstance(model, nn.Module):
+            return eager if model is None else eager(model)
+        with ExitStack() as scope:  # Lightning wraps torch.compile, to put notes on the module.
+            replace(scope, importlib.import_module("torch._dynamo"), "optimize", optimize)
+            return original(model, **options)
 
     wrap(undo, torch, "compile", compile_)
     warnings.filterwarnings("ignore", _HOOK_WARNING)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from nandiag.compat.patching import wrap
 
@@ -87,7 +88,7 @@ def has_no_values(tensor: Any) -> bool:
 def is_dense(tensor: Tensor) -> bool:
     """Whether the tensor is nothing but a strided window on real memory."""
     return (
-        (type(tensor) in PLAIN_TYPES or not intercepts(type(tensor)))
+        (type(tensor) in PLAIN_TYPES or not (intercepts(type(tensor)) or is_lazy(tensor)))
         and tensor.layout is torch.strided
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
         # The zero tensors of forward-mode autograd have no memory; reading one is a segfault.
@@ -99,10 +100,10 @@ def is_dense(tensor: Tensor) -> bool:
 
 def dense_parts(tensor: Tensor) -> list[Tensor]:
     """The dense tensors that hold this one's values, sharing its memory. Maybe none."""
-    if nn.parameter.is_lazy(tensor):
-        return []
     if is_dense(tensor):
         return [tensor]
+    if is_lazy(tensor):
+        return []
     if _functorch.is_functorch_wrapped_tensor(tensor):
         return dense_parts(_functorch.get_unwrapped(tensor))
     # `jacobian(vectorize=True)` uses an older vmap, whose tensors can't be unwrapped.

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from nandiag.compat import names
 from nandiag.job.counter import Moment
 from nandiag.job.job import Job
 from nandiag.models.registry import parameters_of
@@ -25,9 +26,10 @@ class BadPasses:
         self._bad: dict[int, int] = {}  # By optimizer: the latest bad pass that reached it,
         self._spent: dict[int, int] = {}  # and how many passes it has used or has had cleared.
         self._latest_spent = 0
-        self._graphs: dict[int, list[Any]] = {}  # Of the passes whose loss may still be unread.
+        # The first nodes and the `inputs` of the passes whose loss may still be unread.
+        self._graphs: dict[int, tuple[list[Any], set[int]]] = {}
 
-    def note_backward(self, roots: Sequence[Any]) -> None:
+    def note_backward(self, roots: Sequence[Any], inputs: Sequence[Any]) -> None:
         """With several optimizers, keep the pass's graph. It holds no tensors once it has run."""
         if self._job.state_index.optimizer_count <= 1:
             return
@@ -35,11 +37,17 @@ class BadPasses:
             if all(weight.grad is None for weight in parameters_of(optimizer)):  # Cleared by hand.
                 self._spent[_key(optimizer)] = self._job.counter.now.passes
         if len(self._graphs) < _MOST_GRAPHS:
-            self._graphs[self._job.counter.now.passes] = graph.first_nodes(roots)
+            self._graphs[self._job.counter.now.passes] = (
+                graph.first_nodes(roots),
+                set(map(id, inputs)),
+            )
 
     def note_bad(self, moment: Moment) -> None:
-        nodes = graph.below(self._graphs.get(moment.passes, ()))
-        reached = [node.variable for node, _ in nodes if hasattr(node, "variable")]
+        first_nodes, inputs = self._graphs.get(moment.passes, ([], set()))
+        leaves = (
+            node.variable for node, _ in graph.below(first_nodes) if hasattr(node, "variable")
+        )
+        reached = [leaf for leaf in leaves if not inputs or id(leaf) in inputs]
         # FSDP's graph ends in other tensors than the optimizer's.
         for optimizer in self._owners(reached) or self._job.registry.optimizers:
             self._bad[_key(optimizer)] = max(self._bad.get(_key(optimizer), -1), moment.passes)
@@ -49,7 +57,7 @@ class BadPasses:
         if isinstance(owner, Optimizer):
             self._spend([owner])
         elif self._job.state_index.optimizer_count > 1:
-            self._spend(self._owners(list(owner.parameters())))
+            self._spend(self._owners(list(names.weights_in(owner))))
         else:
             self._spend(self._job.registry.optimizers)
 

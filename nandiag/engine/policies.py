@@ -211,8 +211,8 @@ class SkipPolicy(ContinuePolicy):
     def skipped_updates(self) -> int:
         return super().skipped_updates + self._dropped
 
-    def on_backward(self, roots: Sequence[Any]) -> None:
-        self._passes.note_backward(roots)
+    def on_backward(self, roots: Sequence[Any], inputs: Sequence[Any]) -> None:
+        self._passes.note_backward(roots, inputs)
 
     def on_step_begin(self) -> None:
         if self._job.state_index.has_buffers:

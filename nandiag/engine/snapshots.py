@@ -17,7 +17,7 @@ from nandiag.diagnosis import Sample
 from nandiag.history.starting_point import StartingPoint
 from nandiag.job.context import Batch, StepContext
 from nandiag.loop.monitor import LoopMonitor
-from nandiag.models.registry import parameters_of
+from nandiag.models.registry import parameters_of, state_of
 from nandiag.tape.ops import Op
 from nandiag.tape.provenance import culprit
 from nandiag.tape.snapshot import Snapshot, as_plain, dump_rng
@@ -188,7 +188,7 @@ class SnapshotBuilder:
         tracked = {id(tracked.tensor): tracked for tracked in self._job.registry.parameters()}
         state = []
         for parameter in parameters_of(optimizer):
-            own = optimizer.state.get(parameter, {})
+            own = state_of(optimizer).get(parameter, {})
             tensors = [value for value in own.values() if isinstance(value, Tensor)]
             new = any(self._before(tensor, segments) is None for tensor in tensors)
             values = {} if new else as_plain(own, lambda tensor: self._export(tensor, segments))

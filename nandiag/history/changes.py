@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
+from collections.abc import MutableMapping
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
@@ -16,7 +17,7 @@ from nandiag.compat import names
 from nandiag.compat.tensors import is_dense, unobserved
 from nandiag.job.counter import Moment, StepCounter
 from nandiag.models.layer_names import named_layers
-from nandiag.models.registry import ModelRegistry, parameters_of
+from nandiag.models.registry import ModelRegistry, by_optimizer, parameters_of, state_of
 from nandiag.verdict.changes import Change, LoadedState, ModeChange, RateChange
 
 _MOST_CHANGES = 32  # Of each kind; the latest are kept.
@@ -45,7 +46,7 @@ class ChangeLog:
 
     def __init__(self, counter: StepCounter, registry: ModelRegistry) -> None:
         self._counter, self._registry = counter, registry
-        self._known: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
+        self._known: MutableMapping[Optimizer, _Known] = by_optimizer()
         self._changes: dict[type, deque[tuple[Moment, Change]]] = {}
         self._stage: Moment | None = None  # The first update of the latest stage.
         self._trained: set[int] = set()  # The ids of the newest optimizer's weights.
@@ -76,8 +77,8 @@ class ChangeLog:
         self._note_rates(known, rates)
         if known.norms:
             self._note_modes(known)
-        if known.state != id(optimizer.state):
-            known.state = id(optimizer.state)
+        if known.state != id(state_of(optimizer)):
+            known.state = id(state_of(optimizer))
             self._note_state(optimizer)
         known.updates += 1
         return known.groups, rates
@@ -147,7 +148,7 @@ class ChangeLog:
             self.note(self._counter.now, ModeChange(0, paths, any(trained)))
 
     def _note_state(self, optimizer: Optimizer) -> None:
-        if not optimizer.state:
+        if not state_of(optimizer):
             return
         names = {id(tracked.tensor): tracked.name for tracked in self._registry.parameters()}
         with unobserved():
@@ -155,7 +156,7 @@ class ChangeLog:
                 (*counts, names.get(id(parameter)))
                 for group in optimizer.param_groups
                 for parameter in group["params"]
-                if (counts := _damaged(optimizer.state.get(parameter), group.get("eps")))
+                if (counts := _damaged(state_of(optimizer).get(parameter), group.get("eps")))
             ]
         damaged, checked = sum(entry[0] for entry in found), sum(entry[1] for entry in found)
         worst = max(found, key=lambda entry: entry[0])[2] if damaged else None
@@ -167,7 +168,7 @@ class ChangeLog:
 
 def _has_made_updates(optimizer: Optimizer) -> bool:
     """Whether its state is from earlier updates. Adagrad fills one as it is made, at step 0."""
-    state = next(iter(optimizer.state.values()), None)
+    state = next(iter(state_of(optimizer).values()), None)
     step = state.get("step") if isinstance(state, dict) else None
     with unobserved():
         is_at_zero = isinstance(step, Tensor) and step.is_cpu and not step.any()

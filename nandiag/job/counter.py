@@ -70,6 +70,11 @@ class StepCounter:
         """Whether the next update may yet show that the present work belongs to the next step."""
         return bool(self._updated)
 
+    @property
+    def awaits_an_update(self) -> bool:
+        """Whether only some of the optimizers of the step before have updated in this one."""
+        return bool(self._updated and self._stepped - self._updated)
+
     def step(self, moment: Moment) -> int:
         if self.has_optimizer:
             skipped_after = moment.round.skipped_after
@@ -153,8 +158,7 @@ class StepCounter:
         return optimizer in self._updated
 
     def update_was_skipped(self, optimizer: Hashable, optimizers: int) -> None:
-        """The script has dropped the gradients of the backward passes so far."""
-        self.update_begins(optimizer, is_new=False, has_closure=False)
+        """The script has dropped the gradients of the backward passes so far, for this update."""
         before = self.now
         self.update_ended(optimizer, optimizers)
         if self.now.round.step > before.round.step:

@@ -55,7 +55,9 @@ class BackwardPasses:
         if self._job.observing:
             self._scaled = [*self._scaled[-_MOST_SCALED:], loss]
 
-    def backward(self, run: Run, roots: Sequence[Any], accumulates: bool, last: bool) -> Any:
+    def backward(
+        self, run: Run, roots: Sequence[Any], inputs: Sequence[Any], accumulates: bool, last: bool
+    ) -> Any:
         """`accumulates` is false for `autograd.grad`, and `last` for `create_graph=True`."""
         job = self._job
         if not job.observing or self._is_a_dry_run(roots):
@@ -74,7 +76,7 @@ class BackwardPasses:
             self._steps.start(model=False)
             if accumulates or last:
                 counter.backward_begins()
-                self._policy.on_backward(roots)
+                self._policy.on_backward(roots, inputs if accumulates else ())
                 self._alarms.agreement.backward_begins()
         site = job.here("backward")
         if not outermost:
@@ -92,7 +94,8 @@ class BackwardPasses:
                 result = self._backend.backward(lambda: position.beneath(site.stack, run), roots)
         finally:
             position.backward = None
-        is_evaluation = job.forward_pass.is_evaluation
+        # A generator may be trained through a discriminator that is in evaluation mode.
+        is_evaluation = job.forward_pass.is_evaluation and not counter.awaits_an_update
         if accumulates or last:
             job.forward_pass.begin_anew()
         try:

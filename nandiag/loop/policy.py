@@ -49,8 +49,8 @@ class Policy:
     def on_step_begin(self) -> None:
         """A step's first model call or backward pass is about to run."""
 
-    def on_backward(self, roots: Sequence[Any]) -> None:
-        """A backward pass is about to begin."""
+    def on_backward(self, roots: Sequence[Any], inputs: Sequence[Any]) -> None:
+        """A backward pass is about to begin. If there are `inputs`, only they get gradients."""
 
     def on_clearing(self, owner: Optimizer | nn.Module) -> None:
         """The script is about to clear the gradients of this optimizer or model."""

@@ -50,7 +50,7 @@ class ScriptSkips:
     ) -> None:
         self._job, self._checks, self._alarms = job, checks, alarms
         self._curves, self._policy, self._skips = curves, policy, job.script_skips
-        self._unused: dict[Optimizer, Gradients] = {}  # As the latest backward pass left them.
+        self._unused: list[tuple[Optimizer, Gradients]] = []  # As the latest pass left them.
         self._site: Site | None = None  # Of that pass, if no update has followed it.
         self._cleared: list[Optimizer] | None = None  # Since then: those whose gradients were bad.
         self._passes = self._bad_passes = 0  # Since the last update or skip.
@@ -74,7 +74,7 @@ class ScriptSkips:
     def backward_ended(self, site: Site) -> None:
         """For a pass through a model in training."""
         self._site, self._passes = site, self._passes + 1
-        self._unused = {own: self._gradients(own) for own in self._job.registry.optimizers}
+        self._unused = [(own, self._gradients(own)) for own in self._job.registry.optimizers]
         if self._skips.is_skipping or self._is_overdue:
             self._check_if_endless(site)
 
@@ -94,16 +94,17 @@ class ScriptSkips:
         job = self._job
         skips = libraries.skipped_steps(job.registry.roots) if self._is_taken_over else 0
         if skips > self._framework_skips:
-            self._framework_skips, self._cleared = skips, list(self._unused)
-        elif any(weight.grad is None for own in self._unused.values() for weight, _ in own[:1]):
+            self._framework_skips, self._cleared = skips, [own for own, _ in self._unused]
+        elif any(weight.grad is None for _, own in self._unused for weight, _ in own[:1]):
             self._note_cleared()
         if self._cleared is None:
             return
-        skipped, self._cleared, self._unused, self._site = self._cleared, None, {}, None
+        skipped, self._cleared, self._unused, self._site = self._cleared, None, [], None
         self._discards += not skipped
         if skipped and job.counter.shares_passes:  # One guard stands before all their updates.
             skipped = [o for o in job.registry.optimizers if not job.counter.has_updated(_key(o))]
         for optimizer in skipped:
+            job.counter.update_begins(_key(optimizer), is_new=False, has_closure=False)
             self._alarms.report_harm()
             self._passes = self._bad_passes = 0
             self._skips.count(_key(optimizer), site.moment, skipped=True)
@@ -115,7 +116,7 @@ class ScriptSkips:
         if self._site or self._passes:
             self._usual_passes = max(self._usual_passes, self._passes)
             self._steps_with_discards = self._steps_with_discards + 1 if self._discards else 0
-            self._unused, self._caught, self._site, self._cleared = {}, [], None, None
+            self._unused, self._caught, self._site, self._cleared = [], [], None, None
             self._passes = self._bad_passes = self._discards = 0
 
     def update_ended(self, optimizer: Optimizer, site: Site, skipped: bool) -> None:
@@ -128,7 +129,7 @@ class ScriptSkips:
         """Bad gradients are harm if they have kept the last steps from being updated."""
         self.work_begins()
         if self._site and self._passes > self._usual_passes:
-            for optimizer in [own for own, held in self._unused.items() if self._are_bad(held)]:
+            for optimizer in [own for own, held in self._unused if self._are_bad(held)]:
                 self._raise_alarm(optimizer, self._site, None)
 
     # What the gradients were like.
@@ -165,20 +166,33 @@ class ScriptSkips:
 
     def _note_cleared(self) -> None:
         """Some methods discard gradients in every step, as an adversarial attack does."""
-        job = self._job
         if self._cleared is not None:
             return
         if self._steps_with_discards > 1:
             self._cleared = []
             return
-        self._alarms.handle_together(self._checks.pending())  # The loss may still be unread.
+        alarm = self._checks.pending()  # The loss may still be unread.
         has_bad_loss = not math.isfinite(self._curves.row.latest_loss)
-        due = {o: g for o, g in self._unused.items() if not job.counter.has_updated(_key(o))}
-        self._cleared = [
-            o for o, own in due.items() if own and (self._are_bad(own) or has_bad_loss)
-        ]
+        self._cleared = [own for own, held in self._due() if self._are_bad(held) or has_bad_loss]
+        for key in filter(self._job.counter.has_updated, map(_key, self._cleared)):
+            self._job.counter.update_begins(key, is_new=False, has_closure=False)
+        self._alarms.handle_together(alarm)
         if self._cleared:  # They may have leaked into state.
             self._alarms.handle(self._checks.state(site=self._site))
+
+    def _due(self) -> list[tuple[Optimizer, Gradients]]:
+        """The optimizers whose update the unused gradients were for.
+
+        If all their weights have had this step's update, they were for the next step's.
+        """
+        has_updated = self._job.counter.has_updated
+        done = [(own, held) for own, held in self._unused if held and has_updated(_key(own))]
+        updated = {id(weight) for _, held in done for weight, _ in held}
+        return [
+            (own, held)
+            for own, held in self._unused
+            if any(id(weight) not in updated for weight, _ in held)
+        ] or done
 
     def _are_bad(self, gradients: Gradients) -> bool:
         queue = self._job.queue
@@ -207,7 +221,7 @@ class ScriptSkips:
         """
         usual = self._usual_passes or _FIRST_STEP_PASSES
         bad_passes, self._bad_passes = self._bad_passes, 0
-        for optimizer, gradients in list(self._unused.items()):
+        for optimizer, gradients in self._unused:
             since, in_a_row = self._skips.run_of(_key(optimizer)) or (None, 0)
             is_endless = since is not None and harm.skips_are_harm(in_a_row + 1, [*self._scales])
             may_be_stuck = is_endless or self._is_overdue

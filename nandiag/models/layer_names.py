@@ -10,6 +10,8 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from nandiag import frames, libraries
 from nandiag.compat import names
 
+_MOST_WRAPPERS = 16  # A module may hold itself.
+
 
 def named_layers(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Like `named_modules`, in the same order."""
@@ -22,7 +24,7 @@ def named_layers(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         yield path, module
         for name, child in libraries.named_children(module):
             own = "" if _wraps(module, name, is_root=not path) else name
-            yield from walk(".".join(filter(None, (path, own))), child)
+            yield from walk(".".join(filter(None, (path, str(own)))), child)
 
     return walk("", root)
 
@@ -33,8 +35,12 @@ def tensor_name(layer: str, name: str) -> str:
 
 def class_name(module: nn.Module, is_root: bool) -> str:
     """That of the module inside any wrappers."""
-    inner = [child for name, child in names.children(module) if _wraps(module, name, is_root)]
-    return class_name(inner[0], is_root) if inner else type(module).__name__
+    for _ in range(_MOST_WRAPPERS):
+        inner = [child for name, child in names.children(module) if _wraps(module, name, is_root)]
+        if not inner:
+            break
+        module = inner[0]
+    return type(module).__name__
 
 
 def _wraps(parent: nn.Module, name: str, is_root: bool) -> bool:

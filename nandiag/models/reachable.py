@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from nandiag import frames
 from nandiag.compat import names
+from nandiag.tensors.containers import attribute_table
 
 MAPPINGS = frozenset({dict, OrderedDict, defaultdict, Counter})
 COLLECTIONS = frozenset({list, set, deque})
@@ -102,7 +103,7 @@ def state_in_parts(argument: Any) -> list[Any]:
         if issubclass(kind, tuple):
             todo += value[:_MOST_ITEMS]
             continue
-        holder: Any = getattr(value, "__dict__", None) if _package_of(value) == package else value
+        holder: Any = attribute_table(value) if _package_of(value) == package else value
         is_table = type(holder) in MAPPINGS
         is_small = (is_table or type(holder) in COLLECTIONS) and len(holder) <= _MOST_ITEMS
         if is_small and id(holder) not in found:
@@ -133,7 +134,7 @@ def _inside(value: Any) -> list[Any]:
     if kind in (SimpleNamespace, Namespace):
         return [vars(value)]
     if frames.is_user_class(kind) and not issubclass(kind, nn.Module | type):
-        return [getattr(value, "__dict__", None), *_members_of(kind)]
+        return [attribute_table(value), *_members_of(kind)]
     return []
 
 

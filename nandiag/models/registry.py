@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any, NamedTuple
@@ -12,16 +12,18 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from nandiag import frames, libraries
 from nandiag.compat import names
-from nandiag.compat.tensors import dense_parts
+from nandiag.compat.tensors import dense_parts, is_freed
 from nandiag.harm import Role
 from nandiag.models.layer_names import class_name, named_layers, tensor_name
 from nandiag.tape.snapshot import LOOSE
 from nandiag.tensors.stats import INEXACT
 
 _FREE_SEARCHES = 8
+_NO_STATE: Mapping[Any, Any] = {}
 
 
 class Layer(NamedTuple):
@@ -52,6 +54,9 @@ class Model:
     members: list[int] = field(default_factory=list)
     parameters: list[tuple[str, Layer, dict[str, Any], str]] = field(default_factory=list)
     buffers: list[tuple[str, Layer, dict[str, Any], str]] = field(default_factory=list)
+    layers: list[Layer] = field(default_factory=list)
+    buffer_tables: list[dict[str, Any]] = field(default_factory=list)  # One for each layer.
+    buffer_count: int = 0  # In those tables, when they were last listed.
     replica_keys: list[int] = field(default_factory=list)
     called: bool = False
     trained: bool = False  # It has been called in training mode.
@@ -76,10 +81,11 @@ def _on_the_heap() -> list[Any]:
     """By type: `isinstance` would wake lazy proxies through their `__class__`."""
     wanted, todo = set(), [nn.Module, Optimizer, GradScaler, *libraries.trainer_classes()]
     while todo:
-        wanted.add(kind := todo.pop())
-        todo += set(type.__subclasses__(kind)) - wanted
+        wanted.add(id(kind := todo.pop()))
+        subclasses: list[Any] = type.__subclasses__(kind)
+        todo += [own for own in subclasses if id(own) not in wanted]
     everything = gc.get_objects()
-    return list(compress(everything, map(wanted.__contains__, map(type, everything))))
+    return list(compress(everything, map(wanted.__contains__, map(id, map(type, everything)))))
 
 
 class ModelRegistry:
@@ -188,7 +194,7 @@ class ModelRegistry:
             model.called = any(own.called for own in earlier)
             model.trained = any(own.trained for own in earlier)
         for thing in found:
-            if isinstance(thing, Optimizer) and "param_groups" in vars(thing):
+            if isinstance(thing, Optimizer) and vars(thing).get("param_groups") is not None:
                 self.add_optimizer(thing)
         self._scalers = [weakref.ref(s) for s in found if isinstance(s, GradScaler)]
         kinds = libraries.trainer_classes()
@@ -210,6 +216,8 @@ class ModelRegistry:
             self._originals[names.replica_key(module)] = layer
             model.replica_keys.append(names.replica_key(module))
             model.members.append(id(module))
+            model.layers.append(layer)
+            model.buffer_tables.append(names.own_buffers(module))
             for listing, table in (
                 (model.parameters, names.own_parameters(module)),
                 (model.buffers, names.own_buffers(module)),
@@ -218,9 +226,31 @@ class ModelRegistry:
                     if tensor is None or id(tensor) not in seen:  # Tied weights go by one name.
                         seen.add(id(tensor))
                         listing.append((tensor_name(layer.path, own_name), layer, table, own_name))
+        model.buffer_count = sum(map(len, model.buffer_tables))
         self.models[key] = model
         self.generation += model.has_state
         return model
+
+    def list_new_buffers(self) -> bool:
+        """Add those that were registered after their model was found, as in its first call.
+
+        Returns whether there were any.
+        """
+        found = False
+        for _, model in self._listed():
+            before, model.buffer_count = model.buffer_count, sum(map(len, model.buffer_tables))
+            if model.buffer_count > before:
+                self._list_buffers(model)
+                found = True
+        return found
+
+    def _list_buffers(self, model: Model) -> None:
+        listed = {(id(table), key) for *_, table, key in model.buffers}
+        seen = {id(tracked.tensor) for tracked in _listed("buffer", model.buffers)}
+        for layer, table in zip(model.layers, model.buffer_tables):
+            for key, tensor in table.items():
+                if (id(table), key) not in listed and id(tensor) not in seen:
+                    model.buffers.append((tensor_name(layer.path, key), layer, table, key))
 
     def _forget(self, key: int) -> None:
         model = self.models.pop(key, None)
@@ -306,7 +336,7 @@ class ModelRegistry:
         return [
             StateTensor("optimizer_state", f"{key} of {owner.name}", owner.layer, value)
             for optimizer in self.optimizers
-            for parameter, state in list(optimizer.state.items())
+            for parameter, state in list(state_of(optimizer).items())
             if (owner := owners.get(id(parameter))) and isinstance(state, dict)
             for key, value in state.items()
             if isinstance(value, Tensor)
@@ -324,13 +354,26 @@ class ModelRegistry:
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return [parameter for group in optimizer.param_groups for parameter in group.get("params", ())]
+
+
+def by_optimizer() -> MutableMapping[Optimizer, Any]:
+    """A table that keeps no optimizer alive, and takes one that can't be hashed."""
+    return WeakIdKeyDictionary()
+
+
+def state_of(optimizer: Optimizer) -> Mapping[Any, Any]:
+    """Its state by parameter. A wrapper may have none, and a script's own may keep a list."""
+    state = getattr(optimizer, "state", None)
+    return state if isinstance(state, Mapping) else _NO_STATE
 
 
 def floats_of(state: Iterable[StateTensor]) -> list[tuple[StateTensor, Tensor]]:
     """The dense floating-point parts of these tensors, each after the tensor that it is of."""
     parts = ((tracked, part) for tracked in state for part in dense_parts(tracked.tensor))
-    return [(tracked, part) for tracked, part in parts if part.dtype in INEXACT]
+    return [
+        (tracked, part) for tracked, part in parts if part.dtype in INEXACT and not is_freed(part)
+    ]
 
 
 def _listed(

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import inspect
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from types import CodeType
@@ -17,7 +16,14 @@ from nandiag import harm, libraries
 from nandiag.compat import names
 from nandiag.compat.hooks import training
 from nandiag.compat.tensors import PLAIN_TYPES, dense_parts
-from nandiag.models.registry import Layer, ModelRegistry, StateTensor, floats_of, parameters_of
+from nandiag.models.registry import (
+    Layer,
+    ModelRegistry,
+    StateTensor,
+    by_optimizer,
+    floats_of,
+    parameters_of,
+)
 from nandiag.tensors.containers import Named
 from nandiag.tensors.stats import WIDE
 
@@ -39,13 +45,11 @@ class StateIndex:
         self._registry = registry
         self._generation = -1
         self._names: dict[int, tuple[str, str, Layer | None]] = {}  # By the parameter's id.
-        self._traits: weakref.WeakKeyDictionary[Optimizer, OptimizerTraits] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._traits: MutableMapping[Optimizer, OptimizerTraits] = by_optimizer()
         self._versions: dict[str, tuple[int, int]] = {}
         self._members: dict[int, list[int]] = {}  # The ids of each optimizer's parameters.
         self._optimizers = 0
-        self._inner: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._inner: MutableMapping[Optimizer, bool] = by_optimizer()
         self._has_buffers = False
 
     def _refresh(self) -> None:
@@ -74,12 +78,11 @@ class StateIndex:
 
     def note_inner(self, optimizer: Optimizer) -> None:
         """Another optimizer steps this one."""
-        self._inner.add(optimizer)
+        self._inner[optimizer] = True
 
     def note_outer(self, optimizer: Optimizer) -> bool:
         """The script steps this one itself. Returns whether another optimizer did so far."""
-        was_inner = optimizer in self._inner
-        self._inner.discard(optimizer)
+        was_inner = self._inner.pop(optimizer, False)
         self._registry.generation += was_inner
         return was_inner
 
@@ -138,6 +141,7 @@ class StateIndex:
 
     def busy_buffers(self) -> list[tuple[StateTensor, Tensor]]:
         """The buffers, without the large ones that have not been written: masks and tables."""
+        self._has_buffers |= self._registry.list_new_buffers()
         found = []
         for tracked, tensor in floats_of(self._registry.buffers()) if self._has_buffers else ():
             if tensor.numel() > _SMALL_BUFFER:
@@ -152,6 +156,7 @@ class StateIndex:
         return floats_of(self._registry.optimizer_state())
 
     def everything(self) -> list[tuple[StateTensor, Tensor]]:
+        self._has_buffers |= self._registry.list_new_buffers()
         return floats_of(self._registry.everything())
 
 

@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, MutableSequence
 from contextlib import contextmanager
+from dataclasses import replace
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -212,6 +213,8 @@ class CallRecorder(FunctionMode):
         named = rebuild(kwargs, call_log.stand_in) if kwargs else kwargs
         rng = RngState.of_torch(self._job.device) if traits.random else None
         call = LoggedCall(function, kept, named, site, modes, names.next_node_number(), rng)
+        if site.phase == "optimizer" and call.name in ("backward", "grad"):
+            call.site = replace(site, moment=self._job.counter.now)  # It trails no earlier pass.
         if traits.random and kwargs:
             call.kept = keep_generator(kwargs)
         writes_by_keyword = kwargs and ("out" in kwargs or kwargs.get("inplace"))
@@ -283,6 +286,10 @@ class CallRecorder(FunctionMode):
             for tensor in tensors:
                 call_log.let_go_of(tensor)
 
+    @property
+    def is_in_a_model(self) -> bool:
+        return self.thread.called is not NOWHERE
+
     def is_idle(self) -> bool:
         """Whether a call that begins now is an outermost one."""
         position = self._position
@@ -337,7 +344,7 @@ class CallRecorder(FunctionMode):
                 (table, key, buffer)
                 for name, _, table, key in listed
                 if type(buffer := names.entry(table, key)) is Tensor
-                and self._is_worth_a_copy(name, buffer)
+                if is_dense(buffer) and self._is_worth_a_copy(name, buffer)
             )
 
     def _is_worth_a_copy(self, name: str, buffer: Tensor) -> bool:

@@ -64,14 +64,13 @@ def after_backward(call_log: CallLog) -> set[int]:
     return {id(c) for c in later if c.site.phase == "optimizer" and not c.is_backward}
 
 
-def models_unused_after(call_log: CallLog, updates: int) -> set[int]:
-    """The ids of earlier model calls that nothing after this update uses, and of their users.
+def models_unused_by(call_log: CallLog, later: CallLog) -> set[int]:
+    """The ids of the model calls before an update that the `later` calls don't use, and of users.
 
     Their weights may have moved since, so they can fail now where they did not at first.
     """
-    needed = _leading_to(
-        call_log, lambda call: _writes(call) or call.site.moment.updates >= updates
-    )
+    wanted = set(map(id, later.calls))
+    needed = _leading_to(call_log, lambda call: _writes(call) or id(call) in wanted)
     unused: set[int] = set()
     for index, call in enumerate(call_log.calls):
         if index not in needed and (call.has_state or _sources_of(call_log, index) & unused):

@@ -56,7 +56,8 @@ class LoggedCall:
     @property
     def name(self) -> str:
         """That of its function. A model has none."""
-        return "" if self.tables else str(getattr(self.function, "__name__", ""))
+        is_model = isinstance(self.function, nn.Module)
+        return "" if is_model else str(getattr(self.function, "__name__", ""))
 
     @property
     def is_backward(self) -> bool:

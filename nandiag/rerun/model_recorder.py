@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -27,7 +25,7 @@ from nandiag.rerun.call_log import CallLog
 from nandiag.rerun.call_recorder import NOWHERE, CallRecorder
 from nandiag.rerun.functions import OPAQUE
 from nandiag.rerun.python_state import ModelStates
-from nandiag.tensors.containers import tensors_in
+from nandiag.tensors.containers import attribute_table, is_copied, tensors_in
 from nandiag.tensors.rng import RngState
 
 
@@ -179,8 +177,8 @@ def _has_compiled_parts(module: nn.Module) -> bool:
 
 def _is_plain_object(value: Any) -> bool:
     """Whether a model that is given it may set attributes on it, which `rebuild` won't copy."""
-    other = isinstance(value, nn.Module | Mapping) or dataclasses.is_dataclass(value)
-    return not other and type(getattr(value, "__dict__", None)) is dict
+    other = isinstance(value, nn.Module) or is_copied(value)
+    return not other and type(attribute_table(value)) is dict
 
 
 def _keep(call_log: CallLog, tensor: Tensor) -> bool:

@@ -11,10 +11,7 @@ from torch import Tensor
 
 from nandiag.compat.hooks import conversions
 from nandiag.compat.tensors import dense_parts, is_freed, unobserved
-from nandiag.rerun.attributes import (
-    ABSENT,
-    remove_hooks,
-)
+from nandiag.rerun.attributes import ABSENT, remove_hooks
 from nandiag.rerun.call_log import CallLog
 from nandiag.rerun.logged_call import TENSORS_OR_STAND_INS, LoggedCall, Output, enter_modes
 from nandiag.rerun.python_state import as_they_are_now
@@ -56,7 +53,7 @@ def run_again(
 
     present = as_they_are_now(own for call in call_log.calls for own in call.kept)
     for index, call in enumerate(call_log.calls):
-        if id(call) in left_out:
+        if id(call) in left_out or (left_out and _lacks_an_operand(call, results)):
             continue
         for table, key, value in assignments[index]:
             table[key] = real(value)
@@ -80,6 +77,11 @@ def run_again(
         for position, tensor in enumerate(tensors_in(value, any_object=True)):
             results[Output(index, position)] = tensor
         results = {key: t for key, t in results.items() if needed.get(key, 0) > index}
+
+
+def _lacks_an_operand(call: LoggedCall, results: Container[Output]) -> bool:
+    """Whether it works on what did not come again, such as the gradient of a pass left out."""
+    return any(type(value) is Output and value not in results for value in call.given())
 
 
 def _holds_freed_memory(value: Any) -> bool:

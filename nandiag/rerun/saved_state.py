@@ -45,6 +45,7 @@ from nandiag.rerun.python_state import Attribute, Kept, key_of
 from nandiag.rerun.regions import Region
 from nandiag.rerun.stand_ins import CannotBeCopied, StandIn
 from nandiag.rerun.undo import KeptWrites, rebind, write
+from nandiag.tensors.containers import attribute_table
 
 _ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), CodeType, StandIn})
 _BOUND = (MethodType, BuiltinMethodType, MethodWrapperType)
@@ -301,8 +302,7 @@ def _fields_of(value: Any) -> list[Any]:
         for name, slot in vars(base).items()
         if type(slot) is MemberDescriptorType
     )
-    fields = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else None
-    return [fields, kind, *slots]
+    return [attribute_table(value), kind, *slots]
 
 
 def _variables_of(function: FunctionType) -> Iterator[Any]:

@@ -25,6 +25,7 @@ from nandiag.job.job import Job
 from nandiag.job.position import Site
 from nandiag.loop.monitor import LoopMonitor
 from nandiag.loop.policy import Policy, StateRestorer
+from nandiag.models.registry import state_of
 from nandiag.rerun import dependencies
 from nandiag.rerun.call_log import CallLog
 from nandiag.rerun.call_recorder import CallRecorder
@@ -243,9 +244,7 @@ class Rerun:
             self._go_back()
         elif seen and self.crosses_update and self._recorder.call_log.has_backward:
             with unobserved(autograd=True):
-                self._unused = dependencies.models_unused_after(
-                    longer, self._first.counter.now.updates
-                )
+                self._unused = dependencies.models_unused_by(longer, self._recorder.call_log)
 
     def _is_harm_in_a_model(self) -> bool:
         """Whether the harm is to training, or lies in what the last model call returned."""
@@ -501,6 +500,6 @@ class Rerun:
 
 def _count_back(optimizer: Optimizer) -> None:
     """Take the latest update off its count of steps."""
-    for state in optimizer.state.values():
+    for state in state_of(optimizer).values():
         if isinstance(state, dict) and "step" in state and state["step"] > 0:
             state["step"] -= 1

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nandiag.models.reachable import native_base
+from nandiag.tensors.containers import attribute_table
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _SIGNS_OF_THREADS = (*_LOCKS, threading.Thread, threading.Condition, threading.Event)
@@ -43,7 +44,7 @@ def other_threads() -> frozenset[int | None]:
 
 def is_shared_with_threads(value: Any) -> bool:
     """Whether it holds a lock or a thread, so that putting it back could undo another's work."""
-    fields = getattr(value, "__dict__", {}).values()
+    fields = (attribute_table(value) or {}).values()
     return any(issubclass(type(field), _SIGNS_OF_THREADS) for field in fields)
 
 
@@ -51,7 +52,7 @@ def has_hidden_state(value: Any) -> bool:
     """For an object that is no container: whether using it may change what Python can't show."""
     kind = type(value)
     base = native_base(kind)
-    if hasattr(kind, "__next__") and base is not object:
+    if base is not object and hasattr(kind, "__next__"):
         return True
     if base in (object, types.SimpleNamespace) or issubclass(kind, _HARMLESS):
         return False
@@ -98,7 +99,7 @@ class StandIn:
     def __getattr__(self, name: str) -> Any:
         real = self._parts[0]
         if not hasattr(type(real), name):
-            fields = getattr(real, "__dict__", {})
+            fields = attribute_table(real) or {}
             if type(fields.get(name, self)) in _PLAIN_VALUES:
                 return fields[name]
             if name.startswith("__"):  # Only a question about what it is.

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import copy
 from argparse import Namespace
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from types import MemberDescriptorType, SimpleNamespace
+from types import MappingProxyType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -23,11 +23,30 @@ _BUILT_IN = (OrderedDict, defaultdict, dict, object)
 _RECORDS = (torch.distributions.Distribution, SimpleNamespace, Namespace)
 
 
+def attribute_table(value: Any) -> dict[str, Any] | None:
+    """Its `__dict__`, without asking a `__getattr__` of its own. None if it has only slots."""
+    return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else None
+
+
 def fields_of(value: Any) -> Mapping[Any, Any] | None:
     """The entries of a mapping or the fields of a dataclass. None for anything else."""
+    if isinstance(value, dict | UserDict):
+        return dict(_entries(value))
     if isinstance(value, Mapping):
         return value
-    return getattr(value, "__dict__", {}) if _is_dataclass(value) else None
+    return attribute_table(value) or {} if _is_dataclass(value) else None
+
+
+def _entries(mapping: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:
+    """What it stores. Its own `__getitem__` is not called, since that may load or augment."""
+    if isinstance(mapping, dict):
+        return (OrderedDict if isinstance(mapping, OrderedDict) else dict).items(mapping)
+    if isinstance(mapping, UserDict):
+        return _entries(mapping.data)
+    if isinstance(mapping, MappingProxyType):
+        return mapping.items()
+    held = _attributes(mapping)
+    return [pair for k, v in held for pair in (_entries(v) if isinstance(v, dict) else [(k, v)])]
 
 
 def _is_dataclass(value: Any) -> bool:
@@ -39,7 +58,7 @@ def _contents(value: Any, any_object: bool) -> tuple[str, Iterable[tuple[Any, An
     if isinstance(value, list | tuple):
         return "{}[{}]", enumerate(value)
     if isinstance(value, Mapping):
-        return "{}[{!r}]", value.items()
+        return "{}[{!r}]", _entries(value)
     if any_object:
         is_container = not isinstance(value, nn.Module | type)
     else:
@@ -48,7 +67,7 @@ def _contents(value: Any, any_object: bool) -> tuple[str, Iterable[tuple[Any, An
 
 
 def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
-    yield from getattr(value, "__dict__", {}).items()
+    yield from (attribute_table(value) or {}).items()
     for own in (own for own in type(value).__mro__ if "__slots__" in vars(own)):
         for name, slot in vars(own).items():
             if isinstance(slot, MemberDescriptorType):
@@ -113,9 +132,15 @@ def rebuild(
         return tuple.__new__(kind, rebuild(list(value), change, kinds, depth))
     if isinstance(value, nn.Module | torch.optim.Optimizer):
         return value
-    if isinstance(value, MutableMapping) or _is_dataclass(value):
+    if is_copied(value):
         return _rebuild_object(value, lambda item: rebuild(item, change, kinds, depth - 1))
     return value
+
+
+def is_copied(value: Any) -> bool:
+    """Whether `rebuild` copies this object. A copy's `__del__` would act on the original's."""
+    is_container = isinstance(value, MutableMapping) or _is_dataclass(value)
+    return is_container and not hasattr(type(value), "__del__")
 
 
 def _rebuild_object(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -134,12 +159,12 @@ def _rebuild_object(value: Any, change: Callable[[Any], Any]) -> Any:
             if isinstance(slot, MemberDescriptorType):
                 with contextlib.suppress(AttributeError):  # Never set, or read-only.
                     slot.__set__(twin, change(slot.__get__(value)))
-    if hasattr(twin, "__dict__"):
+    if kind.__dictoffset__:
         vars(twin).update({key: change(item) for key, item in vars(value).items()})
     return twin
 
 
 def copy_with_fields(value: Any) -> tuple[Any, MutableMapping[Any, Any]]:
     """A shallow copy of a mapping or a dataclass, and the table through which to change it."""
-    twin = copy.copy(value)
-    return twin, twin if isinstance(twin, MutableMapping) else getattr(twin, "__dict__", {})
+    twin = copy.copy(value) if is_copied(value) else value
+    return twin, twin if isinstance(twin, MutableMapping) else attribute_table(twin) or {}

@@ -8,7 +8,7 @@ An update that can't fail needs no check, and on a large model it gets no copy e
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Literal
@@ -23,7 +23,7 @@ from nandiag.compat.hooks import training
 from nandiag.compat.hooks.custom_kernels import address_of
 from nandiag.compat.tensors import PLAIN_TYPES, is_dense, unobserved
 from nandiag.job.position import Site
-from nandiag.models.registry import parameters_of
+from nandiag.models.registry import by_optimizer, parameters_of
 from nandiag.tensors.scalars import ScalarQueue
 from nandiag.trace.op_buffer import COPY_BUDGET, OpBuffer, Segment
 from nandiag.trace.op_checker import is_whole
@@ -89,7 +89,7 @@ class OptimizerFastPath:
 
     def __init__(self, storages: StorageTable, op_buffer: OpBuffer, queue: ScalarQueue) -> None:
         self._storages, self._op_buffer, self._queue = storages, op_buffer, queue
-        self._backups: weakref.WeakKeyDictionary[Optimizer, _Backup] = weakref.WeakKeyDictionary()
+        self._backups: MutableMapping[Optimizer, _Backup] = by_optimizer()
         self._taken: tuple[list[Tensor], _Backup] | None = None
 
     def take(self, optimizer: Optimizer, site: Site | None, bounded: bool) -> Passage:

@@ -184,7 +184,8 @@ class Tracer(Backend):
 
     def before_applying(self, update: Update) -> None:
         """Let the update run unseen if it can be made again, op by op, should it go wrong."""
-        if not self.dispatcher.pop_here():
+        must_see_writes = self.dispatcher.before_write is not None  # To take them back.
+        if must_see_writes or not self.dispatcher.pop_here():
             return
         self.checker.flush()
         self._passage = self._fast_path.take(update.optimizer, update.site, update.is_bounded())

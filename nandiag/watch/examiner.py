@@ -51,6 +51,8 @@ class Examiner:
         incident.cleanup.callback(self._recorder.new_log)
         if alarm.after:
             rerun.redo_update(self.tell_known_origins)
+        elif self._recorder.is_in_a_model and not self._recorder.call_log.calls:
+            rerun.declined = "could not start (it follows an update inside a model's call)"
         elif goes_on and (obstacle := self._why_no_rerun(rerun)):
             rerun.declined = obstacle
         else:

@@ -11,6 +11,7 @@ from nandiag.checks.incident import Alarm
 from nandiag.checks.update import Update
 from nandiag.compat.tensors import dense_parts, is_freed, unobserved
 from nandiag.job.job import Job
+from nandiag.models.registry import state_of
 from nandiag.rerun.regions import Region
 from nandiag.tensors.scalars import Reading
 
@@ -51,8 +52,8 @@ class UpdateChecks:
     def needs_check_after(self, update: Update) -> bool:
         """Whether what the update wrote can be non-finite. Call it once for each update."""
         optimizer = update.optimizer
-        is_fresh = self._states.get(id(optimizer)) != id(optimizer.state)
-        self._states[id(optimizer)] = id(optimizer.state)
+        is_fresh = self._states.get(id(optimizer)) != id(state_of(optimizer))
+        self._states[id(optimizer)] = id(state_of(optimizer))
         may_start_at_inf = is_fresh and not update.traits.stock
         if may_start_at_inf and update.has_calm_gradients:
             with unobserved():

@@ -39,7 +39,7 @@ def before_reading(undo: ExitStack, reads: Callable[[Tensor], None]) -> None:
 
 def as_tapped(function: Callable[..., Any]) -> Callable[..., Any]:
     """The tapped form of a function that was noted down before the tap was there."""
-    name = getattr(function, "__name__", None)
+    name = None if isinstance(function, torch.nn.Module) else getattr(function, "__name__", None)
     is_constructor = name in _CONSTRUCTORS and getattr(torch, name) == function
     return getattr(torch, str(name)) if is_constructor else function
 

@@ -32,7 +32,9 @@ Drop = Callable[[Any], NoReturn]
 
 
 class BackwardListener(Protocol):
-    def backward(self, run: Run, roots: Sequence[Any], accumulates: bool, last: bool) -> Any: ...
+    def backward(
+        self, run: Run, roots: Sequence[Any], inputs: Sequence[Any], accumulates: bool, last: bool
+    ) -> Any: ...
     def loss_scaled(self, loss: Any) -> None: ...
 
 
@@ -72,7 +74,8 @@ def _tap_backward(undo: ExitStack, listener: BackwardListener, engine: Any) -> N
         accumulates = args[5] if len(args) > 5 else kwargs.get("accumulate_grad", False)
         if args and any(map(_was_freed, roots, args[0])):
             roots = [torch.autograd.graph.get_gradient_edge(root) for root in roots]
-        return listener.backward(run, roots, accumulates, not create_graph)
+        inputs = args[3] if len(args) > 3 else kwargs.get("inputs", ())
+        return listener.backward(run, roots, inputs or (), accumulates, not create_graph)
 
     vars(run_backward)["engine"] = engine
     replace(undo, torch.autograd, "_engine_run_backward", run_backward)
