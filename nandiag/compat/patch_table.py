@@ -130,6 +130,9 @@ PATCHES = (
     _patch("always", "inference_mode.__exit__", "it forgets that a mode has joined or left"),
     _patch("always", "torch.export.export", "an export would trace our hooks and modes"),
     _patch("trace", "torch.compile", "a dispatch mode can't see inside fused kernels"),
+    _patch(
+        "trace", "torch._dynamo.optimize", "within torch.compile, whose wrappers must still run"
+    ),
     _patch("trace", "torch.fx.traceback.format_stack", "each autograd node gets its forward line"),
     _patch("trace", "torch.set_anomaly_enabled", "anomaly mode stays on, without its own check"),
     _patch("trace", "Module.__call__", "global hooks get no keyword arguments"),
