@@ -45,9 +45,9 @@ def test_where_observing_fails_the_script_goes_on_and_is_not_clean(place, comman
     found = diagnose(
         f"""
         from torch.utils.data import DataLoader
-        class Closed(dict):
+        class Closed(list):
             def __init__(self, *_): pass
-            def items(self): raise NotImplementedError("no listing")
+            def __iter__(self): raise NotImplementedError("no listing")
         class Model(nn.Linear):
             def forward(self, batch): return super().forward(torch.ones(1))
         model = Model(1, 1)
