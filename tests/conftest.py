@@ -36,6 +36,13 @@ def swallowed_bugs():
     assert not bugs.seen, bugs.seen[0]
 
 
+@pytest.fixture(autouse=True)
+def no_mode_is_left_behind():
+    before = torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
+    yield
+    assert (torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()) == before
+
+
 @pytest.fixture
 def scratch(tmp_path, monkeypatch):
     """Scripts and their files go into a folder of the test's own."""

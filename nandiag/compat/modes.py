@@ -170,10 +170,13 @@ class FunctionMode(TorchFunctionMode):
         return len(above) if found else -1
 
     def come_back(self, beneath: int) -> None:
-        if beneath == 0:
-            _c._push_on_torch_function_stack(self)
-        if beneath <= 0:
+        """Go to the place that `leave` returned. The mode is never on the stack twice."""
+        if beneath < 0:
             return
+        if not _c._len_torch_function_stack():
+            _c._push_on_torch_function_stack(self)
+            return
+        self.leave()
         count = min(beneath, _c._len_torch_function_stack())
         above = [_c._pop_torch_function_stack() for _ in range(count)]
         for mode in (self, *reversed(above)):

@@ -58,6 +58,7 @@ class Model:
     buffer_tables: list[dict[str, Any]] = field(default_factory=list)  # One for each layer.
     buffer_count: int = 0  # In those tables, when they were last listed.
     replica_keys: list[int] = field(default_factory=list)
+    lender: Model | None = None  # It has all the tensors, as `resnet` has those of `resnet[:-1]`.
     called: bool = False
     trained: bool = False  # It has been called in training mode.
     writes_inputs: bool | None = None  # In place. None until `watch` has seen a call.
@@ -141,7 +142,10 @@ class ModelRegistry:
         return self._awake is not None and key not in self._awake
 
     def find(self, module: nn.Module, outermost: bool) -> tuple[Layer, Model] | None:
-        """None for a module that is made on the spot inside another, and belongs to no model."""
+        """The module's name, and the model whose tensors it uses.
+
+        None for a module that is made on the spot inside another, and belongs to no model.
+        """
         known = self._layers.get(id(module))
         if known is None or known[0]() is not module:
             if _is_stateful(module) if outermost else names.holds_tensors(module):
@@ -152,7 +156,13 @@ class ModelRegistry:
                     return None
                 self._add(module, type(module).__name__)
                 known = self._layers[id(module)]
-        return known[1], known[2]
+        _, layer, model = known
+        if model.lender is None:
+            return layer, model
+        if model.lender.root() is None:  # The layers are now this model's alone.
+            del self._layers[id(module)]
+            return self.find(module, outermost)
+        return layer, model.lender
 
     def layer_of_replica(self, replica: nn.Module) -> Layer | None:
         """DataParallel's copies of a module go by its name."""
@@ -207,10 +217,13 @@ class ModelRegistry:
         key = id(root)
         model = Model(unique, weakref.ref(root, lambda _: self._forget(key)))
         seen: set[int] = set()
+        lender = None
         for path, module in named_layers(root):
             layer = Layer(unique, path, class_name(module, not path))
             known = self._layers.get(id(module))
             if known and known[0]() is module:
+                if lender is None and known[2].has_state and _is_stateful(module):
+                    lender = known[2]
                 continue
             self._layers[id(module)] = (weakref.ref(module), layer, model)
             self._originals[names.replica_key(module)] = layer
@@ -227,6 +240,7 @@ class ModelRegistry:
                         seen.add(id(tensor))
                         listing.append((tensor_name(layer.path, own_name), layer, table, own_name))
         model.buffer_count = sum(map(len, model.buffer_tables))
+        model.lender = None if model.has_state else lender
         self.models[key] = model
         self.generation += model.has_state
         return model

@@ -113,3 +113,40 @@ def test_a_buffer_that_is_registered_in_training_is_checked(command):
 """
     origin = diagnose(SETUP + LOOP.format(bad_step=None) + late, command).fault.origin
     assert (origin.step, origin.line) == (2, line_of(".std(0)"))
+
+
+SHARED_LAYERS = {
+    "a container": "features = nn.Sequential(*list(full)[:-1]).eval()",
+    "a slice in each step": "features = lambda x: full[:-1](x)",
+    "the other is gone": "features = full[:-1]; features(torch.ones(1, 3)); del full; first = 1",
+}
+
+
+@pytest.mark.parametrize("bad_step", [None, 0, 2])
+@pytest.mark.parametrize("kind", SHARED_LAYERS)
+def test_a_model_made_of_the_layers_of_another_is_checked(kind, bad_step, command):
+    source = f"""
+        class Log(nn.Module):
+            def forward(self, x): return x.log()
+        full, first = nn.Sequential(Log(), nn.Linear(3, 3), nn.Linear(3, 3)).eval(), 0
+        with torch.no_grad():
+            {SHARED_LAYERS[kind]}
+            for step in range(first, first + 4):
+                features(torch.rand(8, 3) + 1 - 3 * (step - first == {bad_step}))
+    """
+    found, first = diagnose(source, command), int(kind == "the other is gone")
+    if bad_step is None:
+        assert (found.verdict, found.steps_run) == ("clean", first + 4)
+    else:
+        origin = found.fault.origin
+        assert (origin.step, origin.op) == (first + bad_step, "aten.log.default")
+
+
+def test_nested_transforms_before_the_first_step_leave_one_mode_on_the_stack():
+    source = """
+        transform = nn.Sequential(nn.ReLU(), nn.Flatten(0))
+        data = [transform(torch.rand(3, 1)) for _ in range(5)]
+        assert torch._C._len_torch_function_stack() == 1
+        nn.Linear(3, 1)(data[0])
+    """
+    assert diagnose(source, "watch").verdict == "clean"
