@@ -142,7 +142,7 @@ def test_a_model_made_of_the_layers_of_another_is_checked(kind, bad_step, comman
         assert (origin.step, origin.op) == (first + bad_step, "aten.log.default")
 
 
-def test_nested_transforms_before_the_first_step_leave_one_mode_on_the_stack():
+def test_nested_transforms_before_the_first_step_leave_one_mode_on_the_stack(scratch):
     source = """
         transform = nn.Sequential(nn.ReLU(), nn.Flatten(0))
         data = [transform(torch.rand(3, 1)) for _ in range(5)]
