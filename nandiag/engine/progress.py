@@ -26,7 +26,8 @@ def progress_of(
     counter, stateful = job.counter, job.registry.stateful
     with unobserved():
         job.queue.read()
-    models = [model for model in stateful if model.called] or stateful
+    used = {own.name for model in stateful if model.called for own in (model, *model.lenders)}
+    models = [model for model in stateful if model.name in used] or stateful
     name = _namer(len(models) > 1)
     curves = history.curves.draw(name)
     layers = sum(len(model.members) for model in models)

@@ -58,14 +58,16 @@ class Model:
     buffer_tables: list[dict[str, Any]] = field(default_factory=list)  # One for each layer.
     buffer_count: int = 0  # In those tables, when they were last listed.
     replica_keys: list[int] = field(default_factory=list)
-    lender: Model | None = None  # It has all the tensors, as `resnet` has those of `resnet[:-1]`.
+    borrowed: set[Layer] = field(default_factory=set)  # Its layers whose tensors others list.
+    lenders: list[Model] = field(default_factory=list)  # The models that list them.
     called: bool = False
     trained: bool = False  # It has been called in training mode.
     writes_inputs: bool | None = None  # In place. None until `watch` has seen a call.
 
     @property
     def has_state(self) -> bool:
-        return bool(self.parameters or self.buffers)
+        """False for `resnet[:-1]`, whose calls count as those of `resnet`, its one lender."""
+        return bool(self.parameters or self.buffers) or len(self.lenders) > 1
 
 
 def _is_stateful(module: nn.Module) -> bool:
@@ -157,12 +159,12 @@ class ModelRegistry:
                 self._add(module, type(module).__name__)
                 known = self._layers[id(module)]
         _, layer, model = known
-        if model.lender is None:
+        if not model.lenders:
             return layer, model
-        if model.lender.root() is None:  # The layers are now this model's alone.
-            del self._layers[id(module)]
-            return self.find(module, outermost)
-        return layer, model.lender
+        root = model.root()
+        if root is not None and any(lender.root() is None for lender in model.lenders):
+            self._list_layers(model, root)
+        return layer, model if model.has_state else next(iter(model.lenders), model)
 
     def layer_of_replica(self, replica: nn.Module) -> Layer | None:
         """DataParallel's copies of a module go by its name."""
@@ -216,15 +218,23 @@ class ModelRegistry:
         unique = next(n for i in range(1, 1 << 30) if (n := _numbered(name, i)) not in taken)
         key = id(root)
         model = Model(unique, weakref.ref(root, lambda _: self._forget(key)))
-        seen: set[int] = set()
-        lender = None
+        self._list_layers(model, root)
+        self.models[key] = model
+        return model
+
+    def _list_layers(self, model: Model, root: nn.Module) -> None:
+        """Give it those of its layers that no model lists yet, and note who lists the others."""
+        seen = {id(names.entry(table, key)) for *_, table, key in model.parameters + model.buffers}
+        lenders, model.borrowed = {}, set()
         for path, module in named_layers(root):
-            layer = Layer(unique, path, class_name(module, not path))
             known = self._layers.get(id(module))
             if known and known[0]() is module:
-                if lender is None and known[2].has_state and _is_stateful(module):
-                    lender = known[2]
+                _, layer, owner = known
+                if owner is not model and owner.has_state and _is_stateful(module):
+                    lenders[id(owner)] = owner
+                    model.borrowed.add(layer)
                 continue
+            layer = Layer(model.name, path, class_name(module, not path))
             self._layers[id(module)] = (weakref.ref(module), layer, model)
             self._originals[names.replica_key(module)] = layer
             model.replica_keys.append(names.replica_key(module))
@@ -240,10 +250,8 @@ class ModelRegistry:
                         seen.add(id(tensor))
                         listing.append((tensor_name(layer.path, own_name), layer, table, own_name))
         model.buffer_count = sum(map(len, model.buffer_tables))
-        model.lender = None if model.has_state else lender
-        self.models[key] = model
+        model.lenders = list(lenders.values())
         self.generation += model.has_state
-        return model
 
     def list_new_buffers(self) -> bool:
         """Add those that were registered after their model was found, as in its first call.
@@ -314,13 +322,14 @@ class ModelRegistry:
         return [root for model in self.stateful if (root := model.root()) is not None]
 
     def is_in_use(self, tracked: StateTensor) -> bool:
-        name = tracked.layer and tracked.layer.model
-        return name is None or any(m.called and m.name == name for m in self.stateful)
+        layer, called = tracked.layer, (model for model in self.stateful if model.called)
+        return layer is None or any(m.name == layer.model or layer in m.borrowed for m in called)
 
     def note_called(self, model: Model) -> None:
         model.called = True
         self.generation += 1
-        self.wake(model.root())
+        for owner in (model, *model.lenders):
+            self.wake(owner.root())
         own = {id(tracked.tensor) for tracked in _listed("parameter", model.parameters)}
         for known in self._optimizers:
             optimizer = known()

@@ -89,6 +89,7 @@ class StateIndex:
     @property
     def has_buffers(self) -> bool:
         self._refresh()
+        self._has_buffers |= self._registry.list_new_buffers()
         return self._has_buffers
 
     def traits(self, optimizer: Optimizer) -> OptimizerTraits:
@@ -141,9 +142,8 @@ class StateIndex:
 
     def busy_buffers(self) -> list[tuple[StateTensor, Tensor]]:
         """The buffers, without the large ones that have not been written: masks and tables."""
-        self._has_buffers |= self._registry.list_new_buffers()
         found = []
-        for tracked, tensor in floats_of(self._registry.buffers()) if self._has_buffers else ():
+        for tracked, tensor in floats_of(self._registry.buffers()) if self.has_buffers else ():
             if tensor.numel() > _SMALL_BUFFER:
                 state = (id(tensor), names.version(tensor))
                 if self._versions.get(tracked.name) == state:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import copy
 import io
@@ -23,6 +24,7 @@ _HARMLESS = (
     *weakref.ProxyTypes,
     BaseException,
     slice,
+    type(vars(abc.ABC)["_abc_impl"]),  # The cache for `isinstance` in each abstract class.
     threading.local,  # The calling thread's fields are saved like any object's.
     types.MappingProxyType,
     types.ModuleType,

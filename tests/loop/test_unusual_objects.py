@@ -142,6 +142,61 @@ def test_a_model_made_of_the_layers_of_another_is_checked(kind, bad_step, comman
         assert (origin.step, origin.op) == (first + bad_step, "aten.log.default")
 
 
+BORROWING = """
+def make():
+    return nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3), nn.BatchNorm1d(3))
+other, full = make(), make()
+{before}
+model = nn.Sequential({layers})
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for step in range(4):
+    loss = model(torch.rand(8, 3) * {scale}).square().mean()
+    optimizer.zero_grad(); loss.backward(); optimizer.step()
+    {after}
+"""
+BORROWED_LAYERS = ["*full[:2], nn.Linear(3, 1)", "other[0], full[1]"]
+
+
+@pytest.mark.parametrize("layers", BORROWED_LAYERS)
+@pytest.mark.parametrize(("ruined", "verdict"), [(1, "nonfinite"), (3, "clean")])
+def test_a_nan_in_a_pretrained_model_is_harm_if_its_layer_is_used(layers, ruined, verdict, command):
+    before = f"full[{ruined}].running_var.fill_(torch.nan)"
+    source = BORROWING.format(before=before, layers=layers, scale=1, after="")
+    assert diagnose(source, command).verdict == verdict
+
+
+@pytest.mark.parametrize("layers", BORROWED_LAYERS)
+def test_borrowed_layers_are_checked_after_their_model_is_deleted(layers, command):
+    scale = "(1e30 if step == 2 else 1)"
+    source = BORROWING.format(before="", layers=layers, scale=scale, after="full = None")
+    origin = diagnose(source, command).fault.origin
+    assert (origin.step, origin.op) == (2, "aten.native_batch_norm.default")
+
+
+@pytest.mark.parametrize("name", ["a dict that augments", "a mapping that augments"])
+def test_skip_finds_the_origin_with_an_abstract_class_in_use(name, scratch):
+    source = SETUP + OBJECTS[name] + LOOP.format(bad_step=2)
+    origin = diagnose(source, "watch", on_fault="skip").fault.origin
+    assert (origin.step, origin.line) == (2, line_of("loss = "))
+
+
+def test_skip_puts_back_a_buffer_that_the_first_call_registered(command, capsys):
+    source = """
+        class Centre(nn.Module):
+            def forward(self, x):
+                if not hasattr(self, "mean"): self.register_buffer("mean", torch.zeros(3))
+                return x - self.mean.lerp_(x.detach().mean(0), 0.1)
+        model = nn.Sequential(nn.Linear(3, 3), Centre())
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for step in range(5):
+            loss = model((torch.rand(8, 3) - 2 * (step == 2)).sqrt()).square().mean()
+            optimizer.zero_grad(); loss.backward(); optimizer.step()
+        print("finite:", bool(model[1].mean.isfinite().all()))
+    """
+    assert diagnose(source, command, on_fault="skip").fault.origin.step == 2
+    assert "finite: True" in capsys.readouterr().out
+
+
 def test_nested_transforms_before_the_first_step_leave_one_mode_on_the_stack(scratch):
     source = """
         transform = nn.Sequential(nn.ReLU(), nn.Flatten(0))
