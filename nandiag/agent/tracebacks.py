@@ -33,7 +33,8 @@ def without_own_frames(traceback: TracebackType | None) -> TracebackType | None:
             entries.append(traceback)
         traceback = traceback.tb_next
     for entry in reversed(entries):
-        traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+        line = entry.tb_lineno or -1  # Ctrl-C may come at a jump, which has no line.
+        traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, line)
     return traceback
 
 

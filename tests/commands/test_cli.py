@@ -229,6 +229,19 @@ def test_a_signal_reaches_the_script_once_and_it_may_wind_up(send, number):
     assert (result.code, result.report["verdict"]) == (130, "interrupted")
 
 
+def test_ctrl_c_at_a_jump_that_has_no_line():
+    source = """
+        import _thread
+        class Interrupts:  # With no Python of its own, the signal is first seen at the loop's jump.
+            __getitem__ = staticmethod(_thread.interrupt_main)
+        for step in range(3):
+            if step == 1:
+                Interrupts()[2]
+    """
+    result = nandiag("run", write(source))
+    assert result.err.endswith("KeyboardInterrupt\n") and "nandiag/" not in result.err
+
+
 def test_ctrl_c_in_the_middle_of_training(scratch):
     write(LOOP)
     process = start("run", "train.py")

@@ -38,7 +38,10 @@ def listed(*times):
 
 @pytest.mark.parametrize(("command", "when"), [("run", ["trace"]), ("watch", ["watch", "ranks"])])
 def test_debug_logs_the_patches_of_the_table_and_no_others(command, when):
-    script = "import safetensors.torch, torch.distributed.fsdp; nn.Linear(1, 1)(torch.ones(1))"
+    script = """
+        import safetensors.torch, torch.distributed.fsdp
+        torch.compile(nn.Linear(1, 1), backend="eager")(torch.ones(1))
+    """
     result = nandiag(command, write(script), "--debug")
     assert result.code == 0
     assert "not in the table" not in result.err
