@@ -229,7 +229,9 @@ def _left_early(outcome: Outcome) -> bool:
 def _vanished(
     outcome: Outcome, answers: list[Answer], failed: list[Answer], missing: list[int]
 ) -> str | None:
-    explained = {answer.rank for answer in failed}
+    """Name a rank whose death no answer explains, if there is one."""
+    # After one rank's error the others answer, and may then die in a collective that it has left.
+    explained = {answer.rank for answer in answers if failed and not answer.is_interim}
     deaths = [d for reply in outcome.replies for d in reply.deaths if d.rank not in explained]
     # SIGTERM is how the launcher ends the survivors.
     deaths = [d for d in deaths if d.status != -signal.SIGTERM] or ([] if failed else deaths)
