@@ -241,7 +241,7 @@ class Prober(Watcher):
             rerun = self.examiner.new_rerun(
                 alarm, incident, True, replace(context, batches=batches)
             )
-            feeder = EditFeeder(candidate.edit, job.device, rerun.beneath)
+            feeder = EditFeeder(candidate.edit, job.device, rerun.calls.beneath)
 
             def ready(tracer: Tracer) -> None:
                 feeder.replace_given_tensors()

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from nandiag import frames, libraries
+from nandiag import frames
 from nandiag.checks.harm_checker import HarmChecker
 from nandiag.checks.incident import Alarm, Incident
 from nandiag.checks.state import StateChecks
@@ -26,8 +26,7 @@ from nandiag.job.position import Site
 from nandiag.loop.monitor import LoopMonitor
 from nandiag.loop.policy import Policy, StateRestorer
 from nandiag.models.registry import state_of
-from nandiag.rerun import dependencies
-from nandiag.rerun.call_log import CallLog
+from nandiag.rerun import dependencies, twins
 from nandiag.rerun.call_recorder import CallRecorder
 from nandiag.rerun.collectives import CollectiveGuard, RanksAreMissing
 from nandiag.rerun.comparison import Comparison
@@ -35,19 +34,16 @@ from nandiag.rerun.logged_call import LoggedCall
 from nandiag.rerun.recurrent import DrawRepeater
 from nandiag.rerun.repeat import run_again
 from nandiag.rerun.rewind import Rewind
-from nandiag.rerun.saved_state import SavedState
 from nandiag.rerun.stand_ins import CannotBeCopied
+from nandiag.rerun.traced_calls import MakeCall, TracedCalls
 from nandiag.tensors import stats
-from nandiag.tensors.containers import Named, named_floats, tensors_in
+from nandiag.tensors.containers import named_floats, tensors_in
 from nandiag.trace.tracer import Tracer
 from nandiag.verdict.evidence import Tried
 
 log = logging.getLogger(__name__)
 
 NEEDS_OTHER_RANKS = "would have left the other ranks waiting"
-
-# Is given a logged call and a function that makes it, and returns the call's result.
-MakeCall = Callable[[LoggedCall, "partial[Any]"], Any]
 
 
 class _HarmFound(BaseException):
@@ -87,11 +83,11 @@ class Rerun:
     ) -> None:
         """`alarm` has no harms after a crash, for an edited batch, or if another rank saw them."""
         self.error: Exception | None = None  # What the second run raised.
+        self.declined: str | None = None  # Why nothing was run.
         self.only_compiled: Site | None = None
         self.compiler: Tried | None = None  # The experiments on a step that fails only compiled.
-        self.reconstructed = False
         self.draws = DrawRepeater()
-        self._first, self._recorder, self._rewind, self._alarm = job, recorder, rewind, alarm
+        self._recorder, self._rewind, self._alarm = recorder, rewind, alarm
         self._job = own = job.for_second_run()
         own.position.context = context.for_second_run()
         harm_checker, history = harm_checker.for_second_run(own), RunHistory(own)
@@ -104,12 +100,9 @@ class Rerun:
         self._monitor = LoopMonitor(
             own, checks, history, self.tracer, self._policy, StateRestorer()
         )
+        self.calls = TracedCalls(job, own, self.tracer, self._monitor.steps, self.draws)
         self._call_log = recorder.call_log
-        self.declined: str | None = None  # Why nothing was run.
         self._comparison: Comparison | None = None
-        self._unused: set[int] = set()  # The ids of the calls before an update that are left out.
-        self._withheld: dict[int, list[Named]] = {}  # The latest update's bad gradients.
-        self._last_result: Any = None  # Kept alive: it may be what the script died of in NumPy.
 
     @property
     def incident(self) -> Incident:
@@ -120,6 +113,11 @@ class Rerun:
     def has_ruling(self) -> bool:
         """Whether its tracer has met non-finite values, be they harm or intended."""
         return self._policy.has_examined
+
+    @property
+    def reconstructed(self) -> bool:
+        """Whether it makes an update again, on a guess at the state that the first one ruined."""
+        return self._alarm.after is not None
 
     @property
     def _reached(self) -> set[str]:
@@ -187,18 +185,18 @@ class Rerun:
         """Run the step as it was. `ready` is called once all is as at the step's start."""
         is_from_the_start = any(harm.site.phase == "state" for harm in self._alarm.harms[:1])
         with self._keeping_errors():
-            if not is_from_the_start:
-                self._go_back_far_enough()
+            left_out = set() if is_from_the_start else self._go_back_far_enough()
             ready(self.tracer)
             with unobserved():
                 for ref, _ in self.tracer.storages.parts(self._call_log.received_leaves()):
                     ref.storage.note_received()
             with self._traced(self._rewind.goes_on):
                 if not is_from_the_start:
-                    self._reload_batches()
+                    twins.reload_bad_batches(self._job.position, self.tracer, self._rewind.goes_on)
                     if rng := self._job.position.context.rng:
                         rng.restore()
-                    self._run_calls(self._call_log, self._compared_call)
+                    left_out |= self._caught_calls()
+                    self.calls.run(self._call_log, self._compared_call, left_out)
                 self._check_again()
                 if not self._rewind.goes_on and self._has_only_inf_in_training():
                     self._follow_the_inf()
@@ -217,22 +215,24 @@ class Rerun:
             # The edit may be other random numbers, so the state is read again at the first model.
             context.rng, self._monitor.steps.calls_in_step = None, context.calls_before
             with self._traced(keeps_writes=True):
-                self._run_calls(self._call_log, edit)
+                self.calls.run(self._call_log, edit)
                 self._check_again()
                 self._apply_update()
-                moment = self._first.counter.next_step()
-                if not self.incident.harms and (following := self._call_log.as_next_step(moment)):
-                    self._run_calls(following, self.beneath)
+                if not self.incident.harms:
+                    self.calls.run_as_next_step(self._call_log)
 
-    def _go_back_far_enough(self) -> None:
-        """Go to the step's start, or to that of the step before if that has left a bad value."""
+    def _go_back_far_enough(self) -> set[int]:
+        """Go to the step's start, or to that of the step before if that has left a bad value.
+
+        Returns the ids of the calls before an update that need not run again.
+        """
         seen, reached = next(iter(self._alarm.harms), None), self._reached
         with unobserved(autograd=True):
             self._call_log = dependencies.whole(self._call_log, "gradient" in reached)
         self._comparison = Comparison(self._call_log, seen, not self.crosses_update)
         self._go_back()
         # A hook may have made bad tensors in backward, which later calls seem to start from.
-        came_first = self._passes_the_framework or not reached.isdisjoint(("loss", "output"))
+        came_first = self.calls.passes_the_framework or not reached.isdisjoint(("loss", "output"))
         left_out = dependencies.after_backward(self._call_log) if came_first else set()
         with unobserved(autograd=True):
             if self._is_harm_in_a_model():
@@ -244,7 +244,13 @@ class Rerun:
             self._go_back()
         elif seen and self.crosses_update and self._recorder.call_log.has_backward:
             with unobserved(autograd=True):
-                self._unused = dependencies.models_unused_by(longer, self._recorder.call_log)
+                return dependencies.models_unused_by(longer, self._recorder.call_log)
+        return set()
+
+    def _caught_calls(self) -> set[int]:
+        """The ids of the calls whose errors the script caught on its way to the harm."""
+        earlier = self._call_log.calls[:-1] if self._alarm.harms else []
+        return {id(call) for call in earlier if call.has_raised}
 
     def _is_harm_in_a_model(self) -> bool:
         """Whether the harm is to training, or lies in what the last model call returned."""
@@ -256,71 +262,21 @@ class Rerun:
         self._rewind.to_start_of(self._call_log)
         self._rewind.zero_gradients()
 
-    def _run_calls(self, call_log: CallLog, make_call: MakeCall) -> None:
-        job = self._job
-        if call_log.context_before:
-            self.tracer.op_buffer.begin_after_update(call_log.context_before)
-        left_out = dependencies.after_backward(call_log) if self._passes_the_framework else set()
-        left_out |= self._unused
-        if self._alarm.harms:  # The script has caught their errors.
-            left_out |= {id(call) for call in call_log.calls[:-1] if call.has_raised}
-        run_again(call_log, partial(self._run_call, make_call), eagerly=True, left_out=left_out)
-        job.counter.jump(self._first.counter.now)
-        job.position.thread.pinned, job.position.trailing = None, self._first.position.trailing
-
-    def _run_call(self, make_call: MakeCall, call: LoggedCall, make: partial[Any]) -> Any:
-        """Make a call, with its ops counting as where and when it first ran."""
-        position = self._job.position
-        last = position.thread.pinned
-        if last and last.moment.updates < call.site.moment.updates:
-            position.trailing = last  # What followed that update is judged as part of its step.
-            self._monitor.steps.check_state()
-            self.tracer.begin(position.context, same_step=True)
-        position.thread.pinned = call.site
-        self._job.counter.jump(call.site.moment)
-        self.draws.expect(call.draws)
-        if call.is_backward and self._passes_the_framework:
-            make = partial(
-                self._backward_past_the_framework, *make.args, call=call, **make.keywords
-            )
-        self._last_result = make_call(call, make)
-        return self._last_result
-
-    def beneath(self, call: LoggedCall, make: Callable[[], Any]) -> Any:
-        """Make a call as if the script's frames of its first run were around it."""
-        return self._job.position.beneath(call.site.stack, make)
-
     def _compared_call(self, call: LoggedCall, make: partial[Any]) -> Any:
         assert self._comparison
         if self._policy.incident:
-            return self.beneath(call, make)
+            return self.calls.beneath(call, make)
         called: list[nn.Module] = []
         self._comparison.call_begins(call, make.args, called)
         with self._recorder.noting_inner_calls(called):
-            result = self.beneath(call, make)
+            result = self.calls.beneath(call, make)
         self._comparison.call_ended(call, result)
         # A direct `forward` may return a layer's result as it is.
         may_have_twins = not call.tables or "output" in self._reached
         for tensor in tensors_in(result) if may_have_twins else ():
             if type(tensor) is torch.Tensor and is_dense(tensor):
-                self._pass_origin_on(tensor)
+                twins.pass_origin_on(tensor, self._alarm.harms, self.tracer)
         return result
-
-    def _pass_origin_on(self, result: torch.Tensor) -> None:
-        """Write a result into the harmed tensor that is its twin from the first run.
-
-        No logged call leads to a new `nn.Parameter`, to what a direct `forward` returns, or to a
-        gradient that the script has moved to another attribute.
-        """
-        harms = (h for h in self._alarm.harms if h.reached == "gradient" or not h.in_training)
-        for bad in (bad for harm in harms for bad in harm.bad_tensors):
-            with unobserved():
-                is_twin = bad.tensor.shape == result.shape and stats.same_values(bad.tensor, result)
-                is_twin = is_twin and not self.tracer.was_made(bad.tensor)
-                is_twin = is_twin and self.tracer.was_made(result)
-            if is_twin:
-                with torch.inference_mode(bad.tensor.is_inference()):
-                    bad.tensor.data.copy_(result.detach())
 
     def _check_again(self) -> None:
         """Look where the first run showed harm. Losses and outputs were checked as they ran."""
@@ -332,7 +288,7 @@ class Rerun:
                 is_remade = harm.reached == "output" and self.tracer.was_made(named[0][1])
                 if harm.reached == "saved" or is_remade:
                     checks.harm_checker.values(harm.reached, named + harm.beside, harm.site)
-                for named in self._withheld.values() if harm.reached == "gradient" else ():
+                for named in self.calls.withheld.values() if harm.reached == "gradient" else ():
                     checks.harm_checker.values("gradient", named, harm.site)
         handle(checks.pending())
         if first := alarm.before:
@@ -363,65 +319,8 @@ class Rerun:
             return
         self._rewind.save([update.optimizer])
         with suppress(Exception):  # It may need a closure, or other arguments.
-            self._step(update.optimizer, update.site)
+            self.calls.update(update.optimizer, update.site)
         self._monitor.alarms.handle(self._monitor.checks.state(site=update.site))
-
-    def _step(self, optimizer: Optimizer, site: Site) -> None:
-        position = self._job.position
-        position.update = position.thread.pinned = site
-        try:
-            with self._job.suspended():  # Only the tracer has to see it.
-                position.beneath(site.stack, optimizer.step)
-        finally:
-            position.update = None
-
-    @property
-    def _passes_the_framework(self) -> bool:
-        """Whether no gradient is accumulated, and what the framework did with them is left out."""
-        return libraries.takes_gradients(self._job.registry.roots)
-
-    def _backward_past_the_framework(
-        self, loss: Any, gradient: Any = None, *_: Any, call: LoggedCall, **options: Any
-    ) -> None:
-        """Compute the gradients without accumulating them, since its hooks refuse a second pass."""
-        job = self._job
-        weights = [t.tensor for t in job.registry.parameters() if t.tensor.requires_grad]
-        retain = options.get("retain_graph")
-        found = torch.autograd.grad(loss, weights, gradient, retain, allow_unused=True)
-        pairs = [(weight, own) for weight, own in zip(weights, found) if own is not None]
-        with unobserved():
-            bad = [(job.state_index.gradient_name(w), g) for w, g in pairs if stats.kind_of(g)]
-        updates = call.site.moment.updates  # Earlier ones were skipped.
-        self._withheld = {updates: self._withheld.get(updates) or bad}
-
-    def _reload_batches(self) -> None:
-        """Load a bad batch again under the tracer, to see whether a torch op made its values."""
-        position = self._job.position
-        for batch in list(position.context.batches)[-4:]:
-            with unobserved():
-                old = [tensor for _, tensor in named_floats(batch.content)]
-                if batch.reload is None or not any(map(stats.kind_of, old)):
-                    continue
-            if rng := position.context.rng_before_data:
-                rng.restore()
-            with position.loading():
-                for target, source in zip(old, self._reloaded(batch.reload)):
-                    with unobserved():
-                        is_same = stats.same_values(*map(stats.bad_elements, (target, source)))
-                        was_made = self.tracer.was_made(source)
-                    if is_same and was_made:
-                        target.copy_(source)
-
-    def _reloaded(self, reload: Callable[[], Any]) -> list[torch.Tensor]:
-        """The tensors of a batch. There are none if loading it would change its dataset."""
-        dataset = SavedState(strict=self._rewind.goes_on)
-        try:
-            dataset.add([reload])
-            return [tensor for _, tensor in named_floats(self._job.position.beneath((), reload))]
-        except CannotBeCopied:
-            return []
-        finally:
-            dataset.put_back()
 
     # The update.
 
@@ -429,7 +328,6 @@ class Rerun:
         """Make the update again, with its ruined entries made finite: no copy of them was kept."""
         update, job, monitor = self._alarm.after, self._job, self._monitor
         assert update
-        self.reconstructed = True
         optimizer, is_tolerated = update.optimizer, monitor.checks.harm_checker.is_tolerated
         keeps_writes = self._rewind.goes_on
         with self._keeping_errors():
@@ -451,7 +349,7 @@ class Rerun:
                             self.tracer.forget([tensor])
                             tensor.detach().masked_fill_(bad, weight if role == "parameter" else 0)
                         _count_back(optimizer)
-                    self._step(optimizer, update.site)
+                    self.calls.update(optimizer, update.site)
                     monitor.alarms.handle(monitor.checks.state(everything=True, site=update.site))
                     if self.has_ruling:
                         return
