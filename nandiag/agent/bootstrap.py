@@ -10,11 +10,11 @@ import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from nandiag import frames, processes
 from nandiag.agent import journaling
-from nandiag.agent.lifeline import connect, hold_lifeline, leave
+from nandiag.agent.lifeline import connect, hold_lifeline, refuse
 from nandiag.compat import required
 from nandiag.compat.importing import after_import
 from nandiag.compat.patching import wrap
@@ -52,7 +52,7 @@ def start() -> None:
         return
     if request.journal:  # At once: a script may clear its folder before it imports torch.
         own = [str(scratch.folder), *filter(None, [request.staging])]
-        journaling.install(_FOR_GOOD, request.journal, own, lambda why: _refuse(scratch, why))
+        journaling.install(_FOR_GOOD, request.journal, own, lambda why: refuse(scratch, why))
     is_script = not launch.command and os.environ.setdefault(OWNER_VARIABLE, pid) == pid
     if is_script:
         hold_lifeline(scratch, request.staging)
@@ -110,13 +110,8 @@ def _torch_is_usable(scratch: Scratch, must_be: bool) -> bool:
     """Whether this torch is supported. Ask before any import of ours binds a private name."""
     reason = required.unsupported()
     if reason and must_be:
-        _refuse(scratch, reason)
+        refuse(scratch, reason)
     return reason is None
-
-
-def _refuse(scratch: Scratch, reason: str) -> NoReturn:
-    scratch.send(Reply(usage_error=reason))
-    leave(scratch)
 
 
 def _hear_no_signals() -> None:

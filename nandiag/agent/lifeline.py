@@ -8,12 +8,15 @@ import os
 import shutil
 import signal
 import time
+import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
 from nandiag import debugging, files, processes
 from nandiag.agent import cleanup
-from nandiag.protocol import DEBUG_VARIABLE, Request, Scratch
+from nandiag.errors import UsageError
+from nandiag.protocol import DEBUG_VARIABLE, Reply, Request, Scratch
 
 
 def connect(folder: str) -> tuple[Request, Scratch]:
@@ -50,3 +53,21 @@ def leave(scratch: Scratch) -> NoReturn:
         time.sleep(0.1)
     os.kill(os.getpid(), signal.SIGKILL)
     raise AssertionError("unreachable")
+
+
+def refuse(scratch: Scratch, reason: str) -> NoReturn:
+    """End the run with a usage error."""
+    scratch.send(Reply(usage_error=reason))
+    leave(scratch)
+
+
+@contextlib.contextmanager
+def answering_for_errors(scratch: Scratch) -> Iterator[None]:
+    """End the run if the block raises: with a usage error, or else as a bug in nandiag."""
+    try:
+        yield
+    except UsageError as error:
+        refuse(scratch, str(error))
+    except Exception:
+        scratch.send(Reply(bug=traceback.format_exc()))
+        leave(scratch)
