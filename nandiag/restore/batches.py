@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import MutableMapping, Sequence
+from collections.abc import MutableMapping
 from typing import Any
 
 import torch
@@ -17,14 +17,16 @@ from nandiag.tensors import stats
 from nandiag.tensors.containers import copy_with_fields, tensors_in
 from nandiag.verdict.evidence import BatchMet
 
+_MOST_CONTEXTS = 64  # In which the recorded batch is looked for.
 _MOST_COMPARED = 1 << 16  # Elements.
 
 
 class RecordedBatches:
-    """Hands out the recorded batches, in order, in place of those that a DataLoader made."""
+    """Hands out the recorded batches in order, and compares the script's own with them."""
 
     def __init__(self, recorded: Snapshot) -> None:
-        self._batches = recorded.batches
+        self._recorded = recorded
+        self._contexts: dict[StepContext, None] = {}  # Those that ran on the restored state.
         self._fed = 0
         self._datasets: set[int] = set()
 
@@ -36,9 +38,9 @@ class RecordedBatches:
 
     def in_place_of(self, live: Any, fetch: Fetch) -> Any:
         """The next recorded batch, or `live` if none is left or it is built otherwise."""
-        if self._fed >= len(self._batches):
+        if self._fed >= len(self._recorded.batches):
             return live
-        recorded = self._batches[self._fed]
+        recorded = self._recorded.batches[self._fed]
         try:
             with unobserved():
                 batch = _restore_batch(recorded["content"], live)
@@ -47,6 +49,41 @@ class RecordedBatches:
         self._fed += 1
         fetch.indices = recorded["indices"]
         return batch
+
+    def note_context(self, context: StepContext) -> None:
+        if len(self._contexts) < _MOST_CONTEXTS:
+            self._contexts[context] = None
+
+    @property
+    def has_trained(self) -> bool:
+        """Whether the script has trained on the restored state."""
+        return any(context.trains for context in self._contexts)
+
+    def met(self) -> BatchMet | None:
+        """How the step's batch compares with the recorded one. None if none was recorded."""
+        recorded, contexts = self._recorded, list(self._contexts)
+        batches = [batch for context in contexts for batch in context.batches]
+        wanted = [tensor for batch in recorded.batches for tensor in tensors_in(batch["content"])]
+        found = [tensor for batch in batches for tensor in tensors_in(batch.content)]
+        if not wanted:
+            wanted, found = recorded.inputs, [t for context in contexts for _, t in context.inputs]
+        if not wanted:
+            return None
+        samples = [set(batch["indices"]) for batch in recorded.batches if batch["indices"]]
+        with unobserved():
+            found = [tensor for tensor in found if is_dense(tensor)]
+            if all(any(stats.same_values(one, other) for other in found) for one in wanted):
+                return "same"
+            if samples:
+                drawn = [set(batch.dataset_indices) for batch in batches]
+                is_in_place = all(own in drawn for own in samples)
+            else:
+                sizes = {size for tensor in found for size in tensor.shape}
+                is_in_place = all(set(tensor.shape[:1]) <= sizes for tensor in wanted)
+            if not is_in_place:
+                return "other"
+            is_edited = any(_is_edit_of(one, other) for one in wanted for other in found)
+        return "edited" if is_edited else "in_its_place"
 
 
 class _OtherShape(Exception):
@@ -74,32 +111,6 @@ def _restore_batch(stored: Any, live: Any) -> Any:
     if live is not None and stored is None:
         raise _OtherShape
     return stored
-
-
-def batch_met(recorded: Snapshot, contexts: Sequence[StepContext]) -> BatchMet | None:
-    """How the step's batch compares with the recorded one. None if none was recorded."""
-    batches = [batch for context in contexts for batch in context.batches]
-    wanted = [tensor for batch in recorded.batches for tensor in tensors_in(batch["content"])]
-    found = [tensor for batch in batches for tensor in tensors_in(batch.content)]
-    if not wanted:
-        wanted, found = recorded.inputs, [t for context in contexts for _, t in context.inputs]
-    if not wanted:
-        return None
-    samples = [set(batch["indices"]) for batch in recorded.batches if batch["indices"]]
-    with unobserved():
-        found = [tensor for tensor in found if is_dense(tensor)]
-        if all(any(stats.same_values(one, other) for other in found) for one in wanted):
-            return "same"
-        if samples:
-            drawn = [set(batch.dataset_indices) for batch in batches]
-            is_in_place = all(own in drawn for own in samples)
-        else:
-            sizes = {size for tensor in found for size in tensor.shape}
-            is_in_place = all(set(tensor.shape[:1]) <= sizes for tensor in wanted)
-        if not is_in_place:
-            return "other"
-        is_edited = any(_is_edit_of(one, other) for one in wanted for other in found)
-    return "edited" if is_edited else "in_its_place"
 
 
 def _is_edit_of(recorded: Tensor, found: Tensor) -> bool:
