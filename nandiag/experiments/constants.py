@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from nandiag import libraries, words
 from nandiag.causes.phrases import mask_value, number
-from nandiag.compat import schemas
 from nandiag.experiments.bench import Bench
 from nandiag.experiments.edits import Edit, Ladder, dtype_of, epsilons, margins
 from nandiag.experiments.running import Call, Change, Results
@@ -22,8 +20,7 @@ _SMALL = 1e-3  # No larger number is an epsilon, and no bound further from 1 is 
 def of_op(bench: Bench, entry: int) -> Ladder:
     """Raise the op's epsilon, or move its bounds further from ±1."""
     op = bench.values.op(entry)
-    named = schemas.by_name(op.traits.op, op.args, op.kwargs)
-    numbers = {name: value for name, value in named.items() if isinstance(value, float)}
+    numbers = {name: value for name, value in op.named.items() if isinstance(value, float)}
     edges = {name: value for name, value in numbers.items() if 0 < 1 - abs(value) <= _SMALL}
     if op.traits.base in _CLAMPS and edges:
         return _further_from_one(bench, op, edges)
@@ -108,5 +105,4 @@ def of_masks(bench: Bench, ancestors: list[int]) -> Ladder:
 def _infinite_arguments(op: Op) -> list[str]:
     if not op.traits.fills or op.traits.base in _CLAMPS:
         return []
-    named: dict[str, Any] = schemas.by_name(op.traits.op, op.args, op.kwargs)
-    return [name for name, v in named.items() if isinstance(v, float) and v == -math.inf]
+    return [name for name, v in op.named.items() if isinstance(v, float) and v == -math.inf]

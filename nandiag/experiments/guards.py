@@ -11,7 +11,6 @@ from torch import Tensor
 
 from nandiag import libraries
 from nandiag.causes.phrases import is_narrow
-from nandiag.compat import schemas
 from nandiag.experiments.bench import Bench
 from nandiag.experiments.edits import Edit, Ladder, dtype_of, epsilons, margins
 from nandiag.experiments.running import Call, Results
@@ -44,7 +43,7 @@ class Target:
         return on_line(self.op)
 
     def view(self, name: str) -> object:
-        return schemas.by_name(self.op.traits.op, self.op.args, self.op.kwargs).get(name)
+        return self.op.named.get(name)
 
     def operand(self, name: str) -> Tensor | None:
         """A real operand's values, if the user's own line gives it."""

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nandiag.compat import schemas
 from nandiag.debugging import swallowing
 from nandiag.experiments.bench import Bench
 from nandiag.tape import fallbacks
@@ -53,7 +52,7 @@ def write(bench: Bench) -> str:
 def _attention_on_random_operands(bench: Bench) -> str | None:
     forward = bench.values.op(bench.forward)
     backend = fallbacks.attention_backend(forward)
-    named = schemas.by_name(forward.traits.op, forward.args, forward.kwargs)
+    named = forward.named
     views = [value for value in named.values() if isinstance(value, TensorRef)]
     is_plain = len(views) == 3 and not named.get("dropout_p")
     if not (backend and is_plain) or forward.traits.base.endswith("_backward"):

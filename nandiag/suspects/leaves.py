@@ -151,7 +151,7 @@ class Leaves:
         (operand, trouble), leaf = walk.links[-1], self._tape.leaves[storage]
         name = leaf.arrival.tensor or "a stored tensor"
         is_statistic = operand.name == "running_var"
-        is_constant = name in self._facts.constant and not self._values.is_overwritten(storage)
+        is_constant = name in self._facts.constant and storage not in self._tape.overwritten
         is_table = is_constant and not is_statistic and bool(leaf.data.any())
         if is_table:  # Such as a filter's taps, which hold any number on purpose.
             return None

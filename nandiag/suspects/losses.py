@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from nandiag.causes.phrases import number
-from nandiag.compat import schemas
 from nandiag.diagnosis import History, Suspect
 from nandiag.frames import on_line
 from nandiag.suspects.phrases import at_site
@@ -46,7 +45,7 @@ def suspects(values: Values, history: History | None) -> Iterator[Suspect]:
 
 
 def _operand(values: Values, entry: int, op: Op, name: str) -> Tensor:
-    return values.call(entry).operands[schemas.by_name(op.traits.op, op.args, op.kwargs)[name]]
+    return values.call(entry).operands[op.named[name]]
 
 
 def _for_targets(low: float, high: float) -> str:

@@ -46,7 +46,6 @@ class Values:
         for entry, op in self.ops():
             for storage in {view.storage for view in op.outputs}:
                 self._writers[storage].append(entry)
-        self._overwritten = {view.storage for _, op in self.ops() for view in op.written}
         self._kept: dict[int, Call] = {}
         self._runs = 0
 
@@ -54,12 +53,7 @@ class Values:
         return ((i, op) for i, op in enumerate(self.tape.entries) if isinstance(op, Op))
 
     def op(self, entry: int) -> Op:
-        op = self.tape.entries[entry]
-        assert isinstance(op, Op)
-        return op
-
-    def is_overwritten(self, storage: int) -> bool:
-        return storage in self._overwritten
+        return self.tape.op(entry)
 
     def writer(self, reader: int, view: TensorRef, at: Index) -> Written | None:
         """The op that last wrote this element, or None if it came from outside the tape."""
@@ -119,7 +113,7 @@ class Values:
 
         def keep(view: TensorRef) -> Tensor:
             tensor = interpreter.tensor(view)
-            return tensor.clone() if view.storage in self._overwritten else tensor
+            return tensor.clone() if view.storage in self.tape.overwritten else tensor
 
         for entry, op in zip(needed, ops):
             operands = {view: keep(view) for view in op.reads} if entry in wanted else {}

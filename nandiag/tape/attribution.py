@@ -103,7 +103,7 @@ class Attribution:
             if carried and carried.dated:
                 provenance = replace(provenance, entered=site.step)
         if provenance is None:  # Its origin ran again and stayed finite, so these values are stale.
-            self._owners.once(view, tensor).nan_to_num_(0.0, 0.0, 0.0)
+            view.once(tensor).nan_to_num_(0.0, 0.0, 0.0)
             return
         self.leaf_of.setdefault(provenance.origin, leaf)
         self._owners.assign(view, tensor, unowned, provenance)

@@ -44,7 +44,7 @@ def check_op(op: Op) -> None:
     targets = [expect(view, TensorRef).storage for view in op.traits.written(op.args, op.kwargs)]
     if len(targets) != len(op.written) or not set(targets) <= {v.storage for v in op.written}:
         raise ValueError(f"{op.name} does not write what the tape says")
-    named = schemas.by_name(op.traits.op, op.args, op.kwargs)
+    named = op.named
     largest = max((math.prod(view.size) for view in op.reads + op.outputs), default=0)
     most = min(_MOST_ELEMENTS, max(_FREE_ELEMENTS, 1024 * largest))
     for name in _SIZE_ARGUMENTS:
@@ -78,8 +78,7 @@ def check_memory(tape: Tape) -> None:
             raise UsageError("the tape holds a view that reaches outside its tensor")
     # A capture from a large accelerator may go back to one, so allow a few times this machine.
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    on_cpu = set(tape.devices.values()) <= {"cpu"}
-    if (needed := peak_bytes(tape)) > (memory if on_cpu else 8 * memory):
+    if (needed := peak_bytes(tape)) > (memory if tape.is_on_the_cpu else 8 * memory):
         raise UsageError(
             f"the tape needs {needed / 2**30:,.0f} GiB, and this machine has {memory / 2**30:.0f}"
         )

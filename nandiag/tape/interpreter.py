@@ -70,7 +70,7 @@ class Interpreter:
         self.redrawn = False  # Random numbers could not be drawn as they were.
         self._tape, self._target = tape, device
         self._types = _conversions(tape, dtype)
-        self._all_on_cpu = set(tape.devices.values()) <= {"cpu"}
+        self._all_on_cpu = tape.is_on_the_cpu
         self._memory: dict[int, UntypedStorage] = {}
         self._bytes: dict[int, int] = {}
         self._seeds: dict[Op, int] = {}
@@ -78,7 +78,6 @@ class Interpreter:
         for view in tape.views():
             size = view.end * self._dtype(view.dtype).itemsize
             self._bytes[view.storage] = max(size, self._bytes.get(view.storage, 0))
-        self._written = {v.storage for e in tape.entries if isinstance(e, Op) for v in e.written}
 
     def _dtype(self, dtype: torch.dtype) -> torch.dtype:
         return self._types.get(dtype, dtype)
@@ -113,7 +112,7 @@ class Interpreter:
             return zeros.untyped_storage()
         data = leaf.data
         whole = data.is_contiguous() and data.nbytes == data.untyped_storage().nbytes()
-        copy = storage in self._written or bool(leaf.carried) or not whole
+        copy = storage in self._tape.overwritten or bool(leaf.carried) or not whole
         return data.to(device, self._dtype(data.dtype), copy=copy).untyped_storage()
 
     def release(self, index: int) -> list[int]:
@@ -218,7 +217,7 @@ class Interpreter:
             set_rng_state(self._device(self._tape.devices[op.outputs[0].storage]), op.rng)
             return
         torch.manual_seed(self._seeds.setdefault(op, len(self._seeds)))  # Alike when run again.
-        named = schemas.by_name(op.traits.op, op.args, op.kwargs)
+        named = op.named
         if named.get("dropout_p", named.get("dropout", 1)):
             self.redrawn = True
 
@@ -236,8 +235,7 @@ class Interpreter:
         if memory is None and is_as_recorded and own.nbytes() >= self._bytes[view.storage]:
             self._memory[view.storage] = own
         elif value.shape == view.size:
-            once = tuple(slice(None) if step else slice(1) for step in view.stride)  # If expanded.
-            self.tensor(view)[once].copy_(value[once])
+            view.once(self.tensor(view)).copy_(view.once(value))
         else:
             check_is_workspace(op, view, value)
 

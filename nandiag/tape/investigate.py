@@ -105,7 +105,7 @@ def investigate_anywhere(tape: Tape, free_memory: Callable[[], None] | None) -> 
         free_memory()
         with suppress(OutOfMemory):
             return investigate(tape)
-    if set(tape.devices.values()) <= {"cpu"}:
+    if tape.is_on_the_cpu:
         raise OutOfMemory("Running the tape takes more memory than there is")
     return replace(investigate(tape, torch.device("cpu")), moved_to_cpu=True)
 
@@ -175,8 +175,7 @@ def _hops(tape: Tape, path: list[Trail]) -> tuple[Hop, ...]:
     half = _LONGEST_PATH // 2
     hops = []
     for trail in path if len(path) <= _LONGEST_PATH else path[:half] + path[-half:]:
-        op = tape.entries[trail.entry]
-        assert isinstance(op, Op)
+        op = tape.op(trail.entry)
         site, size = op.site, torch.Size(trail.size).numel()
         place = (site.layer, site.grad_fn, site.file, site.line)
         hops.append(Hop(op.name, site.phase, trail.kind, trail.bad, size, *place))

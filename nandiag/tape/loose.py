@@ -38,8 +38,8 @@ class LooseInterpreter(Interpreter):
             flat = leaf.data.detach().to(device)
             if self._differentiates and leaf.trained:
                 self.weights[storage] = flat.requires_grad_()
-            if storage in self._written:  # A leaf may share its memory with the job's tensor.
-                flat = flat.clone()
+            if storage in self._tape.overwritten:
+                flat = flat.clone()  # A leaf may share its memory with the job's tensor.
         self._flat[storage], self._recorded[storage] = flat, flat.dtype
 
     def _length(self, view: TensorRef) -> int:
@@ -65,8 +65,7 @@ class LooseInterpreter(Interpreter):
         if value.dtype.itemsize > target.dtype.itemsize and view.dtype == self._recorded[storage]:
             self._flat[storage] = self._flat[storage].to(value.dtype)
             target = self.tensor(view)
-        once = tuple(slice(None) if step else slice(1) for step in view.stride)  # If expanded.
-        target[once].copy_(value[once])
+        view.once(target).copy_(view.once(value))
 
     def release(self, index: int) -> list[int]:
         done = super().release(index)

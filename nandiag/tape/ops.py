@@ -13,6 +13,7 @@ from typing import Any, Generic
 
 from torch import Tensor
 
+from nandiag.compat import schemas
 from nandiag.diagnosis import Event, Kind, Reached, Sample, redated
 from nandiag.harm import Nature
 from nandiag.tape.operators import OpTraits, flatten, results
@@ -45,6 +46,11 @@ class Op(Generic[StorageT, SiteT]):
     @property
     def outputs(self) -> list[TensorRef[StorageT]]:
         return self.written + [ref for ref in self.results if ref is not None]
+
+    @property
+    def named(self) -> dict[str, Any]:
+        """Its arguments by their names in the schema, with the defaults."""
+        return schemas.by_name(self.traits.op, self.args, self.kwargs)
 
     def new_among(self, value: Any) -> list[Tensor | None]:
         """The new tensors in what a call of it returned. None stands for one that is missing."""
@@ -116,6 +122,22 @@ class Tape:
     input_shapes: tuple[tuple[int, ...], ...] = ()
     scale_collapsed: bool = False
     reproduced: bool = False  # It did the harm again when it was tried, as it was captured.
+
+    def op(self, entry: int) -> Op:
+        """An entry that is known to be an op."""
+        op = self.entries[entry]
+        assert isinstance(op, Op)
+        return op
+
+    @property
+    def is_on_the_cpu(self) -> bool:
+        return set(self.devices.values()) <= {"cpu"}
+
+    @functools.cached_property
+    def overwritten(self) -> set[int]:
+        """The storages that some op writes in place."""
+        ops = (entry for entry in self.entries if isinstance(entry, Op))
+        return {view.storage for op in ops for view in op.written}
 
     def views(self) -> Iterator[TensorRef]:
         for entry in self.entries:

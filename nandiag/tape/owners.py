@@ -45,14 +45,9 @@ class Owners:
         window = self._window(view, tensor)
         return window.amax(-1) if view.dtype in COMPLEX else window[..., 0]
 
-    @staticmethod
-    def once(view: TensorRef, tensor: Tensor) -> Tensor:
-        """Each element of an expanded view one time, so that it can be written."""
-        return tensor[tuple(slice(None) if step else slice(1) for step in view.stride)]
-
     def clear(self, view: TensorRef, tensor: Tensor) -> None:
         if self.has(view.storage) and view.dtype in INEXACT:
-            self.once(view, self._window(view, tensor)).zero_()
+            view.once(self._window(view, tensor)).zero_()
 
     def assign(
         self, view: TensorRef, tensor: Tensor, mask: Tensor | None, provenance: Provenance
@@ -61,11 +56,11 @@ class Owners:
         if provenance not in self._numbers:
             self._provenances.append(provenance)
             self._numbers[provenance] = len(self._provenances)
-        window = self.once(view, self._window(view, tensor))
+        window = view.once(self._window(view, tensor))
         if mask is None:
             window.fill_(self._numbers[provenance])
             return
-        window.masked_fill_(self.once(view, mask).unsqueeze(-1), self._numbers[provenance])
+        window.masked_fill_(view.once(mask).unsqueeze(-1), self._numbers[provenance])
 
     def provenances(self, owner: Tensor) -> list[Provenance]:
         low, high = (int(end) for end in torch.aminmax(owner)) if owner.numel() else (0, 0)

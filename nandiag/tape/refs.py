@@ -49,6 +49,10 @@ class TensorRef(NamedTuple, Generic[StorageT]):
         empty = torch.empty(0, dtype=self.dtype, device=storage.device)
         return empty.set_(storage, self.offset, self.size, self.stride)
 
+    def once(self, tensor: Tensor) -> Tensor:
+        """A tensor of this shape, with each element of an expanded view one time, for writing."""
+        return tensor[tuple(slice(None) if step else slice(1) for step in self.stride)]
+
     def numbered(self, number: int) -> TensorRef[int]:
         """The same window on a stored tape's storage."""
         return TensorRef(number, self.dtype, self.offset, self.size, self.stride, self.bits)

@@ -20,22 +20,19 @@ _MOST_OPS = 24
 _MOST_ITEMS = 8  # Of an argument that is a list.
 
 
-def _named_views(op: Op, item: int | None = None) -> dict[str, TensorRef]:
+def _named_views(op: Op) -> dict[str, TensorRef]:
     found = {}
-    for name, value in schemas.by_name(op.traits.op, op.args, op.kwargs).items():
+    for name, value in op.named.items():
         if isinstance(value, TensorRef):
             found[name] = value
         elif isinstance(value, list):
-            chosen = range(_MOST_ITEMS) if item is None else [item]
-            items = ((i, value[i]) for i in chosen if i < len(value))
+            items = enumerate(value[:_MOST_ITEMS])
             found |= {f"{name}[{i}]": view for i, view in items if isinstance(view, TensorRef)}
     return found
 
 
 def _producers(tape: Tape, index: int) -> dict[str, int]:
-    op = tape.entries[index]
-    assert isinstance(op, Op)
-    wanted = _named_views(op)
+    wanted = _named_views(tape.op(index))
     found = {}
     for earlier in range(index - 1, -1, -1):
         storages = {view.storage for view in tape.entries[earlier].outputs}
@@ -59,11 +56,10 @@ def operations(
             if index not in links and has_room:
                 links[index] = _producers(tape, index)
         level = [source for index in level for source in links.get(index, {}).values()]
-    overwritten = {v.storage for e in tape.entries if isinstance(e, Op) for v in e.written}
 
     def keep(view: TensorRef) -> Tensor:
         tensor = interpreter.tensor(view)
-        return tensor.clone() if view.storage in overwritten else tensor
+        return tensor.clone() if view.storage in tape.overwritten else tensor
 
     found: dict[int, causes.Operation] = {}
     for index, op in enumerate(tape.entries[: max(roots) + 1]):
@@ -85,8 +81,7 @@ def scene(
     tape: Tape, found: dict[int, causes.Operation], index: int, kind: Kind, trail: Trail | None
 ) -> causes.Scene | None:
     """What the rules see of an op, or None if it made no `kind`. `trail` is the harmful part."""
-    op, operation = tape.entries[index], found[index]
-    assert isinstance(op, Op)
+    op, operation = tape.op(index), found[index]
     bad = [i for i, output in enumerate(operation.outputs) if stats.kind_of(output) == kind]
     if not bad:
         return None

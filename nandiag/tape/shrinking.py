@@ -44,8 +44,7 @@ def culprit_alone(tape: Tape) -> Tape | None:
                 if isinstance(entry, Op):
                     interpreter.step(entry)
                 interpreter.release(place)
-            op = tape.entries[index]
-            assert isinstance(op, Op)
+            op = tape.op(index)
             # A kernel may round otherwise on one element than on many.
             for cuts in (_cuts(op, origin.element), {}):
                 small = _of_op(op, origin, cuts, interpreter, tape)
@@ -58,7 +57,7 @@ def _cuts(op: Op, element: tuple[int, ...] | None) -> dict[str, Place]:
     """By argument, and under "" for the result: the part that the element depends on."""
     if element is None or len(op.outputs) != 1 or len(element) != len(op.outputs[0].size):
         return {}
-    arguments = schemas.by_name(op.traits.op, op.args, op.kwargs)
+    arguments = op.named
     tensors = [name for name, value in arguments.items() if isinstance(value, TensorRef)]
     if len(tensors) != len(op.reads):  # Some are in a list.
         return {}
