@@ -324,6 +324,11 @@ def with_notes(diagnosis: Diagnosis, *notes: str) -> Diagnosis:
     return replace(diagnosis, notes=(*diagnosis.notes, *notes))
 
 
+def code_of(event: Event) -> str | None:
+    """The text of the event's own line, if its source is known."""
+    return next((line.text.strip() for line in event.source if line.number == event.line), None)
+
+
 def redated(event: Event, old_step: int, new_step: int) -> Event:
     return replace(event, step=new_step) if event.step == old_step else event
 

@@ -17,6 +17,7 @@ from nandiag.diagnosis import Command, Diagnosis
 JOB_VARIABLE = "NANDIAG_JOB"  # The path of the scratch folder.
 OWNER_VARIABLE = "NANDIAG_SCRIPT_PID"  # Tells the script itself from the processes it starts.
 DEBUG_VARIABLE = "NANDIAG_DEBUG"  # Set for the processes of a command with --debug.
+OWN_VARIABLES = (JOB_VARIABLE, OWNER_VARIABLE, DEBUG_VARIABLE)  # Those that nandiag sets.
 WAIT_VARIABLE = "NANDIAG_STOP_WAIT"  # Seconds that work in flight gets at a stop.
 RECEIVED = "received_from_another_rank"  # The cause given by a rank that is not to blame.
 

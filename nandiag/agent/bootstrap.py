@@ -19,8 +19,8 @@ from nandiag.compat import required
 from nandiag.compat.importing import after_import
 from nandiag.compat.patching import wrap
 from nandiag.protocol import (
-    DEBUG_VARIABLE,
     JOB_VARIABLE,
+    OWN_VARIABLES,
     OWNER_VARIABLE,
     Answer,
     Death,
@@ -149,8 +149,7 @@ def _follow_children(undo: ExitStack) -> None:
 
     def popen(original: Any, *args: Any, **kwargs: Any) -> None:
         if (given := kwargs.get("env")) is not None:
-            own = (JOB_VARIABLE, OWNER_VARIABLE, DEBUG_VARIABLE)
-            ours = {name: os.environ[name] for name in own if name in os.environ}
+            ours = {name: os.environ[name] for name in OWN_VARIABLES if name in os.environ}
             theirs = {os.fsdecode(name): value for name, value in given.items()}
             kwargs["env"] = {**ours, **theirs, _PATH: _with_boot(theirs.get(_PATH, ""))}
         original(*args, **kwargs)

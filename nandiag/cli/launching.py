@@ -20,7 +20,7 @@ from nandiag.errors import OwnBug, UsageError
 from nandiag.protocol import (
     DEBUG_VARIABLE,
     JOB_VARIABLE,
-    OWNER_VARIABLE,
+    OWN_VARIABLES,
     CheckRequest,
     Launch,
     Outcome,
@@ -114,8 +114,7 @@ def _python() -> list[str]:
 
 
 def _environment(request: Request, boot: Path | None) -> dict[str, str]:
-    own = (JOB_VARIABLE, OWNER_VARIABLE, DEBUG_VARIABLE)
-    environment = {name: value for name, value in os.environ.items() if name not in own}
+    environment = {name: value for name, value in os.environ.items() if name not in OWN_VARIABLES}
     if log.isEnabledFor(logging.DEBUG):
         environment[DEBUG_VARIABLE] = "1"
     if boot:

@@ -39,7 +39,7 @@ class EditFeeder:
         """Edit the tensors that come from outside the step. Their state must have been saved."""
         for own, values in self._edit.values.items():
             if isinstance(own.source, Tensor):
-                _replace(own.source, values)
+                replace_values(own.source, values)
 
     def make_call(self, call: LoggedCall, make: partial[Any]) -> Any:
         self.index += 1
@@ -65,11 +65,11 @@ class EditFeeder:
                 self._rng = RngState.of_torch(self._device)
         for position, tensor in enumerate(tensors_in(value, any_object=True)):
             if (values := self._outputs.get(Output(self.index, position))) is not None:
-                _replace(tensor, values)
+                replace_values(tensor, values)
         return value
 
 
-def _replace(tensor: Tensor, values: Tensor) -> None:
+def replace_values(tensor: Tensor, values: Tensor) -> None:
     """Give the tensor other memory. What it is a view of, such as the dataset, stays as it is."""
     with unobserved():
         tensor.data = values.to(tensor.device, copy=True)

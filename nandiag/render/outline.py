@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 
 from nandiag import words
-from nandiag.diagnosis import Diagnosis, Event, Fault, Frame, Replay, SourceLine, Suspect
+from nandiag.diagnosis import Diagnosis, Event, Fault, Frame, Replay, SourceLine, Suspect, code_of
 from nandiag.render import wording
 from nandiag.render.wording import printable
 
@@ -231,8 +231,7 @@ def _suspect(suspect: Suspect) -> Iterator[str]:
 
 
 def _place(event: Event) -> Iterator[str]:
-    code = next((line.text.strip() for line in event.source if line.number == event.line), "")
-    yield ": ".join(filter(None, (wording.place(event), code)))
+    yield ": ".join(filter(None, (wording.place(event), code_of(event))))
     yield wording.library_line(event)
 
 

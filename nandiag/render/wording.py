@@ -38,11 +38,6 @@ def inert(line: str) -> str:
     return re.sub(r"##(vso)?\[", r"##\1\\[", line)
 
 
-def for_a_log(text: str) -> str:
-    """The text as one line that no terminal or CI runner obeys."""
-    return inert(printable(text))
-
-
 def culprit(diagnosis: Diagnosis) -> Event | None:
     """The event that a report leads with: the first NaN, or the Inf if there is no NaN."""
     fault = diagnosis.fault
@@ -72,7 +67,7 @@ def _outcome(diagnosis: Diagnosis) -> str:
         is_edited = diagnosis.fault is not None and diagnosis.fault.edit is not None
         return happening(event, diagnosis) + ", on an edited batch" * is_edited
     if fault := diagnosis.fault:
-        return f"NaN or Inf {_harm(fault)} at step {fault.step}; its origin was not found"
+        return _without_origin(fault)
     only_scanned = diagnosis.verdict in ("clean", "nonfinite") and not diagnosis.steps_run
     if (scan := diagnosis.scan) and only_scanned:
         tensors = f"{count(scan.tensors, 'tensor')} of {diagnosis.target or 'the checkpoint'}"
@@ -89,6 +84,10 @@ def _outcome(diagnosis: Diagnosis) -> str:
         "inconclusive": f"Inconclusive after {steps}",
         "interrupted": f"Interrupted after {steps}",
     }[diagnosis.verdict]
+
+
+def _without_origin(fault: Fault) -> str:
+    return f"NaN or Inf {_harm(fault)} at step {fault.step}; its origin was not found"
 
 
 def happening(event: Event, diagnosis: Diagnosis) -> str:
@@ -145,7 +144,7 @@ def logs(scan: Scan) -> str:
 def later_fault(fault: Fault, diagnosis: Diagnosis) -> str:
     """A further origin in one line, with the step at which it first did harm."""
     if fault.origin is None:
-        text = f"NaN or Inf {_harm(fault)} at step {fault.step}; its origin was not found"
+        text = _without_origin(fault)
     else:
         text = ", ".join(filter(None, (happening(fault.origin, diagnosis), place(fault.origin))))
     return f"{text} ({count(fault.count, 'time')})" if fault.count > 1 else text
@@ -369,4 +368,4 @@ def absorbed(entry: Absorbed) -> str:
 def say_at_once(line: str) -> None:
     """Write one line to stderr, past the script's own buffers and redirections."""
     with contextlib.suppress(OSError):
-        os.write(2, f"nandiag: {for_a_log(line)}\n".encode())
+        os.write(2, f"nandiag: {inert(printable(line))}\n".encode())

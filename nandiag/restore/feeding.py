@@ -13,6 +13,7 @@ from nandiag.compat.hooks.loaders import Fetch
 from nandiag.compat.modes import FunctionMode
 from nandiag.compat.tensors import inside_transform, unobserved
 from nandiag.job.job import Job
+from nandiag.probe.feeding import replace_values
 from nandiag.rerun.functions import function_traits
 from nandiag.tape.witness import Witness
 from nandiag.tensors import rng, stats
@@ -57,7 +58,7 @@ class WitnessFeeder:
             return
         for key, (old, new) in self._pending.items():
             if stats.same_values(tensor, old):
-                _replace(tensor, new)
+                replace_values(tensor, new)
                 del self._pending[key]
                 return
 
@@ -89,7 +90,7 @@ class WitnessFeeder:
                 self._awaits_batch = False
                 fetch.indices = None  # The rows are no longer the dataset's.
                 for tensor, new in pairs:
-                    _replace(tensor, new)
+                    replace_values(tensor, new)
         return batch
 
 
@@ -111,8 +112,3 @@ class _BeforeEachCall(FunctionMode):
 
 def _is_alike(tensor: Tensor, other: Tensor) -> bool:
     return (tensor.dtype, tensor.dim()) == (other.dtype, other.dim())
-
-
-def _replace(tensor: Tensor, values: Tensor) -> None:
-    """Give the tensor other memory. What it is a view of, such as the dataset, stays as it is."""
-    tensor.data = values.to(tensor.device, copy=True)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nandiag import harm
+from nandiag.causes.phrases import dtype_name
 from nandiag.diagnosis import Diagnosis, Reached, Scan, TensorSummary
 from nandiag.saved import roles
 from nandiag.saved.formats.distributed import with_values
@@ -150,7 +151,7 @@ def _is_excused(entry: _Entry, measured: Measured) -> bool:
 
 def _summary(entry: _Entry, measured: Measured) -> TensorSummary:
     shape = () if entry.tensor.is_nested else tuple(entry.tensor.shape)
-    dtype = str(entry.tensor.dtype).removeprefix("torch.")
+    dtype = dtype_name(entry.tensor.dtype)
     return TensorSummary(entry.name, shape, dtype, measured.nan, measured.inf, measured.largest)
 
 

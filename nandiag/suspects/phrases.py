@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nandiag.causes.phrases import is_narrow
-from nandiag.diagnosis import Event, Suspect, SuspectKind
+from nandiag.diagnosis import Event, Suspect, SuspectKind, code_of
 from nandiag.suspects.terms import Step
 
 _FAMILIAR = {
@@ -28,7 +28,7 @@ def sentence(text: str) -> str:
 
 
 def at_site(kind: SuspectKind, why: str, remedy: str, site: Event, step: int) -> Suspect:
-    code = next((line.text.strip() for line in site.source if line.number == site.line), None)
+    code = code_of(site)
     return Suspect(kind, why, remedy, step, site.layer, None, site.file, site.line, code=code)
 
 

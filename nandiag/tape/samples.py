@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from nandiag.causes.phrases import dtype_name
 from nandiag.diagnosis import Fault
 from nandiag.tape.snapshot import Snapshot
 
@@ -46,7 +47,7 @@ def _shown(value: Any) -> str:
     if not isinstance(value, Tensor):
         text = repr(value)
         return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."
-    typed = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    typed = f"{dtype_name(value.dtype)}{list(value.shape)}"
     numbers = (value.abs() if value.is_complex() else value).flatten().double()
     if len(numbers) <= _MOST_VALUES:
         return f"{typed} {', '.join(f'{number:g}' for number in numbers.tolist())}"

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import PurePath
 
 from nandiag import frames, words
-from nandiag.diagnosis import Event, Fault, Frame, Suspect
+from nandiag.diagnosis import Event, Fault, Frame, Suspect, code_of
 from nandiag.verdict.evidence import Harmed
 
 UNINITIALISED = "uninitialised_parameter"
@@ -130,6 +130,6 @@ def for_leaked_gradients(fault: Fault, harmed: Harmed | None) -> Fault:
         write.step,
         file=write.file,
         line=write.line,
-        code=next((own.text.strip() for own in write.source if own.number == write.line), None),
+        code=code_of(write),
     )
     return replace(fault, suspects=(suspect,))

@@ -13,6 +13,7 @@ from nandiag.diagnosis import (
     Event,
     Fault,
     Replay,
+    code_of,
     first_loss,
     framework_lead,
     with_framework_steps,
@@ -37,8 +38,7 @@ def compare(recorded: Event | None, found: Event | None, same_source: bool) -> M
     """Whether `found` is the recorded event. In an edited script, lines are compared by text."""
 
     def identity(event: Event) -> tuple[object, ...]:
-        text = next((line.text.strip() for line in event.source if line.number == event.line), None)
-        place = (event.file, event.line) if same_source else text
+        place = (event.file, event.line) if same_source else code_of(event)
         return event.step, event.phase, event.layer, event.grad_fn or event.op, event.op and place
 
     if found is None:

@@ -38,24 +38,24 @@ def install(target: Target, undo: ExitStack) -> None:
     _legacy_types(target, undo)
     _generators(target, undo)
     # Behind both `with torch.device(...)` and `set_default_device`.
-    _redirect(target, undo, _device.DeviceContext, "__init__", 1, "device", "default device {}")
+    _redirect(target, undo, _device.DeviceContext, "__init__", "device", "default device {}")
     # Sees each storage's saved device, after `map_location` has had its say.
     wrap(undo, torch.serialization, "default_restore_location", functools.partial(_load, target))
     if hasattr(torch.jit, "load"):  # Gone in torch 2.16.
-        _redirect(target, undo, torch.jit, "load", 1, "map_location", "loading to {}")
+        _redirect(target, undo, torch.jit, "load", "map_location", "loading to {}")
 
 
 def _redirect(
-    target: Target, undo: ExitStack, owner: Any, name: str, at: int, keyword: str, spelling: str
+    target: Target, undo: ExitStack, owner: Any, name: str, keyword: str, spelling: str
 ) -> None:
-    """Rewrite the device that `owner.name` takes at position `at`, or as `keyword`."""
+    """Rewrite the device that `owner.name` takes as its second argument, or as `keyword`."""
     original = getattr(owner, name)
 
     def redirected(*args: Any, **kwargs: Any) -> Any:
         if keyword in kwargs:
             kwargs[keyword] = target.instead_of(kwargs[keyword], spelling)
-        elif len(args) > at and target.overrules(args[at]):
-            args = (*args[:at], target.instead_of(args[at], spelling), *args[at + 1 :])
+        elif len(args) > 1 and target.overrules(args[1]):
+            args = (args[0], target.instead_of(args[1], spelling), *args[2:])
         return original(*args, **kwargs)
 
     replace_callable(undo, owner, name, redirected)
@@ -112,7 +112,7 @@ def _conversions(target: Target, undo: ExitStack) -> None:
         return self
 
     for owner in (torch.Tensor, torch.nn.Module):
-        _redirect(target, undo, owner, "to", 1, "device", '.to("{}")')
+        _redirect(target, undo, owner, "to", "device", '.to("{}")')
         wrap_callable(undo, owner, "cuda", shorthand("cuda"))
         wrap_callable(undo, owner, "xpu", shorthand("xpu"))
     wrap(undo, torch.UntypedStorage, "cuda", shorthand("cuda"))  # In a callable `map_location`.
