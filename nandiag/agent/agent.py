@@ -15,10 +15,10 @@ import torch
 
 from nandiag import devices
 from nandiag.agent import tracebacks
+from nandiag.agent.ending import AnswerSender, Exit
 from nandiag.agent.in_flight import WorkInFlight
 from nandiag.agent.interim import InterimReplies
 from nandiag.agent.lifeline import answering_for_errors, hold_lifeline, refuse
-from nandiag.agent.speaker import Exit, Speaker
 from nandiag.compat import ranks
 from nandiag.compat.hooks import training
 from nandiag.engine.policies import Owner
@@ -37,7 +37,7 @@ class Agent:
         self._undo, self._session_undo = ExitStack(), ExitStack()
         self._until_training = ExitStack()
         self._session: Session | None = None
-        self._speaker: Speaker | None = None  # Of that session.
+        self._sender: AnswerSender | None = None  # Of that session.
         self._placement: devices.Placement | None = None
         self._exit, self._in_flight, self._interim = Exit(), WorkInFlight(), InterimReplies(scratch)
         self._thread_errors: list[BaseException] = []
@@ -98,7 +98,7 @@ class Agent:
                 faulthandler.enable(crash, all_threads=False)
             owner = Owner(self._stop, progress, self._interim.send, say_at_once, searched)
             self._session = Session(request, owner, restorer, self._placement)
-            self._speaker = Speaker(self._session, self._scratch, self._exit, self._in_flight)
+            self._sender = AnswerSender(self._session, self._scratch, self._exit, self._in_flight)
             self._session.install(self._session_undo)
             training.before_saving(self._session_undo, self._guard_save)
             tracebacks.install(self._session_undo)
@@ -110,21 +110,21 @@ class Agent:
         if self._session is not None:
             self._session.retire()
             self._session_undo.close()
-        self._session = self._speaker = None
+        self._session = self._sender = None
         self._interim, self._holds_lifeline = InterimReplies(self._scratch), False
         ranks.on_training(self._until_training, self._seems_to_train)
 
     def _joined_group(self) -> None:
         self._begin()
-        if self._speaker is None or not ranks.are_several():
+        if self._sender is None or not ranks.are_several():
             return
-        if peers := self._speaker.meet_other_ranks():
+        if peers := self._sender.meet_other_ranks():
             self._undo.callback(peers.stop_listening)  # It keeps its store up for others.
             self._interim.is_first_to_report = peers.is_first_to_report
 
     def _leaves_group(self) -> None:
-        if self._speaker:
-            self._speaker.answer_so_far()
+        if self._sender:
+            self._sender.answer_so_far()
 
     def _run_spawned(self, run: Callable[[], Any]) -> Any:
         self._begin()
@@ -139,12 +139,12 @@ class Agent:
     # The ways in which a process ends.
 
     def _stop(self) -> NoReturn:
-        assert self._speaker
-        self._speaker.stop()
+        assert self._sender
+        self._sender.stop()
 
     def _guard_save(self, content: Any, to_a_file: bool) -> None:
-        if self._speaker and self._request.on_fault != "continue":
-            self._speaker.guard_save(content)
+        if self._sender and self._request.on_fault != "continue":
+            self._sender.guard_save(content)
 
     def _refuse(self, error: UsageError) -> NoReturn:
         refuse(self._scratch, str(error))
@@ -153,5 +153,5 @@ class Agent:
         self._finish(getattr(sys, "last_value", None) or next(iter(self._thread_errors), None))
 
     def _finish(self, error: BaseException | None) -> None:
-        if self._speaker:
-            self._speaker.script_ended(error)
+        if self._sender:
+            self._sender.script_ended(error)

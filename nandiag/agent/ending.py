@@ -42,7 +42,7 @@ class _Ended(BaseException):
     """Leaves the last look for harm, once that has found some."""
 
 
-class Speaker:
+class AnswerSender:
     """Sends a session's answer: at a stop, at another rank's alarm, or at the script's end."""
 
     def __init__(
