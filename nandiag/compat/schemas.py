@@ -10,8 +10,12 @@ import torch
 
 _Key = torch._C.DispatchKey
 _BACKEND_KEYS = (_Key.CPU, _Key.CUDA, _Key.CompositeExplicitAutograd)
-# The commonest views. These methods take the same arguments, and parse them in a third of the time.
+# The commonest ops. These methods take the same arguments, and parse them in a third of the time.
 _METHODS: dict[str, Callable[..., Any]] = {
+    "aten.addmm.default": torch._C.TensorBase.addmm,
+    "aten.bmm.default": torch._C.TensorBase.bmm,
+    "aten.mm.default": torch._C.TensorBase.mm,
+    "aten.relu.default": torch._C.TensorBase.relu,
     "aten.detach.default": torch._C.TensorBase.detach,
     "aten.t.default": torch._C.TensorBase.t,
     "aten.transpose.int": torch._C.TensorBase.transpose,

@@ -24,7 +24,7 @@ class AssertingOps:
         self._sites: dict[object, tuple[str, Site]] = {}
 
     def note(self, op: LiveOp) -> None:
-        if all(ref.storage.device == _CPU for ref in op.reads) and not self._queue.defer_on_cpu:
+        if {ref.storage.device for ref in op.reads} <= {_CPU} and not self._queue.defer_on_cpu:
             return
         if self._waits != self._queue.waits:
             self._waits, self._sites = self._queue.waits, {}

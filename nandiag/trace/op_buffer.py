@@ -192,7 +192,7 @@ class OpBuffer:
             self.current.copied += size
             self.current.backups.append((infos, copies))
         for index, info in enumerate(infos):
-            if leaf := info.detach_leaf():
+            if info.leaf and (leaf := info.detach_leaf()):
                 leaf.hold(copies[index].untyped_storage() if copies else None, ())
             info.site = site
             info.next_generation()

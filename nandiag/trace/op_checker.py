@@ -74,26 +74,25 @@ class OpChecker:
         if self._is_deferred(tensor):
             self._defer(op, outputs)
             return None
-        traits = op.traits
-        is_known_finite = traits.moves and not self._unread and _from_finite_values(op)
+        site = op.site
+        is_known_finite = op.traits.moves and not self._unread and _from_finite_values(op)
         if is_known_finite:
-            kinds: Kinds = [(ref, None) for ref, _ in outputs]
+            kind = None
+        elif site.phase == "forward" and site.layer is not None and first.dtype in _RANGED:
+            peak = stats.peak_of(tensor)
+            self._history.note_output(site.layer, first.dtype, peak)
+            kind = stats.kind_of_number(peak)
         else:
-            site = op.site
-            layer = site.layer if site.phase == "forward" else None
-            if layer is not None and first.dtype in _RANGED:
-                peak = stats.peak_of(tensor)
-                self._history.note_output(layer, first.dtype, peak)
-                kind = stats.kind_of_number(peak)
-            else:
-                kind = stats.kind_of(tensor)
-            is_one_new_tensor = len(outputs) == 1 and not op.written
-            if is_one_new_tensor and not kind:  # By far the commonest case.
-                first.storage.note_finite()
-                return None
-            kinds = [(first, kind), *((ref, stats.kind_of(other)) for ref, other in outputs[1:])]
-            if self._unread and any(kind for _, kind in kinds):
-                self.flush()
+            kind = stats.kind_of(tensor)
+        is_one_new_tensor = len(outputs) == 1 and not op.written
+        if is_one_new_tensor and not kind:  # By far the commonest case.
+            first.storage.note_finite()
+            return None
+        kinds = [(first, kind)]
+        for ref, other in outputs[1:]:
+            kinds.append((ref, None if is_known_finite else stats.kind_of(other)))
+        if self._unread and any(kind for _, kind in kinds):
+            self.flush()
         return self._account(op, kinds, True)
 
     def check_again(self, op: LiveOp, ref: LiveRef, tensor: Tensor) -> None:

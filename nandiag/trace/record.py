@@ -74,13 +74,9 @@ class StorageInfo:
 
     # Its place in the record.
 
-    def shared_leaf(self) -> LiveLeaf | None:
-        """The leaf that still shares its memory, if a segment has one."""
-        return self.leaf() if self.leaf else None
-
     def enter_segment(self, segment: int) -> LiveLeaf:
         """Note that this segment reads it, and return the leaf that it is read from."""
-        leaf = self.shared_leaf()
+        leaf = self.leaf() if self.leaf else None
         if leaf is None:
             leaf = LiveLeaf(self.untyped())
             self.leaf = weakref.ref(leaf)
@@ -89,7 +85,7 @@ class StorageInfo:
 
     def detach_leaf(self) -> LiveLeaf | None:
         """Stop sharing its memory with a leaf, and return that leaf."""
-        leaf, self.leaf = self.shared_leaf(), None
+        leaf, self.leaf = self.leaf() if self.leaf else None, None
         return leaf
 
     def next_generation(self) -> None:

@@ -6,7 +6,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -63,7 +63,7 @@ class Recorder:
         self.preparation: deque[LiveOp] = deque(maxlen=LOOK_BACK)
         self.constants = ConstantOps(storages)
         self._tested: list[UntypedStorage | None] = []
-        self._node_site: tuple[FrameType, int, Site, str] | None = None
+        self._node_site: tuple[FrameType, int, Site] | None = None
         self._position, self._storages = position, storages
         self._op_buffer, self._checker = op_buffer, checker
         self._kernels, self._asserting = kernels, asserting
@@ -95,7 +95,8 @@ class Recorder:
         may_stay_off_tape = self._position.preparing or traits.gathers or written
         if may_stay_off_tape:
             if not self._belongs_on_tape(traits, site, args, reads, written):
-                return self.run_untaped(traits, args, kwargs, frame, site)
+                op = Op(traits, refs, named, reads, written, [], site)
+                return self._run_off_tape(op, args, kwargs)
             is_updating = written and site.phase == "optimizer"
             if is_updating and op_buffer.current.copied > COPY_BUDGET:
                 self._rotate(True)
@@ -147,23 +148,21 @@ class Recorder:
         # Autograd makes an op's node just before the op. One site for both ties them together.
         made, self._node_site = self._node_site, None
         if made is not None:
-            node_frame, offset, site, _ = made
+            node_frame, offset, site = made
             if node_frame is frame and offset == frame.f_lasti:
                 return site
         return self._position.site(frame, lambda: _is_update(reads, args))
 
-    def locate_node(self, frame: FrameType) -> tuple[Site, str]:
-        """The site of the node that autograd is making in this frame, and a line for torch."""
+    def locate_node(self, frame: FrameType) -> Site:
+        """The site of the node that autograd is making in this frame."""
         position = self._position
         is_outside_steps = position.preparing and not position.thread.loading
         if is_outside_steps and not frames.is_constructing(frame):
             position.on_new_step()
         made = self._node_site  # One op also makes a node for each new leaf.
         if made is None or made[0] is not frame or made[1] != frame.f_lasti:
-            site = position.site(frame, _never)
-            line = _line_for_torch(site.stack) or "  (no line of the script's own)\n"
-            made = self._node_site = (frame, frame.f_lasti, site, line)
-        return made[2:]
+            made = self._node_site = frame, frame.f_lasti, position.site(frame, _never)
+        return made[2]
 
     def _complain(self, op: str, error: Exception) -> None:
         """Note that a check failed, which must never be the script's crash."""
@@ -233,12 +232,7 @@ class Recorder:
         return True
 
     def run_untaped(
-        self,
-        traits: OpTraits,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        frame: FrameType,
-        site: Site | None = None,
+        self, traits: OpTraits, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType
     ) -> Any:
         """Run an op that can't be run again. Its outputs are leaves to the ops that read them."""
         if faking():
@@ -246,9 +240,19 @@ class Recorder:
         try:
             if self._op_buffer.is_full:
                 self._make_room()
-            if site is None:  # Or else `run` has seen to this.
-                self._kernels.before_op(traits, args, kwargs)
-            op = self.untaped_op(traits, args, kwargs, frame, site)
+            self._kernels.before_op(traits, args, kwargs)
+            op = self._op_on_parts(traits, args, kwargs, frame)
+        except Exception as error:
+            self._complain(traits.name, error)
+            return traits.run(*args, **kwargs)
+        return self._run_off_tape(op, args, kwargs)
+
+    def _run_off_tape(self, op: LiveOp, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        traits = op.traits
+        if faking():
+            return traits.run(*args, **kwargs)
+        try:
+            self._begin_off_tape(op)
             before = _before_writing(traits, args) if self._position.preparing else None
         except Exception as error:
             self._complain(traits.name, error)
@@ -264,24 +268,30 @@ class Recorder:
         return value
 
     def untaped_op(
-        self,
-        traits: OpTraits,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        frame: FrameType,
-        site: Site | None = None,
+        self, traits: OpTraits, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType
     ) -> LiveOp:
+        """The record of an op that the caller is about to run, and that no tape will hold."""
+        op = self._op_on_parts(traits, args, kwargs, frame)
+        self._begin_off_tape(op)
+        return op
+
+    def _op_on_parts(
+        self, traits: OpTraits, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType
+    ) -> LiveOp:
+        """An op whose tensors may be of any kind. Their dense parts stand for them."""
         values = operators.results([args, list(kwargs.values())])
         parts = {id(v): self._storages.parts([v]) for v in values if isinstance(v, Tensor)}
         reads = [ref for found in parts.values() for ref, _ in found]
-        site = site or self.site(frame, reads, args)
+        site = self.site(frame, reads, args)
         written = [ref for t in traits.written(args, kwargs) for ref, _ in parts.get(id(t), ())]
-        self._checker.before_write(written)
-        for ref in written:
-            self._op_buffer.disown(ref.storage)
-        serial = self._op_buffer.next_serial()
         named = {name: _with_parts(value, parts) for name, value in kwargs.items()}
-        return Op(traits, _with_parts(args, parts), named, reads, written, [], site, None, serial)
+        return Op(traits, _with_parts(args, parts), named, reads, written, [], site)
+
+    def _begin_off_tape(self, op: LiveOp) -> None:
+        self._checker.before_write(op.written)
+        for ref in op.written:
+            self._op_buffer.disown(ref.storage)
+        op.serial = self._op_buffer.next_serial()
 
     def check_untaped(
         self,
@@ -294,10 +304,9 @@ class Recorder:
     ) -> None:
         """Check an untaped op's outputs. `before` is `args` with a copy of what it overwrote."""
         try:
-            read = {ref.storage for ref in op.reads}
-            results = self._storages.parts(operators.results(value))
-            made = [result for result in results if result[0].storage not in read]
-            outputs = self._storages.parts(op.traits.written(args, kwargs)) + made
+            written = op.traits.written(args, kwargs)
+            made = [] if written and value is written[0] else self._made_by(op, value)
+            outputs = self._storages.parts(written) + made
             is_copy = op.traits.base == "_to_copy" and len(op.reads) == 1
             is_blank = op.traits.blank or (is_copy and _is_unwritten(op.reads[0], args[0]))
             for ref, _ in outputs:
@@ -305,8 +314,8 @@ class Recorder:
                 if is_blank:
                     ref.storage.nature = "blank"
             origin = None if is_blank else self._checker.check(op, outputs)
-            self._note_preparation(op, [ref for ref, _ in made])
             if self._position.preparing:
+                self._note_preparation(op, [ref for ref, _ in made])
                 self.constants.note(op, args, kwargs, value)
             self._checker.keep_operands(op)
             self._kernels.op_ended(op.traits, outputs)
@@ -319,9 +328,13 @@ class Recorder:
         except Exception as error:
             self._complain(op.traits.name, error)
 
+    def _made_by(self, op: LiveOp, value: Any) -> list[tuple[LiveRef, Tensor]]:
+        """Those of an untaped op's results that share no memory with its operands."""
+        read = {ref.storage for ref in op.reads}
+        results = self._storages.parts(operators.results(value))
+        return [result for result in results if result[0].storage not in read]
+
     def _note_preparation(self, op: LiveOp, results: list[LiveRef]) -> None:
-        if not self._position.preparing:
-            return
         self.preparation.append(replace(op, results=[*results]))
         if not any(ref.dtype in INEXACT for ref in results):
             tainted = [ref.storage.untyped() for ref in op.reads if ref.storage.taints]
@@ -394,27 +407,24 @@ def _before_writing(traits: OpTraits, args: Sequence[Any]) -> list[Any] | None:
 
 def _is_update(reads: list[LiveRef], args: Sequence[Any]) -> bool:
     """Whether an op touches a gradient, a parameter, or something computed from them."""
-    if any(
-        ref.storage.site and ref.storage.site.phase in ("backward", "optimizer") for ref in reads
-    ):
-        return True
-    values = operators.flatten(args)
-    return not torch.is_grad_enabled() and any(
-        isinstance(v, nn.Parameter) or _is_trained(v) for v in values
-    )
+    for ref in reads:
+        if ref.storage.site and ref.storage.site.phase in ("backward", "optimizer"):
+            return True
+    return not torch.is_grad_enabled() and any(map(_is_trained, operators.flatten(args)))
 
 
 def _is_trained(value: Any) -> bool:
+    if isinstance(value, nn.Parameter):
+        return True
     return (
         isinstance(value, Tensor) and value.requires_grad and names.is_base(value) and value.is_leaf
     )
 
 
 def _rng_state(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-    values = (*args, *kwargs.values())
-    generator = next((v for v in values if isinstance(v, torch.Generator)), None)
-    if generator is not None:
-        return generator.get_state()
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, torch.Generator):
+            return value.get_state()
     device = kwargs.get("device") or next((v.device for v in args if isinstance(v, Tensor)), None)
     return rng_state(device or torch.device("cpu"))
 
@@ -441,10 +451,3 @@ def _describe_on_the_spot(
         element = first_true(bad_elements(outputs[index], origin.kind))
         scene = causes.Scene(operation, index, element, origin.kind, optimizer=site.optimizer)
         origin.details.update(causes.describe(scene))
-
-
-@frames.by_user_line
-def _line_for_torch(code: CodeType, offset: int) -> str:
-    """What torch prints as the forward call if a node raises."""
-    (frame,) = frames.readable((code, offset))
-    return f'  File "{frame.file}", line {frame.line}, in {frame.function}\n    {frame.code}\n'

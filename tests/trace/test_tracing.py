@@ -768,3 +768,17 @@ def test_a_loss_that_is_made_inside_forward_belongs_to_that_layer(command):
         command,
     )
     assert (found.fault.origin.model, found.fault.origin.layer) == ("model", "0")
+
+
+@pytest.mark.parametrize(
+    "failing",
+    [
+        "y = model(x).exp(); loss = y.sum(); y.mul_(2)",
+        "y = model(x).exp(); loss = y.sum(); y.grad_fn.register_hook(lambda *_: 1 / 0)",
+    ],
+)
+def test_torch_prints_the_forward_line_of_a_node_that_fails(failing):
+    with pytest.warns(UserWarning, match="Traceback of forward call") as caught:
+        diagnose(script(f"{failing}\nloss.backward()"))
+    line = line_of("y = model(x)")
+    assert f'train.py", line {line}, in <module>\n    {failing}\n' in str(caught[0].message)
