@@ -17,8 +17,8 @@ from nandiag.job.position import Site
 from nandiag.models.registry import StateTensor
 
 
-class StateRecord:
-    """What a back end knows about writes to the state."""
+class WriteRecord:
+    """What a back end knows about who wrote a tensor."""
 
     @abstractmethod
     def changed(self) -> bool:
@@ -31,12 +31,24 @@ class StateRecord:
         """Measure those of these tensors that may have been harmed, or else `everything`."""
 
     @abstractmethod
+    def is_unwritten(self, tensor: Tensor) -> bool:
+        """Whether it is still as `torch.empty` left it."""
+
+    @abstractmethod
     def was_never_initialised(self, weight: Tensor) -> bool:
         """Whether a weight that is seen for the first time is still as `torch.empty` left it."""
 
     @abstractmethod
     def maker_of(self, tensor: Tensor) -> tuple[str, Site] | None:
         """The op that computed its non-finite values, if one did, and where that ran."""
+
+    @abstractmethod
+    def has_overflowed(self, output: Tensor) -> bool:
+        """Whether the infinities in a model's output were computed, unlike a mask's."""
+
+    @abstractmethod
+    def wrote_parameters(self) -> bool:
+        """Whether the script has updated its weights by hand."""
 
     @abstractmethod
     def found_in_state(self, tracked: StateTensor, tensor: Tensor, kind: Kind, site: Site) -> None:
@@ -50,7 +62,7 @@ class StateRecord:
 class StateChecks:
     """Looks at the state, and returns an alarm if it has been harmed."""
 
-    def __init__(self, job: Job, harm_checker: HarmChecker, record: StateRecord) -> None:
+    def __init__(self, job: Job, harm_checker: HarmChecker, record: WriteRecord) -> None:
         self.harm_checker = harm_checker
         self.came_with_nan: set[str] = set()  # The names of such state, before any training.
         self.came_unwritten: dict[str, Role] = {}  # The state that nothing initialised, by name.

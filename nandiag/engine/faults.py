@@ -289,7 +289,7 @@ def second_run_of(
         ),
         crosses_update=rerun.crosses_update,
         reconstructed=rerun.reconstructed,
-        came_nonfinite=frozenset(tracked.name for tracked, *_ in watcher.examiner.came_nonfinite),
+        came_nonfinite=frozenset(tracked.name for tracked, *_ in watcher.writes.came_nonfinite),
     )
     provenance = culprit([check.provenances for check in incident.checks])
     if provenance is None:  # A value that was only sent, if any.

@@ -65,7 +65,7 @@ class Session:
         self.job = job = Job(Ignore(request.ignore), defer_on_cpu, owner.warn)
         harm_checker, history = HarmChecker(job), RunHistory(job)
         self._backend = self._new_backend(harm_checker, history)
-        checks = StateChecks(job, harm_checker, self._backend)
+        checks = StateChecks(job, harm_checker, self._backend.writes)
         as_owner = replace(owner, progress=self._step_ended, interim=self._went_on)
         self._policy = self._new_policy(checks, as_owner)
         is_open_search = request.search is not None and request.steps is None

@@ -9,13 +9,13 @@ from typing import Any
 from torch import Tensor
 
 from nandiag.checks.incident import Alarm, Incident
-from nandiag.checks.state import StateRecord
+from nandiag.checks.state import WriteRecord
 from nandiag.checks.update import Update
 from nandiag.job.context import StepContext
 from nandiag.job.position import Site
 
 
-class Backend(StateRecord):
+class Backend:
     """Records what a step does, and decides how closely to look at it.
 
     There are two: the tracer behind `run`, and the watcher behind `watch`.
@@ -23,6 +23,7 @@ class Backend(StateRecord):
 
     # Whether each loss, output and write is ruled on at once, and not with the next update.
     checks_at_once: bool
+    writes: WriteRecord
 
     # Looking for harm.
 
@@ -85,20 +86,8 @@ class Backend(StateRecord):
         """The value of a scalar on the CPU, read without a trace on the record."""
 
     @abstractmethod
-    def wrote_parameters(self) -> bool:
-        """Whether the script has updated its weights by hand."""
-
-    @abstractmethod
-    def is_unwritten(self, tensor: Tensor) -> bool:
-        """Whether it is still as `torch.empty` left it."""
-
-    @abstractmethod
     def data_read(self) -> Iterator[tuple[Site, Tensor]]:
         """The tensors that the step's forward pass has read from outside, each with its reader."""
-
-    @abstractmethod
-    def has_overflowed(self, output: Tensor) -> bool:
-        """Whether the infinities in a model's output were computed, unlike a mask's."""
 
     def holds_too_much(self, context: StepContext) -> bool:
         """Whether to let go of the step's micro-batches so far."""

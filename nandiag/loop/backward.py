@@ -149,7 +149,7 @@ class BackwardPasses:
     def unapplied_gradients(self) -> Alarm | None:
         """Check the last gradients of a script that has ended without writing any weight."""
         site = self._job.position.trailing
-        if site is None or self._backend.wrote_parameters():
+        if site is None or self._backend.writes.wrote_parameters():
             return None
         if self._returned and self._checks.harm_checker.is_tested(site.stack):
             return None

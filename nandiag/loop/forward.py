@@ -94,10 +94,10 @@ class ModelCalls:
         is_training = trains and (module.training or job.counter.has_optimizer)
         if is_model and is_training:
             job.threads.note_training()
-            unwritten = bool(tensors) and all(map(self._backend.is_unwritten, tensors))
+            unwritten = bool(tensors) and all(map(self._backend.writes.is_unwritten, tensors))
             job.forward_pass.training_call_begins(tensors, unwritten)
         elif is_model:
-            unwritten = any(map(self._backend.is_unwritten, tensors))
+            unwritten = any(map(self._backend.writes.is_unwritten, tensors))
             job.forward_pass.evaluation_call_begins(unwritten)
 
     def _count(self, module: nn.Module, model: Model) -> None:
@@ -187,7 +187,7 @@ class ModelCalls:
             self._alarms.handle(self._checks.pending())
 
     def _output_is_infinite(self, name: str, output: Tensor, site: Site) -> None:
-        if self._backend.has_overflowed(output):
+        if self._backend.writes.has_overflowed(output):
             self._job.notes.warn(site, f"In evaluation, a model's {name} held Inf")
 
     def loss_was_returned(self, loss: object) -> None:

@@ -92,7 +92,7 @@ class Rerun:
         own.position.context = context.for_second_run()
         harm_checker, history = harm_checker.for_second_run(own), RunHistory(own)
         self.tracer = Tracer(own, harm_checker, history.curves)
-        checks = StateChecks(own, harm_checker, self.tracer)
+        checks = StateChecks(own, harm_checker, self.tracer.writes)
         # In a job that goes on, the ranks are in the same place only before an update.
         self.collectives = CollectiveGuard(job.ranks, bool(alarm.before) or not rewind.goes_on)
         self.tracer.dispatcher.before_collective = self.collectives.before_collective
@@ -285,7 +285,7 @@ class Rerun:
         for harm in alarm.harms:
             with unobserved():
                 named = [(bad.name, bad.tensor) for bad in harm.bad_tensors]
-                is_remade = harm.reached == "output" and self.tracer.was_made(named[0][1])
+                is_remade = harm.reached == "output" and self.tracer.writes.was_made(named[0][1])
                 if harm.reached == "saved" or is_remade:
                     checks.harm_checker.values(harm.reached, named + harm.beside, harm.site)
                 for named in self.calls.withheld.values() if harm.reached == "gradient" else ():
@@ -346,7 +346,7 @@ class Rerun:
                 for weight in (stats.BENIGN, 0.0):
                     with unobserved():
                         for role, tensor, bad in ruined:
-                            self.tracer.forget([tensor])
+                            self.tracer.writes.forget([tensor])
                             tensor.detach().masked_fill_(bad, weight if role == "parameter" else 0)
                         _count_back(optimizer)
                     self.calls.update(optimizer, update.site)

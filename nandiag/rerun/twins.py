@@ -28,8 +28,8 @@ def pass_origin_on(result: Tensor, harms: Iterable[Harm], tracer: Tracer) -> Non
     for bad in (bad for harm in harms for bad in harm.bad_tensors):
         with unobserved():
             is_twin = bad.tensor.shape == result.shape and stats.same_values(bad.tensor, result)
-            is_twin = is_twin and not tracer.was_made(bad.tensor)
-            is_twin = is_twin and tracer.was_made(result)
+            is_twin = is_twin and not tracer.writes.was_made(bad.tensor)
+            is_twin = is_twin and tracer.writes.was_made(result)
         if is_twin:
             with torch.inference_mode(bad.tensor.is_inference()):
                 bad.tensor.data.copy_(result.detach())
@@ -48,7 +48,7 @@ def reload_bad_batches(position: Position, tracer: Tracer, goes_on: bool) -> Non
             for target, source in zip(old, _reloaded(batch.reload, position, goes_on)):
                 with unobserved():
                     is_same = stats.same_values(*map(stats.bad_elements, (target, source)))
-                    was_made = tracer.was_made(source)
+                    was_made = tracer.writes.was_made(source)
                 if is_same and was_made:
                     target.copy_(source)
 

@@ -7,6 +7,7 @@ An update that can't fail needs no check, and on a large model it gets no copy e
 
 from __future__ import annotations
 
+import logging
 import weakref
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
@@ -22,13 +23,16 @@ from nandiag.compat import names
 from nandiag.compat.hooks import training
 from nandiag.compat.hooks.custom_kernels import address_of
 from nandiag.compat.tensors import PLAIN_TYPES, is_dense, unobserved
+from nandiag.job.job import Job
 from nandiag.job.position import Site
 from nandiag.models.registry import by_optimizer, parameters_of
-from nandiag.tensors.scalars import ScalarQueue
+from nandiag.trace.dispatch import Dispatcher
 from nandiag.trace.op_buffer import COPY_BUDGET, OpBuffer, Segment
 from nandiag.trace.op_checker import is_whole
 from nandiag.trace.record import StorageInfo
 from nandiag.trace.storages import StorageTable
+
+log = logging.getLogger(__name__)
 
 # How an update runs: op by op, unseen and to be checked after, or unseen because it can't fail.
 Passage = Literal["seen", "unseen", "safe"]
@@ -87,12 +91,42 @@ def _is_stateless(optimizer: Optimizer) -> bool:
 class OptimizerFastPath:
     """Decides how each update runs, and keeps the copies from which one can be undone."""
 
-    def __init__(self, storages: StorageTable, op_buffer: OpBuffer, queue: ScalarQueue) -> None:
-        self._storages, self._op_buffer, self._queue = storages, op_buffer, queue
+    def __init__(
+        self, storages: StorageTable, op_buffer: OpBuffer, dispatcher: Dispatcher, job: Job
+    ) -> None:
+        self._storages, self._op_buffer, self._dispatcher = storages, op_buffer, dispatcher
+        self._job = job
+        self._passage: Passage = "seen"  # Of the running update.
         self._backups: MutableMapping[Optimizer, _Backup] = by_optimizer()
         self._taken: tuple[list[Tensor], _Backup] | None = None
 
-    def take(self, optimizer: Optimizer, site: Site | None, bounded: bool) -> Passage:
+    def begin(self, update: Update) -> None:
+        """Let the update run unseen if it can be made again, op by op, should it go wrong."""
+        must_see_writes = self._dispatcher.before_write is not None  # To take them back.
+        if must_see_writes or not self._dispatcher.pop_here():
+            return
+        self._passage = self._take(update.optimizer, update.site, update.is_bounded())
+        if self._passage == "seen":
+            self._dispatcher.push_here()
+
+    def resume(self) -> None:
+        """See ops again, if an update was running unseen."""
+        if self._passage != "seen":
+            self._passage = "seen"
+            self._dispatcher.push_here()
+
+    def end(self, update: Update) -> bool:
+        """Returns whether the update is known to be sound. If not, its ops have been seen."""
+        passage = self._passage
+        self.resume()
+        if passage == "unseen" and self._went_wrong(update):
+            log.debug("the update went wrong, and is made again op by op")
+            self._undo()
+            self._job.position.beneath(update.site.stack, update.optimizer.step)
+            return False
+        return passage != "seen"
+
+    def _take(self, optimizer: Optimizer, site: Site | None, bounded: bool) -> Passage:
         """Prepare for the update to run unseen, unless it has to be traced op by op."""
         self._taken = None
         if self._op_buffer.frozen or not is_repeatable(optimizer):
@@ -136,17 +170,17 @@ class OptimizerFastPath:
         backup = self._backups[optimizer] = _Backup(addresses, [ref.storage for ref in refs], size)
         return backup
 
-    def went_wrong(self, update: Update) -> bool:
+    def _went_wrong(self, update: Update) -> bool:
         """Whether an update that ran unseen has left a non-finite weight or state."""
         with unobserved():
-            reading = self._queue.norms([tensor for _, tensor in update.written_state()])
-            self._queue.read()
+            reading = self._job.queue.norms([tensor for _, tensor in update.written_state()])
+            self._job.queue.read()
         return not reading.finite
 
-    def undo(self) -> None:
+    def _undo(self) -> None:
         assert self._taken
         tensors, backup = self._taken
-        with torch.no_grad():
+        with unobserved(), torch.no_grad():
             names.copy_all(tensors, backup.copies)
 
     def finish(self) -> None:

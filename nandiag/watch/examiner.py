@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from nandiag.checks.harm_checker import HarmChecker
 from nandiag.checks.incident import Alarm, Incident
 from nandiag.compat.tensors import unobserved
-from nandiag.diagnosis import Kind
 from nandiag.job.context import StepContext
 from nandiag.job.job import Job
 from nandiag.job.position import Site
-from nandiag.models.registry import StateTensor, parameters_of
+from nandiag.models.registry import parameters_of
 from nandiag.rerun.call_log import CallLog
 from nandiag.rerun.call_recorder import CallRecorder
 from nandiag.rerun.functions import function_traits
@@ -23,6 +22,7 @@ from nandiag.rerun.second_run import NEEDS_OTHER_RANKS, Rerun
 from nandiag.source import guards
 from nandiag.tensors import stats
 from nandiag.trace.tracer import Tracer
+from nandiag.watch.writes import WatchedWrites
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +33,16 @@ class Examiner:
     """Starts the second runs. The latest stands, rewound, until its incident is cleaned up."""
 
     def __init__(
-        self, job: Job, harm_checker: HarmChecker, recorder: CallRecorder, preparation: Tracer
+        self,
+        job: Job,
+        harm_checker: HarmChecker,
+        recorder: CallRecorder,
+        preparation: Tracer,
+        writes: WatchedWrites,
     ) -> None:
         self.rerun: Rerun | None = None
-        # The state that was non-finite when it was first seen.
-        self.came_nonfinite: list[tuple[StateTensor, Tensor, Kind, Site]] = []
         self._job, self._harm_checker = job, harm_checker
-        self._recorder, self._preparation = recorder, preparation
+        self._recorder, self._preparation, self._writes = recorder, preparation, writes
         self._reruns = 0
         self._raised_under_anomaly_mode: RuntimeError | None = None
 
@@ -88,9 +91,9 @@ class Examiner:
         job = self._job
         tracer.inherit(self._preparation)
         with unobserved():
-            for tracked, tensor, kind, site in self.came_nonfinite:
+            for tracked, tensor, kind, site in self._writes.came_nonfinite:
                 if stats.kind_of(tensor):
-                    tracer.found_in_state(tracked, tensor, kind, site)
+                    tracer.writes.found_in_state(tracked, tensor, kind, site)
             if job.counter.now.updates:  # So ops on the weights count as updates.
                 site = Site(job.counter.now, "optimizer", None, ())
                 trained = (p for o in job.registry.optimizers for p in parameters_of(o))

@@ -14,14 +14,13 @@ from nandiag.checks.update import Update
 from nandiag.compat.hooks import asserting, calls, recurrent
 from nandiag.compat.modes import building_graph
 from nandiag.compat.tensors import dense_parts, inside_transform, is_dense, unobserved
-from nandiag.diagnosis import Kind
 from nandiag.history.curves import HistoryRecorder
 from nandiag.job.context import StepContext
 from nandiag.job.job import Job
 from nandiag.job.position import Site
 from nandiag.loop.backend import Backend
 from nandiag.loop.forward import ModelCalls
-from nandiag.models.registry import StateTensor, parameters_of
+from nandiag.models.registry import parameters_of
 from nandiag.rerun.call_log import CallLog
 from nandiag.rerun.call_recorder import CallRecorder
 from nandiag.rerun.dependencies import joined_with_previous
@@ -32,6 +31,7 @@ from nandiag.trace.asserts import try_on_the_cpu
 from nandiag.trace.tracer import Tracer
 from nandiag.watch.examiner import Examiner
 from nandiag.watch.update_checks import UpdateChecks
+from nandiag.watch.writes import WatchedWrites
 
 _MOST_LEAVES = 4096
 _MOST_PARTS = 4
@@ -43,12 +43,16 @@ class Watcher(Backend):
 
     checks_at_once = False
     logs_reads = False
+    writes: WatchedWrites
 
     def __init__(self, job: Job, harm_checker: HarmChecker, curves: HistoryRecorder) -> None:
         self.recorder = CallRecorder(job, self.logs_reads)
         # No second run reaches back to data preparation, so that alone is traced as it runs.
         self.preparation = Tracer(job, harm_checker, curves)
-        self.examiner = Examiner(job, harm_checker, self.recorder, self.preparation)
+        self.writes = WatchedWrites(
+            self.recorder, self.preparation.writes, harm_checker, job.counter
+        )
+        self.examiner = Examiner(job, harm_checker, self.recorder, self.preparation, self.writes)
         self._job, self._harm_checker = job, harm_checker
         self._update_checks = UpdateChecks(job, harm_checker)
         self._is_tracing = True
@@ -126,12 +130,6 @@ class Watcher(Backend):
         self.recorder.changed = not is_needed  # What is left unchecked is looked at before a save.
         return self._update_checks.after(update) if is_needed else None
 
-    def measure_state(
-        self, state: Sequence[tuple[StateTensor, Tensor]], site: Site, everything: bool
-    ) -> None:
-        if state:
-            self._harm_checker.state(state, site, origin_known=False)
-
     def examine(self, alarm: Alarm, incident: Incident, goes_on: bool) -> bool:
         if not (
             alarm.harms or self.groups_in_record()
@@ -201,12 +199,6 @@ class Watcher(Backend):
     def expect_harm(self) -> None:
         self.recorder.call_log.undo_log.unlimited = True
 
-    def forget(self, tensors: list[Tensor]) -> None:
-        self.examiner.came_nonfinite.clear()
-
-    def found_in_state(self, tracked: StateTensor, tensor: Tensor, kind: Kind, site: Site) -> None:
-        self.examiner.came_nonfinite.append((tracked, tensor, kind, site))
-
     # Questions.
 
     def read_number(self, tensor: Tensor) -> float:
@@ -220,19 +212,6 @@ class Watcher(Backend):
     def groups_in_record(self) -> set[str]:
         return self.recorder.call_log.groups
 
-    def changed(self) -> bool:
-        changed, self.recorder.changed = self.recorder.changed, False
-        return changed
-
-    def is_unwritten(self, tensor: Tensor) -> bool:
-        return self.recorder.unwritten.holds(tensor)
-
-    def was_never_initialised(self, weight: Tensor) -> bool:
-        return not self._job.counter.now.passes and self.preparation.is_unwritten(weight)
-
-    def maker_of(self, tensor: Tensor) -> tuple[str, Site] | None:
-        return self.preparation.maker_of(tensor)
-
     def data_read(self) -> Iterator[tuple[Site, Tensor]]:
         """What calls made before the first model call, as by indexing a dataset, is data too."""
         call_log = self.recorder.call_log
@@ -243,10 +222,3 @@ class Watcher(Backend):
                 tensor = prepared.get(given) if isinstance(given, Output) else given
                 if isinstance(tensor, Tensor):
                     yield call.site, tensor
-
-    def has_overflowed(self, output: Tensor) -> bool:
-        """Nobody has seen what made them, but a mask has no +inf, and leaves some value finite."""
-        return not stats.real(output).amax().isfinite()
-
-    def wrote_parameters(self) -> bool:
-        return self.recorder.wrote
