@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -121,6 +120,7 @@ class Update:
 
 
 def _is_ordinary(group: dict[str, Any]) -> bool:
-    numbers = (group["lr"], group["weight_decay"], group["eps"], *group["betas"])
-    plain = set(map(type, numbers)) <= {float, int} and math.isfinite(sum(numbers))
-    return plain and bool(min(numbers) >= 0 and max(numbers) < 1 and group["eps"] >= 1e-20)
+    for number in (group["lr"], group["weight_decay"], group["eps"], *group["betas"]):
+        if type(number) not in (float, int) or not 0 <= number < 1:
+            return False
+    return bool(group["eps"] >= 1e-20)

@@ -155,19 +155,14 @@ class FunctionMode(TorchFunctionMode):
 
     def leave(self) -> int:
         """Leave the stack. Returns how many modes were above it, or -1 if it was not there."""
-        if _c._len_torch_function_stack() == 1 and _c._get_function_stack_at(0) is self:
-            _c._pop_torch_function_stack()
+        if not _c._len_torch_function_stack():
+            return -1
+        top = _c._pop_torch_function_stack()
+        if top is self:
             return 0
-        above = []
-        found = False
-        while _c._len_torch_function_stack() and not found:
-            mode = _c._pop_torch_function_stack()
-            found = mode is self
-            if not found:
-                above.append(mode)
-        for mode in reversed(above):
-            _c._push_on_torch_function_stack(mode)
-        return len(above) if found else -1
+        place = self.leave()
+        _c._push_on_torch_function_stack(top)
+        return place if place < 0 else place + 1
 
     def come_back(self, beneath: int) -> None:
         """Go to the place that `leave` returned. The mode is never on the stack twice."""

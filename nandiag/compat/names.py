@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -99,13 +100,19 @@ def custom_op_functions() -> list[Any]:
     return [function for op in ops for function in (op._init_fn, op._backward_fn)]
 
 
-def module_tables(modules: list[nn.Module]) -> list[dict[str, Any]]:
+def module_tables(modules: list[weakref.ref[nn.Module]]) -> list[dict[str, Any]]:
     """The modules' tables of attributes, and of parameters, which `functional_call` swaps.
 
     TorchScript's tables of parameters are no dicts, and are left out.
     """
-    attributes = list(map(vars, modules))
-    return attributes + [t for own in attributes if type(t := own.get("_parameters")) is dict and t]
+    attributes, parameters = [], []
+    for known in modules:
+        if (module := known()) is not None:
+            attributes.append(module.__dict__)
+            table = module.__dict__.get("_parameters")
+            if type(table) is dict and table:
+                parameters.append(table)
+    return attributes + parameters
 
 
 def is_built(module: nn.Module) -> bool:

@@ -38,9 +38,9 @@ class unobserved:
         if c._len_torch_function_stack():
             guards.append(c.DisableTorchFunction())
         # Taken off the stack, not just masked: kernels written in Python look at the stack itself.
-        self._modes = [
-            c._pop_torch_dispatch_stack(None) for _ in range(c._len_torch_dispatch_stack())
-        ]
+        self._modes = []
+        while c._len_torch_dispatch_stack():
+            self._modes.append(c._pop_torch_dispatch_stack(None))
         if _functorch.peek_interpreter_stack() is not None:
             guards.append(c._DisableFuncTorch())
         if c._is_any_autocast_enabled():
@@ -49,10 +49,10 @@ class unobserved:
             guard.__enter__()
 
     def __exit__(self, *_: object) -> None:
-        for guard in reversed(self._guards):
-            guard.__exit__(None, None, None)
-        for mode in reversed(self._modes):
-            torch._C._push_on_torch_dispatch_stack(mode)
+        while self._guards:
+            self._guards.pop().__exit__(None, None, None)
+        while self._modes:
+            torch._C._push_on_torch_dispatch_stack(self._modes.pop())
 
 
 def with_python_warnings(run: Callable[[], T]) -> T:

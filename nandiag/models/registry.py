@@ -175,7 +175,7 @@ class ModelRegistry:
         family = self._families.get(id(module))
         if family is None or family[0]() is not module:
             family = self._families[id(module)] = list(map(weakref.ref, names.modules_in(module)))
-        return names.module_tables([own for known in family if (own := known()) is not None])
+        return names.module_tables(family)
 
     def search_sparingly(self) -> None:
         """A search takes tens of milliseconds, and some scripts copy their model every step."""
@@ -305,8 +305,12 @@ class ModelRegistry:
     @property
     def optimizers(self) -> list[Optimizer]:
         """Without wrappers: those share their inner optimizer's list of groups."""
-        alive = (optimizer for known in self._optimizers if (optimizer := known()) is not None)
-        return list({id(o.param_groups): o for o in alive if not self._is_dormant(id(o))}.values())
+        by_groups = {}
+        for known in self._optimizers:
+            optimizer = known()
+            if optimizer is not None and not self._is_dormant(id(optimizer)):
+                by_groups[id(optimizer.param_groups)] = optimizer
+        return list(by_groups.values())
 
     @property
     def scalers(self) -> list[GradScaler]:
@@ -377,7 +381,10 @@ class ModelRegistry:
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group.get("params", ())]
+    parameters: list[Tensor] = []
+    for group in optimizer.param_groups:
+        parameters += group.get("params", ())
+    return parameters
 
 
 def by_optimizer() -> MutableMapping[Optimizer, Any]:
@@ -388,7 +395,7 @@ def by_optimizer() -> MutableMapping[Optimizer, Any]:
 def state_of(optimizer: Optimizer) -> Mapping[Any, Any]:
     """Its state by parameter. A wrapper may have none, and a script's own may keep a list."""
     state = getattr(optimizer, "state", None)
-    return state if isinstance(state, Mapping) else _NO_STATE
+    return state if isinstance(state, (dict, Mapping)) else _NO_STATE
 
 
 def floats_of(state: Iterable[StateTensor]) -> list[tuple[StateTensor, Tensor]]:

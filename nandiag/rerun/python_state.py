@@ -184,8 +184,12 @@ class PythonState:
         return self.since_last_call(map(Kept.of, holders))
 
     def changed_since_last_call(self) -> list[Kept]:
-        now = ((Kept.of(left.holder), left) for left in self._left.values())
-        return [own for own, left in now if not own.is_like(left)]
+        changed = []
+        for left in self._left.values():
+            now = Kept.of(left.holder)
+            if not now.is_like(left):
+                changed.append(now)
+        return changed
 
     def since_last_call(self, kept: Iterable[Kept]) -> list[Kept]:
         pairs = ((own, self._left.pop(own.key, None)) for own in kept)
