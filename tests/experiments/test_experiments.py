@@ -103,6 +103,11 @@ def test_an_epsilon_of_the_optimizer():
     assert setting_for("optimizer eps", [Frame("/project/trainer.py", 1, "train")]) is None
 
 
+def test_the_maths_is_not_blamed_for_a_nan_that_python_supplied():
+    fault = diagnose(step("y * float('nan')")).fault
+    assert (fault.origin.cause, fault.confirmed, fault.blame) == ("nonfinite_scalar", True, None)
+
+
 def test_a_clamp_that_makes_up_values_says_so_and_comes_second():
     fault = diagnose(step("(y - 5).log()")).fault
     first, second, _ = wording.advice(fault)
