@@ -130,3 +130,16 @@ def test_every_private_name_is_checked_at_start_up_or_is_optional():
             used = {name for node in ast.walk(tree) for name in private_names_in(node)}
             private = {name for name in used if re.fullmatch(r"_[a-zA-Z]\w*", name)}
             assert private - fields_of(tree) - {"_like"} <= listed, module
+
+
+def test_no_class_has_more_than_30_methods_or_20_fields():
+    classes = (n for tree in MODULES.values() for n in ast.walk(tree) if type(n) is ast.ClassDef)
+    for cls in classes:
+        attributes = (n for n in ast.walk(cls) if isinstance(n, ast.Attribute))
+        own = {
+            n.attr
+            for n in attributes
+            if type(n.ctx) is ast.Store and ast.unparse(n.value) == "self"
+        }
+        methods = [node for node in cls.body if isinstance(node, ast.FunctionDef)]
+        assert len(methods) <= 30 and len(own) <= 20, cls.name

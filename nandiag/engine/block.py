@@ -34,10 +34,10 @@ class Block:
 
     def __enter__(self) -> Block:
         self._session = Session(self._request, Owner(self._stop, warn=self._warn), self._restorer)
-        self._session.job.registry.overlook_existing()
+        self._session.job.registry.scope.overlook_existing()
         self._has_stopped = False
         with contextlib.ExitStack() as undo:
-            training.on_making(undo, self._session.job.registry.made)
+            training.on_making(undo, self._session.job.registry.scope.made)
             self._session.install(undo, compiled_before=True)
             self._undo = undo.pop_all()
         return self

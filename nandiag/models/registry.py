@@ -19,6 +19,7 @@ from nandiag.compat import names
 from nandiag.compat.tensors import dense_parts, is_freed
 from nandiag.harm import Role
 from nandiag.models.layer_names import class_name, named_layers, tensor_name
+from nandiag.models.scope import Scope
 from nandiag.tape.snapshot import LOOSE
 from nandiag.tensors.stats import INEXACT
 
@@ -109,39 +110,24 @@ class ModelRegistry:
         self.trainers: list[weakref.ref[Any]] = []  # Hugging Face's and Lightning's.
         self._loose: dict[str, weakref.ref[Tensor]] = {}
         self._strangers = 0
-        self._awake: weakref.WeakValueDictionary[int, Any] | None = None  # None if all are.
-        self._woken: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.scope = Scope()
         self._frozen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def before_freezing(self) -> None:
         """`gc.freeze` is about to hide everything that exists from later searches."""
         self._frozen.update((id(thing), thing) for thing in _on_the_heap())
 
-    def overlook_existing(self) -> None:
-        """From now on, count only what is made or used: a notebook holds earlier attempts too."""
-        self._awake = weakref.WeakValueDictionary()
-
     def wake(self, thing: object) -> None:
         """It has been used."""
-        if thing is not None and self._is_dormant(id(thing)):
-            self._woken[id(thing)] = thing
-            self.made(thing)
-            self.generation += 1
-
-    def made(self, thing: object) -> None:
-        if self._awake is not None:
-            self._awake[id(thing)] = thing
+        self.generation += self.scope.used(thing)
 
     def older_models(self) -> set[str]:
-        """The names of the models that were made before `overlook_existing`."""
-        return {model.name for key, model in self._listed() if key in self._woken}
+        """The names of the models that were made before the run, and used in it."""
+        return {model.name for key, model in self._listed() if key in self.scope.older}
 
     def _listed(self) -> Iterable[tuple[int, Model]]:
         """A copy to loop over, since the garbage collector may remove a model at any moment."""
         return self.models.copy().items()
-
-    def _is_dormant(self, key: int) -> bool:
-        return self._awake is not None and key not in self._awake
 
     def find(self, module: nn.Module, outermost: bool) -> tuple[Layer, Model] | None:
         """The module's name, and the model whose tensors it uses.
@@ -214,7 +200,7 @@ class ModelRegistry:
         self.generation += 1
 
     def _add(self, root: nn.Module, name: str) -> Model:
-        taken = {m.name for key, m in self._listed() if m.called or not self._is_dormant(key)}
+        taken = {m.name for key, m in self._listed() if m.called or not self.scope.overlooks(key)}
         unique = next(n for i in range(1, 1 << 30) if (n := _numbered(name, i)) not in taken)
         key = id(root)
         model = Model(unique, weakref.ref(root, lambda _: self._forget(key)))
@@ -308,18 +294,18 @@ class ModelRegistry:
         by_groups = {}
         for known in self._optimizers:
             optimizer = known()
-            if optimizer is not None and not self._is_dormant(id(optimizer)):
+            if optimizer is not None and not self.scope.overlooks(id(optimizer)):
                 by_groups[id(optimizer.param_groups)] = optimizer
         return list(by_groups.values())
 
     @property
     def scalers(self) -> list[GradScaler]:
         alive = (scaler for known in self._scalers if (scaler := known()) is not None)
-        return [s for s in alive if not self._is_dormant(id(s)) and s.is_enabled()]
+        return [s for s in alive if not self.scope.overlooks(id(s)) and s.is_enabled()]
 
     @property
     def stateful(self) -> list[Model]:
-        awake = (m for key, m in self._listed() if not self._is_dormant(key))
+        awake = (m for key, m in self._listed() if not self.scope.overlooks(key))
         return [model for model in awake if model.has_state]
 
     def roots(self) -> list[nn.Module]:

@@ -126,7 +126,7 @@ class _Trial:
             outcome.harmed_at = outcome.harmed_at or self._feeder.index
         if not any(call.is_backward for call in call_log.calls):  # The script sets them itself.
             self._look_at_gradients()
-        for key, region in call_log.written.items():
+        for key, region in call_log.undo_log.written.items():
             with contextlib.suppress(IndexError):  # It is a field of a batch that was cut.
                 self._note(key, [region.read()])
         outcome.distances, outcome.origins = mode.distances(), mode.origins

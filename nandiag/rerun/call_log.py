@@ -25,7 +25,6 @@ from nandiag.rerun.attributes import (
 from nandiag.rerun.logged_call import TENSORS_OR_STAND_INS, LoggedCall, Output
 from nandiag.rerun.python_state import PythonState
 from nandiag.rerun.recurrent import DrawRecorder
-from nandiag.rerun.regions import Region
 from nandiag.rerun.strays import Stray, node_of
 from nandiag.rerun.undo import UndoLog
 from nandiag.tensors import graph, stats
@@ -52,8 +51,6 @@ class CallLog:
         self.undo_log, self.attributes = UndoLog(), Attributes()
         self.python_state = PythonState()
         self.draws = DrawRecorder()
-        self.written: dict[object, Region] = {}  # What in-place calls wrote outside the step.
-        self.computed: list[Tensor] = []  # Those of them that no longer hold the script's data.
         self.has_backward = False
         self.groups: set[str] = set()  # The process groups that its calls use, backward aside.
         self._received: list[weakref.ref[Any]] = []  # Storages that other ranks have written.
@@ -72,7 +69,7 @@ class CallLog:
     def go_on_in(self, context: StepContext, after_update: bool) -> None:
         """The calls that follow belong to this context. So far it holds what trailed an update."""
         if after_update:
-            self.context_before = self.context if self.written else None
+            self.context_before = self.context if self.undo_log.written else None
         self.context = context
 
     def follow(self, previous: CallLog) -> None:
@@ -153,16 +150,7 @@ class CallLog:
             part for tensor in tensors_in(target, any_object=True) for part in dense_parts(tensor)
         ):
             if id(part.untyped_storage()) in self._leaf_storages:
-                self.undo_log.keep(part, where)
-                may_be_state = part.dim() or part.requires_grad  # Unlike a running total.
-                if may_be_state and part.is_floating_point():
-                    self.written[part.data_ptr(), part.shape, id(where)] = Region(part, where)
-                    self.computed += [part] if computes else []
-
-    def before_rebinding(self, tensor: Tensor) -> None:
-        if tensor.is_floating_point():
-            self.written[id(tensor)] = Region(tensor)
-        self.undo_log.keep_data(tensor)
+                self.undo_log.before_write(part, where, computes)
 
     def note_received(self, value: Any) -> None:
         """The script's own collective fills these tensors. It is not made again, so keep them."""
@@ -232,7 +220,6 @@ class CallLog:
         self._outputs |= {key: (weak, moved(own)) for key, (weak, own) in later._outputs.items()}
         self.undo_log.extend(later.undo_log)
         self.leaves += later.leaves
-        self.written |= later.written
         self.groups |= later.groups
         self._received += later._received
         self.flaw = self.flaw or later.flaw

@@ -228,7 +228,7 @@ class CallRecorder(FunctionMode):
                 call_log.before_write(target, where, computes)
         elif type(function) is type(_SET_DATA) and function == _SET_DATA:
             self.wrote = self.changed = True
-            call_log.before_rebinding(args[0])
+            call_log.undo_log.before_rebinding(args[0])
         call_log.calls.append(call)
         return call_log, call
 
@@ -247,9 +247,9 @@ class CallRecorder(FunctionMode):
         self, earlier: CallLog | None = None, after_update: bool = False, new_step: bool = False
     ) -> None:
         """Begin a new call log. What the old one computed into is no longer plain data."""
-        if self.call_log.computed:
-            self.data.remove(self.call_log.computed)
         before = self.call_log
+        if before.undo_log.computed:
+            self.data.remove(before.undo_log.computed)
         self.call_log = CallLog(self._position.context, earlier, after_update)
         if new_step and earlier is None:
             self.call_log.follow(before)

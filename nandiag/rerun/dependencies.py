@@ -43,7 +43,7 @@ def with_previous(
     if previous is None or previous.flaw:
         return call_log
     older = set(map(id, _starting_tensors(previous)))
-    older -= {id(region.tensor) for region in previous.written.values()}
+    older -= {id(region.tensor) for region in previous.undo_log.written.values()}
     left = (tensor for tensor in _starting_tensors(call_log, left_out) if id(tensor) not in older)
     if not any(_is_bad(tensor) and not is_data(tensor) for tensor in left):
         return call_log

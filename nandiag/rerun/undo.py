@@ -24,6 +24,8 @@ class UndoLog:
     def __init__(self) -> None:
         self.unlimited = False  # Harm is on its way, so copies are worth their cost.
         self.buffers: list[tuple[Table, str, Tensor, Tensor]] | None = None
+        self.written: dict[object, Region] = {}  # The floats that the script's own calls wrote.
+        self.computed: list[Tensor] = []  # Those of them that no longer hold the script's data.
         self._rebound: list[tuple[Tensor, Tensor]] = []
         self._copies: list[tuple[Region, Tensor]] = []
         self._bytes = 0
@@ -43,11 +45,22 @@ class UndoLog:
         self._copies.append((region, values.detach().clone()))
         return True
 
-    def keep_data(self, tensor: Tensor) -> None:
+    def before_write(self, tensor: Tensor, where: object, computes: bool) -> None:
+        """An in-place call is about to write this dense tensor, from outside the step."""
+        self.keep(tensor, where)
+        may_be_state = tensor.dim() or tensor.requires_grad  # Unlike a running total.
+        if may_be_state and tensor.is_floating_point():
+            self.written[tensor.data_ptr(), tensor.shape, id(where)] = Region(tensor, where)
+            self.computed += [tensor] if computes else []
+
+    def before_rebinding(self, tensor: Tensor) -> None:
         """`tensor.data = ...` is about to run."""
+        if tensor.is_floating_point():
+            self.written[id(tensor)] = Region(tensor)
         self._rebound.append((tensor, tensor.data))
 
     def extend(self, later: UndoLog) -> None:
+        self.written |= later.written
         self._rebound += later._rebound
         self._copies += later._copies
         self.buffers = later.buffers if self.buffers is None else self.buffers

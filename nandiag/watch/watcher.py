@@ -100,7 +100,7 @@ class Watcher(Backend):
             self._keep_what_a_second_run_needs(update)
         except Exception as error:
             self._job.notes.lose_detail("the log of the step", error)
-        return self._update_checks.before(update, self.recorder.call_log.written.values())
+        return self._update_checks.before(update, self.recorder.call_log.undo_log.written.values())
 
     def _keep_what_a_second_run_needs(self, update: Update) -> None:
         counter, call_log = self._job.counter, self.recorder.call_log
