@@ -88,7 +88,8 @@ def _replay(request: ReplayRequest) -> Reply:
     stored = checkpoint.read(file.content, path)
     _cap_memory(stored, request.device)
     diagnosis = replaying.replay(stored, request.device, request.dtype, say_at_once)
-    if request.pdb and diagnosis.fault and diagnosis.fault.origin:
+    has_origin = diagnosis.fault and diagnosis.fault.origin
+    if request.pdb and has_origin:
         _debug(stored, request.device)
     launch = None if stored.is_small else stored.launch
     sample = samples.describe(stored.snapshot, diagnosis.fault)

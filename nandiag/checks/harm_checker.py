@@ -116,7 +116,8 @@ class HarmChecker:
             harm = Harm(reached, site, [], only)
             for (name, tensor), norm in zip(named, reading.values):
                 kind = _kind(tensor, norm)
-                if kind and reached == "output" and self._ignore.matches(name):
+                is_bad_output = kind and reached == "output"
+                if is_bad_output and self._ignore.matches(name):
                     continue
                 if kind and only in (None, kind):
                     harm.bad_tensors.append(BadTensor(name, tensor, kind))
@@ -136,7 +137,10 @@ class HarmChecker:
 
         def rule() -> list[Harm]:
             is_nan = any(map(math.isnan, reading.values)) and stats.kind_of(loss) == "nan"
-            if not is_nan or self._ignore.matches(EVALUATION_LOSS) or self.is_tested(site.stack):
+            is_excused = is_nan and (
+                self._ignore.matches(EVALUATION_LOSS) or self.is_tested(site.stack)
+            )
+            if is_excused or not is_nan:
                 return []
             return [Harm("loss", site, [BadTensor(EVALUATION_LOSS, loss, "nan")], "nan")]
 

@@ -70,7 +70,8 @@ class Update:
         One that guards itself may leave out bad gradients, and another may keep its own.
         """
         may_skip = self.traits.guards_itself and not self._gradients.finite
-        if may_skip or not (self.traits.stock or self.has_gradients):
+        may_have_its_own = not (self.traits.stock or self.has_gradients)
+        if may_skip or may_have_its_own:
             with unobserved():
                 weights = [tensor for _, tensor in self._state_index.parameters(self.optimizer)]
                 trained = [weight for weight in weights if weight.grad is not None] or weights

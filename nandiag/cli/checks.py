@@ -45,7 +45,8 @@ def check_script(options: Options) -> None:
 
 
 def _check_command(options: Options) -> None:
-    if options.script or options.module or not options.args:
+    names_a_script = options.script or options.module
+    if names_a_script or not options.args:
         raise UsageError(
             "With --exec, the whole command goes after --, as in: --exec -- sh train.sh"
         )

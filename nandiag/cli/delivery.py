@@ -70,7 +70,8 @@ class Reports:
         ]
         for name, render in formats:
             try:
-                if name and (streams_too or not files.is_stream(Path(name))):
+                is_due = name and (streams_too or not files.is_stream(Path(name)))
+                if name and is_due:
                     files.write_whole(Path(name), render(diagnosis))
             except OSError as error:
                 diagnosis = _failed(diagnosis, name, error)

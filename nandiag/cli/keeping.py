@@ -76,7 +76,8 @@ def _journal_of_job(parent: Path) -> Journal:
     with files.alone_in(parent):
         for journal in Journal.all_in(parent):
             with contextlib.suppress(OSError), journal.locked():
-                if journal.job == job and journal.is_in_use() and journal.claim(shared=True):
+                is_this_jobs = journal.job == job and journal.is_in_use()
+                if is_this_jobs and journal.claim(shared=True):
                     return journal
         return Journal.create(parent, job)
 

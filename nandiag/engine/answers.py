@@ -139,7 +139,8 @@ class Answers:
         did_harm_elsewhere = incident.reported and not incident.seen
         cut_short = did_harm_elsewhere or ending.by_another_rank or ending.error is not None
         sent = tracer.dispatcher.sent
-        if ending.by_another_rank and not (sent or incident.checks):
+        has_nothing_to_explain = not (sent or incident.checks)
+        if ending.by_another_rank and has_nothing_to_explain:
             sent = tracer.dispatcher.sent_before
         checks, only_sent = faults.checks_to_explain(incident.checks, sent, cut_short)
         if not checks:

@@ -184,7 +184,8 @@ class Session:
         is_in_a_step = job.forward_pass.trains or job.counter.has_passes_for_an_update
         is_failing = sys.exc_info()[1] is not None
         has_trained = job.counter.now.updates and job.observing
-        if has_fault or is_in_a_step or is_failing or not has_trained:
+        is_busy = has_fault or is_in_a_step or is_failing
+        if is_busy or not has_trained:
             return None
         steps.check_state(everything=True)
         with job.suspended(), unobserved(autograd=True):
@@ -257,7 +258,8 @@ class Session:
         if faults.answer and self._request.on_fault == "stop":
             faults.note_stop()
         examined = self._examined()
-        if examined.tracer and ending.is_device_readable and not ending.by_another_rank:
+        can_load_again = ending.is_device_readable and not ending.by_another_rank
+        if examined.tracer and can_load_again:
             made = origins_in_workers(self.job, examined.tracer, examined.incident)
             examined = replace(examined, made_in_workers=made)
         answer = faults.close(self.answers.of(examined, ending), self._policy.why_stopped)

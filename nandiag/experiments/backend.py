@@ -68,7 +68,8 @@ def _alternatives(bench: Bench, forward: Op) -> Iterator[Alternative]:
         has_kernel = device == home and bench.culprit.traits.base.lstrip("_").startswith(prefixes)
         if has_kernel and is_alone:
             yield _without(library)
-    if device != "cpu" and not used and not bench.culprit.traits.random:
+    can_run_on_the_cpu = device != "cpu" and not bench.culprit.traits.random
+    if can_run_on_the_cpu and not used:
         change = f"Run {forward.traits.base}{on_line(forward)} on the CPU, and move its result back"
         yield Alternative("the CPU's kernel", change, "x.cpu()", lambda call: call.on("cpu").run())
 

@@ -51,7 +51,8 @@ def _try_each_kind(bench: Bench) -> None:
         experiment(bench)
         is_explained = bench.blame is not None and bench.blame.kind in _NOT_NUMERICAL
         is_explained |= bench.subject.origin.cause == UNWRITTEN
-        if bench.is_cured or (is_explained and experiment is not repeat.experiment):
+        needs_no_cure = is_explained and experiment is not repeat.experiment
+        if bench.is_cured or needs_no_cure:
             return
 
 

@@ -45,7 +45,8 @@ class Part(NamedTuple):
         site = op.site
         is_library_model = site.layer == "" and not is_called_directly(op)
         is_bare_layer = site.layer == "" and site.function != "forward"
-        if site.layer or is_library_model or is_bare_layer:
+        is_a_whole_layer = site.layer or is_library_model or is_bare_layer
+        if is_a_whole_layer:
             return Part(site.model, site.layer)
         return Part(site.model, site.layer, (site.file, site.line))
 
@@ -92,7 +93,8 @@ class Widening:
         """Whether it meets float32 with 16-bit weights that it can't mix, as a layer norm does."""
         op = call.op
         can_mix = op.traits.pointwise or op.traits.moves or _is_product(op)
-        if can_mix or op.site.phase != "forward" or not self._is_given_float32(call):
+        must_match = not can_mix and op.site.phase == "forward"
+        if not (must_match and self._is_given_float32(call)):
             return False
         halves = (self._leaves.get(view.storage) for view in op.reads if view.dtype in HALF)
         return any(leaf and leaf.arrival.phase == "state" for leaf in halves)
@@ -168,7 +170,8 @@ def in_float64(bench: Bench) -> None:
 
 def experiment(bench: Bench) -> None:
     has_hope = bench.blame is None or bench.blame.kind == "precision"
-    if not (bench.half and has_hope) or bench.culprit.site.phase == "optimizer":
+    may_help = has_hope and bench.culprit.site.phase != "optimizer"
+    if not (bench.half and may_help):
         return
     found = _where_it_overflows(bench) or _where_it_rounds(bench)
     if found:
@@ -185,7 +188,8 @@ def _with_tied_layers(bench: Bench, parts: list[Part]) -> list[Part]:
     for _, op in bench.values.ops():
         for view in op.reads if op.site.phase == "forward" and op.site.layer is not None else ():
             leaf = bench.subject.tape.leaves.get(view.storage)
-            if leaf and leaf.arrival.phase == "state" and view.dtype in HALF:
+            is_state = leaf and leaf.arrival.phase == "state"
+            if is_state and view.dtype in HALF:
                 readers.setdefault((view.storage, view.span), []).append(Part.of(op))
     layers = [part for part in parts if not part.line]
     tied = (
@@ -203,7 +207,8 @@ def _attempt(bench: Bench, parts: Iterable[Part]) -> tuple[Widening, Run] | None
         return None  # The code to paste can't reach a product in the script's own loop.
     if run:
         bench.record("dtype", f"{_named(widening.parts)} in float32", run.is_finite)
-    return (widening, run) if run and run.is_finite and bench.agrees(run) else None
+    is_a_cure = run and run.is_finite and bench.agrees(run)
+    return (widening, run) if run and is_a_cure else None
 
 
 def _where_it_overflows(bench: Bench) -> tuple[Widening, Run] | None:
@@ -291,7 +296,8 @@ def _cure(bench: Bench, widening: Widening) -> Cure:
 
 def _variable(model: str | None) -> str:
     """A model is known by its variable's name, or else by its class."""
-    return model if model and model.isidentifier() and not model[0].isupper() else "model"
+    is_a_variable = model and model.isidentifier() and not model[0].isupper()
+    return model if model and is_a_variable else "model"
 
 
 def _is_under_autocast(bench: Bench) -> bool:
@@ -305,6 +311,7 @@ def _has_own_cast(bench: Bench, parts: list[Part]) -> bool:
     for _, op in bench.values.ops():
         casts_down = op.traits.base == "_to_copy" and op.outputs[0].dtype in HALF
         is_own = op.site.phase == "forward" and bool(op.site.stack) and op.site.stack[-1].user
-        if casts_down and is_own and any(part.holds(Part.of(op)) for part in parts):
+        is_users_cast = casts_down and is_own
+        if is_users_cast and any(part.holds(Part.of(op)) for part in parts):
             return True
     return False

@@ -55,7 +55,8 @@ def _attention_on_random_operands(bench: Bench) -> str | None:
     named = forward.named
     views = [value for value in named.values() if isinstance(value, TensorRef)]
     is_plain = len(views) == 3 and not named.get("dropout_p")
-    if not (backend and is_plain) or forward.traits.base.endswith("_backward"):
+    is_plain_forward = is_plain and not forward.traits.base.endswith("_backward")
+    if not (backend and is_plain_forward):
         return None
     real = bench.values.call(bench.forward).operands
     generator, lines, operands = torch.Generator().manual_seed(0), [], []

@@ -25,7 +25,8 @@ def experiment(bench: Bench) -> None:
     culprit = bench.culprit
     is_open = bench.blame is not None or bench.subject.origin.cause in _OPEN_CAUSES
     can_test = _may_skip_elements(culprit) and bench.terms.is_alone
-    if not (culprit.traits.blank or (is_open and can_test)):
+    is_worth_a_test = is_open and can_test
+    if not (culprit.traits.blank or is_worth_a_test):
         return
     alike = {entry for entry, op in bench.values.ops() if op.name == culprit.name}
     if culprit.traits.blank:

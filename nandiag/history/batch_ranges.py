@@ -123,7 +123,8 @@ def _in_batches(batches: Sequence[Batch], peaks: list[float]) -> tuple[str, Sequ
             yield from ((batch, *field) for field in named_tensors(batch.content, "batch"))
 
     for batch, name, tensor in fields():
-        if _has_rows(tensor) and len(tensor) == len(peaks) and _row_peaks(tensor).tolist() == peaks:
+        has_as_many_rows = _has_rows(tensor) and len(tensor) == len(peaks)
+        if has_as_many_rows and _row_peaks(tensor).tolist() == peaks:
             indices = batch.dataset_indices
             return name, indices if len(indices) == len(peaks) else ()
     return None

@@ -225,10 +225,14 @@ class _Tree:
         if before is None and self._channel.rank not in self._words:
             _thread.start_new_thread(self._answer_unless_it_votes, (self._number, counts))
 
+    def _awaits_this_rank(self, number: int) -> bool:
+        is_open = self._number == number and not self._is_broken
+        return is_open and self._channel.rank not in self._words
+
     def _answer_unless_it_votes(self, number: int, theirs: Counts) -> None:
         channel, began = self._channel, time.monotonic()
         with channel.changed:
-            while self._number == number and not (self._is_broken or channel.rank in self._words):
+            while self._awaits_this_rank(number):
                 own, waited = channel.counts(), time.monotonic() - began
                 is_ahead = any(own.get(group, 0) > count for group, count in theirs.items())
                 is_late = waited > (self._patience or 0) * self._share_of_patience

@@ -142,7 +142,9 @@ class StepCounter:
         self._is_optimizer_idle = False
         latest = self._latest
         follows_at_once = latest and latest.work == self._work and not has_closure
-        if latest and follows_at_once and (has_other_weights or optimizer not in latest.optimizers):
+        is_another_part = latest and (has_other_weights or optimizer not in latest.optimizers)
+        shares_a_pass = follows_at_once and is_another_part
+        if latest and shares_a_pass:
             self.shares_passes = True
             self.now.round.step = latest.step
             self._updated = latest.optimizers
@@ -173,7 +175,8 @@ class StepCounter:
     def no_update_follows(self) -> None:
         """Settle the last step: it was over if the optimizers of the one before have updated."""
         has_gone_on = self._latest is not None and self._latest.work != self._work
-        if has_gone_on and self._stepped and self._stepped <= self._updated:
+        have_all_updated = self._stepped and self._stepped <= self._updated
+        if has_gone_on and have_all_updated:
             self._close_step()
 
     def update_ended(self, optimizer: Hashable, optimizers: int) -> None:

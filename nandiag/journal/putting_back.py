@@ -71,7 +71,8 @@ class _Restorer:
                     self._result.saved = target
         for path, entry in reversed(entries):
             is_public = entry.mode & stat.S_ISVTX  # Such as /tmp, whose times are everybody's.
-            if stat.S_ISDIR(entry.mode) and is_folder(path) and not is_public:
+            is_still_a_folder = stat.S_ISDIR(entry.mode) and is_folder(path)
+            if is_still_a_folder and not is_public:
                 _set_metadata(path, entry)
         return self._result
 

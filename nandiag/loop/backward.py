@@ -66,7 +66,8 @@ class BackwardPasses:
         outermost = position.backward is None  # Reentrant checkpointing runs a pass inside a pass.
         if outermost:
             counter.has_seen_autograd = True
-            if counter.has_optimizer and not (counter.now.updates or counter.has_begun_an_update):
+            was_ever_stepped = counter.now.updates or counter.has_begun_an_update
+            if counter.has_optimizer and not was_ever_stepped:
                 self._idle_optimizer.backward_begins()
             if not counter.has_optimizer:
                 self._find_trained_tensors(roots)

@@ -196,7 +196,8 @@ class ModelCalls:
             return
         site = self._job.here("forward")
         with unobserved():
-            if is_dense(loss) and loss.dim() == 0 and loss.is_floating_point():
+            is_one_number = is_dense(loss) and loss.dim() == 0
+            if is_one_number and loss.is_floating_point():
                 self._checks.harm_checker.evaluation_loss(loss, site)
 
     def number_was_read(self, number: object) -> None:

@@ -136,7 +136,10 @@ class Updates:
             return
         self._backend.pause()
         follows_training = has_closure or self._scaled or job.counter.has_passes_for_an_update
-        if _is_a_dry_run(optimizer) or (not follows_training and _only_makes_state(optimizer)):
+        is_no_update = _is_a_dry_run(optimizer) or (
+            not follows_training and _only_makes_state(optimizer)
+        )
+        if is_no_update:
             self._running = None
             return
         update = self.new_update(optimizer, self._scaled or self._enter(optimizer, has_closure))

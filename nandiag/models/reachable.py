@@ -188,7 +188,8 @@ class ModelState:
         self._hooked = [weakref.ref(m) for m in modules if names.has_backward_hooks(m)]
 
     def now(self) -> list[Any]:
-        if not (self._attributes or self._kinds or self._hooked):
+        has_any = self._attributes or self._kinds or self._hooked
+        if not has_any:
             return []
         roots = [
             vars(m).get(name) for known, name in self._attributes if (m := known()) is not None

@@ -216,7 +216,8 @@ class ModelRegistry:
             known = self._layers.get(id(module))
             if known and known[0]() is module:
                 _, layer, owner = known
-                if owner is not model and owner.has_state and _is_stateful(module):
+                is_anothers = owner is not model and owner.has_state
+                if is_anothers and _is_stateful(module):
                     lenders[id(owner)] = owner
                     model.borrowed.add(layer)
                 continue

@@ -83,7 +83,8 @@ class Steering:
         shape = list(start.values.shape)
         for axis in range(len(shape)):
             is_row = axis == 0 and start.row is not None
-            if is_row or (axis < len(shape) - 1 and self._chance.random() < 0.5):
+            moves_as_one = is_row or (axis < len(shape) - 1 and self._chance.random() < 0.5)
+            if moves_as_one:
                 shape[axis] = 1
         total = math.prod(shape)
         count = int(total ** (self._chance.random() ** 2) + 0.5)

@@ -100,7 +100,8 @@ def earlier_origin(fault: Fault) -> Event | None:
         return event.step, event.rank, event.phase, event.kind, event.op, event.file, event.line
 
     origin, nan = fault.origin, fault.first_nan
-    return origin if origin and nan and identity(origin) != identity(nan) else None
+    are_apart = origin and nan and identity(origin) != identity(nan)
+    return origin if are_apart else None
 
 
 def _sections(diagnosis: Diagnosis, verbose: bool) -> Iterator[Section]:
@@ -200,7 +201,8 @@ def _fault(fault: Fault, diagnosis: Diagnosis, verbose: bool) -> Iterator[Sectio
         yield Section("Proof", (wording.proof(fault),))
         if verbose:
             calls = list(map(_frame, event.stack))
-            if earlier and earlier.stack and earlier.stack != event.stack:
+            came_by_other_calls = earlier and earlier.stack and earlier.stack != event.stack
+            if earlier and came_by_other_calls:
                 calls += ["And to the origin:", *map(_frame, earlier.stack)]
             yield Section("Calls", tuple(calls), verbatim=True)
         else:

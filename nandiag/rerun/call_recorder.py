@@ -108,7 +108,8 @@ class CallRecorder(FunctionMode):
             value = self.record(function, args, kwargs, sys._getframe(1), traits)
         if traits.blank or self.unwritten:
             self.unwritten.note_call(traits, args, kwargs, value)
-        if traits.is_result and self._job.forward_pass.evaluating and self._job.active:
+        is_evaluation_result = traits.is_result and self._job.forward_pass.evaluating
+        if is_evaluation_result and self._job.active:
             self._note_result(function, args, value)
         return value
 
@@ -138,7 +139,8 @@ class CallRecorder(FunctionMode):
         thread = self.thread
         thread.busy = True
         try:
-            if self._position.preparing or inside_transform() or building_graph():
+            is_outside_the_step = self._position.preparing or inside_transform() or building_graph()
+            if is_outside_the_step:
                 value = run() if run else function(*args, **kwargs)
                 if traits.reads and self.reads.are_logged:
                     self.reads.early.append(frames.capture(frame))
@@ -170,7 +172,8 @@ class CallRecorder(FunctionMode):
                 self.reads.note_test(function.__name__, args)
             elif traits.reads_number:
                 self.reads.note_number(value, call.site, call_log)
-            if traits.moves and (not traits.writes or function is Tensor.set_):
+            gives_the_moved_values = not traits.writes or function is Tensor.set_
+            if traits.moves and gives_the_moved_values:
                 self.data.pass_on(args[1:] if traits.writes else args[:1], value)
             return value
         finally:
@@ -201,7 +204,8 @@ class CallRecorder(FunctionMode):
     ) -> tuple[CallLog, LoggedCall]:
         """Log a call that is about to be made, and keep what it is going to overwrite."""
         site = self._position.site(frame)  # This may start a new step, and so a new call log.
-        if not (traits.has_effect or torch.is_grad_enabled()) and _is_in_forward(site):
+        only_evaluates = not (traits.has_effect or torch.is_grad_enabled())
+        if only_evaluates and _is_in_forward(site):
             self.calls.follow_forward()
         is_due = len(self.call_log.calls) >= self._weigher.due_at
         if is_due and self._weigher.is_too_large(self.call_log):
@@ -237,7 +241,8 @@ class CallRecorder(FunctionMode):
         if inside_transform() or building_graph():
             return False
         tracked = isinstance(value, Tensor) and torch.is_grad_enabled() and value.requires_grad
-        if tracked and not frames.is_constructing(frame) and value.grad_fn:
+        is_for_training = tracked and not frames.is_constructing(frame)
+        if is_for_training and value.grad_fn:
             self._position.on_new_step()
             return True
         self.data.add(value)

@@ -73,7 +73,8 @@ def models_unused_by(call_log: CallLog, later: CallLog) -> set[int]:
     needed = _leading_to(call_log, lambda call: _writes(call) or id(call) in wanted)
     unused: set[int] = set()
     for index, call in enumerate(call_log.calls):
-        if index not in needed and (call.has_state or _sources_of(call_log, index) & unused):
+        can_go = index not in needed and (call.has_state or _sources_of(call_log, index) & unused)
+        if can_go:
             unused.add(index)
     return {id(call_log.calls[index]) for index in unused}
 

@@ -112,7 +112,8 @@ class _Isolation:
 
     def open(self, original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         only_writes = not (isinstance(file, int) or set(mode).isdisjoint("wax") or "+" in mode)
-        if only_writes and self.applies and not _is_for_a_cache():
+        is_the_steps_write = only_writes and self.applies
+        if is_the_steps_write and not _is_for_a_cache():
             file, mode = os.devnull, mode.replace("x", "w")
         return original(file, mode, *args, **kwargs)
 

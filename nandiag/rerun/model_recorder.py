@@ -87,7 +87,8 @@ class ModelRecorder:
         recorder.keep_buffers()
         self._thread.busy = True
         is_on_unwritten_memory = recorder.unwritten and job.forward_pass.on_unwritten_memory
-        if (is_on_unwritten_memory and not job.forward_pass.trains) or inside_transform():
+        only_infers_shapes = is_on_unwritten_memory and not job.forward_pass.trains
+        if only_infers_shapes or inside_transform():
             return None
         recorder.unwritten.clear()
         call_log, call = recorder.add_call(without_collectives(module), args, kwargs, frame, OPAQUE)

@@ -30,7 +30,8 @@ class Reads:
         tested = args[0] if args else None
         if isinstance(tested, Tensor) and tested.is_floating_point():
             is_for_nan = name.startswith("is") or any(other is tested for other in args[1:])
-            if (is_for_nan or tested.numel() == 1) and self._job.is_computing_a_loss:
+            may_be_of_the_loss = is_for_nan or tested.numel() == 1
+            if may_be_of_the_loss and self._job.is_computing_a_loss:
                 self._tested = tested.detach()
 
     def note_number(self, value: object, site: Site, call_log: CallLog) -> None:

@@ -25,7 +25,8 @@ class Region(NamedTuple):
 def index_written(name: str, args: Any) -> Any:
     """The index at which this in-place method writes its first argument. `...` for all of it."""
     target: Any = args[0] if args else None
-    if type(target) not in PLAIN_TYPES or not is_dense(target) or target.numel() < _LARGE:
+    is_plain = type(target) in PLAIN_TYPES and is_dense(target)
+    if not is_plain or target.numel() < _LARGE:
         return ...
     if name == "__setitem__":
         index = args[1]

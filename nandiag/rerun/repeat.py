@@ -53,7 +53,8 @@ def run_again(
 
     present = as_they_are_now(own for call in call_log.calls for own in call.kept)
     for index, call in enumerate(call_log.calls):
-        if id(call) in left_out or (left_out and _lacks_an_operand(call, results)):
+        is_left_out = id(call) in left_out or (left_out and _lacks_an_operand(call, results))
+        if is_left_out:
             continue
         for table, key, value in assignments[index]:
             table[key] = real(value)

@@ -188,16 +188,19 @@ class SavedState:
             has_room = len(self._values) < _MOST_SMALL_TENSORS
             is_small = 0 < part.numel() <= _SMALL_TENSOR and part.untyped_storage().nbytes() > 0
             is_shared = part.is_cpu and part.is_shared()  # Another process may be writing it.
-            if has_room and is_small and not is_shared:
+            is_worth_a_copy = is_small and not is_shared
+            if has_room and is_worth_a_copy:
                 self._values.append((part.detach(), part.detach().clone()))
         return found
 
     def _save_array(self, own: Any) -> None:
         if not hasattr(own, "flags"):  # One of Python's own.
             self._arrays.append((own, own[:]))
-        elif own.flags.writeable and own.nbytes <= _LARGEST_ARRAY and _is_private(own):
+        elif not own.flags.writeable:
+            return
+        elif own.nbytes <= _LARGEST_ARRAY and _is_private(own):
             self._arrays.append((own, own.copy()))
-        elif own.flags.writeable and (self._strict or not _is_private(own)):
+        elif self._strict or not _is_private(own):
             own.flags.writeable = False
             self._arrays.append((own, None))
             self._arrays.sort(key=lambda pair: getattr(pair[0], "base", None) is not None)
@@ -248,7 +251,8 @@ def _cannot_be_saved(value: Any) -> bool:
     kind = type(value)
     if kind in _ATOMS or issubclass(kind, (Tensor, nn.Module, type, ModuleType, tuple, frozenset)):
         return False
-    if _is_holder(value) or _is_array(value) or _is_left_alone(value):
+    is_dealt_with = _is_holder(value) or _is_array(value) or _is_left_alone(value)
+    if is_dealt_with:
         return False
     if kind in _BOUND or kind in (functools.partial, FunctionType):
         return any(map(_cannot_be_saved, _bound_to(value)))

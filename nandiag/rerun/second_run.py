@@ -361,7 +361,8 @@ class Rerun:
         """The step was finite when run eagerly. See whether it fails again as it was, and where."""
         calls = [call for call in self._call_log.calls if call.compiled]
         is_alone = not self.collectives.has_made_one  # Nothing guards those of compiled code.
-        if not (calls and is_alone) or self.obstacle or self.reconstructed:
+        is_faithful = calls and is_alone and not (self.obstacle or self.reconstructed)
+        if not is_faithful:
             return
         if not self._fails_compiled(compiler.as_it_was):
             return

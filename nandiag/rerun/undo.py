@@ -148,7 +148,8 @@ def view_of(tensor: Tensor) -> object:
 
 def rebind(tensor: Tensor, data: Tensor) -> None:
     """Have the tensor show the same memory as `data`, in the same shape."""
-    if not (is_dense(tensor) and is_dense(data) and view_of(tensor) == view_of(data)):
+    is_the_same_view = is_dense(tensor) and is_dense(data) and view_of(tensor) == view_of(data)
+    if not is_the_same_view:
         tensor.data = data
 
 

@@ -45,7 +45,8 @@ class WitnessFeeder:
     def _before_call(self, name: str, arguments: Any) -> None:
         """Replace a tensor as the script first hands it to torch, or asks for its size."""
         position, is_done = self._job.position, not (self._pending or self._awaits_draw)
-        if is_done or position.thread.loading or not self._is_due():
+        is_for_the_step = not (is_done or position.thread.loading) and self._is_due()
+        if not is_for_the_step:
             return
         if function_traits(name).random and not position.preparing:
             self._skip_draws()

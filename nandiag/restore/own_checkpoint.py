@@ -41,7 +41,8 @@ class LoadSaved(Restorer):
 
     def next_batch(self, fetch: Fetch) -> Any:
         """Leave out the batches that came before a checkpoint, where its trainer does not."""
-        if self._is_handed_over and fetch.is_first and not self._has_begun:
+        is_first_fetch = fetch.is_first and not self._has_begun
+        if self._is_handed_over and is_first_fetch:
             self._job.search()
             trainers = [known() for known in self._job.registry.trainers]
             for _ in range(max(map(libraries.batches_done, trainers), default=0)):

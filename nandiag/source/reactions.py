@@ -75,7 +75,8 @@ class _Walk:
 
     def _statement(self, node: ast.stmt, at_exit: Reaction, in_loop: bool) -> None:
         is_caught = isinstance(node, ast.Raise) and self._raises_are_caught
-        if guards.leaves_the_loop(node, in_loop) and not (is_caught or type(node) is ast.Assert):
+        may_not_leave = is_caught or type(node) is ast.Assert
+        if guards.leaves_the_loop(node, in_loop) and not may_not_leave:
             self.reaction = max(self.reaction, at_exit)
         if isinstance(node, ast.Return):
             self._is_returned |= bool(at_exit) or self._depends(node)

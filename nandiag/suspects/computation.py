@@ -45,7 +45,8 @@ def mask_as_value(walk: Walk, origin: Event) -> Suspect | None:
         return None
     numbers = [value for value in fill.arguments.arguments.values() if type(value) in (int, float)]
     is_given = any(math.isclose(value, fill.value, rel_tol=0.01) for value in numbers)
-    if not (fill.name in FILLS and is_given and abs(fill.value) >= _LEAST_MASK):
+    is_a_mask = fill.name in FILLS and is_given and abs(fill.value) >= _LEAST_MASK
+    if not is_a_mask:
         return None
     user = next(step for step in reversed(walk.steps[:-1]) if _takes_it_up(step, walk))
     why = (

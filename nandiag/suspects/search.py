@@ -140,7 +140,8 @@ def _among_the_ops(values: Values, walk: Walk, origin: Event) -> Suspect | None:
     if first == "large":
         return computation.take_off(walk, origin)
     is_out_of_range = last in ("negative", "beyond_one")
-    if walk.began_in and is_out_of_range and origin.phase != "backward":
+    is_bad_input = is_out_of_range and origin.phase != "backward"
+    if walk.began_in and is_bad_input:
         return computation.out_of_range(walk.began_in, last, origin)
     return None
 

@@ -188,12 +188,14 @@ def is_out_of_range(values: torch.Tensor, trouble: Trouble) -> torch.Tensor:
 
 
 def _out_of_range(step: Step, trouble: Trouble) -> Link | None:
-    if step.name == "rsub" and trouble == "negative" and step.arguments.at("other") == 1:
+    is_below_zero = step.name == "rsub" and trouble == "negative"
+    if is_below_zero and step.arguments.at("other") == 1:
         return Link(step.terms[0].operand(), "beyond_one")  # In 1 - x, x is meant as a fraction.
     for terms in step.terms:
         bad = is_out_of_range(terms.values, trouble)
         is_negated = step.name in ("neg", "rsub") or (step.name, terms.name) == ("sub", "other")
-        if not bad.any() or (trouble == "negative" and is_negated):
+        has_other_sign = trouble == "negative" and is_negated
+        if not bad.any() or has_other_sign:
             continue
         # A weight or a difference has either sign in any run. One of a few has gone astray.
         is_rare = is_out_of_range(terms.tensor, trouble).float().mean() <= _RARE

@@ -217,7 +217,8 @@ def _entry(data: Any, sites: list[Event], index: int) -> Op | Check:
 
 def _leaf(data: Any, sites: list[Event]) -> Leaf:
     tensor = expect(data["data"], Tensor)
-    if not (is_dense(tensor) and tensor.is_cpu and tensor.is_contiguous()):
+    is_plain = is_dense(tensor) and tensor.is_cpu and tensor.is_contiguous()
+    if not is_plain:
         raise ValueError("a leaf is not a plain tensor")
     carried = [
         Carried(

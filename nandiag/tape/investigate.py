@@ -192,7 +192,8 @@ def _sample(tape: Tape, path: list[Trail]) -> Sample | None:
     }
     from_the_batch = _computed_from_data(tape)
     is_one_known_sample = size == 1 and tape.dataset_indices
-    if is_one_known_sample and path and _is_about_the_only_row(tape, path[0]):
+    is_about_it = is_one_known_sample and path and _is_about_the_only_row(tape, path[0])
+    if is_about_it:
         only_row = Sample((0,), 1, None, tape.dataset_indices)
         return only_row if path[0].entry in from_the_batch else None
     for trail in path:

@@ -17,8 +17,9 @@ _MOST_SAMPLES, _MOST_FIELDS, _MOST_VALUES, _LONGEST_TEXT = 3, 8, 12, 400
 def describe(snapshot: Snapshot, fault: Fault | None) -> tuple[str, ...]:
     """A line for each field of each sample: its text or path, or a summary of its numbers."""
     indices = fault.sample.dataset_indices if fault and fault.sample else ()
-    if fault and fault.suspects and not indices:
-        indices = fault.suspects[0].dataset_indices
+    suspects = fault.suspects if fault else ()
+    if suspects and not indices:
+        indices = suspects[0].dataset_indices
     lines = []
     for index in indices[:_MOST_SAMPLES]:
         for batch in [own for own in snapshot.batches if index in own["indices"]][:1]:

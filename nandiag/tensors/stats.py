@@ -36,7 +36,8 @@ def kind_of(tensor: Tensor) -> Kind | None:
     """The worst that a dense tensor holds."""
     dtype = tensor.dtype
     # A finite sum proves every term finite. Half types overflow too soon for that to help.
-    if dtype not in INEXACT or (dtype in WIDE and math.isfinite(tensor.sum().item())):
+    is_finite = dtype not in INEXACT or (dtype in WIDE and math.isfinite(tensor.sum().item()))
+    if is_finite:
         return None
     return kind_of_number(peak_of(real(tensor)))
 
@@ -66,7 +67,8 @@ def peak_of(tensor: Tensor) -> float:
 
 def same_values(one: Tensor, other: Tensor) -> bool:
     alike = one.shape == other.shape and one.dtype == other.dtype
-    if not (alike and is_dense(one) and is_dense(other)):
+    are_comparable = alike and is_dense(one) and is_dense(other)
+    if not are_comparable:
         return False
     one, other = real(one), real(other)
     if one.device != other.device:

@@ -70,7 +70,8 @@ class CrashAttributor:
 
     def values_are_read(self, tensor: Tensor) -> None:
         """`tolist` or `numpy` reads a few values with no op. Make one, if they are bad."""
-        if self._job.is_computing_a_loss and has_dispatch_modes() and is_few_and_bad(tensor):
+        may_read_a_loss = self._job.is_computing_a_loss and has_dispatch_modes()
+        if may_read_a_loss and is_few_and_bad(tensor):
             tensor.detach().sum().item()
 
     def examine(

@@ -116,8 +116,7 @@ class Dispatcher(DispatchMode):
             return traits.run(*args, **kwargs)
         if capturing():
             return self._capture(traits, args, kwargs)
-        if self.before_write and (traits.writes or traits.collective):
-            written = operators.results(args) if traits.collective else traits.written(args, kwargs)
+        if self.before_write and (written := _written_by(traits, args, kwargs)):
             parts = self._storages.parts(written)
             self.before_write([part for ref, part in parts if ref.storage.made_in < 0])
         try:
@@ -250,6 +249,11 @@ class Dispatcher(DispatchMode):
             self.push_here()
             with unobserved():
                 self._recorder.check_untaped(call, list(results), (), {}, describe=False)
+
+
+def _written_by(traits: OpTraits, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """What the op may write. A collective's schema does not say."""
+    return operators.results(args) if traits.collective else traits.written(args, kwargs)
 
 
 def _shares(traits: OpTraits, args: Sequence[Any], kwargs: dict[str, Any]) -> list[slice]:

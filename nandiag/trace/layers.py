@@ -77,7 +77,8 @@ class LayerHooks:
             self._thread.calls_beside += 1
             return
         found = self._registry.find(module, not layers)
-        if not layers and found and self._is_the_scripts_call():
+        is_a_model_call = not layers and self._is_the_scripts_call()
+        if found and is_a_model_call:
             self._dispatcher.join_thread()
             self._resume()  # In case a `step` raised.
             self._calls.begin(module, found[1], args or self._keywords.latest)

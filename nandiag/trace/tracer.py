@@ -115,7 +115,8 @@ class Tracer(Backend):
         self._node_hooks.hook_running_node()
         position = self._job.position
         is_in_a_pass = torch.is_grad_enabled() or position.in_node()
-        if not (is_in_a_pass or position.thread.layers or position.preparing):
+        is_outside_modules = not (position.thread.layers or position.preparing)
+        if is_outside_modules and not is_in_a_pass:
             self._calls.follow_forward()
 
     def _rotate(self, midway: bool) -> None:

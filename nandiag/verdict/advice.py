@@ -120,7 +120,8 @@ def for_leaked_gradients(fault: Fault, harmed: Harmed | None) -> Fault:
     """Blame the line that put bad gradients into an optimizer's state before they were tested."""
     write, origin = harmed and harmed.written_at, fault.origin
     is_from_gradients = origin and origin.phase == "backward"
-    if not (write and is_from_gradients and fault.reached == "optimizer_state"):
+    has_leaked = is_from_gradients and fault.reached == "optimizer_state"
+    if not (write and has_leaked):
         return fault
     suspect = Suspect(
         "state",

@@ -73,7 +73,8 @@ def _stopped(script: ScriptReplay, history: History, recorded: History) -> list[
     ]
     # Before its first update, a network that starts with a layer of zeros has such gradients too.
     is_all = set(_replayed(script, history, history.gradient_norm)) == {0}
-    if is_all or (stopped and script.first_step):
+    has_stopped_in_training = stopped and script.first_step
+    if is_all or has_stopped_in_training:
         which = "every layer" if is_all else words.listing(stopped, 3)
         return [
             f"{_HIDES} the gradient of {which} was 0, so nothing was learnt there in that step."

@@ -95,7 +95,8 @@ def _is_refuted(origin: Event, tried: Tried) -> bool:
 def _without_false_blame(fault: Fault) -> Fault:
     """Drop a blame that one step's numbers suggest, if the origin or a suspect says otherwise."""
     was_given_the_value = fault.origin is not None and fault.origin.cause == "nonfinite_scalar"
-    if was_given_the_value and fault.blame and fault.blame.kind == "maths":
+    blames_the_maths = fault.blame is not None and fault.blame.kind == "maths"
+    if was_given_the_value and blames_the_maths:
         return replace(fault, blame=None)  # It is as bad in any precision, but nothing computed it.
     if fault.blame is None or not fault.suspects:
         return fault

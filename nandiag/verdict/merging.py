@@ -72,7 +72,10 @@ def _merge(answers: list[Answer], outcome: Outcome, who: str) -> tuple[Diagnosis
     diagnosis = speaker.diagnosis if speaker else Diagnosis("inconclusive", message=never)
     if not diagnosis.steps_run:  # Those who ran the steps may not have lived to answer.
         diagnosis = replace(diagnosis, steps_run=outcome.steps)
-    if outcome.interrupted and not (has_other_commands(outcome) and _is_agreed_failure(outcome)):
+    was_stopped = outcome.interrupted and not (
+        has_other_commands(outcome) and _is_agreed_failure(outcome)
+    )
+    if outcome.interrupted and was_stopped:
         by = "Ctrl-C" if outcome.interrupted == signal.SIGINT else _name(outcome.interrupted)
         return replace(diagnosis, verdict="interrupted", message=f"Stopped by {by}."), speaker
     # Where a rank vanished, the others' errors are only their collectives failing.
@@ -272,7 +275,8 @@ def is_our_turn(outcome: Outcome, speaker: Answer | None, first_rank: bool) -> b
     """
     own = [reply.answers[0] for reply in outcome.replies if reply.answers]
     ranks = {answer.rank for answer in own if answer.diagnosis.checked.ranks > 1}
-    if not has_other_commands(outcome) and (ranks or first_rank):
+    may_speak = ranks or first_rank
+    if not has_other_commands(outcome) and may_speak:
         return True
     settled = (speaker and speaker.diagnosis.fault) or _is_agreed_failure(outcome)
     if outcome.interrupted and not settled:

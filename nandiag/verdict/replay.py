@@ -214,7 +214,10 @@ def _why_by_chance(script: ScriptReplay, loss: float | None) -> str | None:
     unchanged = "The script and its arguments are as they were"
     if script.skipped_ahead:
         return f"{unchanged}, so the fault may depend on a counter that was not restored. {instead}"
-    if loss and script.first_loss and not math.isclose(loss, script.first_loss, rel_tol=1e-3):
+    has_other_loss = (
+        loss and script.first_loss and not math.isclose(loss, script.first_loss, rel_tol=1e-3)
+    )
+    if has_other_loss:
         return f"{unchanged}, but its first loss is not, so its randomness may differ. {instead}"
     return None
 

@@ -90,7 +90,8 @@ def _with_fault(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
         step = (fault.origin or fault).step
         fault = replace(fault, trend=trend.judge(progress.history, step, progress.rates))
     upstream = evidence.traced.upstream if evidence.traced and fault.origin else None
-    if fault.trend and upstream and not upstream.is_from_weights:
+    lies_outside_the_weights = upstream and not upstream.is_from_weights
+    if fault.trend and lies_outside_the_weights:
         fault = replace(fault, trend=replace(fault.trend, remedy=None))
     fault = replace(fault, suspects=suspects.rank(fault, progress, upstream))
     fault = advice.for_leaked_gradients(fault, evidence.traced.harmed if evidence.traced else None)
@@ -138,6 +139,7 @@ def _ending(skipped: Skipped) -> str:
 def _doubt_clean(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     """Turn clean into inconclusive unless we looked at what the user asked about."""
     devices, wanted = evidence.progress.devices, evidence.wanted_device
+    ran_elsewhere = wanted and devices and not any(_is_same_device(own, wanted) for own in devices)
     if what := next(iter(evidence.progress.unobserved), None):
         message = f"{what} could not be observed, so harm may have gone unseen."
     elif not evidence.progress.steps_completed:
@@ -146,7 +148,7 @@ def _doubt_clean(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
         message = "GradScaler skipped every update, so none was checked. Run more steps."
     elif evidence.by_script.count and not evidence.by_script.applied:
         message = "The script skipped every update, so none was checked. Run more steps."
-    elif wanted and devices and not any(_is_same_device(own, wanted) for own in devices):
+    elif ran_elsewhere:
         message = f"The script ran on {', '.join(devices)}, not on {wanted}."
     else:
         return diagnosis

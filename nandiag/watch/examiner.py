@@ -146,9 +146,10 @@ class Examiner:
         """The step's calls that may have failed on the device. A model stands for all its ops."""
         found = []
         for call in self._recorder.call_log.calls:
+            may_hold_any_op = call.tables or call.compiled
             if isinstance(call.function, nn.Module):
                 found.append((type(call.function).__name__, call.site))
-            elif call.tables or call.compiled or function_traits(call.name).can_assert:
+            elif may_hold_any_op or function_traits(call.name).can_assert:
                 found.append((getattr(call.function, "__name__", ""), call.site))
         return found
 

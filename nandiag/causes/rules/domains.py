@@ -96,7 +96,8 @@ def sqrt_of_negative(op: FailingOp) -> Finding:
 
 @rule("fractional_power_of_negative", "pow")
 def fractional_power_of_negative(op: FailingOp) -> Finding:
-    if op.kind != "nan" or not op.at("self") < 0 or op.at("exponent") % 1 == 0:
+    is_nan_of_negative = op.kind == "nan" and op.at("self") < 0
+    if not is_nan_of_negative or op.at("exponent") % 1 == 0:
         return None
     return (
         f"{formula(op)}{op.where} is a fractional power of a negative number"

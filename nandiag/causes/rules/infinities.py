@@ -53,7 +53,8 @@ def zero_times_inf(op: FailingOp) -> Finding:
     factors = {"mul": ("self", "other"), "addcmul": ("tensor1", "tensor2")}
     pair = factors.get(op.name, ("alpha", "other"))
     for zero, other in (pair, pair[::-1]):
-        if zero in op.arguments and op.at(zero) == 0 and cmath.isinf(op.at(other)):
+        is_zero = zero in op.arguments and op.at(zero) == 0
+        if is_zero and cmath.isinf(op.at(other)):
             return _finding(op, other, f"{formula(op)}{op.where} is NaN")
     return None
 
@@ -82,7 +83,8 @@ def inf_minus_inf(op: FailingOp) -> Finding:
 def sum_of_opposite_infinities(op: FailingOp) -> Finding:
     above = sum(int((piece == math.inf).sum()) for piece in pieces(op.lane))
     below = sum(int((piece == -math.inf).sum()) for piece in pieces(op.lane))
-    if op.kind != "nan" or not (above and below):
+    has_both_signs = above and below
+    if op.kind != "nan" or not has_both_signs:
         return None
     why = f"The {op.name}{op.where} adds up {above:,} Inf and {below:,} -Inf"
     return _finding(op, "self", why)
@@ -93,7 +95,8 @@ def product_of_opposite_infinities(op: FailingOp) -> Finding:
     row, column = row_and_column(op)
     terms = torch.cat([row * column, row.new_tensor([bias(op)])])
     above, below = int((terms == math.inf).sum()), int((terms == -math.inf).sum())
-    if op.kind != "nan" or not (above and below):
+    has_both_signs = above and below
+    if op.kind != "nan" or not has_both_signs:
         return None
     why = f"The dot product{op.where} adds up {above:,} Inf and {below:,} -Inf"
     return _finding(op, FACTORS[op.name][0 if row.isinf().any() else 1], why)

@@ -60,7 +60,8 @@ def epsilon_underflow(op: FailingOp) -> Finding:
 @rule("optimizer_epsilon_underflow", *_ADAPTIVE)
 def fused_without_epsilon(op: FailingOp) -> Finding:
     moment = op.at("state_sums" if op.name == "fused_adagrad" else "exp_avg_sqs")
-    if op["eps"] == 0 and moment == 0 and op.at("grads") == 0:
+    divides_by_zero = op["eps"] == 0 and moment == 0
+    if divides_by_zero and op.at("grads") == 0:
         return _no_epsilon(op, op.numbers.get("exp_avgs", 0), 0)
     return None
 

@@ -43,7 +43,8 @@ def stale_float8_scale(op: FailingOp) -> Finding:
     if op.dtype.itemsize != 1 or scaling is None or scaling.name not in ("mul", "div"):
         return None
     is_fresh = any(call.name in _PEAKS for call in ancestors(scaling))
-    if is_fresh or not cmath.isfinite(value := op.at("self")) or not _exceeds(op, value):
+    is_stale = not is_fresh and cmath.isfinite(value := op.at("self"))
+    if not (is_stale and _exceeds(op, value)):
         return None
     excess = largest(op["self"]) / torch.finfo(op.dtype).max
     return (
@@ -115,7 +116,8 @@ def arithmetic_overflow(op: FailingOp) -> Finding:
 @rule("matmul_overflow", *FACTORS)
 def matmul_overflow(op: FailingOp) -> Finding:
     row, column = row_and_column(op)
-    if not (is_finite(row) and is_finite(column) and math.isfinite(bias(op))):
+    has_finite_operands = is_finite(row) and is_finite(column) and math.isfinite(bias(op))
+    if not has_finite_operands:
         return None
     terms = op.get("alpha", 1) * row * column
     value = float(terms.sum()) + bias(op)
@@ -218,7 +220,8 @@ def squared_error_overflow(op: FailingOp) -> Finding:
 
 @rule("overflow")
 def overflow(op: FailingOp) -> Finding:
-    if not op.born_here or not _exceeds(op, value := rerun(op)) or cmath.isinf(value):
+    is_too_large = op.born_here and _exceeds(op, value := rerun(op))
+    if not is_too_large or cmath.isinf(value):
         return None
     reach = max(largest(t) for t in op.tensors.values() if t.is_floating_point() or t.is_complex())
     return (

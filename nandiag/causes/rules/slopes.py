@@ -38,7 +38,8 @@ def zero_gradient_of_unselected_branch(op: FailingOp) -> Finding:
 def discarded_forward_value(op: FailingOp) -> Finding:
     # Had the forward value gone on to do harm, it would be the origin, and this op would not.
     forward = op.forward
-    if not (forward and forward.elementwise and op.elementwise and op.born_here):
+    mirrors_forward = forward and forward.elementwise and op.elementwise and op.born_here
+    if not (forward and mirrors_forward):
         return None
     if cmath.isfinite(result := forward.pick(forward.operation.outputs[0])):
         return None
@@ -138,7 +139,8 @@ def xlogy_at_zero(op: FailingOp) -> Finding:
 
 @rule("steep_gradient_near_zero", "div", "mul", "pow")
 def steep_near_zero(op: FailingOp) -> Finding:
-    if not (op.forward and op.node in _STEEP and op.is_new_inf):
+    is_steep = op.forward and op.node in _STEEP and op.is_new_inf
+    if not (op.forward and is_steep):
         return None
     name, least = _STEEP[op.node], _gentle(op)
     if not 0 < abs(op.forward.at(name)) < float(least):

@@ -48,7 +48,8 @@ def _tapped(original: Any) -> Any:
     @transparent
     def call(*args: Any, **kwargs: Any) -> Any:
         made = original(*args, **kwargs)
-        if torch.compiler.is_compiling() or len(args) != 1 or not _may_overflow(args[0], made):
+        is_plain_call = not torch.compiler.is_compiling() and len(args) == 1
+        if not (is_plain_call and _may_overflow(args[0], made)):
             return made
         with unobserved():
             if not made.isinf().any():

@@ -46,9 +46,10 @@ def install(undo: ExitStack) -> None:
         on_cuda = _C._dispatch_has_kernel_for_dispatch_key(qualified, "AutocastCUDA")
         on_cpu = _C._dispatch_has_kernel_for_dispatch_key(qualified, "AutocastCPU")
         kernel: Callable[..., Any]
+        only_cuda_casts = on_cuda and not on_cpu
         if name in _RECURRENT:
             kernel = functools.partial(_cast_and_run, _lower)
-        elif on_cuda and not on_cpu and name in rules:
+        elif only_cuda_casts and name in rules:
             kernel = functools.partial(_cast_and_run, rules[name])
         elif on_cpu and not on_cuda:
             kernel = _run_as_given

@@ -8,7 +8,8 @@ import torch
 def flat_tensor(data: memoryview, start: int, count: int, dtype: torch.dtype) -> torch.Tensor:
     """The `count` elements at byte `start`, as a tensor with a storage of its own."""
     size = count * dtype.itemsize
-    if start < 0 or count < 0 or start + size > len(data):
+    is_inside = start >= 0 and count >= 0 and start + size <= len(data)
+    if not is_inside:
         raise ValueError("a tensor's data is cut short")
     if count == 0:
         return torch.empty(0, dtype=dtype, device="cpu")
