@@ -22,7 +22,10 @@ T = TypeVar("T")
 
 
 class unobserved:
-    """Run nandiag's own arithmetic past every mode, transform, autocast and autograd."""
+    """Run nandiag's own arithmetic past every mode, override, transform, autocast and autograd.
+
+    With `autograd`, the block may run the script's code, which needs its subclasses' overrides.
+    """
 
     __slots__ = ("_autograd", "_guards", "_modes")
 
@@ -35,7 +38,7 @@ class unobserved:
         self._guards = guards = [
             torch.enable_grad() if self._autograd else c._AutoDispatchBelowAutograd()
         ]
-        if c._len_torch_function_stack():
+        if not self._autograd or c._len_torch_function_stack():
             guards.append(c.DisableTorchFunction())
         # Taken off the stack, not just masked: kernels written in Python look at the stack itself.
         self._modes = []

@@ -32,7 +32,8 @@ class Reads:
             is_for_nan = name.startswith("is") or any(other is tested for other in args[1:])
             may_be_of_the_loss = is_for_nan or tested.numel() == 1
             if may_be_of_the_loss and self._job.is_computing_a_loss:
-                self._tested = tested.detach()
+                with unobserved():
+                    self._tested = tested.detach()
 
     def note_number(self, value: object, site: Site, call_log: CallLog) -> None:
         """Tell the job if this number is not finite, or comes from a test that has found so."""

@@ -97,6 +97,7 @@ class OpTraits:
     name: str  # "aten._foreach_div_.Scalar"
     base: str  # "div"
     run: Callable[..., Any]
+    is_aten: bool  # Any other op may call back into Python.
     silent: bool  # It computes nothing: a view, or bookkeeping.
     composite: bool
     writes: tuple[tuple[int, str], ...]  # The arguments that it writes, by position and name.
@@ -216,6 +217,7 @@ def traits_of(op: Any) -> OpTraits:
         name=name,
         base=base,
         run=schemas.direct(op),
+        is_aten=aten,
         silent=silent,
         composite=composite,
         writes=writes,

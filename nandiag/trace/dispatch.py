@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -16,7 +16,7 @@ from nandiag import harm
 from nandiag.compat import ranks, schemas
 from nandiag.compat.accelerators import capturing
 from nandiag.compat.compiling import uncompiled
-from nandiag.compat.modes import AtThreadExit, DispatchMode, faking
+from nandiag.compat.modes import AtThreadExit, DispatchMode, faking, past_function_modes
 from nandiag.compat.tensors import intercepts, is_dense, is_fake, unobserved
 from nandiag.job.job import Job
 from nandiag.loop.forward import ModelCalls
@@ -112,17 +112,24 @@ class Dispatcher(DispatchMode):
             if any(map(is_fake, types)):
                 return op(*args, **kwargs)
             return NotImplemented  # The subclass runs it, and we see the plain ops that it calls.
-        if traits.silent or self._retired:
-            return traits.run(*args, **kwargs)
+        # The op is past `__torch_function__`, or comes from C++. Our call must not go there again.
+        with past_function_modes() if traits.is_aten else nullcontext():
+            if traits.silent or self._retired:
+                return traits.run(*args, **kwargs)
+            try:
+                frame = sys._getframe(1)
+            except ValueError:  # One of autograd's own threads.
+                frame = sys._getframe()
+            return self._trace(traits, args, kwargs, frame)
+
+    def _trace(
+        self, traits: OpTraits, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType
+    ) -> Any:
         if capturing():
             return self._capture(traits, args, kwargs)
         if self.before_write and (written := _written_by(traits, args, kwargs)):
             parts = self._storages.parts(written)
             self.before_write([part for ref, part in parts if ref.storage.made_in < 0])
-        try:
-            frame = sys._getframe(1)
-        except ValueError:  # One of autograd's own threads.
-            frame = sys._getframe()
         if traits.special:
             value = self._special(traits, args, kwargs, frame)
         else:

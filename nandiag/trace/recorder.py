@@ -6,7 +6,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -63,7 +63,7 @@ class Recorder:
         self.preparation: deque[LiveOp] = deque(maxlen=LOOK_BACK)
         self.constants = ConstantOps(storages)
         self._tested: list[UntypedStorage | None] = []
-        self._node_site: tuple[FrameType, int, Site] | None = None
+        self._node_site: tuple[FrameType, int, Site, str] | None = None
         self._position, self._storages = position, storages
         self._op_buffer, self._checker = op_buffer, checker
         self._kernels, self._asserting = kernels, asserting
@@ -148,21 +148,23 @@ class Recorder:
         # Autograd makes an op's node just before the op. One site for both ties them together.
         made, self._node_site = self._node_site, None
         if made is not None:
-            node_frame, offset, site = made
+            node_frame, offset, site, _ = made
             if node_frame is frame and offset == frame.f_lasti:
                 return site
         return self._position.site(frame, lambda: _is_update(reads, args))
 
-    def locate_node(self, frame: FrameType) -> Site:
-        """The site of the node that autograd is making in this frame."""
+    def locate_node(self, frame: FrameType) -> tuple[Site, str]:
+        """The site of the node that autograd is making in this frame, and a line for torch."""
         position = self._position
         is_outside_steps = position.preparing and not position.thread.loading
         if is_outside_steps and not frames.is_constructing(frame):
             position.on_new_step()
         made = self._node_site  # One op also makes a node for each new leaf.
         if made is None or made[0] is not frame or made[1] != frame.f_lasti:
-            made = self._node_site = frame, frame.f_lasti, position.site(frame, _never)
-        return made[2]
+            site = position.site(frame, _never)
+            line = _line_for_torch(site.stack) or "  (no line of the script's own)\n"
+            made = self._node_site = (frame, frame.f_lasti, site, line)
+        return made[2:]
 
     def _complain(self, op: str, error: Exception) -> None:
         """Note that a check failed, which must never be the script's crash."""
@@ -451,3 +453,10 @@ def _describe_on_the_spot(
         element = first_true(bad_elements(outputs[index], origin.kind))
         scene = causes.Scene(operation, index, element, origin.kind, optimizer=site.optimizer)
         origin.details.update(causes.describe(scene))
+
+
+@frames.by_user_line
+def _line_for_torch(code: CodeType, offset: int) -> str:
+    """What torch prints as the forward call if a node raises."""
+    (frame,) = frames.readable((code, offset))
+    return f'  File "{frame.file}", line {frame.line}, in {frame.function}\n    {frame.code}\n'

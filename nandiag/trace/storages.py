@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from torch import Tensor, UntypedStorage
@@ -30,25 +29,26 @@ class StorageTable:
     """A StorageInfo for each living storage that has been seen."""
 
     def __init__(self) -> None:
-        self._storages: dict[int, StorageInfo] = {}  # By the storage's id.
+        self._storages: dict[weakref.ref[UntypedStorage], StorageInfo] = {}
         self.negations = False  # An op has made a lazily negated view. Asking each tensor is slow.
+        self._drop = self._storages.pop
 
     def find(self, storage: UntypedStorage) -> StorageInfo | None:
-        return self._storages.get(id(storage))
+        return self._storages.get(_weak(storage))
 
     def ref(self, tensor: Tensor) -> LiveRef:
         """A reference to the tensor. This runs for each operand, so odd cases go by exceptions."""
         try:
             storage = tensor.untyped_storage()
-            info = self._storages.get(id(storage))
+            info = self._storages.get(_weak(storage))
             dtype, offset = tensor.dtype, tensor.storage_offset()
             size, stride = tensor.shape, tensor.stride()
             if info is None:
                 usual = type(tensor) is Tensor and dtype in _REAL and storage.data_ptr()
                 if not (usual or is_dense(tensor)):
                     raise OddTensor
-                alive = _weak(storage, partial(self._storages.pop, id(storage)))
-                info = self._storages[id(storage)] = StorageInfo(alive, tensor.device)
+                key = _weak(storage, self._drop)
+                info = self._storages[key] = StorageInfo(key, tensor.device)
             negated = self.negations and tensor.is_neg()
             bits = (tensor.is_conj(), negated) if negated or dtype in COMPLEX else None
         except RuntimeError as error:

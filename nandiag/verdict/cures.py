@@ -97,7 +97,7 @@ def _without_false_blame(fault: Fault) -> Fault:
     was_given_the_value = fault.origin is not None and fault.origin.cause == "nonfinite_scalar"
     blames_the_maths = fault.blame is not None and fault.blame.kind == "maths"
     if was_given_the_value and blames_the_maths:
-        return replace(fault, blame=None)  # It is as bad in any precision, but nothing computed it.
+        return replace(fault, blame=None)  # A constant is as bad in any precision.
     if fault.blame is None or not fault.suspects:
         return fault
     is_overruled = fault.suspects[0].kind in _OVERRULED_BY.get(fault.blame.kind, ())

@@ -1,11 +1,13 @@
 """A healthy run is not changed by being followed, and costs the same however much data it has."""
 
+import runpy
 import sys
 import weakref
 
 import pytest
 import torch
 from running import diagnose, inside, line_of, nandiag, on_device, write
+from small_scripts import needs_torchscript
 
 UPDATE = "optimizer.step(); optimizer.zero_grad()"
 MODEL = """
@@ -308,3 +310,55 @@ def test_a_script_that_only_makes_dry_runs_is_not_clean(command):
             model(torch.randn(8, 3)).sum().backward(); optimizer.step()
     """
     assert diagnose(source, command).verdict == "inconclusive"
+
+
+NOISY = """
+class Noisy(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        result = super().__torch_function__(function, types, args, kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            if isinstance(result, torch.Tensor) and result.is_floating_point():
+                result = (result + torch.rand(()) / 100).as_subclass(cls if KEEPS else torch.Tensor)
+        return result
+model, x = nn.Linear(4, 4), torch.randn(4, 4).as_subclass(Noisy)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for step in range(3):
+    loss = (model(x) * x).sum()
+    assert loss.isfinite()
+    loss.as_subclass(torch.Tensor).backward()
+    optimizer.step(); optimizer.zero_grad()
+    with torch.no_grad():
+        model(x)
+print(model.weight.tolist(), torch.rand(()).item())
+"""
+IN_TORCHSCRIPT = """
+class Double(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        return result * 2 if "relu" in str(function) else result
+relu, model = torch.jit.trace(lambda x: x.relu(), torch.ones(2)), nn.Linear(2, 1)
+with Double():
+    x = relu(torch.ones(2))
+model(x).sum().backward()
+print(model.weight.grad.tolist())
+"""
+AHEAD_OF_TIME = """
+from functorch.compile import aot_module, nop
+model = nn.Linear(4, 1)
+aot_module(model, nop)(torch.randn(3, 4)).sum().backward()
+print(model.weight.grad.tolist())
+"""
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["KEEPS = False" + NOISY, "KEEPS = True" + NOISY, IN_TORCHSCRIPT, AHEAD_OF_TIME],
+    ids=["subclass", "subclass_in_results", "mode_and_torchscript", "aot_autograd"],
+)
+def test_code_that_intercepts_torch_computes_what_it_does_under_python(source, command, capsys):
+    needs_torchscript(source)
+    runpy.run_path(write(source))
+    expected = capsys.readouterr().out
+    assert inside("train.py", command).verdict == "clean"
+    assert capsys.readouterr().out == expected

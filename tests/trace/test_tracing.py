@@ -782,3 +782,14 @@ def test_torch_prints_the_forward_line_of_a_node_that_fails(failing):
         diagnose(script(f"{failing}\nloss.backward()"))
     line = line_of("y = model(x)")
     assert f'train.py", line {line}, in <module>\n    {failing}\n' in str(caught[0].message)
+
+
+def test_an_op_that_no_tape_holds_passes_on_what_it_reads_from_its_own_output():
+    found = diagnose(
+        script("""
+        data = (x - 100).log()
+        torch.mul(data, 2, out=data)
+        model(data).sum().backward()
+        """)
+    )
+    assert found.fault.origin.op == "aten.log.default"

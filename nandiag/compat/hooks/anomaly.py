@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any
@@ -12,37 +12,28 @@ from typing import Any
 import torch
 import torch.fx.traceback
 
-from nandiag import frames
 from nandiag.compat.compiling import uncompiled
 from nandiag.compat.patching import replace
 
 
-class _Trace(Sequence[str]):
-    """The lines that torch prints if a node fails. They are looked up only then, from its place."""
+class _Trace(list[str]):
+    """The lines that torch prints if the node fails, carrying our own record of the place."""
 
     __slots__ = ("place",)
     place: Any
 
-    def __len__(self) -> int:
-        return 1
 
-    def __getitem__(self, index: Any) -> Any:
-        own = next((f for f in reversed(frames.readable(self.place.stack)) if f.user), None)
-        if own is None:
-            return ["  (no line of the script's own)\n"][index]
-        return [f'  File "{own.file}", line {own.line}, in {own.function}\n    {own.code}\n'][index]
-
-
-def hold_on(undo: ExitStack, locate: Callable[[FrameType], Any]) -> None:
-    """Keep anomaly mode on. `locate` gives the place of a new node, which has a `stack`."""
+def hold_on(undo: ExitStack, locate: Callable[[FrameType], tuple[Any, str]]) -> None:
+    """Keep anomaly mode on. `locate` gives the place of a new node, and a readable line for it."""
     full_trace = torch.fx.traceback.format_stack
 
     @uncompiled
-    def format_stack() -> Sequence[str]:
+    def format_stack() -> list[str]:
         if torch.fx.traceback.should_preserve_node_meta:
             return full_trace()
-        trace = _Trace()
-        trace.place = locate(sys._getframe(1))
+        place, line = locate(sys._getframe(1))
+        trace = _Trace((line,))
+        trace.place = place
         return trace
 
     # Formatting the whole stack for every node is most of what anomaly mode costs.
