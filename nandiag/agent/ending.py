@@ -150,8 +150,7 @@ class AnswerSender:
                 answer = self._after_work_in_flight(answer)
             if peers:
                 peers.post(answer)
-            must_hear_the_others = urgent or (peers and peers.has_other_commands)
-            if peers and must_hear_the_others:
+            if peers and (urgent or peers.has_other_commands):
                 self._send(peers.collect(answer))
                 if session.has_harm:
                     leave(self._scratch)

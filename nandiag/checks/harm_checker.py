@@ -137,10 +137,9 @@ class HarmChecker:
 
         def rule() -> list[Harm]:
             is_nan = any(map(math.isnan, reading.values)) and stats.kind_of(loss) == "nan"
-            is_excused = is_nan and (
-                self._ignore.matches(EVALUATION_LOSS) or self.is_tested(site.stack)
-            )
-            if is_excused or not is_nan:
+            if not is_nan:
+                return []
+            if self._ignore.matches(EVALUATION_LOSS) or self.is_tested(site.stack):
                 return []
             return [Harm("loss", site, [BadTensor(EVALUATION_LOSS, loss, "nan")], "nan")]
 

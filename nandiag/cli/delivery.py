@@ -70,8 +70,7 @@ class Reports:
         ]
         for name, render in formats:
             try:
-                is_due = name and (streams_too or not files.is_stream(Path(name)))
-                if name and is_due:
+                if name and (streams_too or not files.is_stream(Path(name))):
                     files.write_whole(Path(name), render(diagnosis))
             except OSError as error:
                 diagnosis = _failed(diagnosis, name, error)

@@ -54,8 +54,7 @@ def _report(outcome: Outcome, request: ScriptRequest, options: Options, config: 
         return diagnosis.exit_code
     staged = speaker.staged if speaker and diagnosis.fault else None
     is_settled = diagnosis.verdict in ("nonfinite", "interrupted")
-    has_findings_to_show = speaker and speaker.findings and not is_settled
-    if speaker and has_findings_to_show:
+    if speaker and speaker.findings and not is_settled:
         first, *later = speaker.findings
         found, without_files = [first.diagnosis], replace(options, html=None, junit=None, json=None)
         for number, finding in enumerate(later, 2):

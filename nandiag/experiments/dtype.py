@@ -207,8 +207,7 @@ def _attempt(bench: Bench, parts: Iterable[Part]) -> tuple[Widening, Run] | None
         return None  # The code to paste can't reach a product in the script's own loop.
     if run:
         bench.record("dtype", f"{_named(widening.parts)} in float32", run.is_finite)
-    is_a_cure = run and run.is_finite and bench.agrees(run)
-    return (widening, run) if run and is_a_cure else None
+    return (widening, run) if run and run.is_finite and bench.agrees(run) else None
 
 
 def _where_it_overflows(bench: Bench) -> tuple[Widening, Run] | None:
@@ -296,8 +295,7 @@ def _cure(bench: Bench, widening: Widening) -> Cure:
 
 def _variable(model: str | None) -> str:
     """A model is known by its variable's name, or else by its class."""
-    is_a_variable = model and model.isidentifier() and not model[0].isupper()
-    return model if model and is_a_variable else "model"
+    return model if model and model.isidentifier() and not model[0].isupper() else "model"
 
 
 def _is_under_autocast(bench: Bench) -> bool:

@@ -382,7 +382,7 @@ def by_optimizer() -> MutableMapping[Optimizer, Any]:
 def state_of(optimizer: Optimizer) -> Mapping[Any, Any]:
     """Its state by parameter. A wrapper may have none, and a script's own may keep a list."""
     state = getattr(optimizer, "state", None)
-    return state if isinstance(state, (dict, Mapping)) else _NO_STATE
+    return state if isinstance(state, Mapping) else _NO_STATE
 
 
 def floats_of(state: Iterable[StateTensor]) -> list[tuple[StateTensor, Tensor]]:

@@ -201,8 +201,7 @@ def _fault(fault: Fault, diagnosis: Diagnosis, verbose: bool) -> Iterator[Sectio
         yield Section("Proof", (wording.proof(fault),))
         if verbose:
             calls = list(map(_frame, event.stack))
-            came_by_other_calls = earlier and earlier.stack and earlier.stack != event.stack
-            if earlier and came_by_other_calls:
+            if earlier and earlier.stack and earlier.stack != event.stack:
                 calls += ["And to the origin:", *map(_frame, earlier.stack)]
             yield Section("Calls", tuple(calls), verbatim=True)
         else:

@@ -92,8 +92,7 @@ class CallLog:
         self.has_backward = True
         call = self.calls[-1] if self.calls else None
         is_inner_pass = self.latest_backward and self.latest_backward[0] is call
-        is_the_scripts_own = call and call.is_backward and not is_inner_pass
-        if call and is_the_scripts_own:
+        if call and call.is_backward and not is_inner_pass:
             call.kept = self.python_state.changed_since_last_call()
             self.latest_backward = call, graph.first_nodes(roots)
 

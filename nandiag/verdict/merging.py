@@ -72,10 +72,7 @@ def _merge(answers: list[Answer], outcome: Outcome, who: str) -> tuple[Diagnosis
     diagnosis = speaker.diagnosis if speaker else Diagnosis("inconclusive", message=never)
     if not diagnosis.steps_run:  # Those who ran the steps may not have lived to answer.
         diagnosis = replace(diagnosis, steps_run=outcome.steps)
-    was_stopped = outcome.interrupted and not (
-        has_other_commands(outcome) and _is_agreed_failure(outcome)
-    )
-    if outcome.interrupted and was_stopped:
+    if outcome.interrupted and not (has_other_commands(outcome) and _is_agreed_failure(outcome)):
         by = "Ctrl-C" if outcome.interrupted == signal.SIGINT else _name(outcome.interrupted)
         return replace(diagnosis, verdict="interrupted", message=f"Stopped by {by}."), speaker
     # Where a rank vanished, the others' errors are only their collectives failing.

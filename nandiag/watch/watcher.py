@@ -53,7 +53,7 @@ class Watcher(Backend):
             self.recorder, self.preparation.writes, harm_checker, job.counter
         )
         self.examiner = Examiner(job, harm_checker, self.recorder, self.preparation, self.writes)
-        self._job, self._harm_checker = job, harm_checker
+        self._job = job
         self._update_checks = UpdateChecks(job, harm_checker)
         self._is_tracing = True
         self._spans_contexts = False

@@ -41,8 +41,7 @@ def mean_over_ignored_labels(op: FailingOp) -> Finding:
 @rule("all_labels_ignored", "div")
 def sum_over_ignored_labels(op: FailingOp) -> Finding:
     loss = maker(op, "self")
-    is_mean_of_nothing = loss and loss.name in _NLL and op.at("other") == 0
-    if not (loss and is_mean_of_nothing):
+    if not loss or loss.name not in _NLL or op.at("other") != 0:
         return None
     if not (ignored := _all_ignored(loss)):
         return None

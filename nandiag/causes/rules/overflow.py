@@ -43,8 +43,7 @@ def stale_float8_scale(op: FailingOp) -> Finding:
     if op.dtype.itemsize != 1 or scaling is None or scaling.name not in ("mul", "div"):
         return None
     is_fresh = any(call.name in _PEAKS for call in ancestors(scaling))
-    is_stale = not is_fresh and cmath.isfinite(value := op.at("self"))
-    if not (is_stale and _exceeds(op, value)):
+    if is_fresh or not cmath.isfinite(value := op.at("self")) or not _exceeds(op, value):
         return None
     excess = largest(op["self"]) / torch.finfo(op.dtype).max
     return (
@@ -220,8 +219,7 @@ def squared_error_overflow(op: FailingOp) -> Finding:
 
 @rule("overflow")
 def overflow(op: FailingOp) -> Finding:
-    is_too_large = op.born_here and _exceeds(op, value := rerun(op))
-    if not is_too_large or cmath.isinf(value):
+    if not op.born_here or not _exceeds(op, value := rerun(op)) or cmath.isinf(value):
         return None
     reach = max(largest(t) for t in op.tensors.values() if t.is_floating_point() or t.is_complex())
     return (

@@ -34,8 +34,7 @@ def empty_reduction(op: FailingOp) -> Finding:
 @rule("empty_reduction", "div")
 def nanmean_of_nothing(op: FailingOp) -> Finding:
     total = maker(op, "self")
-    is_nanmean = total and total.name == "nansum" and op.at("self") == op.at("other") == 0
-    if not (total and is_nanmean):
+    if not (total and total.name == "nansum" and op.at("self") == op.at("other") == 0):
         return None
     if total.first.numel() and is_finite(total.first):
         return None

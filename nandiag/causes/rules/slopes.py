@@ -38,8 +38,7 @@ def zero_gradient_of_unselected_branch(op: FailingOp) -> Finding:
 def discarded_forward_value(op: FailingOp) -> Finding:
     # Had the forward value gone on to do harm, it would be the origin, and this op would not.
     forward = op.forward
-    mirrors_forward = forward and forward.elementwise and op.elementwise and op.born_here
-    if not (forward and mirrors_forward):
+    if not (forward and forward.elementwise and op.elementwise and op.born_here):
         return None
     if cmath.isfinite(result := forward.pick(forward.operation.outputs[0])):
         return None
@@ -139,8 +138,7 @@ def xlogy_at_zero(op: FailingOp) -> Finding:
 
 @rule("steep_gradient_near_zero", "div", "mul", "pow")
 def steep_near_zero(op: FailingOp) -> Finding:
-    is_steep = op.forward and op.node in _STEEP and op.is_new_inf
-    if not (op.forward and is_steep):
+    if not (op.forward and op.node in _STEEP and op.is_new_inf):
         return None
     name, least = _STEEP[op.node], _gentle(op)
     if not 0 < abs(op.forward.at(name)) < float(least):
